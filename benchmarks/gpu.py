@@ -20,7 +20,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 import clinfer
 from benchmarks import zoo
-from benchmarks.timing import Staged, median_ms, print_header, print_row, relative_error
+from benchmarks.timing import launches_alone, median_ms, print_header, print_row, relative_error
 
 BATCHES = (1, 32)
 
@@ -70,16 +70,6 @@ class Graphed:
         torch.cuda.synchronize()
 
 
-def clinfer_sides(session: clinfer.InferenceSession, feeds: dict) -> list:
-    """Host to host, and the launches alone."""
-    executable = session._prepare(feeds, [output.name for output in session.get_outputs()])
-    # A run reuses its inputs' memory, so they are put back before each one.
-    launches = Staged(
-        lambda: executable.wait(executable.upload(feeds)), lambda: executable.wait(executable.start()[-1:])
-    )
-    return [lambda: session.run(None, feeds)[0], launches]
-
-
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -105,9 +95,9 @@ def main() -> None:
             session = clinfer.InferenceSession(path, "gpu", precision=precision)
             for batch in BATCHES:
                 theirs = Graphed(model, feeds[batch], precision == "fp16")
-                host, device = clinfer_sides(session, feeds[batch])
+                host, device = partial(session.run, None, feeds[batch]), launches_alone(session, feeds[batch])
                 reference = expected.setdefault(batch, theirs.host())
-                error = relative_error(host(), reference)
+                error = relative_error(host()[0], reference)
                 limit = (
                     1e-4 if precision == "fp32" else max(1e-2, 2 * relative_error(theirs.host(), reference))
                 )

@@ -4,8 +4,12 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from clinfer import InferenceSession
 
 
 @dataclass
@@ -17,6 +21,14 @@ class Staged:
 
     def __call__(self) -> None:
         self.timed()
+
+
+def launches_alone(session: "InferenceSession", feeds: dict) -> Staged:
+    """A run without its transfers. It reuses its inputs' memory, so they are put back before each one."""
+    executable = session._prepare(feeds, [output.name for output in session.get_outputs()])
+    return Staged(
+        lambda: executable.wait(executable.upload(feeds)), lambda: executable.wait(executable.start()[-1:])
+    )
 
 
 def median_ms(sides: Sequence[Callable[[], object]], seconds: float, pause: float = 0) -> list[float]:

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import zoo
-from benchmarks.timing import print_header, print_row
+from benchmarks.timing import launches_alone, median_ms, print_header, print_row
 from clinfer.instruments.bench import Effort, bench
 from clinfer.instruments.setup import Setup
 from clinfer.instruments.stopwatch import is_faster, time_in_turns
@@ -45,7 +45,9 @@ HEADERS = {
         "Stopwatch before",
         "Stopwatch after",
         "Layers ms",
-        "First to last kernel ms",
+        "Idle ms",
+        "Launches by stopwatch ms",
+        "Bound by",
     ],
 }
 PARTS = ("variants", "stopwatch", "tuning")
@@ -89,25 +91,24 @@ def check_bench(name: str, setup: Setup, feeds: Feeds, seconds: float, rows: Row
     """The stopwatch has a session of its own, and takes a turn after each of `bench`'s.
 
     It also runs before and after, alone. Those two show how far the host drifts, and would expose
-    a `bench` that slowed the whole process.
+    a `bench` that slowed the whole process. Another times the launches alone, against the profile.
     """
     with setup.session() as session:
-        run = partial(session.run, None, feeds)
+        run, launches = partial(session.run, None, feeds), launches_alone(session, feeds)
         run()
-        before, watches = stopwatch(run, seconds / 2), []
-        (result,) = bench(
-            [setup],
-            feeds,
-            Effort(seconds, starts=False),
-            after_turn=lambda: watches.extend(stopwatch(run, seconds / 10)),
-        )
+        before, watches, launch_times = stopwatch(run, seconds / 2), [], []
+
+        def take_turn() -> None:
+            watches.extend(stopwatch(run, seconds / 10))
+            launch_times.extend(median_ms([launches], seconds / 20))
+
+        (result,) = bench([setup], feeds, Effort(seconds, starts=False), after_turn=take_turn)
         after = stopwatch(run, seconds / 2)
     watched, *alone = (1e3 * statistics.median(times) for times in (watches, before, after))
     difference, layers = result.median_ms / watched - 1, sum(layer.ms for layer in result.profile.layers)
-    kernels = [(start, end) for owner, start, end in result.profile.timeline if owner >= 0]
-    span = (kernels[-1][1] - kernels[0][0]) / 1e3
-    times = [f"{ms:.2f}" for ms in (result.median_ms, watched, *alone, layers, span)]
-    rows["truth"].append([name, *times[:2], f"{difference:+.1%}", *times[2:]])
+    parts = (layers, result.profile.idle_ms, statistics.median(launch_times))
+    times = [f"{ms:.2f}" for ms in (result.median_ms, watched, *alone, *parts)]
+    rows["truth"].append([name, *times[:2], f"{difference:+.1%}", *times[2:], result.bound_by])
     return abs(difference) <= MOST_DIFFERENCE
 
 
@@ -120,7 +121,7 @@ def check_tuning(name: str, setup: Setup, feeds: Feeds, seconds: float, rows: Ro
     before, after = time_in_turns([run_default, run_tuned], seconds)
     slower = is_faster(before, after, NOISE)
     times = [f"{before.median * 1e3:.2f}", f"{after.median * 1e3:.2f}", f"{before.median / after.median:.2f}"]
-    counts = [str(outcome.tried), str(sum(not winner.dropped for winner in outcome.winners) * outcome.kept)]
+    counts = [str(outcome.tried), str(len(outcome.winners) * outcome.kept)]
     rows["tuning"].append([name, *times, *counts, "yes" if slower else "no"])
     Path(outcome.file).unlink()  # the next model's default must be untuned
     return not slower

@@ -7,10 +7,9 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
+from commands import clinfer
 from graphs import Const, Net, random_array
 
-from clinfer.cli import app
-from clinfer.cli.failures import exit_status
 from clinfer.ir import expr as ex
 from clinfer.schedule import scheduler
 
@@ -56,14 +55,11 @@ def plant(monkeypatch, applies, error=50.0):
 
 
 class Command:
-    def __init__(self, capsys):
-        self._capsys = capsys
-
     def __call__(self, *arguments):
         """The exit status, and what went to standard output; `errors` has the rest."""
-        status = exit_status(lambda: app(list(map(str, arguments)), prog_name="clinfer"))
-        output, self.errors = self._capsys.readouterr()
-        return status, output
+        result = clinfer(*arguments)
+        self.errors = result.err
+        return result.status, result.out
 
     def json(self, *arguments):
         status, output = self(*arguments, "--json")

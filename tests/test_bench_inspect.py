@@ -7,13 +7,15 @@ from graphs import Const, Net
 from instrumented import Command, fits_terminal, named, plant, save, three_convolutions
 
 from clinfer.instruments.bench import Effort, bench
+from clinfer.instruments.held_runs import HeldRuns, without_stamps
 from clinfer.instruments.setup import Setup
+from clinfer.plan.device_info import DeviceInfo
 from clinfer.session import InferenceSession
 
 
 @pytest.fixture
-def cli(capsys):
-    return Command(capsys)
+def cli():
+    return Command()
 
 
 @pytest.fixture
@@ -42,6 +44,29 @@ def test_a_comparison_has_a_row_for_each_variant_and_a_trace(cli, files, tmp_pat
         assert middle["gflops_per_s"] * middle["ms"] * 1e6 == pytest.approx(2 * 8 * 36 * 72)
         spans = [event for event in events if event["pid"] == process and event["ph"] == "X"]
         assert [span["name"] for span in spans] == ["upload", *(x["name"] for x in row["layers"]), "download"]
+
+
+def test_costly_timestamps_are_left_out_of_the_layers(files, monkeypatch):
+    """The held runs are real. Their clock is made up: a kernel takes 1 ms, and its event 2 ms more."""
+    monkeypatch.setattr(DeviceInfo, "has_costly_events", True)
+    run = HeldRuns._run
+
+    def clocked(held, executable, feeds, launch, is_held):
+        steps_ms, enqueue_ms = run(held, executable, feeds, launch, is_held)
+        assert steps_ms.min() > 0
+        busy_ms, events = len(executable.steps), len(steps_ms)
+        return np.full(events, (busy_ms + 7 * (not is_held)) / events + 2 * (events > 1)), enqueue_ms
+
+    monkeypatch.setattr(HeldRuns, "_run", clocked)
+    setup = Setup(files[0], use_cache=False)
+    profile = bench([setup], three_convolutions().feeds, Effort(runs=3, starts=False))[0].profile
+    assert [layer.ms for layer in profile.layers] == pytest.approx([x.launches for x in profile.layers])
+    assert (profile.device_ms, profile.idle_ms) == pytest.approx((profile.launches, 7))
+
+
+def test_a_stall_makes_no_layer_time_negative():
+    own = without_stamps(np.array([3.0, 3.0, 90.0]), 6.0)
+    assert own.min() > 0 and own.sum() == pytest.approx(6)
 
 
 def test_the_timed_call_is_the_sessions_own_run(files, monkeypatch):

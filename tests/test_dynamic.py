@@ -307,8 +307,8 @@ def test_no_host_refuses_a_host_node_but_not_one_that_folds():
 @pytest.mark.parametrize(("code", "feature"), [(11, "has_fp64"), (7, "has_int64")])
 def test_only_nodes_of_a_type_that_the_device_lacks_go_to_the_host(code, feature):
     model = parsed(f"""m (float[5, 4] x) => (float[] y, {"double" if code == 11 else "int64"}[] t) {{
-        [before] e = Exp(x)  [widen] w = Cast<to = {code}>(e)  [square] s = Mul(w, w)  [turn] t = Transpose(s)
-        [narrow] n = Cast<to = 1>(s)  [after] y = Softmax(n)
+        [before] e = Mul(x, x)  [widen] w = Cast<to = {code}>(e)  [square] s = Mul(w, w)
+        [turn] t = Transpose(s)  [narrow] n = Cast<to = 1>(s)  [after] y = Softmax(n)
     }}""")
     for no_host in (False, True):
         session = clinfer.InferenceSession(model, no_host=no_host, use_cache=False)

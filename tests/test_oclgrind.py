@@ -160,7 +160,7 @@ def test_every_portable_source_has_a_case():
         engine, _, _, network = case()
         sources.update(engine.schedule(network).plan.kernels.values())
     unused = {name for name, text in files.items() if not any(text in source for source in sources)}
-    assert unused == NVIDIA_ONLY
+    assert unused == NVIDIA_ONLY | {"hold"}  # which times kernels, and is in no plan
 
 
 FAULTS = [

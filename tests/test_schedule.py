@@ -15,13 +15,27 @@ from clinfer.errors import DeviceError, UnsupportedError
 from clinfer.loader import load_graph
 from clinfer.ops.lowering import lower
 from clinfer.runtime.eventless import EventlessLaunches
+from clinfer.schedule.product_choice import candidates
 
 
-def plan_of(name, profile, batch=1, **options):
+def lowered(name, batch=1):
     graph = load_graph(builtin.build(name))
     sizes = {port.name: [s if isinstance(s, int) else 64 for s in port.shape[1:]] for port in graph.inputs}
     specs = {port.name: ((batch, *sizes[port.name]), port.dtype) for port in graph.inputs}
-    return engine_for(profile, **options).schedule(lower(graph, specs, [graph.outputs[0].name])).plan
+    return lower(graph, specs, [graph.outputs[0].name])
+
+
+def plan_of(name, profile, batch=1, **options):
+    return engine_for(profile, **options).schedule(lowered(name, batch)).plan
+
+
+def test_tuning_one_layer_changes_no_other():
+    engine, network = engine_for("desktop"), lowered("resnet18")
+    default = engine.schedule(network)
+    for key, problem in default.problems.items():
+        engine.tuning = {key: candidates(problem, engine.info)[-1].as_record()}
+        layers = zip(default.plan.layers, engine.schedule(network).plan.layers)
+        assert {before.problem for before, after in layers if before.kernel != after.kernel} == {key}
 
 
 @pytest.mark.parametrize("name", ["mobilenetv2", "resnet18", "resnet50", "encoder"])

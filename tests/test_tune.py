@@ -1,5 +1,6 @@
 """Times are made up here, so that each test decides who wins; outputs are the device's own."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ from graphs import Const, Net, assert_matches, random_array
 from instrumented import Command, fits_terminal, named, plant, save, three_convolutions
 
 from clinfer.instruments import search, trials, tune
-from clinfer.instruments.in_model import time_layers
+from clinfer.instruments.in_model import InModel
 from clinfer.instruments.profile import Profiler
 from clinfer.instruments.segments import record_run, step_through
 from clinfer.instruments.setup import Setup
@@ -17,6 +18,7 @@ from clinfer.schedule import scheduler
 from clinfer.tunings import load_tunings
 
 NET = three_convolutions()
+RECORDS = trials.Task.records
 
 
 @pytest.fixture(scope="module")
@@ -29,20 +31,21 @@ def folder(tmp_path_factory):
 def setup(folder, monkeypatch):
     for stored in folder.glob("tunings/*"):
         stored.unlink()
-    records, burst = trials.Task.records, trials.Trial.burst
-
-    def only_im2col(task, engine):
-        return [record for record in records(task, engine) if record.get("method") == "im2col"][:1]
+    burst = trials.Trial.burst
 
     def candidates_win(trial):
         burst(trial)
         return 1.0 if trial.record else 2.0
 
-    monkeypatch.setattr(trials.Task, "records", only_im2col)
+    monkeypatch.setattr(trials.Task, "records", lambda task, engine: im2col_records(task, engine)[:1])
     monkeypatch.setattr(trials.Trial, "burst", candidates_win)
     whole_runs_take(monkeypatch, lambda plan: 1.0 if uses_im2col(plan) else 2.0)
     inside_the_model(monkeypatch, lambda key: 1.0)
     return Setup(NET.model(), mem="buffer", cache_dir=folder)
+
+
+def im2col_records(task, engine):
+    return [record for record in RECORDS(task, engine) if record.get("method") == "im2col"]
 
 
 def uses_im2col(plan):
@@ -59,10 +62,10 @@ def whole_runs_take(monkeypatch, seconds):
 def inside_the_model(monkeypatch, seconds):
     """Each default takes two seconds there."""
 
-    def timed(engine, recordings, groups, _):
-        return {key: [Samples([[2.0]] * 5), Samples([[seconds(key)]] * 5)] for key in groups}
+    def timed(model, tasks):
+        return [(Samples([[2.0]] * 5), Samples([[seconds(task.key)]] * 5)) for task in tasks]
 
-    monkeypatch.setattr(tune, "time_layers", timed)
+    monkeypatch.setattr(InModel, "time", timed)
 
 
 def plan_of_a_new_session(setup):
@@ -103,9 +106,42 @@ def test_a_winner_that_loses_inside_the_model_goes_and_the_others_stay(setup, mo
     net.op("Conv", "relu5_0", Const(random_array(np.random.default_rng(1), (12, 8, 3, 3))))
     inside_the_model(monkeypatch, lambda key: 2.5 if "x12x" in key else 1.0)
     outcome = tune.tune(replace(setup, model=named(net).model()), net.feeds, 1000)
-    winners = {winner.dropped: winner for winner in outcome.winners}
-    assert (outcome.kept, winners[True].uses, winners[False].uses) == (True, 1, 3)
-    assert list(stored(setup)) == [winners[False].key]
+    (winner,) = outcome.winners
+    assert (outcome.kept, outcome.tried, list(stored(setup))) == (True, 2, [winner.key])
+    assert (winner.uses, winner.default_ms, winner.chosen_ms) == pytest.approx((3, 2000 / 3, 1000 / 3))
+
+
+def test_a_candidate_that_leads_only_once_is_no_winner(setup, monkeypatch):
+    times = iter([1.0, 2.0])
+    inside_the_model(monkeypatch, lambda key: next(times))
+    assert tune.tune(setup, NET.feeds, 1000).winners == [] and stored(setup) == {}
+
+
+def test_the_best_of_several_winners_stays(setup, monkeypatch):
+    monkeypatch.setattr(trials.Task, "records", lambda task, engine: im2col_records(task, engine)[:3])
+    planned, plan = [], InModel.plan
+    monkeypatch.setattr(
+        InModel, "plan", lambda model, records: planned.append(records) or plan(model, records)
+    )
+    inside_the_model(monkeypatch, lambda key: (1.5, 1.0, 1.2)[len(planned) - 1])
+    assert tune.tune(setup, NET.feeds, 1000).kept
+    assert len(planned) == 3 and stored(setup) == planned[1]
+
+
+def test_a_choice_that_was_passed_over_to_share_a_kernel_is_tried(setup, monkeypatch):
+    """The model's default is then not the layer's own first choice, which must get its turn."""
+    session = setup.session()
+    (segment,) = record_run(session, NET.feeds).segments
+    (task,) = [task for task in trials.find_tasks([segment], session._engine) if task.problem]
+    first = RECORDS(task, session._engine)[0]
+    monkeypatch.setattr(trials.Task, "records", lambda *_: [first])
+    own = trials.Trial(task, first, session._engine).kernel
+    for defaults, tried in (([own, own], 0), ([own, "another"], 1), (["another"] * 2, 1)):
+        model = InModel(session._engine, [segment], 0)
+        found = search.Search(session._engine, [replace(task, kernels=defaults)], model, {}, lambda *_: None)
+        while found.advance(math.inf):
+            pass
+        assert (found.tried, len(found.winners)) == (tried, tried)
 
 
 def test_layers_are_timed_at_their_positions_over_several_plans(monkeypatch):
@@ -116,21 +152,25 @@ def test_layers_are_timed_at_their_positions_over_several_plans(monkeypatch):
     session = Setup(named(net).model()).session()
     recording = record_run(session, net.feeds)
     layers = [layer for segment in recording.segments for layer in segment.network.layers]
-    groups = {task.key: task.positions for task in trials.find_tasks(recording.segments, session._engine)}
-    convolutions = next(key for key in groups if key.startswith("conv"))
-    product = next(key for key in groups if key.startswith("matmul"))
+    tasks = trials.find_tasks(recording.segments, session._engine)
+    convolutions = next(task for task in tasks if task.key.startswith("conv"))
+    product = next(task for task in tasks if task.key.startswith("matmul"))
     assert len(recording.segments) > 1
-    assert [layers[at].kind for at in groups[convolutions] + groups[product]] == ["Conv"] * 3 + ["MatMul"]
+    assert [layers[at].kind for at in convolutions.positions + product.positions] == ["Conv"] * 3 + ["MatMul"]
 
-    latest = Profiler.latest_layer_ms
+    time_layers = Profiler.time_layers
 
     def position_as_seconds(profiler):
-        assert latest(profiler).sum() > 0
-        return 1e3 * np.arange(len(latest(profiler)))
+        measured = time_layers(profiler)
+        assert measured.sum() > 0
+        return 1e3 * np.arange(len(measured)) * (2 if uses_im2col(profiler.plans[0]) else 1)
 
-    monkeypatch.setattr(Profiler, "latest_layer_ms", position_as_seconds)
-    (timed,) = time_layers(session._engine, [recording], groups, 0)[convolutions]
-    assert timed.times == pytest.approx([sum(groups[convolutions])] * 5)
+    monkeypatch.setattr(Profiler, "time_layers", position_as_seconds)
+    model = InModel(session._engine, recording.segments, 0)
+    model.plan({convolutions.key: im2col_records(convolutions, session._engine)[0]})
+    ((default, rival),) = model.time([convolutions])
+    assert default.times == pytest.approx([sum(convolutions.positions)] * 5)
+    assert rival.times == pytest.approx([2 * sum(convolutions.positions)] * 5)
 
 
 def test_a_fast_candidate_with_a_wrong_output_never_counts(setup, monkeypatch):
@@ -152,16 +192,18 @@ def test_a_candidate_that_does_not_build_is_skipped(setup, monkeypatch):
     assert (outcome.failed, outcome.complete, stored(setup)) == (1, True, {})
 
 
-def test_an_interruption_keeps_what_was_found(setup, monkeypatch, tmp_path, capsys):
+def test_an_interruption_keeps_what_was_found(setup, monkeypatch, tmp_path):
     advance = search.Search.advance
 
-    def interrupted(*arguments):
-        advance(*arguments)
-        raise KeyboardInterrupt
+    def interrupted(found, deadline):
+        advance(found, deadline)
+        if found.winners:
+            raise KeyboardInterrupt
+        return True
 
     monkeypatch.setattr(search.Search, "advance", interrupted)
     arguments = ("--mem", "buffer", "--budget", 1000, "--cache-dir", setup.cache_dir)
-    status, text = Command(capsys)("tune", *save(NET, tmp_path), *arguments)
+    status, text = Command()("tune", *save(NET, tmp_path), *arguments)
     assert status == 130 and "Interrupted" in text and fits_terminal(text.partition("Saved in")[0])
     assert uses_im2col(plan_of_a_new_session(setup))
 

@@ -13,8 +13,8 @@ MIDDLE = "node_conv2_0"
 
 
 @pytest.fixture
-def cli(capsys):
-    return Command(capsys)
+def cli():
+    return Command()
 
 
 @pytest.fixture

@@ -27,14 +27,14 @@ def _show(outcome: "Outcome") -> None:
         f"{outcome.wrong} gave a wrong output and {outcome.failed} failed to build or launch."
     )
     if outcome.winners:
-        rows = [["Layer, timed alone", "Uses", "Default ms", "Best ms"]]
+        rows = [["Layer", "Uses", "Default ms", "Best ms"]]
         rows += [[w.layer, str(w.uses), number(w.default_ms), number(w.chosen_ms)] for w in outcome.winners]
         header, *lines = table_lines(rows, "<>>>")
         show("")
         show(header)
         for winner, line in zip(outcome.winners, lines):
             show(line)
-            say(winner.chosen + "; dropped, as no faster inside the model" * winner.dropped, 2)
+            say(winner.chosen, 2)
         show("")
     if outcome.default_ms and outcome.tuned_ms:
         times = f"{number(outcome.default_ms)} ms by default, {number(outcome.tuned_ms)} ms from now on"

@@ -7,32 +7,38 @@ import numpy as np
 
 from clinfer.engine import Engine
 from clinfer.instruments.profile import Profiler
-from clinfer.instruments.segments import Recording
+from clinfer.instruments.segments import Segment
 from clinfer.instruments.stopwatch import Samples
+from clinfer.instruments.trials import Record, Task
 
 _FEWEST_ROUNDS = 5
 
 
-def time_layers(
-    engine: Engine, recordings: Sequence[Recording], groups: Mapping[str, Sequence[int]], seconds: float
-) -> dict[str, list[Samples]]:
-    """For each group of layer positions, its time in each recording. They take turns, run by run."""
-    profilers = [
-        Profiler(
-            engine, [(segment.executable, segment.feeds, segment.runs) for segment in recording.segments]
-        )
-        for recording in recordings
-    ]
-    for profiler in profilers:
-        profiler.run()
-    found = {name: [Samples() for _ in profilers] for name in groups}
-    rounds, end = 0, time.perf_counter() + seconds
-    while rounds < _FEWEST_ROUNDS or time.perf_counter() < end:
-        for index in range(len(profilers))[:: -1 if rounds % 2 else 1]:
-            profilers[index].run()
-            # A coarse device clock may give a short kernel no time at all.
-            layer_seconds = np.maximum(profilers[index].latest_layer_ms() / 1e3, 1e-9)
-            for name, positions in groups.items():
-                found[name][index].turns.append([float(layer_seconds[list(positions)].sum())])
-        rounds += 1
-    return found
+class InModel:
+    """Sets a model's plans against the same under further records."""
+
+    def __init__(self, engine: Engine, segments: Sequence[Segment], seconds: float) -> None:
+        """`segments` were planned with the tuning that `engine` has now. A timing takes about `seconds`."""
+        self._engine, self._segments, self._seconds = engine, segments, seconds
+        self._tuning = dict(engine.tuning)
+        self._default = Profiler(engine, [(s.executable, s.feeds, s.runs) for s in segments])
+        self._rival = self._default
+
+    def plan(self, records: Mapping[str, Record]) -> None:
+        engine, self._rival = self._engine, self._default  # the last rival's memory is freed first
+        engine.tuning = {**self._tuning, **records}
+        self._rival = Profiler(engine, [(engine.compile(s.lowered), s.feeds, s.runs) for s in self._segments])
+        self._rival.time_layers()
+
+    def time(self, tasks: Sequence[Task]) -> list[tuple[Samples, Samples]]:
+        """The seconds of each task's layers, by default and as last planned. They take turns, run by run."""
+        found = [(Samples(), Samples()) for _ in tasks]
+        rounds, end = 0, time.perf_counter() + self._seconds
+        while rounds < _FEWEST_ROUNDS or time.perf_counter() < end:
+            for side in (1, 0) if rounds % 2 else (0, 1):
+                # A coarse device clock may give a short kernel no time at all.
+                layer_seconds = np.maximum((self._default, self._rival)[side].time_layers() / 1e3, 1e-9)
+                for task, samples in zip(tasks, found):
+                    samples[side].turns.append([float(layer_seconds[task.positions].sum())])
+            rounds += 1
+        return found

@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import pyopencl as cl
 
 from clinfer.engine import Engine
 from clinfer.errors import DeviceError
+from clinfer.instruments.held_runs import HeldRuns, KernelTimes
 from clinfer.ir.tensor import Array
 from clinfer.plan.plan import LayerInfo, Plan
 from clinfer.runtime.devices import driver_errors
@@ -61,98 +62,108 @@ def uses_of_a_run(session: InferenceSession, feeds: Mapping[str, Array]) -> list
     return [(v.runnable, v.feeds, v.count) for v in visits if isinstance(v.runnable, Executable)]
 
 
+@dataclass(frozen=True)
+class _Run:
+    """One use of one plan."""
+
+    kernels: KernelTimes
+    upload_ms: float
+    download_ms: float
+    stamps: list[tuple[int, int, int]]  # (layer or transfer, start, end) in ns
+
+
 class Profiler:
     """Replays the device's share of a run, on a profiling queue. A loop's trips all get its first inputs."""
 
     def __init__(self, engine: Engine, uses: Sequence[Use]) -> None:
         with driver_errors("opening a profiling queue"):
             queue = open_queue(engine.device, engine.power, True)
+        self._held = HeldRuns(engine.device, queue) if engine.device.info.has_costly_events else None
         weights = engine.resident_weights()
         self._calls: list[tuple[Executable, Mapping[str, Array]]] = []
+        self._layers: list[LayerInfo] = []
+        self._repeats: list[int] = []
+        self._owners: dict[Executable, list[int]] = {}  # each launch's layer, counted over all plans
         for used, feeds, count in uses:
             twin = Executable(used.plan, engine.programs, queue, weights.__getitem__, engine.power)
             self._calls += [(twin, feeds)] * count
-        self._layers: list[LayerInfo] = []
-        self._first_layer: dict[Executable, int] = {}
-        for executable in dict.fromkeys(executable for executable, _ in self._calls):
-            self._first_layer[executable] = len(self._layers)
-            self._layers += executable.plan.layers
-        self._owners: list[int] = []
-        self._runs: list[tuple[Array, float, float]] = []
+            self._owners[twin] = [len(self._layers) + launch.layer for launch in used.plan.launches]
+            self._layers += used.plan.layers
+            self._repeats += [count] * len(used.plan.layers)
+        self._launch_owners = np.array([n for twin, _ in self._calls for n in self._owners[twin]], int)
+        self._runs: list[list[_Run]] = []
 
     @property
     def plans(self) -> list[Plan]:
-        return [executable.plan for executable in self._first_layer]
+        return [executable.plan for executable in self._owners]
 
     def forget(self) -> None:
+        """Drop the runs so far. The first has more events than later ones, and must not count."""
         self._runs.clear()
 
     def run(self) -> None:
-        owners: list[int] = []
-        stamps: list[tuple[int, int]] = []
-        enqueuing, idle = 0.0, 0
-        for executable, feeds in self._calls:
-            uploads = executable.upload(feeds)
-            start = time.perf_counter()
-            launches = executable.enqueue()
-            enqueuing += time.perf_counter() - start
-            downloads: list[cl.Event] = []
-            executable.download(launches, downloads)
-            first = self._first_layer[executable]
-            owners += [UPLOAD] * len(uploads) + [DOWNLOAD] * len(downloads)
-            owners += [first + launch.layer for launch in executable.plan.launches]
-            with driver_errors("reading timestamps"):
-                executable.queue.finish()
-                stamps += [(event.profile.start, event.profile.end) for event in (*uploads, *downloads)]
-                kernels = [(event.profile.start, event.profile.end) for event in launches]
-            stamps += kernels
-            idle += sum(max(after[0] - before[1], 0) for before, after in pairwise(kernels))
-        origin = min(stamps, default=(0, 0))[0]
-        relative = np.array([(begin - origin, end - origin) for begin, end in stamps], float).reshape(-1, 2)
-        self._owners = owners
-        self._runs = [*self._runs[-_MOST_RUNS:], (relative / 1e6, idle / 1e6, enqueuing * 1e3)]
+        runs = [self._stamped_run(*call) for call in self._calls]
+        if held := self._held:
+            runs = [replace(run, kernels=held.kernel_times(*call)) for run, call in zip(runs, self._calls)]
+        self._runs = [*self._runs[-_MOST_RUNS:], runs]
 
-    def latest_layer_ms(self) -> Array:
-        """Of the last run, for the layers of all plans in order."""
-        owners = np.array(self._owners, int)
-        durations = np.diff(self._runs[-1][0][owners >= 0]).ravel()
-        return np.bincount(owners[owners >= 0], durations, len(self._layers))
+    def _stamped_run(self, executable: Executable, feeds: Mapping[str, Array]) -> _Run:
+        uploads = executable.upload(feeds)
+        start = time.perf_counter()
+        launches = executable.enqueue()
+        enqueue_ms = (time.perf_counter() - start) * 1e3
+        downloads: list[cl.Event] = []
+        executable.download(launches, downloads)
+        owners = [UPLOAD] * len(uploads) + self._owners[executable] + [DOWNLOAD] * len(downloads)
+        with driver_errors("reading timestamps"):
+            executable.queue.finish()
+            events = (*uploads, *launches, *downloads)
+            stamps = [(owner, event.profile.start, event.profile.end) for owner, event in zip(owners, events)]
+        kernels = [(begin, end) for owner, begin, end in stamps if owner >= 0]
+        idle_ms = sum(max(after[0] - before[1], 0) for before, after in pairwise(kernels)) / 1e6
+        times = KernelTimes(np.array([end - begin for begin, end in kernels]) / 1e6, idle_ms, enqueue_ms)
+        upload_ms, download_ms = (
+            sum(end - begin for owner, begin, end in stamps if owner == way) / 1e6
+            for way in (UPLOAD, DOWNLOAD)
+        )
+        return _Run(times, upload_ms, download_ms, stamps)
+
+    def _by_layer(self, launch_ms: Iterable[Array]) -> Array:
+        return np.bincount(self._launch_owners, np.concatenate([[], *launch_ms]), len(self._layers))
+
+    def time_layers(self) -> Array:
+        """Each layer's milliseconds in one more run, timestamps included: enough to compare two plans."""
+        if held := self._held:
+            return self._by_layer(held.stamped_ms(*call) for call in self._calls)
+        return self._by_layer(self._stamped_run(*call).kernels.launch_ms for call in self._calls)
 
     def profile(self) -> Profile:
-        owners = np.array(self._owners, int)
-        ranked = sorted(self._runs, key=lambda run: float(np.diff(run[0][owners >= 0]).sum()))
+        ranked = sorted(self._runs, key=lambda runs: sum(run.kernels.launch_ms.sum() for run in runs))
         middle = ranked[len(ranked) // 4 : len(ranked) - len(ranked) // 4]
-        durations = np.mean([stamps[:, 1] - stamps[:, 0] for stamps, _, _ in middle], axis=0)
-        repeats = np.zeros(len(self._layers), int)
-        for executable, _ in self._calls:
-            repeats[self._first_layer[executable] :][: len(executable.plan.layers)] += 1
+
+        def mean(part: Callable[[_Run], float]) -> float:
+            return sum(part(run) for runs in middle for run in runs) / len(middle)
+
+        layer_ms = np.mean([self._by_layer(run.kernels.launch_ms for run in runs) for runs in middle], axis=0)
+        launches = np.bincount(self._launch_owners, minlength=len(self._layers))
         layers = []
-        for index, (info, count) in enumerate(zip(self._layers, repeats.tolist())):
-            own = durations[owners == index]
-            ms = float(own.sum())
-            rate = count / ms / 1e6 if ms else 0.0
-            layers.append(
-                LayerTime(
-                    info.name,
-                    info.nodes,
-                    info.ops,
-                    info.kernel,
-                    len(own),
-                    ms,
-                    info.flops * rate,
-                    info.traffic * rate,
-                )
-            )
-        typical = ranked[len(ranked) // 2][0] * 1e3
+        for info, repeats, count, ms in zip(
+            self._layers, self._repeats, launches.tolist(), layer_ms.tolist()
+        ):
+            rate = repeats / ms / 1e6 if ms else 0.0
+            rates = (info.flops * rate, info.traffic * rate)
+            layers.append(LayerTime(info.name, info.nodes, info.ops, info.kernel, count, ms, *rates))
+        stamps = [stamp for run in ranked[len(ranked) // 2] for stamp in run.stamps]
+        origin = min((start for _, start, _ in stamps), default=0)
         return Profile(
-            device_ms=float(durations[owners >= 0].sum()),
-            idle_ms=float(np.mean([idle for _, idle, _ in middle])),
-            enqueue_ms=float(np.mean([enqueuing for _, _, enqueuing in middle])),
-            upload_ms=float(durations[owners == UPLOAD].sum()),
-            download_ms=float(durations[owners == DOWNLOAD].sum()),
-            launches=int((owners >= 0).sum()),
+            device_ms=float(layer_ms.sum()),
+            idle_ms=mean(lambda run: run.kernels.idle_ms),
+            enqueue_ms=mean(lambda run: run.kernels.enqueue_ms),
+            upload_ms=mean(lambda run: run.upload_ms),
+            download_ms=mean(lambda run: run.download_ms),
+            launches=len(self._launch_owners),
             layers=layers,
-            timeline=[(owner, start, end) for owner, (start, end) in zip(self._owners, typical.tolist())],
+            timeline=[(owner, (start - origin) / 1e3, (end - origin) / 1e3) for owner, start, end in stamps],
         )
 
 

@@ -28,6 +28,7 @@ Feeds = Mapping[str, Array]
 class Segment:
     """One plan of a run. A model without control flow, host nodes or shapes that depend on data has one."""
 
+    lowered: Network
     network: Network  # after the passes: its layers are the plan's
     executable: Executable
     options: Options  # as they were scheduled with
@@ -48,10 +49,6 @@ class Recording:
     @property
     def mem(self) -> str:
         return self.segments[0].executable.plan.mem
-
-    @property
-    def layer_counts(self) -> list[int]:
-        return [len(segment.network.layers) for segment in self.segments]
 
     def replay(self) -> None:
         """The device's share of the run again, transfers included."""
@@ -90,7 +87,7 @@ def record_run(session: InferenceSession, feeds: Feeds) -> Recording:
         outputs = runner.run(feeds, _output_names(session), trace)
         visits = list(trace.visits.values())
     segments = [
-        Segment(optimise(v.network), v.runnable, engine.probed_options(), v.feeds, v.count)
+        Segment(v.network, optimise(v.network), v.runnable, engine.probed_options(), v.feeds, v.count)
         for v in visits
         if isinstance(v.runnable, Executable)
     ]

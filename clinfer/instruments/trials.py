@@ -16,7 +16,7 @@ from clinfer.ir import expr as ex
 from clinfer.ir.layers import Layer, Map, Network
 from clinfer.ir.tensor import Array, Tensor, Value, allocate
 from clinfer.plan.options import Options
-from clinfer.plan.plan import Place
+from clinfer.plan.plan import Place, Plan
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import Executable
 from clinfer.schedule.product_choice import Problem, candidates
@@ -32,14 +32,15 @@ _CHUNK = 1 << 17  # elements compared at once: it is several times quicker withi
 
 @dataclass(eq=False)
 class Task:
-    """A tuning key, with the first layer that uses it and that layer's real inputs."""
+    """A tuning key, with the first layer that uses it and that layer's values in a real run."""
 
     key: str
     layer: Layer
     problem: Problem | None
     options: Options
     network: Network
-    data: dict[Value, Array] = field(default_factory=dict)
+    data: dict[Value, Array] = field(default_factory=dict)  # the layer's output too
+    kernels: list[str] = field(default_factory=list)  # that its layers have by default
     uses: int = 0
     positions: list[int] = field(default_factory=list)  # of its layers, counted over all plans
 
@@ -80,6 +81,16 @@ def _isolate(layer: Layer, plain: set[Value]) -> Network:
     return Network((*writers, layer, *readers), inputs, outputs)
 
 
+def _values(layer: Layer) -> list[Value]:
+    return [*computed_sources(layer), layer.output]
+
+
+def _describe(plan: Plan, layer: int, problem: Problem | None) -> str:
+    kernel = plan.layers[layer].kernel
+    sizes = dict.fromkeys(str(launch.local_size[0]) for launch in plan.launches if launch.layer == layer)
+    return kernel if problem else f"{kernel} in groups of {'/'.join(sizes)}"
+
+
 def find_tasks(segments: list[Segment], engine: Engine) -> list[Task]:
     tasks: dict[str, Task] = {}
     first = 0
@@ -103,23 +114,24 @@ def find_tasks(segments: list[Segment], engine: Engine) -> list[Task]:
                 fresh.append(tasks[key])
             tasks[key].uses += segment.runs
             tasks[key].positions.append(position)
+            tasks[key].kernels.append(_describe(plan, position - first, problem))
         first += len(layers)
-        wanted = {value for task in fresh for value in computed_sources(task.layer)}
+        wanted = {value for task in fresh for value in _values(task.layer)}
         written = ((layers[index].output, flat) for index, flat in step_through(segment, wanted))
         data = dict(chain(segment.input_memory().items(), written))
         for task in fresh:
-            task.data = {value: data[value] for value in computed_sources(task.layer)}
+            task.data = {value: data[value] for value in _values(task.layer)}
     return list(tasks.values())
 
 
 class Trial:
-    """A task planned with one record, or with none for the default. `bind` it before it runs."""
+    """A task planned with one record, or with none for the likely fastest. `bind` it before it runs."""
 
     def __init__(self, task: Task, record: Record | None, engine: Engine) -> None:
         self.task, self.record = task, record
         whole = schedule(task.network, engine.info, task.options, {task.key: record} if record else {})
         plan, index = whole.plan, task.network.layers.index(task.layer)
-        self.info = plan.layers[index]
+        self.info, self.kernel = plan.layers[index], _describe(plan, index, task.problem)
         self._places: dict[Value, Place] = dict(self._find_places(whole))
         launches = tuple(launch for launch in plan.launches if launch.layer == index)
         kernels = {launch.kernel: plan.kernels[launch.kernel] for launch in launches}
@@ -135,15 +147,11 @@ class Trial:
             if binding.place:
                 yield tensor.value, binding.place
 
-    def __str__(self) -> str:
-        sizes = dict.fromkeys(str(launch.local_size[0]) for launch in self.plan.launches)
-        return self.info.kernel if self.task.problem else f"{self.info.kernel} in groups of {'/'.join(sizes)}"
-
     def bind(self, engine: Engine) -> Array:
         """Run it once, and return its output."""
         self._executable = executable = engine.bind(self.plan, self._blocks)
-        for value, flat in self.task.data.items():
-            write_place(executable, self._places[value], flat)
+        for value in computed_sources(self.task.layer):
+            write_place(executable, self._places[value], self.task.data[value])
         extent = self.task.layer.output.extent
         # The memory may still hold a right answer from an earlier trial.
         write_place(executable, self.info.place, np.full(extent, 123, self.info.place.dtype))
@@ -153,7 +161,8 @@ class Trial:
     def release(self) -> None:
         self._executable = None
 
-    def agrees(self, actual: Array, expected: Array) -> bool:
+    def agrees(self, actual: Array) -> bool:
+        expected = self.task.data[self.task.layer.output]
         if actual.dtype.kind != "f":
             return np.array_equal(actual, expected)
         is_half = self.task.options.precision == "fp16" or actual.itemsize == 2
@@ -171,7 +180,7 @@ class Trial:
         start = time.perf_counter()
         for _ in range(self._repeats):
             executable.enqueue()
-        with driver_errors(f"running {self}"):
+        with driver_errors(f"running {self.kernel}"):
             executable.queue.finish()
         seconds = (time.perf_counter() - start) / self._repeats
         self._repeats = min(max(int(_BURST_SECONDS / seconds), 1), _MOST_REPEATS)

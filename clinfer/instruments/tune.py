@@ -1,4 +1,4 @@
-"""Tunes a model on a device: its storage, each layer alone, the winners in place, and last the whole."""
+"""Tunes a model on a device: its storage, then each layer's kernel, and last checks the whole."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from clinfer.cache.settings import cache_root
 from clinfer.errors import ClinferError, DeviceError, InputError
 from clinfer.instruments.agreement import Tolerance, compare_values
-from clinfer.instruments.in_model import time_layers
-from clinfer.instruments.search import Search
+from clinfer.instruments.in_model import InModel
+from clinfer.instruments.search import Search, Winner
 from clinfer.instruments.segments import Recording, record_run
 from clinfer.instruments.setup import Setup, uses_halves
 from clinfer.instruments.stopwatch import is_faster, time_in_turns
@@ -18,20 +18,6 @@ from clinfer.schedule.tuning_keys import storage_key
 from clinfer.tunings import load_tunings, save_tunings, tunings_path
 
 _STORAGE_MARGIN = 0.03
-
-
-@dataclass(frozen=True)
-class Winner:
-    """A choice that beat the default on its own, with the first layer that uses it."""
-
-    key: str
-    layer: str
-    uses: int
-    default: str
-    chosen: str
-    default_ms: float
-    chosen_ms: float
-    dropped: bool  # since it was no faster inside the model
 
 
 @dataclass
@@ -66,7 +52,6 @@ class _Tuner:
         self.before: dict[str, Record] = dict(load_tunings(self.folder, info))
         self.found: dict[str, Record] = {}
         self.keys: set[str] = set()  # every record that bears on this model
-        self.dropped: set[str] = set()
         self.search: Search | None = None
         self.outcome = Outcome(info.name, setup.precision, str(tunings_path(self.folder, info)))
         self.save({})  # a folder that cannot be written should fail now, not after the search
@@ -133,29 +118,12 @@ class _Tuner:
         self.progress("timing the default choices")
         tasks = find_tasks(base.segments, self.engine)
         self.keys.update(task.key for task in tasks)
-        self.engine.programs.saves = False
-        self.search = search = Search(self.engine, tasks, self.before, self.keep)
-        deadline = self.started + self.budget - reserve
-        while not search.is_complete and time.perf_counter() < deadline:
-            faster = sum(standing.best.record is not None for standing in search.standings)
-            self.progress(f"{self.elapsed:.0f} of {self.budget:g} s: {search.tried} tried, {faster} faster")
-            search.advance(deadline)
-
-    def confirm(self, base: Recording, seconds: float) -> None:
-        """A layer timed alone can mislead, and one false winner would cancel the true ones' gain."""
-        tasks = [standing.task for standing in self.search.standings] if self.search else []
-        groups = {task.key: task.positions for task in tasks if task.key in self.found}
-        if not groups:
-            return
-        self.progress("timing the winners inside the model")
-        tuned = self.record(self.found)
-        if tuned.layer_counts != base.layer_counts:
-            return  # its rounding took it down another branch
-        for key, (before, after) in time_layers(self.engine, [base, tuned], groups, seconds).items():
-            if not is_faster(after, before):
-                self.dropped.add(key)
-                del self.found[key]
-        self.save({key: self.before.get(key) for key in self.dropped})
+        self.engine.programs.saves, self.engine.tuning = False, dict(self.found)
+        model = InModel(self.engine, base.segments, min(self.budget / 400, 0.25))
+        self.search = search = Search(self.engine, tasks, model, self.before, self.keep)
+        while search.advance(self.started + self.budget - reserve):
+            counts = f"{search.tried} tried, {len(search.winners)} faster"
+            self.progress(f"{self.elapsed:.0f} of {self.budget:g} s: {counts}")
 
     def judge(self, default: Recording, seconds: float) -> None:
         """Keep the new, the earlier or no records: whichever wins."""
@@ -195,11 +163,10 @@ class _Tuner:
         base = self.choose_storage(default)
         self.outcome.mem = base.mem
         seconds = max(min(self.budget / 20, 3.0), 0.1)
-        timings = 4 + bool(self.before)  # two rivals in `confirm`, and two or three in `judge`
+        rivals = 2 + bool(self.before)
         self.search_layers(
-            base, timings * max(seconds, 5 * run_seconds) + min(default.seconds, self.budget / 10)
+            base, rivals * max(seconds, 5 * run_seconds) + min(default.seconds, self.budget / 10)
         )
-        self.confirm(base, 2 * seconds)
         self.judge(default, seconds)
 
     def finish(self) -> Outcome:
@@ -207,20 +174,7 @@ class _Tuner:
         if search:
             outcome.tried, outcome.wrong, outcome.failed = search.tried, search.wrong, search.failed
             outcome.complete = search.is_complete and not outcome.interrupted
-            outcome.winners = [
-                Winner(
-                    key=s.task.key,
-                    layer=s.task.layer.name,
-                    uses=s.task.uses,
-                    default=str(s.default),
-                    chosen=str(s.best),
-                    default_ms=s.default_seconds * 1e3,
-                    chosen_ms=s.default_seconds / s.gain * 1e3,
-                    dropped=s.task.key in self.dropped,
-                )
-                for s in search.standings
-                if s.best is not s.default
-            ]
+            outcome.winners = search.winners
         outcome.seconds = self.elapsed
         return outcome
 

@@ -292,8 +292,11 @@ def _plan_product(context: Context, product: Product) -> None:
                 return
     structure = (problem.taps > 0, problem.half, *(node.op for node in walk([product.layer.expr])))
     compiled = context.compiled_choices.setdefault(structure, set())
-    choice = choose(problem, context.device, tuned, conv, compiled)
+    # Only defaults count as compiled, so that tuning one layer changes no other.
+    choice = choose(problem, context.device, None, conv, compiled)
     compiled.add(choice.kernel)
+    if tuned:
+        choice = choose(problem, context.device, tuned, conv, compiled)
     context.report.kernel, context.report.problem = str(choice), problem.key
     layout = _layout(context, product, problem, choice)
     launcher = _Launcher(context, product, problem, choice, layout, pack(context, product.filters, layout))
