@@ -5,7 +5,6 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
-import pyopencl as cl
 import pytest
 from cached import Site, copy_of_clinfer, model_of, rewrite_in_place, warm_site, weights_for
 from graphs import Const, Net
@@ -18,7 +17,6 @@ from clinfer.engine import Engine
 from clinfer.errors import ModelError
 from clinfer.plan.options import Options
 from clinfer.runtime import devices
-from clinfer.runtime.programs import Programs
 from clinfer.timings import PHASES
 from clinfer.tunings import save_tunings
 
@@ -241,27 +239,3 @@ def test_no_cache_neither_reads_nor_writes(site):
     started = site.start(use_cache=False)
     assert started.planned and started.compiled >= 1
     assert {path: path.stat().st_mtime_ns for path in site.files()} == before
-
-
-def test_programs_built_in_threads_are_found_by_kernel(tmp_path):
-    device = devices.choose_device()
-    kernels = {f"k{n}": f"__kernel void k{n}(__global int *out) {{ *out = {n * n}; }}" for n in range(1, 8)}
-
-    def answers(names):
-        programs = Programs(device, Store(tmp_path))
-        programs._threads = 4
-        programs.prepare({name: kernels[name] for name in names})
-        queue, out = cl.CommandQueue(device.context), cl.Buffer(device.context, cl.mem_flags.READ_WRITE, 4)
-        for name in names:
-            kernel, result = programs.kernel(name), np.zeros(1, np.int32)
-            kernel(queue, (1,), (1,), out)
-            cl.enqueue_copy(queue, result, out)
-            assert result[0] == int(name[1]) ** 2
-        return programs.compiled
-
-    assert [answers(list(kernels)[:6]), answers(["k2", "k5"]), answers(kernels), answers(kernels)] == [
-        2,
-        0,
-        1,
-        0,
-    ]

@@ -231,10 +231,8 @@ def test_import_refuses_what_is_no_archive(archive):
     assert_refused(archive, "no such")
 
 
-@pytest.mark.parametrize(
-    ("kernels", "threads", "programs"), [(1, 8, 1), (5, 8, 1), (12, 8, 4), (40, 8, 8), (16, 1, 1), (40, 1, 3)]
-)
-def test_only_large_builds_are_split(kernels, threads, programs):
+@pytest.mark.parametrize(("kernels", "most", "programs"), [(1, 2, 1), (5, 2, 3), (16, 16, 1), (40, 16, 3)])
+def test_only_large_builds_are_split(kernels, most, programs):
     sources = {f"k{index}": "x" * index for index in range(kernels)}
-    groups = split_programs(sources, threads)
+    groups = split_programs(sources, most)
     assert len(groups) == programs and sorted(name for group in groups for name in group) == sorted(sources)

@@ -190,7 +190,8 @@ def tune(
         raise ClinferError("--budget must be a number of seconds above zero")
     tuner = _Tuner(setup, feeds, budget, progress)
     try:
-        tuner.run()
+        with tuner.engine.programs.sharing_work():
+            tuner.run()
     except KeyboardInterrupt:
         tuner.outcome.interrupted = True
     return tuner.finish()

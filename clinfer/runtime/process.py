@@ -1,6 +1,7 @@
 """What must hold for the process before and after a driver starts in it."""
 
 import os
+import sys
 
 from clinfer.cache import drivers
 from clinfer.cache.store import Store
@@ -26,6 +27,10 @@ def _note_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def is_forked() -> bool:

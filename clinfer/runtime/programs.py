@@ -4,10 +4,9 @@ import ctypes
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import TypeVar, cast
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import cast
 
 import pyopencl as cl
 from pyopencl._cl import _Program
@@ -16,17 +15,15 @@ from clinfer.cache import drivers
 from clinfer.cache.digests import key_of
 from clinfer.cache.store import Store
 from clinfer.errors import ClinferError, DeviceError
+from clinfer.runtime.compilers import Compilers, useful_processes
 from clinfer.runtime.devices import Device
 from clinfer.runtime.direct import entry_point
 from clinfer.runtime.embedded_pocl import best_target, processor_flags
 from clinfer.runtime.kernel_objects import make_kernel
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
-
 _MOST_KERNELS = 16  # in one program, so that progress shows and Ctrl-C is heard
-_FEWEST_KERNELS = 3  # that repay the fixed cost of another program built alongside
-_MOST_THREADS = 4  # NVIDIA's front end takes a lock, so only its back end gains, and more threads do not
+_SHARED_KERNELS = 2  # in one program, when several processes compile
+_FEWEST_TO_SHARE = 6  # kernels; fewer are done before another process has started
 _COMPILER_VARIABLES = (
     "POCL_EXTRA_BUILD_FLAGS",
     "POCL_WORK_GROUP_METHOD",
@@ -93,9 +90,19 @@ def _generate_code(program: _Program) -> None:
         )
 
 
-def split_programs(kernels: Mapping[str, str], threads: int) -> list[list[str]]:
-    """The kernels of each program. Long sources are dealt out evenly."""
-    count = max(min(threads, len(kernels) // _FEWEST_KERNELS), -(-len(kernels) // _MOST_KERNELS))
+def _has_kernels(program: _Program, names: Iterable[str]) -> bool:
+    """A driver may accept a binary, and then find no kernel in it."""
+    try:
+        for name in names:
+            make_kernel(program, name)
+    except cl.Error:
+        return False
+    return True
+
+
+def split_programs(kernels: Mapping[str, str], most: int) -> list[list[str]]:
+    """The kernels of each program, `most` at most. Long sources are dealt out evenly."""
+    count = -(-len(kernels) // most)
     names = sorted(kernels, key=lambda name: (len(kernels[name]), name))
     return [names[start::count] for start in range(count)]
 
@@ -110,8 +117,20 @@ class Programs:
         self._holding: dict[str, _Program] = {}
         self._loaded: dict[str, _Program] = {}  # by their keys in the cache
         self._driver = driver_key(device) if store else ""
-        # Other compilers take a lock for the whole build, or are not known to be safe in threads.
-        self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if device.info.family == "nvidia" else 1
+        self._compilers: Compilers | None = None
+
+    @contextmanager
+    def sharing_work(self) -> Iterator[None]:
+        """Meanwhile other processes compile too, on a device where that helps."""
+        if self._compilers or not (count := useful_processes(self.device)):
+            yield
+            return
+        self._compilers = Compilers(self.device, build_options(self.device), count)
+        try:
+            yield
+        finally:
+            self._compilers.close()
+            self._compilers = None
 
     def prepare(
         self, kernels: Mapping[str, str], compiling: AbstractContextManager[None] | None = None
@@ -137,13 +156,6 @@ class Programs:
     def _missing(self, kernels: Mapping[str, str]) -> dict[str, str]:
         return {name: source for name, source in kernels.items() if name not in self._holding}
 
-    def _each(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
-        if min(self._threads, len(jobs)) < 2:
-            yield from zip(jobs, map(work, jobs))
-        else:
-            with ThreadPoolExecutor(self._threads, "clinfer-build") as pool:
-                yield from zip(jobs, pool.map(work, jobs))
-
     def _kernel_key(self, name: str, source: str) -> str:
         return key_of(self._driver, name, source)
 
@@ -153,24 +165,24 @@ class Programs:
         for name, source in kernels.items():
             if found := store.read("kernels", self._kernel_key(name, source)):
                 names_by_program.setdefault(found.header, []).append(name)
-        jobs = list(names_by_program.items())
-        for (key, names), program in self._each(lambda job: self._load_program(store, *job), jobs):
-            if program is not None:
+        for key, names in names_by_program.items():
+            if program := self._load_program(store, key, names):
                 self._loaded[key] = program
                 self._holding.update(dict.fromkeys(names, program))
 
     def _load_program(self, store: Store, key: str, names: Iterable[str]) -> _Program | None:
+        if program := self._loaded.get(key):
+            return program if _has_kernels(program, names) else None
+        found = store.read("programs", key)
+        return self._from_binary(bytes(found.payload), names) if found else None
+
+    def _from_binary(self, binary: bytes, names: Iterable[str]) -> _Program | None:
         try:
-            if (program := self._loaded.get(key)) is None:
-                if (found := store.read("programs", key)) is None:
-                    return None
-                program = _Program(self.device.context, [self.device.handle], [bytes(found.payload)])
-                program._build(build_options(self.device))
-            for name in names:  # a driver may accept a binary, and then find no kernel in it
-                make_kernel(program, name)
+            program = _Program(self.device.context, [self.device.handle], [binary])
+            program._build(build_options(self.device))
         except cl.Error:
             return None
-        return program
+        return program if _has_kernels(program, names) else None
 
     def _compile(self, kernels: Mapping[str, str]) -> None:
         if not self._may_compile:
@@ -178,19 +190,28 @@ class Programs:
                 f"the cache lacks {len(kernels)} of the model's kernels, and --require-cache forbids "
                 "compiling: run `clinfer cache warm` with the same options and shapes"
             )
-        done = 0
         progress.info("compiling %d kernels", len(kernels), extra={"kernels": len(kernels)})
-        groups = [{name: kernels[name] for name in names} for names in split_programs(kernels, self._threads)]
-        for group, program in self._each(self._build, groups):
-            self.compiled += 1
-            self._holding.update(dict.fromkeys(group, program))
-            if self._store and self.saves:
-                self._save(self._store, group, program)
-            done += len(group)
-            progress.info("compiled %d of %d kernels", done, len(kernels), extra={"kernels": len(kernels)})
+        with self.sharing_work() if len(kernels) >= _FEWEST_TO_SHARE else nullcontext():
+            for names, program in self._build_all(kernels):
+                self.compiled += 1
+                self._holding.update(dict.fromkeys(names, program))
+                if self._store and self.saves:
+                    self._save(self._store, {name: kernels[name] for name in names}, program)
+                done = len(kernels) - len(self._missing(kernels))
+                progress.info(
+                    "compiled %d of %d kernels", done, len(kernels), extra={"kernels": len(kernels)}
+                )
 
-    def _build(self, kernels: Mapping[str, str]) -> _Program:
-        program = compile_source(self.device, "\n".join(kernels.values()))
+    def _build_all(self, kernels: Mapping[str, str]) -> Iterator[tuple[list[str], _Program]]:
+        groups = split_programs(kernels, _SHARED_KERNELS if self._compilers else _MOST_KERNELS)
+        sources = ["\n".join(kernels[name] for name in names) for names in groups]
+        answers = self._compilers.share(sources) if self._compilers else enumerate([None] * len(sources))
+        for index, binary in answers:
+            program = self._from_binary(binary, groups[index]) if binary else None
+            yield groups[index], program or self._build(sources[index])
+
+    def _build(self, source: str) -> _Program:
+        program = compile_source(self.device, source)
         if self.device.info.is_pocl:
             _generate_code(program)
         return program

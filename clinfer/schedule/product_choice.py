@@ -227,7 +227,7 @@ def _untuned(problem: Problem, device: DeviceInfo, allowed: list[Choice], compil
     estimates = {} if device.is_cpu else _estimates(problem, device)
     if allowed[0] not in estimates:
         return allowed[0]
-    limit = estimates[allowed[0]] + max(0.05 * estimates[allowed[0]], 3.5)
+    limit = estimates[allowed[0]] + max(0.05 * estimates[allowed[0]], 1.0)
     close = (choice for choice in allowed if estimates.get(choice, inf) <= limit)
     return next((choice for choice in close if choice.kernel in compiled), allowed[0])
 

@@ -1,0 +1,72 @@
+"""A script that turns sources into binaries. It imports only the standard library, so as to start at once.
+
+Its arguments are the OpenCL library, the device's platform and position there, its name and the build
+options. An empty message says that it is ready. It ends at any failure, and when its input does.
+"""
+
+import ctypes
+import os
+import sys
+from ctypes import byref, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
+from io import BufferedIOBase
+
+_EVERY_TYPE, _DEVICE_NAME, _BINARY_SIZES, _BINARIES = 0xFFFFFFFF, 0x102B, 0x1165, 0x1166
+_MOST_HANDLES = 64
+
+
+def send(pipe: BufferedIOBase, message: bytes) -> None:
+    pipe.write(len(message).to_bytes(8) + message)
+    pipe.flush()
+
+
+def receive(pipe: BufferedIOBase) -> bytes:
+    header = pipe.read(8)
+    message = pipe.read(int.from_bytes(header))
+    if len(header) + len(message) != 8 + int.from_bytes(header):
+        raise EOFError
+    return message
+
+
+def _check(status: int) -> None:
+    if status:
+        sys.exit(f"the OpenCL driver gave status {status}")
+
+
+def _find_device(driver: ctypes.CDLL, platform: int, position: int, name: str) -> c_void_p:
+    platforms, devices = (c_void_p * _MOST_HANDLES)(), (c_void_p * _MOST_HANDLES)()
+    _check(driver.clGetPlatformIDs(_MOST_HANDLES, platforms, None))
+    owner = c_void_p(platforms[platform])
+    _check(driver.clGetDeviceIDs(owner, c_uint64(_EVERY_TYPE), _MOST_HANDLES, devices, byref(c_uint32())))
+    device, found = c_void_p(devices[position]), ctypes.create_string_buffer(1024)
+    _check(driver.clGetDeviceInfo(device, _DEVICE_NAME, c_size_t(len(found)), found, None))
+    if found.value.decode().strip() != name:
+        sys.exit(f"the device there is not {name}")
+    return device
+
+
+def _build(driver: ctypes.CDLL, context: c_void_p, source: bytes, options: bytes) -> bytes:
+    program = c_void_p(driver.clCreateProgramWithSource(context, 1, byref(c_char_p(source)), None, None))
+    _check(driver.clBuildProgram(program, 0, None, options, None, None))
+    size, word = c_size_t(), c_size_t(ctypes.sizeof(c_size_t))
+    _check(driver.clGetProgramInfo(program, _BINARY_SIZES, word, byref(size), None))
+    binary = ctypes.create_string_buffer(size.value)
+    _check(driver.clGetProgramInfo(program, _BINARIES, word, byref(c_void_p(ctypes.addressof(binary))), None))
+    _check(driver.clReleaseProgram(program))
+    return binary.raw
+
+
+def _serve(library: str, platform: str, position: str, name: str, options: str) -> None:
+    with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)  # a driver may print
+        driver = ctypes.CDLL(library)
+        driver.clCreateContext.restype = driver.clCreateProgramWithSource.restype = c_void_p
+        device = _find_device(driver, int(platform), int(position), name)
+        if not (context := driver.clCreateContext(None, 1, byref(device), None, None, None)):
+            sys.exit(f"{name} cannot be opened")
+        send(answers, b"")
+        while requests.peek(1):
+            send(answers, _build(driver, c_void_p(context), receive(requests), options.encode()))
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
