@@ -169,7 +169,8 @@ class Trial:
         rtol = _HALF_RTOL if is_half else None
         for start in range(0, actual.size, _CHUNK):
             got, wanted = actual[start : start + _CHUNK], expected[start : start + _CHUNK]
-            if not (np.array_equal(got, wanted) or compare("", got, wanted, Tolerance(rtol=rtol)).agrees):
+            is_same = got.tobytes() == wanted.tobytes()  # NumPy compares halves slowly
+            if not (is_same or compare("", got, wanted, Tolerance(rtol=rtol)).agrees):
                 return False
         return True
 
