@@ -157,7 +157,7 @@ class Bench:
 
 def timed_run(session: Any, feeds: dict[str, Any]) -> tuple[float, float, float]:
     """Seconds of the whole run, of its wait, and of processor time during that wait."""
-    executable = session._prepare(feeds, [output.name for output in session.get_outputs()])
+    executable = session._prepare(feeds)
     start = time.perf_counter()
     _uploading = executable.upload(feeds)
     launched = executable.start()

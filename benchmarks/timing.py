@@ -25,7 +25,7 @@ class Staged:
 
 def launches_alone(session: "InferenceSession", feeds: dict) -> Staged:
     """A run without its transfers. It reuses its inputs' memory, so they are put back before each one."""
-    executable = session._prepare(feeds, [output.name for output in session.get_outputs()])
+    executable = session._prepare(feeds)
     return Staged(
         lambda: executable.wait(executable.upload(feeds)), lambda: executable.wait(executable.start()[-1:])
     )

@@ -210,9 +210,12 @@ class InferenceSession:
             "timings_ms": self._timings.milliseconds(),
         }
 
-    def _prepare(self, feeds: Mapping[str, Array], wanted: list[str]) -> "Executable | DynamicRun":
+    def _prepare(
+        self, feeds: Mapping[str, Array], wanted: list[str] | None = None
+    ) -> "Executable | DynamicRun":
         if self._closed:
             raise ClinferError("the session is closed")
+        wanted = wanted or [port.name for port in self._outputs]
         if not all(isinstance(feed, np.ndarray) for feed in feeds.values()):  # a sequence or an optional
             return self._dynamic(wanted)
         specs = {name: (array.shape, array.dtype) for name, array in feeds.items()}

@@ -137,7 +137,7 @@ def test_a_choice_that_was_passed_over_to_share_a_kernel_is_tried(setup, monkeyp
     monkeypatch.setattr(trials.Task, "records", lambda *_: [first])
     own = trials.Trial(task, first, session._engine).kernel
     for defaults, tried in (([own, own], 0), ([own, "another"], 1), (["another"] * 2, 1)):
-        model = InModel(session._engine, [segment], 0)
+        model = InModel(session._engine, [segment], {}, 0)
         found = search.Search(session._engine, [replace(task, kernels=defaults)], model, {}, lambda *_: None)
         while found.advance(math.inf):
             pass
@@ -166,7 +166,7 @@ def test_layers_are_timed_at_their_positions_over_several_plans(monkeypatch):
         return 1e3 * np.arange(len(measured)) * (2 if uses_im2col(profiler.plans[0]) else 1)
 
     monkeypatch.setattr(Profiler, "time_layers", position_as_seconds)
-    model = InModel(session._engine, recording.segments, 0)
+    model = InModel(session._engine, recording.segments, {}, 0)
     model.plan({convolutions.key: im2col_records(convolutions, session._engine)[0]})
     ((default, rival),) = model.time([convolutions])
     assert default.times == pytest.approx([sum(convolutions.positions)] * 5)

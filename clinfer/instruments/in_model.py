@@ -17,10 +17,12 @@ _FEWEST_ROUNDS = 5
 class InModel:
     """Sets a model's plans against the same under further records."""
 
-    def __init__(self, engine: Engine, segments: Sequence[Segment], seconds: float) -> None:
-        """`segments` were planned with the tuning that `engine` has now. A timing takes about `seconds`."""
+    def __init__(
+        self, engine: Engine, segments: Sequence[Segment], tuning: Mapping[str, Record], seconds: float
+    ) -> None:
+        """`segments` were planned with `tuning`. A timing takes about `seconds`."""
         self._engine, self._segments, self._seconds = engine, segments, seconds
-        self._tuning = dict(engine.tuning)
+        self._tuning = dict(tuning)
         self._default = Profiler(engine, [(s.executable, s.feeds, s.runs) for s in segments])
         self._rival = self._default
 

@@ -55,7 +55,7 @@ class Profile:
 
 def uses_of_a_run(session: InferenceSession, feeds: Mapping[str, Array]) -> list[Use]:
     """What a run of the session asks of the device."""
-    prepared = session._prepare(feeds, [output.name for output in session.get_outputs()])
+    prepared = session._prepare(feeds)
     if isinstance(prepared, Executable):
         return [(prepared, feeds, 1)]
     visits = prepared.trace(feeds).visits.values()
@@ -67,9 +67,10 @@ class _Run:
     """One use of one plan."""
 
     kernels: KernelTimes
-    upload_ms: float
-    download_ms: float
     stamps: list[tuple[int, int, int]]  # (layer or transfer, start, end) in ns
+
+    def transfer_ms(self, way: int) -> float:
+        return sum(end - start for owner, start, end in self.stamps if owner == way) / 1e6
 
 
 class Profiler:
@@ -122,11 +123,7 @@ class Profiler:
         kernels = [(begin, end) for owner, begin, end in stamps if owner >= 0]
         idle_ms = sum(max(after[0] - before[1], 0) for before, after in pairwise(kernels)) / 1e6
         times = KernelTimes(np.array([end - begin for begin, end in kernels]) / 1e6, idle_ms, enqueue_ms)
-        upload_ms, download_ms = (
-            sum(end - begin for owner, begin, end in stamps if owner == way) / 1e6
-            for way in (UPLOAD, DOWNLOAD)
-        )
-        return _Run(times, upload_ms, download_ms, stamps)
+        return _Run(times, stamps)
 
     def _by_layer(self, launch_ms: Iterable[Array]) -> Array:
         return np.bincount(self._launch_owners, np.concatenate([[], *launch_ms]), len(self._layers))
@@ -159,8 +156,8 @@ class Profiler:
             device_ms=float(layer_ms.sum()),
             idle_ms=mean(lambda run: run.kernels.idle_ms),
             enqueue_ms=mean(lambda run: run.kernels.enqueue_ms),
-            upload_ms=mean(lambda run: run.upload_ms),
-            download_ms=mean(lambda run: run.download_ms),
+            upload_ms=mean(lambda run: run.transfer_ms(UPLOAD)),
+            download_ms=mean(lambda run: run.transfer_ms(DOWNLOAD)),
             launches=len(self._launch_owners),
             layers=layers,
             timeline=[(owner, (start - origin) / 1e3, (end - origin) / 1e3) for owner, start, end in stamps],

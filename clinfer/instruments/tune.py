@@ -118,8 +118,8 @@ class _Tuner:
         self.progress("timing the default choices")
         tasks = find_tasks(base.segments, self.engine)
         self.keys.update(task.key for task in tasks)
-        self.engine.programs.saves, self.engine.tuning = False, dict(self.found)
-        model = InModel(self.engine, base.segments, min(self.budget / 400, 0.25))
+        self.engine.programs.saves = False
+        model = InModel(self.engine, base.segments, self.found, min(self.budget / 400, 0.25))
         self.search = search = Search(self.engine, tasks, model, self.before, self.keep)
         while search.advance(self.started + self.budget - reserve):
             counts = f"{search.tried} tried, {len(search.winners)} faster"
