@@ -12,10 +12,10 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2
 
 test-expressions: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/test_ops_on_profiles.py
+	$(BIN)/pytest -q -m slow tests/ops/test_on_profiles.py
 
 test-starts: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/test_bench_inspect.py
+	$(BIN)/pytest -q -m slow tests/tools/test_bench_inspect.py
 
 # Exporting the models needs PyTorch once. Pass options as ARGS='--seeded --budget 10'.
 bench-tuning: $(VENV)/.bench
@@ -23,10 +23,10 @@ bench-tuning: $(VENV)/.bench
 
 # Installs from a built wheel and from the last commit, into fresh environments.
 test-install: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/test_install.py
+	$(BIN)/pytest -q -m slow tests/cli/test_install.py
 
 test-check: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/test_selftest.py
+	$(BIN)/pytest -q -m slow tests/tools/test_selftest.py
 
 # Pass options as ARGS='--files 500 --no-memory'.
 bench-job: $(VENV)/.runtime
@@ -40,7 +40,7 @@ bench: $(VENV)/.bench
 	if $(BIN)/clinfer devices | grep -q NVIDIA; then $(BIN)/python -m benchmarks.gpu --portable $(ARGS); fi
 
 test-accuracy: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+	$(BIN)/python -m tests.checks.accuracy $(ARGS)
 
 bench-scaling: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
@@ -50,14 +50,14 @@ $(VENV)/.bench: $(VENV)/.dev
 	touch $@
 
 test-memory: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/test_session.py
+	$(BIN)/pytest -q -m slow tests/api/test_session.py
 
 bench-startup: $(VENV)/.bench
 	$(BIN)/pip install -q 'tinygrad==0.14.*'
 	$(BIN)/python -m benchmarks.startup $(ARGS)
 
 test-networks: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow $(addprefix tests/test_ops_,sweep.py quantize.py normalization.py)
+	$(BIN)/pytest -q -m slow $(addprefix tests/ops/test_,sweep.py quantize.py normalization.py)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -77,14 +77,14 @@ $(VENV)/.dev: $(VENV)/.runtime
 .PHONY: conformance test-graphs models operator-table
 
 conformance: $(VENV)/.dev
-	$(BIN)/python -m tests.conformance --jobs 2 $(ARGS)
+	$(BIN)/python -m tests.checks.conformance --jobs 2 $(ARGS)
 
 test-graphs: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/test_light_models.py tests/test_fault_kinds.py \
-		tests/test_model_mutations.py tests/test_dynamic_random.py
+	$(BIN)/pytest -q -m slow tests/models/test_light_models.py tests/models/test_fault_kinds.py \
+		tests/loader/test_model_mutations.py tests/engine/test_dynamic_random.py
 
 models: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.field_models $(ARGS)
+	$(BIN)/python -m tests.checks.field_models $(ARGS)
 
 operator-table: $(VENV)/.dev
-	$(BIN)/python -m tests.operator_table
+	$(BIN)/python -m generators.operator_table

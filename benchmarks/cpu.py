@@ -9,9 +9,9 @@ import sys
 
 import onnxruntime
 
-import clinfer
 from benchmarks import zoo
 from benchmarks.timing import median_ms, print_header, print_row, relative_error
+from clinfer.engine.model import Model
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     for name in options.names:
         exporter = "published" if "published" in zoo.exporters(name, options.seeded) else "torchscript"
         path, feeds = zoo.onnx_path(name, exporter, options.seeded), zoo.inputs(name, 1)
-        ours = clinfer.InferenceSession(path, options.device)
+        ours = Model(path, options.device)
         theirs = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         sides = [
             lambda session=session, feeds=feeds: session.run(None, feeds)[0] for session in (ours, theirs)
@@ -37,7 +37,7 @@ def main() -> None:
         worst = error if not error <= worst else worst
         print_row([name, f"{our_ms:.2f}", f"{their_ms:.2f}", f"{ratios[-1]:.2f}", f"{error:.1e}"])
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}.")
-    print(f"clinfer ran on {ours._report()['device']}; ONNX Runtime {onnxruntime.__version__} on the CPU.")
+    print(f"clinfer ran on {ours.report()['device']}; ONNX Runtime {onnxruntime.__version__} on the CPU.")
     if not worst <= 1e-4:
         sys.exit("an error is above 1e-4")
 

@@ -1,4 +1,4 @@
-"""Fetches, exports or quantises the models that `benchmarks.field_models` compares.
+"""Fetches, exports or quantises the models that `tests.checks.field_models` compares.
 
     python -m benchmarks.field_files [NAME...]
 

@@ -1,4 +1,4 @@
-"""The part of `benchmarks.field_models` that needs PyTorch: exporting three transformers models."""
+"""The part of `tests.checks.field_models` that needs PyTorch: exporting three transformers models."""
 
 from pathlib import Path
 from typing import Any

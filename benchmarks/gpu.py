@@ -18,9 +18,9 @@ import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-import clinfer
 from benchmarks import zoo
 from benchmarks.timing import launches_alone, median_ms, print_header, print_row, relative_error
+from clinfer.engine.model import Model
 
 BATCHES = (1, 32)
 
@@ -92,7 +92,7 @@ def main() -> None:
         for precision in ("fp32", "fp16"):
             if precision == "fp16":
                 model = copy.deepcopy(model).half().to(memory_format=torch.channels_last)
-            session = clinfer.InferenceSession(path, "gpu", precision=precision)
+            session = Model(path, "gpu", precision=precision)
             for batch in BATCHES:
                 theirs = Graphed(model, feeds[batch], precision == "fp16")
                 host, device = partial(session.run, None, feeds[batch]), launches_alone(session, feeds[batch])
@@ -108,9 +108,7 @@ def main() -> None:
                     cells += [f"{ours_ms:.2f}", f"{theirs_ms:.2f}", f"{ours_ms / theirs_ms:.2f}"]
                 print_row([name, batch, precision, *cells, f"{error:.0e}"])
         if options.portable:
-            sessions = [
-                clinfer.InferenceSession(path, "gpu", m, tensor_cores=False) for m in ("buffer", "image")
-            ]
+            sessions = [Model(path, "gpu", m, tensor_cores=False) for m in ("buffer", "image")]
             for batch in BATCHES:
                 runs = [partial(session.run, None, feeds[batch]) for session in sessions]
                 error = max(relative_error(run()[0], expected[batch]) for run in runs)
@@ -126,7 +124,7 @@ def main() -> None:
         print_header(["Model", "Batch", "Portable, buffer", "Portable, image", "Error"])
         for row in portable:
             print_row(row)
-    print(f"\nclinfer ran on {session._report()['device']}; {peer}.")
+    print(f"\nclinfer ran on {session.report()['device']}; {peer}.")
     if failed:
         sys.exit(f"the error is above its limit in: {', '.join(failed)}")
 

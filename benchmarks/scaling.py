@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-import clinfer
 from benchmarks.timing import median_ms, print_header, print_row
-from clinfer import builtin
+from clinfer.engine import builtin
+from clinfer.engine.model import Model
 
 
 def any_picture_size(name: str) -> bytes:
@@ -43,18 +43,18 @@ def main() -> None:
     cases.append(("attention", attention(), (1, 12, 256, 64), {"length ×10": (1, 12, 2560, 64)}))
     print_header(["Model", "Change", "Work", "Time", "Memory"])
     for name, model, base, changes in cases:
-        session = clinfer.InferenceSession(model, options.device)
+        session = Model(model, options.device)
         for change, shape in changes.items():
-            rng, outputs = np.random.default_rng(0), [session.get_outputs()[0].name]
+            rng, outputs = np.random.default_rng(0), [session.outputs[0].name]
             pair = [
                 {session.get_inputs()[0].name: rng.standard_normal(s, np.float32) / 4} for s in (base, shape)
             ]
             times = median_ms([partial(session.run, None, feeds) for feeds in pair], 0.5)
-            plans = [session._prepare(feeds, outputs).plan for feeds in pair]
+            plans = [session.prepare(feeds, outputs).plan for feeds in pair]
             work = [sum(layer.flops for layer in plan.layers) for plan in plans]
             memory = [plan.bytes_of("activations", "image") for plan in plans]
             print_row([name, change, *(f"×{after / before:.1f}" for before, after in (work, times, memory))])
-    print(f"\nclinfer ran on {session._report()['device']}.")
+    print(f"\nclinfer ran on {session.report()['device']}.")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ import numpy as np
 from benchmarks import startup_peers, zoo
 from benchmarks.timing import print_header, print_row, relative_error
 from clinfer.cache.drivers import CACHE_VARIABLES
+from clinfer.engine.model import Model
 
 MODEL = "resnet50"
 LONG_RUN = 0.05  # seconds
@@ -105,7 +106,8 @@ class Bench:
         if not (peer := installed("tinygrad")):
             return
         for modules in (
-            "clinfer.cli, clinfer.warming, clinfer.loader, clinfer.ops.lowering, clinfer.schedule.scheduler",
+            "clinfer.cli, clinfer.tools.warm, clinfer.loader, clinfer.ops.lowering, "
+            "clinfer.schedule.scheduler",
             "tinygrad.nn.onnx, tinygrad.runtime.ops_cl",
         ):
             self.process("-c", f"import {modules}; print('{{}}')", DEV="CL")  # only to write their bytecode
@@ -124,12 +126,9 @@ class Bench:
             sys.exit("the two ran on different devices")
 
     def power(self) -> None:
-        import clinfer
 
         sessions = {
-            mode: clinfer.InferenceSession(
-                self.model, self.driver["index"], cache_dir=self.folder / "warm", power=mode
-            )
+            mode: Model(self.model, self.driver["index"], cache_dir=self.folder / "warm", power=mode)
             for mode in ("high", "normal", "low")
         }
         batch = 1
@@ -151,13 +150,13 @@ class Bench:
             run, wait = statistics.median(runs), statistics.median(waits)
             cells = [f"{1e3 * run:.2f}", f"{run / least - 1:+.1%}", f"{1e3 * wait:.2f}"]
             print_row([mode, *cells, f"{sum(used) / sum(waits):.1%}"])
-        print(f"\nBatch {batch}, on {sessions['low']._report()['device']}. The share is the whole process's,")
+        print(f"\nBatch {batch}, on {sessions['low'].report()['device']}. The share is the whole process's,")
         print("so on a CPU device it includes the kernels.")
 
 
 def timed_run(session: Any, feeds: dict[str, Any]) -> tuple[float, float, float]:
     """Seconds of the whole run, of its wait, and of processor time during that wait."""
-    executable = session._prepare(feeds)
+    executable = session.prepare(feeds)
     start = time.perf_counter()
     _uploading = executable.upload(feeds)
     launched = executable.start()

@@ -51,7 +51,7 @@ handles = [
 ]
 handle = handles[wanted["index"]]
 if wanted["embedded"]:  # without this it compiles nothing on a processor newer than its LLVM
-    from clinfer.runtime.embedded_pocl import name_the_processor
+    from clinfer.runtime.drivers.embedded_pocl import name_the_processor
     name_the_processor(ctypes.cast(handle, ctypes.c_void_p).value, wanted["version"])
 CLDevice.device_ids = (cl.cl_device_id * 1)(handle)
 (output,) = OnnxRunner(model)({"input": Tensor(numpy.load(source))}).values()

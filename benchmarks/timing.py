@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from clinfer import InferenceSession
+    from clinfer.engine.model import Model
 
 
 @dataclass
@@ -23,9 +23,9 @@ class Staged:
         self.timed()
 
 
-def launches_alone(session: "InferenceSession", feeds: dict) -> Staged:
+def launches_alone(session: "Model", feeds: dict) -> Staged:
     """A run without its transfers. It reuses its inputs' memory, so they are put back before each one."""
-    executable = session._prepare(feeds)
+    executable = session.prepare(feeds)
     return Staged(
         lambda: executable.wait(executable.upload(feeds)), lambda: executable.wait(executable.start()[-1:])
     )

@@ -18,12 +18,12 @@ from pathlib import Path
 
 from benchmarks import zoo
 from benchmarks.timing import launches_alone, median_ms, print_header, print_row
-from clinfer.instruments.bench import Effort, bench
-from clinfer.instruments.setup import Setup
-from clinfer.instruments.stopwatch import is_faster, time_in_turns
-from clinfer.instruments.tune import tune
 from clinfer.ir.tensor import Array
 from clinfer.runtime.devices import choose_device
+from clinfer.tools.bench.timing import Effort, bench
+from clinfer.tools.setup import Setup
+from clinfer.tools.stopwatch import is_faster, time_in_turns
+from clinfer.tools.tune.tuner import tune
 
 HEADERS = {
     "tuning": [

@@ -6,14 +6,14 @@ from clinfer.errors import ClinferError
 from clinfer.version import __version__
 
 if TYPE_CHECKING:
-    from clinfer.compat import (
+    from clinfer.api.compat import (
         ExecutionMode,
         GraphOptimizationLevel,
         RunOptions,
         SessionOptions,
         get_available_providers,
     )
-    from clinfer.session import InferenceSession
+    from clinfer.api.session import InferenceSession
 
 __all__ = [
     "ClinferError",
@@ -30,11 +30,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `clinfer --help` loads neither NumPy nor a driver.
     if name == "InferenceSession":
-        from clinfer.session import InferenceSession
+        from clinfer.api.session import InferenceSession
 
         return InferenceSession
     if name in __all__:
-        from clinfer import compat
+        from clinfer.api import compat
 
         return getattr(compat, name)
     raise AttributeError(f"module 'clinfer' has no attribute {name!r}")

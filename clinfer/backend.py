@@ -8,11 +8,11 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
+from clinfer.api.session import InferenceSession
 from clinfer.errors import ClinferError, InputError, ModelError
 from clinfer.loader import LATEST_OPSET, load_graph
 from clinfer.ops.lowering import has_lowering, unsupported
 from clinfer.runtime.devices import choose_device
-from clinfer.session import InferenceSession
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

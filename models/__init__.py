@@ -1,1 +1,1 @@
-"""The built-in models. `clinfer.builtin` is the way in."""
+"""The built-in models. `clinfer.engine.builtin` is the way in."""

@@ -1,6 +1,6 @@
 # The kernel tests on other OpenCL drivers. Each target installs its driver; apt needs root.
 # Pass options for pytest as ARGS='-n 0 -k attention'.
-KERNEL_TESTS := tests/test_kernel_products.py tests/test_kernel_rows.py tests/test_schedule.py
+KERNEL_TESTS := tests/schedule/test_matmul_kernels.py tests/schedule/test_row_kernels.py tests/schedule/test_schedule.py
 KERNEL_PYTEST = $(BIN)/pytest -q -n 2 $(ARGS)
 ICDS := $(abspath build/icd)
 INTEL := $(abspath build/intel)
@@ -9,7 +9,7 @@ APT_INSTALL = dpkg -s $(1) >/dev/null 2>&1 || (apt-get update && apt-get install
 # $(1): a word in the platform's name or version, which no other driver has; $(2): the driver's library.
 ON_DRIVER = mkdir -p $(ICDS)/$(1) && echo $(2) > $(ICDS)/$(1)/driver.icd && \
 	export OCL_ICD_VENDORS=$(ICDS)/$(1) CLINFER_DEVICE=0 && unset OCL_ICD_FILENAMES && \
-	$(BIN)/python -m tests.require_driver $(1)
+	$(BIN)/python -m tests.support.require_driver $(1)
 
 .PHONY: test-kernels test-gpu test-debian-pocl test-intel test-oclgrind
 
@@ -37,4 +37,4 @@ test-oclgrind: $(VENV)/.dev
 	$(call ON_DRIVER,Oclgrind,$$(find /usr/lib -name liboclgrind-rt-icd.so)) && \
 	export OCLGRIND_BUILD_OPTIONS="-cl-opt-disable -DINLINE=static" && \
 	OCLGRIND_DATA_RACES=1 OCLGRIND_UNINITIALIZED=1 OCLGRIND_CHECK_API=1 \
-	$(KERNEL_PYTEST) -m '' tests/test_oclgrind.py
+	$(KERNEL_PYTEST) -m '' tests/schedule/test_oclgrind.py

@@ -3,16 +3,16 @@
 import json
 import os
 import re
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from clinfer.atomic_file import replacing
 from clinfer.cache import drivers, entry
 from clinfer.cache.entry import DamagedEntryError
 from clinfer.cache.settings import size_text
-from clinfer.cache.store import KEY_PATTERN, KINDS, Store, draft_in, is_tuning_name, write_atomically
+from clinfer.cache.store import KEY_PATTERN, KINDS, Store, draft_in, is_tuning_name, write_private
 from clinfer.errors import DeviceError, InputError
 
 _LABEL = "clinfer-cache.json"
@@ -48,15 +48,12 @@ def export_cache(store: Store, target: Path) -> int:
     """Returns the number of files packed. Damaged entries are left out."""
     count = 0
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-            draft = Path(scratch) / "draft"
-            with zipfile.ZipFile(draft, "w", strict_timestamps=False) as archive:
-                archive.writestr(_LABEL, _LABEL_TEXT)
-                for name, path in _members(store):
-                    with suppress(FileNotFoundError):  # evicted just now
-                        archive.write(path, name)
-                        count += 1
-            draft.replace(target)
+        with replacing(target) as file, zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+            archive.writestr(_LABEL, _LABEL_TEXT)
+            for name, path in _members(store):
+                with suppress(FileNotFoundError):  # evicted just now
+                    archive.write(path, name)
+                    count += 1
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         raise InputError(f"cannot write {target}: {error.strerror}") from None
     except OSError as error:
@@ -92,7 +89,7 @@ def _checked_members(store: Store, archive: zipfile.ZipFile) -> list[tuple[zipfi
 
 def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo, draft: Path) -> None:
     with archive.open(member) as file:
-        write_atomically(draft, iter(lambda: file.read(1 << 20), b""))
+        write_private(draft, iter(lambda: file.read(1 << 20), b""))
     with suppress(DamagedEntryError):
         if not _ENTRY_NAME.fullmatch(member.filename) or entry.read(draft, member.filename).is_intact():
             return
@@ -111,7 +108,7 @@ def _merge_tunings(draft: Path, path: Path) -> None:
         merged = (
             {**ours, "records": records | ours["records"]} if ours["version"] == theirs["version"] else ours
         )
-        write_atomically(draft, [json.dumps(merged, indent=1).encode()])
+        write_private(draft, [json.dumps(merged, indent=1).encode()])
 
 
 def _install(store: Store, archive: zipfile.ZipFile) -> int:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from clinfer.atomic_file import replacing
 from clinfer.cache import entry
 from clinfer.cache.entry import DamagedEntryError, Entry, Piece
 from clinfer.cache.settings import cache_root, size_limit, size_text
@@ -52,16 +53,9 @@ def _check_file_size(size: int) -> None:
             raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
 
 
-def write_atomically(path: Path, pieces: Iterable[Piece]) -> None:
-    draft = draft_in(path.parent)
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.writelines(pieces)
-        draft.replace(path)
-    except BaseException:
-        with suppress(OSError):
-            draft.unlink()
-        raise
+def write_private(path: Path, pieces: Iterable[Piece]) -> None:
+    with replacing(path, draft_in(path.parent), durable=False, private=True) as file:
+        file.writelines(pieces)
 
 
 class Store:
@@ -130,7 +124,7 @@ class Store:
         try:
             _check_file_size(size)
             self.make_folder(path.parent)
-            write_atomically(path, content)
+            write_private(path, content)
         except OSError as error:
             self.complain(error)
             return

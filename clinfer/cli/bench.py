@@ -12,7 +12,7 @@ from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError
 
 if TYPE_CHECKING:
-    from clinfer.instruments.bench import Result
+    from clinfer.tools.bench.timing import Result
 
 _INPUT_SUFFIXES = (".npy", ".npz", ".pb")
 
@@ -33,7 +33,7 @@ Trace = Annotated[Path | None, Option(metavar="FILE", help="Write a trace that P
 
 
 def _split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[Path]]:
-    from clinfer.builtin import NAMES
+    from clinfer.engine.builtin import NAMES
     from clinfer.files.preprocessing import PICTURE_SUFFIXES
 
     def is_input(path: Path) -> bool:
@@ -133,10 +133,10 @@ def bench(
 
     Example: clinfer bench resnet18 --mem all --dim batch=4 --profile
     """
-    from clinfer.builtin import QUICK
-    from clinfer.instruments import bench as library
-    from clinfer.instruments.profile import write_trace
-    from clinfer.instruments.setup import Setup, gather_feeds
+    from clinfer.engine.builtin import QUICK
+    from clinfer.tools.bench import timing as library
+    from clinfer.tools.bench.profile import write_trace
+    from clinfer.tools.setup import Setup, gather_feeds
 
     chosen, paths = _split_arguments(models or QUICK)
     if (paths or named) and len(chosen) > 1:

@@ -15,7 +15,7 @@ from clinfer.errors import ClinferError
 
 if TYPE_CHECKING:
     from clinfer.cache.store import Store
-    from clinfer.warming import Request
+    from clinfer.tools.warm import Request
 
 app = typer.Typer(no_args_is_help=True, help="Fill, show, empty and carry the cache of compiled models.")
 
@@ -42,7 +42,7 @@ def _choices(given: list[str] | None, default: str) -> list[str]:
 
 def _remembered(store: "Store", device: str | None) -> list[tuple[str | None, "Request"]]:
     from clinfer.runtime.devices import all_devices, choose_device
-    from clinfer.warming import remembered, still_exists
+    from clinfer.tools.warm import remembered, still_exists
 
     devices = [choose_device(device)] if device else reversed(all_devices())
     indexes = {found.info.name: str(found.index) for found in devices}
@@ -71,11 +71,12 @@ def warm(
     json: options.Json = False,
 ) -> None:
     """Prepare models, so that their next start compiles nothing. Repeat --shape or --dim for more sizes."""
-    from clinfer import builtin, warming
     from clinfer.cache import drivers
     from clinfer.cache.listing import shapes_text
     from clinfer.cache.store import Store
+    from clinfer.engine import builtin
     from clinfer.plan.options import Options
+    from clinfer.tools import warm as warming
 
     store = Store(cache_dir)
     drivers.settle(store)

@@ -21,7 +21,7 @@ Check = Annotated[
 
 
 def _facts(device: "Device", is_default: bool, cache: Path) -> dict[str, Any]:
-    from clinfer.selftest.record import with_avoided
+    from clinfer.engine.avoided import with_avoided
 
     info = with_avoided(cache, device.info)
     return {"index": device.index, "default": is_default, **asdict(info), "fault": device.fault()}
@@ -64,9 +64,9 @@ def _software() -> dict[str, str]:
 
 
 def _check(device: "Device", cache: Path, json: bool) -> None:
-    from clinfer.selftest import supervisor
-    from clinfer.selftest.record import record_path, save_avoided
-    from clinfer.selftest.trials import trials_for
+    from clinfer.engine.avoided import record_path, save_avoided
+    from clinfer.tools.selftest import supervisor
+    from clinfer.tools.selftest.trials import trials_for
 
     facts = {"index": device.index, "default": False, **asdict(device.info), "fault": None}
     software, trials = _software(), trials_for(device.info)

@@ -9,7 +9,7 @@ from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError, UnsupportedError
 
 if TYPE_CHECKING:
-    from clinfer.instruments.inspection import Outline, Schedule
+    from clinfer.tools.inspection import Outline, Schedule
 
 
 def _show_outline(model: str, outline: "Outline") -> None:
@@ -89,9 +89,9 @@ def inspect(
 
     Example: clinfer inspect resnet18 --mem image --dim batch=8
     """
-    from clinfer.instruments.inspection import describe_schedule, outline
-    from clinfer.instruments.setup import Setup, gather_feeds
     from clinfer.loader import load_graph
+    from clinfer.tools.inspection import describe_schedule, outline
+    from clinfer.tools.setup import Setup, gather_feeds
 
     settings = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores)
     setup = Setup(model, device, mem, precision, *settings, use_cache=not no_cache, no_host=no_host)

@@ -7,15 +7,15 @@ from typing import Any
 
 import typer
 
-from clinfer import summary
+from clinfer.atomic_file import partial_pattern
 from clinfer.cli.terminal import Progress, redraw, show, show_json, tell
 from clinfer.errors import ClinferError, InputError
 from clinfer.files import load_arrays
 from clinfer.files.inputs import is_preprocessing_note
 from clinfer.files.labels import Labels
 from clinfer.files.preprocessing import Preprocessing
-from clinfer.files.saving import partial_pattern
-from clinfer.jobs.job import Job, Listing
+from clinfer.tools import summary
+from clinfer.tools.jobs.job import Job, Listing
 
 _MOST_NOTES = 100
 
@@ -51,11 +51,11 @@ def run_job(
 
     reports: dict[str, dict[str, Any]] = {}
     if scheduler:
-        from clinfer.jobs.cluster import run_on_cluster
+        from clinfer.tools.jobs.cluster import run_on_cluster
 
         outcomes = run_on_cluster(job, listing, total, scheduler, device, reports)
     else:
-        from clinfer.jobs.local import run_locally
+        from clinfer.tools.jobs.local import run_locally
 
         wanted = os.environ.get("CLINFER_DEVICE", "") if device is None else device
         devices = [part for part in wanted.split(",") if part.strip()] or [""]

@@ -39,7 +39,7 @@ Scheduler = Annotated[
 def _random_feeds(
     graph: "Graph", shape: Sequence[str] | None, dim: Sequence[str] | None
 ) -> tuple[dict[str, "Array"], list[str]]:
-    from clinfer.shapes import index_limits, random_feeds, resolve_shapes
+    from clinfer.tools.shapes import index_limits, random_feeds, resolve_shapes
 
     specs, guesses = resolve_shapes([p for p in graph.inputs if p.name not in graph.initializers], shape, dim)
     notes = [f"no input file was given, so {list(specs)} get random values"] if specs else []
@@ -79,13 +79,13 @@ def run(
 ) -> None:
     """Run a model on arrays, pictures or a folder of them; with no input, on random values."""
     started = time.perf_counter()
-    from clinfer import summary
     from clinfer.files import load_feeds
     from clinfer.files.arrays import is_data_set
     from clinfer.files.inputs import is_preprocessing_note
     from clinfer.files.labels import load_labels
     from clinfer.files.preprocessing import Preprocessing, parse_preprocessing
     from clinfer.files.saving import check_destination, flatten, save_outputs
+    from clinfer.tools import summary
 
     paths = inputs or []
     preprocessing = parse_preprocessing(preset, resize, crop, scale, mean, std, channel_order)
@@ -108,7 +108,7 @@ def run(
 
     if any(os.path.isdir(path) and not is_data_set(path) for path in paths):
         from clinfer.cli.job import run_job
-        from clinfer.jobs.job import Job
+        from clinfer.tools.jobs.job import Job
 
         if len(paths) > 1:
             raise ClinferError("a folder must be the only INPUT; give what every run shares by -i NAME=FILE")
@@ -122,19 +122,19 @@ def run(
 
     if batch or scheduler:
         raise ClinferError("--batch and --scheduler need a folder as INPUT")
-    from clinfer.session import InferenceSession
+    from clinfer.engine.model import Model
 
     importing = time.perf_counter() - started
-    with InferenceSession(model, device, **session_options) as session:
-        session._timings.seconds["import"] += importing
-        graph = session._outline
+    with Model(model, device, **session_options) as session:
+        session.timings.seconds["import"] += importing
+        graph = session.outline
         ports, optional, names = graph.inputs, graph.initializers, [port.name for port in graph.outputs]
         if output is not None:
             check_destination(output, names)
         if paths or named:
             feeds, notes = load_feeds(ports, paths, named, optional=optional, preprocessing=preprocessing)
             if shape or dim:
-                from clinfer.shapes import resolve_shapes
+                from clinfer.tools.shapes import resolve_shapes
 
                 given = [port for port in ports if port.name in feeds]
                 resolve_shapes(given, shape, dim, {name: array.shape for name, array in feeds.items()})
@@ -145,7 +145,7 @@ def run(
         for note in notes:
             tell(f"note: {note}")
         arrays = flatten(dict(zip(names, session.run(None, feeds))))
-        report = session._report()
+        report = session.report()
 
     described = summary.describe(arrays, top, class_names)
     if output is not None:

@@ -10,7 +10,7 @@ from clinfer.cli.layout import jsonable, number, say, status, table_lines, tell_
 from clinfer.cli.terminal import show, show_json
 
 if TYPE_CHECKING:
-    from clinfer.instruments.tune import Outcome
+    from clinfer.tools.tune.tuner import Outcome
 
 _INTERRUPTED = 130
 
@@ -66,8 +66,8 @@ def tune(
 
     Example: clinfer tune model.onnx --dim batch=32 --budget 120
     """
-    from clinfer.instruments import tune as library
-    from clinfer.instruments.setup import Setup, gather_feeds
+    from clinfer.tools.setup import Setup, gather_feeds
+    from clinfer.tools.tune import tuner as library
 
     setup = Setup(model, device, mem, precision, cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores)
     feeds, notes, _ = gather_feeds(setup.outline(), inputs, named, shape, dim)

@@ -13,8 +13,8 @@ from clinfer.cli.terminal import show, show_json
 from clinfer.errors import InputError
 
 if TYPE_CHECKING:
-    from clinfer.instruments.agreement import Comparison
-    from clinfer.instruments.verify import Verdict
+    from clinfer.tools.agreement import Comparison
+    from clinfer.tools.verify.verdict import Verdict
 
 Expect = Annotated[Path | None, Option(metavar="FILE", help="Expected outputs, as `run -o` saves them.")]
 Against = Annotated[
@@ -117,8 +117,8 @@ def verify(
     """
     from clinfer.files import load_arrays
     from clinfer.files.preprocessing import parse_preprocessing
-    from clinfer.instruments import verify as library
-    from clinfer.instruments.setup import Setup, gather_feeds
+    from clinfer.tools.setup import Setup, gather_feeds
+    from clinfer.tools.verify import verdict as library
 
     settings = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores, power, not no_cache)
     setup = Setup(model, device, mem, precision, *settings, require_cache, no_host)

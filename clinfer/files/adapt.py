@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from clinfer.engine.feeds import shape_text
 from clinfer.errors import InputError
-from clinfer.feeds import shape_text
 from clinfer.ir.graph import Port
 from clinfer.ir.tensor import Array, DType
 

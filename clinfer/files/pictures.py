@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from clinfer.engine.feeds import shape_text
 from clinfer.errors import InputError
-from clinfer.feeds import shape_text
 from clinfer.files.adapt import PICTURE_CHANNELS, wants_channels_last
 from clinfer.files.arrays import Array, refuse_impostors
 from clinfer.files.preprocessing import PICTURE_FORMATS, Preprocessing

@@ -1,43 +1,15 @@
 """Writes results whole or not at all."""
 
-import os
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from clinfer.atomic_file import replacing
 from clinfer.errors import ClinferError
 from clinfer.files.arrays import Array
-
-
-def partial_pattern(owner: str = "") -> str:
-    """Matches files that are still being written; with an `owner`, only those of that job."""
-    return f".clinfer-{owner}*.part"
-
-
-@contextmanager
-def replacing(
-    path: Path, staging: Path | None = None, owner: str = "", durable: bool = True
-) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` if the block succeeds. It is written in `staging`, or beside it."""
-    partial = (staging or path.parent) / partial_pattern(owner).replace("*", os.urandom(8).hex())
-    try:
-        with partial.open("xb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        if path.is_file():
-            partial.chmod(path.stat().st_mode)
-        partial.replace(path)
-    except BaseException as error:
-        partial.unlink(missing_ok=True)
-        if isinstance(error, OSError) and error.errno:
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        raise
 
 
 def flatten(outputs: Mapping[str, Any]) -> dict[str, Array]:

@@ -33,7 +33,7 @@ Term = Callable[..., Expr]
 
 
 class NotStaticError(UnsupportedError):
-    """One plan cannot hold the graph. `clinfer.dynamic` runs it as several."""
+    """One plan cannot hold the graph. `clinfer.engine` runs it as several."""
 
 
 def check_size(shape: Sequence[int], dtype: DType) -> None:

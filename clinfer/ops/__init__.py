@@ -1,8 +1,8 @@
-"""One lowering function for each ONNX operator, in a module for each family."""
+"""One lowering function for each ONNX operator, in a folder for each domain and a module for each family."""
 
 import importlib
 import pkgutil
 
 # Importing a family registers its operators.
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_family.name)

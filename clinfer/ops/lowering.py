@@ -11,9 +11,9 @@ from clinfer.ir.builder import Builder, NotStaticError, check_size
 from clinfer.ir.graph import Graph, Node, all_nodes, needed_nodes
 from clinfer.ir.layers import Layer, Map, Network, Origin
 from clinfer.ir.tensor import DType, Shape, Tensor, allocate
+from clinfer.ir.values import Held, Item, is_known
+from clinfer.ops.folded import Weights, weights_of
 from clinfer.ops.registry import Operator, find, find_version
-from clinfer.ops.values import Held, Item, is_known
-from clinfer.ops.weights import Weights, weights_of
 
 Results = list[Item | None] | Graph  # a graph is the branch that takes the node's place
 _MOST_AXES = 32  # NumPy broadcasts no more

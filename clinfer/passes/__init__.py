@@ -5,7 +5,7 @@ from dataclasses import replace
 from clinfer.ir.layers import Network
 from clinfer.passes.attention import find_attention
 from clinfer.passes.fusion import fuse_into_producers, fuse_into_reductions
-from clinfer.passes.products import fold_affine, merge_siblings, prepare_matmuls
+from clinfer.passes.matmuls import fold_affine, merge_siblings, prepare_matmuls
 from clinfer.passes.sharing import share_equal_maps
 from clinfer.passes.uses import drop_dead
 

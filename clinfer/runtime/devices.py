@@ -13,8 +13,8 @@ import pyopencl as cl
 
 from clinfer.errors import ClinferError, DeviceError
 from clinfer.plan.device_info import DeviceInfo
-from clinfer.runtime.direct import open_context, start_drivers
-from clinfer.runtime.embedded_pocl import name_the_processor
+from clinfer.runtime.drivers.direct import open_context, start_drivers
+from clinfer.runtime.drivers.embedded_pocl import name_the_processor
 from clinfer.runtime.process import before_drivers_start
 
 

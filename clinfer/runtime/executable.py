@@ -10,8 +10,8 @@ import pyopencl as cl
 from clinfer.errors import DeviceError, InputError
 from clinfer.plan.plan import Allocation, Binding, Launch, Place, Plan
 from clinfer.runtime.devices import Device, driver_errors
-from clinfer.runtime.eventless import EventlessLaunches, status_name
-from clinfer.runtime.kernel_objects import set_words
+from clinfer.runtime.drivers.eventless import EventlessLaunches, status_name
+from clinfer.runtime.drivers.kernel_objects import set_words
 from clinfer.runtime.programs import Programs
 from clinfer.runtime.transfer import Array, Port
 from clinfer.runtime.waiting import Waiter, abandon

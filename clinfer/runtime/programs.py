@@ -1,6 +1,5 @@
 """Compiles kernels, many to a program, and none twice: not in this process, nor after it."""
 
-import ctypes
 import logging
 import os
 import shutil
@@ -15,11 +14,11 @@ from clinfer.cache import drivers
 from clinfer.cache.digests import key_of
 from clinfer.cache.store import Store
 from clinfer.errors import ClinferError, DeviceError
-from clinfer.runtime.compilers import Compilers, useful_processes
 from clinfer.runtime.devices import Device
-from clinfer.runtime.direct import entry_point
-from clinfer.runtime.embedded_pocl import best_target, processor_flags
-from clinfer.runtime.kernel_objects import make_kernel
+from clinfer.runtime.drivers.compilers import Compilers, useful_processes
+from clinfer.runtime.drivers.direct import generate_code
+from clinfer.runtime.drivers.embedded_pocl import best_target, processor_flags
+from clinfer.runtime.drivers.kernel_objects import make_kernel
 
 _MOST_KERNELS = 16  # in one program, so that progress shows and Ctrl-C is heard
 _SHARED_KERNELS = 2  # in one program, when several processes compile
@@ -74,20 +73,6 @@ def compile_source(device: Device, source: str) -> _Program:
             log = str(program.get_build_info(device.handle, cl.program_build_info.LOG))
         raise BuildError(f"{device.info.name} could not compile a kernel: {error}\n{log[:2000]}") from None
     return program
-
-
-def _generate_code(program: _Program) -> None:
-    """PoCL makes machine code when asked for a binary's size. Through ctypes, other threads go on running."""
-    if ask := entry_point("clGetProgramInfo"):  # otherwise the code is made on first need
-        size = ctypes.c_size_t()
-        room = ctypes.c_size_t(ctypes.sizeof(size))
-        ask(
-            ctypes.c_void_p(program.int_ptr),
-            int(cl.program_info.BINARY_SIZES),
-            room,
-            ctypes.byref(size),
-            None,
-        )
 
 
 def _has_kernels(program: _Program, names: Iterable[str]) -> bool:
@@ -213,7 +198,7 @@ class Programs:
     def _build(self, source: str) -> _Program:
         program = compile_source(self.device, source)
         if self.device.info.is_pocl:
-            _generate_code(program)
+            generate_code(program)
         return program
 
     def _save(self, store: Store, kernels: Mapping[str, str], program: _Program) -> None:

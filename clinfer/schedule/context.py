@@ -11,9 +11,9 @@ from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import Array, DType, Value, ceil_div
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
-from clinfer.schedule.draft import Draft
+from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.layers.matmul_choice import Choice, Problem
 from clinfer.schedule.precision import half_values, is_kept
-from clinfer.schedule.product_choice import Choice, Problem
 from clinfer.schedule.storage import Storage, is_supported_type
 from clinfer.schedule.tuning_keys import GROUP_SIZES, group_key, is_product, storage_key
 

@@ -5,22 +5,22 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import clinfer.schedule
+import clinfer.schedule.layers
 from clinfer.errors import UnsupportedError
 from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import Array, Tensor
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Binding, Launch, LayerInfo, Plan
+from clinfer.schedule.codegen.kernel_builder import Draft
 from clinfer.schedule.context import Context, Report, Tuning, plan_layer
-from clinfer.schedule.draft import Draft
+from clinfer.schedule.layers.matmul_choice import Problem
 from clinfer.schedule.memory import MemoryMap, live_bytes, place
-from clinfer.schedule.product_choice import Problem
 from clinfer.schedule.storage import Storage
 
 # Importing a module registers the planners in it.
-for _module in pkgutil.iter_modules(clinfer.schedule.__path__):
-    importlib.import_module(f"clinfer.schedule.{_module.name}")
+for _module in pkgutil.iter_modules(clinfer.schedule.layers.__path__):
+    importlib.import_module(f"clinfer.schedule.layers.{_module.name}")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import hashlib
 
 from clinfer.ir.layers import Conv, Layer, MatMul, Network
 from clinfer.plan.options import Options
-from clinfer.schedule.product_choice import Problem
+from clinfer.schedule.layers.matmul_choice import Problem
 
 GROUP_SIZES = (64, 256, 32, 128)
 

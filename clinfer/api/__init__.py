@@ -1,0 +1,1 @@
+"""The Python interface: a thin face in ONNX Runtime's image."""

@@ -1,1 +1,0 @@
-"""The library functions behind `bench`, `verify`, `inspect` and `tune`."""

@@ -1,0 +1,50 @@
+"""The LSTM that ONNX Runtime's quantiser writes."""
+
+from collections.abc import Sequence
+
+from clinfer.ir.builder import Builder
+from clinfer.ir.tensor import Tensor
+from clinfer.ops.microsoft.qlinear import dynamic_quantize_matmul
+from clinfer.ops.onnx.matmul import transposed
+from clinfer.ops.onnx.quantize import MICROSOFT
+from clinfer.ops.onnx.recurrent import Floats, Product, Recurrence, lstm_step, pick, stated_size
+from clinfer.ops.operands import float_type, require_shape
+from clinfer.ops.registry import operator
+
+
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_quantize_lstm(
+    g: Builder,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    peepholes: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> list[Tensor]:
+    float_type(x, bias, initial_h, initial_c, peepholes, w_scale, r_scale)
+    net = Recurrence(g, x, lengths, direction, 0, clip, stated_size(hidden_size, transposed(r)))
+    net.check(4, transposed(w), transposed(r), bias)
+    for setting in (w_scale, w_zero, r_scale, r_zero):
+        require_shape(setting, "a scale or zero point", (net.directions,), (net.directions, 4 * net.size))
+
+    def product(*weights: Tensor) -> Product:
+        return lambda way, rows: dynamic_quantize_matmul(g, rows, *(pick(each, way) for each in weights))
+
+    functions = net.activations(["Sigmoid", "Tanh", "Tanh"], activations, activation_alpha, activation_beta)
+    step = lstm_step(net, product(r, r_scale, r_zero), functions, peepholes, input_forget)
+    return net.run(product(w, w_scale, w_zero), net.summed_bias(bias, 4), step, [initial_h, initial_c])

@@ -1,0 +1,101 @@
+"""Convolution over any number of spatial axes."""
+
+from collections.abc import Sequence
+from math import prod
+
+from clinfer.ir import expr as ex
+from clinfer.ir.builder import Builder, Indices
+from clinfer.ir.expr import Expr
+from clinfer.ir.tensor import Tensor, constant
+from clinfer.ops import sliding
+from clinfer.ops.onnx.integer_matmul import dequantized_conv
+from clinfer.ops.operands import float_type, require, require_rank, require_shape
+from clinfer.ops.registry import operator
+from clinfer.ops.sliding import Ints, Slide
+
+
+def check_kernel(x: Tensor, w: Tensor, group: int, kernel_shape: Ints) -> None:
+    require_rank(x, "the input", 3)
+    require_rank(w, "the weight", x.rank, x.rank)
+    require(
+        group > 0 and w.shape[0] % group == 0, f"weights {list(w.shape)} do not split into {group} groups"
+    )
+    require(
+        not kernel_shape or tuple(kernel_shape) == w.shape[2:],
+        f"kernel_shape {list(kernel_shape or ())} does not match weights {list(w.shape)}",
+    )
+
+
+def check_filters(x: Tensor, w: Tensor, group: int, kernel_shape: Ints) -> None:
+    check_kernel(x, w, group, kernel_shape)
+    require(
+        x.shape[1] == w.shape[1] * group,
+        f"the input has {x.shape[1]} channels, but the weights take {w.shape[1] * group}",
+    )
+
+
+def add_bias(g: Builder, y: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return y
+    require_shape(bias, "the bias", y.shape[1:2])
+    return g.map(lambda v, b: v + b, y, sliding.per_channel(bias, y.rank))
+
+
+def convolve(g: Builder, x: Tensor, w: Tensor, axes: Sequence[Slide], group: int) -> Tensor:
+    shape = (x.shape[0], w.shape[0], *sliding.outputs(axes))
+    if x.size == 0 or w.size == 0 or 0 in shape:
+        return constant(0, x.dtype).expand(shape)
+    if ex.compute_type(x.dtype) != ex.FLOAT32:
+        return sliding.sum_under_filters(g, x, w, axes, group, lambda i, pixel, weight: pixel * weight)
+    if len(axes) > 2:
+        taps_first = g.reshape(w.move_axis(2, 1), (w.shape[0], w.shape[1] * w.shape[2], *w.shape[3:]))
+        slices = convolve(g, _unfold_depth(g, x, axes[0], group), taps_first, axes[1:], group)
+        return slices.viewed((shape[0], shape[2], *slices.shape[1:])).move_axis(1, 2)
+    y = g.conv2d(sliding.as_picture(x), sliding.as_picture(w), sliding.window(axes), group)
+    return y.viewed(shape)
+
+
+def pointwise(g: Builder, x: Tensor, w: Tensor, group: int) -> Tensor:
+    """Mix the channels of each pixel by w [filters, channels / group]."""
+    ones = (1,) * (x.rank - 2)
+    if x.rank > 4:
+        pixels = g.reshape(x.move_axis(1, x.rank - 1), (x.shape[0], prod(x.shape[2:]), x.shape[1]))
+        return pointwise(g, pixels.move_axis(2, 1), w, group).viewed((x.shape[0], w.shape[0], *x.shape[2:]))
+    return convolve(
+        g, x, w.viewed((*w.shape, *ones)), sliding.slides(x.shape[2:], ones, None, None, None), group
+    )
+
+
+def _unfold_depth(g: Builder, x: Tensor, axis: Slide, group: int) -> Tensor:
+    """Move the first spatial axis's outputs into the batch, and its taps into each group's channels."""
+    batch, channels, _, *plane = x.shape
+    grouped = x.viewed((batch, group, channels // group, *x.shape[2:]))
+
+    def element(i: Indices) -> Expr:
+        item, place, *pixel, part, tap, channel = i
+        depth = axis.pixel(place, tap)
+        return ex.where(axis.holds(depth), ex.at(grouped, item, part, channel, depth, *pixel), 0)
+
+    unfolded = g.generate((batch, axis.output, *plane, group, axis.size, channels // group), element)
+    return unfolded.viewed((batch * axis.output, *plane, axis.size * channels)).move_axis(len(plane) + 1, 1)
+
+
+@operator("Conv")
+def conv(
+    g: Builder,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    float_type(x, w, bias)
+    check_filters(x, w, group, kernel_shape)
+    axes = sliding.slides(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
+    exact = dequantized_conv(g, x, w, axes, group)
+    return add_bias(g, exact or convolve(g, x, w, axes, group), bias)

@@ -1,0 +1,1 @@
+"""Every direct call into a driver, and every workaround for one."""

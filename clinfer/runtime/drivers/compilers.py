@@ -1,0 +1,90 @@
+"""Compiles in further processes, since NVIDIA's compiler builds one program at a time in each.
+
+They only save time. This process takes whatever they are too slow for or fail at, and reports any error.
+"""
+
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from io import BufferedIOBase
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import cast
+
+import pyopencl as cl
+from pyopencl import _cl
+
+from clinfer.runtime.devices import Device
+from clinfer.runtime.drivers import compiler_process
+from clinfer.runtime.drivers.compiler_process import receive, send
+from clinfer.runtime.drivers.direct import entry_point
+from clinfer.runtime.process import usable_cores
+
+_MOST_PROCESSES = 4
+_MEMORY_A_PROCESS = 4 << 30  # each opens a context, which takes some hundred MiB of the device's memory
+
+Answer = tuple[int, bytes | None]
+_Job = tuple[int, str, SimpleQueue[Answer]]
+
+
+def useful_processes(device: Device) -> int:
+    # In a program that embeds Python, `sys.executable` may be that program.
+    is_python = Path(sys.executable or "").name.lower().startswith("python")
+    if device.info.family != "nvidia" or not is_python or entry_point("clBuildProgram") is None:
+        return 0
+    return min(usable_cores() - 1, device.info.global_memory // _MEMORY_A_PROCESS, _MOST_PROCESSES)
+
+
+class Compilers:
+    """Call `close` when there is no more to compile."""
+
+    def __init__(self, device: Device, options: bytes, count: int) -> None:
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        platform = device.handle.platform
+        place = (cl.get_platforms().index(platform), platform.get_devices().index(device.handle))
+        command = [sys.executable, "-I", "-S", compiler_process.__file__, _cl.__file__, *map(str, place)]
+        pipe = subprocess.PIPE
+        with suppress(OSError, RuntimeError):  # the system may allow no more processes or threads
+            for _ in range(count):
+                process = subprocess.Popen(
+                    [*command, device.info.name, options], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+                )
+                self._processes.append(process)
+                Thread(target=self._feed, args=(process,), name="clinfer-build", daemon=True).start()
+
+    def _feed(self, process: "subprocess.Popen[bytes]") -> None:
+        requests, binaries = cast(BufferedIOBase, process.stdin), cast(BufferedIOBase, process.stdout)
+        with suppress(OSError, EOFError), process:
+            receive(binaries)
+            while job := self._jobs.get():
+                (index, source, answers), binary = job, None
+                try:
+                    send(requests, source.encode())
+                    binary = receive(binaries)
+                finally:
+                    answers.put((index, binary))
+
+    def share(self, sources: Sequence[str]) -> Iterator[Answer]:
+        """Each source's index once: with its binary, or with None if the caller is to compile it."""
+        while self._take_back():  # what an earlier caller left
+            pass
+        answers: SimpleQueue[Answer] = SimpleQueue()
+        for index, source in enumerate(sources):
+            self._jobs.put((index, source, answers))
+        for _ in sources:
+            job = self._take_back()
+            yield (job[0], None) if job else answers.get()
+
+    def _take_back(self) -> _Job | None:
+        try:
+            return self._jobs.get_nowait()
+        except Empty:
+            return None
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            self._jobs.put(None)  # its thread then reaps it

@@ -1,0 +1,46 @@
+"""Calls into the OpenCL loader beneath pyopencl, for slow ones during which it would stop other threads."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import pyopencl as cl
+from pyopencl import _cl
+
+
+@cache
+def entry_point(name: str) -> Any:
+    """The function in the loader that pyopencl is linked to; None where the platform cannot find it."""
+    try:
+        return getattr(ctypes.CDLL(_cl.__file__), name)
+    except (OSError, AttributeError):
+        return None
+
+
+def start_drivers() -> None:
+    """Listing the platforms loads their drivers. pyopencl then asks again, and reports any failure."""
+    if list_platforms := entry_point("clGetPlatformIDs"):
+        list_platforms(0, None, ctypes.byref(ctypes.c_uint32()))
+
+
+def open_context(device: cl.Device) -> cl.Context:
+    create = entry_point("clCreateContext")
+    if create and (address := getattr(device, "int_ptr", None)):
+        create.restype = ctypes.c_void_p
+        if context := create(None, 1, ctypes.byref(ctypes.c_void_p(address)), None, None, None):
+            return cl.Context.from_int_ptr(context, retain=False)
+    return cl.Context([device])  # which also reports a failure properly
+
+
+def generate_code(program: _cl._Program) -> None:
+    """PoCL makes machine code when asked for a binary's size. Through ctypes, other threads go on running."""
+    if ask := entry_point("clGetProgramInfo"):  # otherwise the code is made on first need
+        size = ctypes.c_size_t()
+        room = ctypes.c_size_t(ctypes.sizeof(size))
+        ask(
+            ctypes.c_void_p(program.int_ptr),
+            int(cl.program_info.BINARY_SIZES),
+            room,
+            ctypes.byref(size),
+            None,
+        )

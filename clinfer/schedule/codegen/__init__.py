@@ -1,0 +1,1 @@
+"""Writes the OpenCL C of one launch."""

@@ -1,0 +1,97 @@
+"""Generates `finish`, which every kernel calls to apply the layer's expression and store the result."""
+
+from clinfer.ir.expr import BOOL, FLOAT32
+from clinfer.ir.layers import Layer
+from clinfer.ir.tensor import DType
+from clinfer.schedule.codegen.expression import Space, add_function, write_expression
+from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.context import Context
+from clinfer.schedule.storage import Access, value_type
+
+_MASK_TYPES = {"char": "char", "short": "short", "long": "long", "double": "long"}
+
+
+def _quad(dtype: DType, lanes: int, first: int) -> str:
+    """Lane by lane, since Oclgrind 21.10 takes lane 11 of a swizzle for uninitialised."""
+    parts = ", ".join(f"result.s{lane:x}" for lane in range(first, first + 4))
+    return "result" if lanes == 4 else f"(({value_type(dtype, 4)})({parts}))"
+
+
+def _store_texels(access: Access, lanes: int, ragged: bool) -> list[str]:
+    guard = "if (col + {} < pitch) " if ragged else ""
+    return [
+        guard.format(first)
+        + access.store(f"at + {first}", _quad(access.storage.dtype, lanes, first), 4, True)
+        for first in range(0, lanes, 4)
+    ]
+
+
+def _store_lanes(access: Access, dtype: DType, lanes: int) -> list[str]:
+    return [
+        f"{value_type(dtype)} results[{lanes}];",
+        f"vstore{lanes}(result, 0, results);",
+        f"for (int lane = 0; lane < LEAST({lanes}, pitch - col); lane++)",
+        "    " + access.store("at + lane", f"{'-' if dtype == BOOL else ''}results[lane]"),
+    ]
+
+
+def write_finish(
+    context: Context,
+    draft: Draft,
+    layer: Layer,
+    cols: int,
+    lanes: int,
+    own: DType | None = FLOAT32,
+    statistics: DType | None = None,
+) -> None:
+    """Define `finish(ARGUMENTS, row, col, own or statistics)` over the output seen as rows of `cols`.
+
+    It is `store` of `element`, which a kernel may also call apart.
+    `col` must be a multiple of `lanes` and below `cols`. With one lane, or an unpadded output whose rows
+    are not whole texels, the output is a buffer whatever was asked for.
+    """
+    output = layer.output
+    assert cols == output.cols or not output.has_gaps
+    pitch = output.pitch if output.has_gaps else cols
+    space = Space({"row": output.size // cols, "col": cols}, "col", lanes)
+    access = draft.access(context.place_output(output, in_texels=lanes > 1 and pitch % 4 == 0), writes=True)
+    write_expression(context, draft, "element", layer.expr, space, own, statistics)
+
+    result_type = value_type(output.dtype, lanes)
+    last = "own" if own is not None else "statistics" if statistics is not None else None
+    lines = [f"const int pitch = {draft.word(pitch)}, count = {draft.word(cols)}, at = row * pitch + col;"]
+    if lanes == 1:
+        lines.append(access.store("at", "result"))
+        if output.has_gaps:
+            zero = access.store("at + spare", f"({result_type})0")
+            lines.append(f"for (int spare = 1; col == count - 1 && col + spare < pitch; spare++) {zero}")
+    else:
+        if output.has_gaps:
+            # Whatever the expression made of the spare lanes, a zero weight would not cancel a NaN.
+            mask = f"LANE_NUMBERS{lanes} < count - col"
+            if mask_type := _MASK_TYPES.get(value_type(output.dtype).removeprefix("u")):
+                mask = f"convert_{mask_type}{lanes}({mask})"
+            lines.append(f"result = {mask} ? result : ({result_type})0;")
+        ragged = pitch % lanes != 0
+        if access.storage.is_image:
+            lines += _store_texels(access, lanes, ragged)
+        elif output.dtype == BOOL:
+            lines += _store_lanes(access, BOOL, lanes)
+        elif not ragged:
+            lines.append(access.store("at", "result", lanes, aligned=True))
+        else:
+            tail = (
+                _store_texels(access, lanes, True)
+                if pitch % 4 == 0
+                else _store_lanes(access, output.dtype, lanes)
+            )
+            lines += [
+                f"if (col + {lanes} <= pitch) {{ {access.store('at', 'result', lanes)} return; }}",
+                *tail,
+            ]
+    parameter = f", {value_type(own, lanes)} own" if own is not None else ""
+    parameter += f", const {value_type(statistics)} *statistics" if statistics is not None else ""
+    add_function(draft, f"void store(PARAMETERS, int row, int col, {result_type} result)", lines)
+    both = f"store(ARGUMENTS, row, col, element(ARGUMENTS, row, col{f', {last}' if last else ''}));"
+    add_function(draft, f"void finish(PARAMETERS, int row, int col{parameter})", [both])
+    draft.define(LANES=lanes, RESULT=result_type)

@@ -1,0 +1,303 @@
+"""Writes an expression as a kernel function that computes several neighbouring elements at once."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from math import prod
+
+import numpy as np
+
+from clinfer.ir.expr import BOOL, FLOAT16, FLOAT32, INT32, Expr, compute_type, walk
+from clinfer.ir.tensor import POSITIONS, Dims, Tensor, split_dims
+from clinfer.schedule.codegen.c_syntax import repeats_arguments, spell, spell_number
+from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.codegen.shortcuts import with_shortcuts
+from clinfer.schedule.context import Context
+from clinfer.schedule.storage import value_type
+
+_LONGEST_INLINE = 200  # characters; compilers limit how deeply brackets nest
+_OWN_VECTOR_MATH = ("exp", "erf", "tanh")
+
+
+@dataclass(frozen=True)
+class Space:
+    """The coordinates of an element, outermost first. Vector lanes run along the one named `along`."""
+
+    coordinates: dict[str, int]
+    along: str
+    lanes: int
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.coordinates[self.along] % self.lanes != 0
+
+
+class Spread(Enum):
+    UNIFORM = 0  # the same in every lane: a scalar
+    LINEAR = 1  # counts up from lane to lane: the first lane's scalar
+    VARYING = 2
+
+
+_KEEPS_LINEAR = {
+    ("add", Spread.LINEAR, Spread.UNIFORM),
+    ("add", Spread.UNIFORM, Spread.LINEAR),
+    ("sub", Spread.LINEAR, Spread.UNIFORM),
+}
+
+
+def _groups(tensor: Tensor, space: Space) -> dict[str, Dims] | None:
+    groups = split_dims(tensor.dims, list(space.coordinates.values()))
+    return None if groups is None else dict(zip(space.coordinates, groups))
+
+
+def _lane_stride(tensor: Tensor, space: Space) -> int | None:
+    """How far apart the lanes of a vector lie; None if that varies."""
+    groups = _groups(tensor, space)
+    if groups is None:
+        return None
+    dims = groups[space.along]
+    if not dims:
+        return 0
+    return dims[-1][1] if len(dims) == 1 or dims[-1][0] % space.lanes == 0 else None
+
+
+def _is_aligned(tensor: Tensor, space: Space) -> bool:
+    groups = _groups(tensor, space)
+    assert groups is not None
+    outer = [s for name, dims in groups.items() for _, s in (dims[:-1] if name == space.along else dims)]
+    return all(stride % 4 == 0 for stride in (tensor.offset, *outer))
+
+
+def _spreads(root: Expr, space: Space) -> dict[Expr, Spread] | None:
+    """How each node varies over the lanes; None if some node has no vector form."""
+    spreads: dict[Expr, Spread] = {}
+    for node in walk([root]):
+        args = [spreads[arg] for arg in node.args]
+        spread = Spread.UNIFORM if all(arg is Spread.UNIFORM for arg in args) else Spread.VARYING
+        if space.lanes == 1:
+            pass
+        elif node.op == "accumulator":
+            spread = Spread.VARYING
+        elif node.op == "load" and (stride := _lane_stride(node.payload, space)) != 0:
+            spread = Spread.LINEAR if stride == 1 and node.payload.value is POSITIONS else Spread.VARYING
+        elif (node.op, *args) in _KEEPS_LINEAR:
+            spread = Spread.LINEAR
+        if spread is Spread.VARYING and not _has_vector_form(node, args):
+            return None
+        spreads[node] = spread
+    return spreads
+
+
+def _has_vector_form(node: Expr, args: list[Spread]) -> bool:
+    types = {compute_type(n.dtype) for n in (node, *node.args)}
+    if any(dtype.itemsize > 4 for dtype in types):
+        return False
+    if node.op == "read":
+        return args == [Spread.LINEAR]
+    if node.op == "check":
+        return args[1] is Spread.UNIFORM
+    if node.op == "cast":
+        return node.dtype != FLOAT16 and (node.dtype != BOOL or types <= {BOOL, FLOAT32, INT32})
+    if node.op == "bitcast" or (node.op in ("div", "rem") and node.dtype == INT32):
+        return False
+    if node.op in ("lt", "le") and node.args[0].dtype == BOOL:
+        return False
+    return node.op == "load" or types <= {BOOL, FLOAT32, INT32}
+
+
+class _Body:
+    """The statements of one function."""
+
+    def __init__(self, context: Context, draft: Draft, space: Space, spreads: dict[Expr, Spread]) -> None:
+        self.context, self.draft, self.space, self.spreads = context, draft, space, spreads
+        self.lines: list[str] = []
+        self._named: dict[Expr, str] = {}
+        self._uses: Counter[Expr] = Counter()
+        for node in spreads:
+            self._uses.update(node.args * (2 if repeats_arguments(node) else 1))
+
+    def text(self, node: Expr) -> str:
+        """What is used once is written in place, so that `where` evaluates only the side it takes."""
+        if node in self._named:
+            return self._named[node]
+        text = self._spell(node)
+        if node.op not in ("literal", "argument") and (self._uses[node] > 1 or len(text) > _LONGEST_INLINE):
+            text = self._named[node] = self._declare(value_type(node.dtype, self._lanes(node)), text)
+        return text
+
+    def vector(self, node: Expr) -> str:
+        text, spread, lanes = self.text(node), self.spreads[node], self.space.lanes
+        if spread is Spread.VARYING or lanes == 1:
+            return text
+        if spread is Spread.LINEAR:
+            return f"({text} + LANE_NUMBERS{lanes})"
+        return f"(({value_type(node.dtype, lanes)})({'-' if node.dtype == BOOL else ''}{text}))"
+
+    def _lanes(self, node: Expr) -> int:
+        return self.space.lanes if self.spreads[node] is Spread.VARYING else 1
+
+    def _declare(self, c_type: str, text: str) -> str:
+        name = f"t{len(self.lines)}"
+        self.lines.append(f"const {c_type} {name} = {text};")
+        return name
+
+    def _spell(self, node: Expr) -> str:
+        self.context.require_type(node.dtype)
+        lanes = self._lanes(node)
+        match node.op:
+            case "literal":
+                return spell_number(node.payload.item(), node.dtype)
+            case "argument":
+                return self._argument(node)
+            case "accumulator":
+                return "own"
+            case "statistic":
+                return f"statistics[{node.payload}]"
+            case "load":
+                return self._load(node.payload, lanes)
+            case "read":
+                return self._read(node, lanes)
+            case "check":
+                flags = self.draft.access(self.context.failure_flag, writes=True).name
+                code = self.context.check_code(node.payload)
+                return (
+                    f"(require({self.text(node.args[1])}, {flags}, {code}), {self._as(node.args[0], lanes)})"
+                )
+        args = (
+            [self._as(arg, lanes) for arg in node.args] if node.op != "where" else self._choice(node, lanes)
+        )
+        if node.op in _OWN_VECTOR_MATH and lanes > 1 and self.draft.device.is_cpu:
+            use_vector_math(self.draft, lanes)
+            return f"vector_{node.op}({args[0]})"
+        return spell(node, args, lanes)
+
+    def _as(self, node: Expr, lanes: int) -> str:
+        return self.vector(node) if lanes > 1 else self.text(node)
+
+    def _choice(self, node: Expr, lanes: int) -> list[str]:
+        return [self.text(node.args[0]), self._as(node.args[1], lanes), self._as(node.args[2], lanes)]
+
+    def _argument(self, node: Expr) -> str:
+        number = np.array([node.payload], np.int32 if node.payload.itemsize < 4 else None)
+        words = [self.draft.word(word) for word in number.view(np.int32).tolist()]
+        name = value_type(node.dtype)
+        if len(words) == 2:
+            return f"as_{name}((int2)({words[0]}, {words[1]}))"
+        return f"as_float({words[0]})" if name == "float" else f"(({name}){words[0]})"
+
+    def _address(self, tensor: Tensor) -> str:
+        groups, word = _groups(tensor, self.space), self.draft.word
+        if groups is None:
+            names = list(self.space.coordinates)
+            flat = names[0]
+            for name in names[1:]:
+                flat = f"({flat} * {word(self.space.coordinates[name])} + {name})"
+            groups = {flat: tensor.dims}
+        terms = [word(tensor.offset)]
+        for coordinate, dims in groups.items():
+            for index, (size, stride) in enumerate(dims):
+                if stride == 0:
+                    continue
+                inner = prod(count for count, _ in dims[index + 1 :])
+                digit = f"(uint){coordinate}" + (f" / (uint){word(inner)}" if inner > 1 else "")
+                digit += f" % (uint){word(size)}" if index else ""
+                digit = f"(int)({digit})" if len(dims) > 1 else coordinate
+                terms.append(digit if stride == 1 else f"{digit} * {word(stride)}")
+        return " + ".join(terms)
+
+    def _load(self, tensor: Tensor, lanes: int) -> str:
+        address = self._address(tensor)
+        if tensor.value is POSITIONS:
+            return f"({address})" if lanes == 1 else self._lane_by_lane(address, INT32)
+        access = self.draft.access(self.context.storage(tensor.value))
+        if lanes == 1:
+            return access.load(address)
+        if _lane_stride(tensor, self.space) == 1:
+            return access.load(address, lanes, _is_aligned(tensor, self.space))
+        return self._lane_by_lane(access.load(address), tensor.dtype)
+
+    def _lane_by_lane(self, element: str, dtype: np.dtype[np.generic]) -> str:
+        along, lanes, name = self.space.along, self.space.lanes, f"t{len(self.lines)}"
+        coordinate = f"{name}_first + lane"
+        if self.space.is_ragged:
+            coordinate = f"LEAST({coordinate}, {self.draft.word(self.space.coordinates[along] - 1)})"
+        self.lines += [
+            f"{value_type(dtype)} {name}[{lanes}];",
+            f"const int {name}_first = {along};",
+            f"UNROLL for (int lane = 0; lane < {lanes}; lane++) {{",
+            f"    const int {along} = {coordinate};",
+            f"    {name}[lane] = {'-' if dtype == BOOL else ''}{element};",
+            "}",
+        ]
+        return from_lanes(f"{name}[{{}}]", dtype, lanes)
+
+    def _read(self, node: Expr, lanes: int) -> str:
+        """Addresses are clamped, so that a bad index never reaches another tensor."""
+        access = self.draft.access(self.context.storage(node.payload))
+        last = self.draft.word(node.payload.extent - 1)
+        address = self.text(node.args[0])
+        if lanes == 1:
+            return access.load(f"clamp_address({address}, {last})")
+        first = self._declare("int", address)
+        element = ("-" if node.dtype == BOOL else "") + access.load(f"clamp_address({first} + {{}}, {last})")
+        is_inside = f"{first} >= 0 && {first} <= {last} - {lanes - 1}"
+        return f"({is_inside} ? {access.load(first, lanes)} : {from_lanes(element, node.dtype, lanes)})"
+
+
+def from_lanes(element: str, dtype: np.dtype[np.generic], lanes: int) -> str:
+    return f"(({value_type(dtype, lanes)})({', '.join(element.format(lane) for lane in range(lanes))}))"
+
+
+def use_vector_math(draft: Draft, lanes: int) -> None:
+    assert draft.macros.get("INTS", f"int{lanes}") == f"int{lanes}"
+    draft.define(
+        FLOATS=f"float{lanes}", INTS=f"int{lanes}", AS_FLOATS=f"as_float{lanes}", AS_INTS=f"as_int{lanes}"
+    )
+    if "vector_math" not in draft.includes:
+        draft.includes.append("vector_math")
+
+
+def add_function(draft: Draft, signature: str, lines: Sequence[str]) -> None:
+    draft.functions.append(f"INLINE {signature} {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n")
+
+
+def write_expression(
+    context: Context,
+    draft: Draft,
+    name: str,
+    root: Expr,
+    space: Space,
+    own: np.dtype[np.generic] | None = None,
+    statistics: np.dtype[np.generic] | None = None,
+) -> None:
+    """Define `name(ARGUMENTS, coordinates..., own or statistics)`. Lanes past the end hold anything."""
+    lanes = space.lanes
+    head = f"{value_type(root.dtype, lanes)} {name}(PARAMETERS" + "".join(
+        f", int {c}" for c in space.coordinates
+    )
+    head += "" if own is None else f", {value_type(own, lanes)} own"
+    head += "" if statistics is None else f", const {value_type(statistics)} *statistics"
+    root = with_shortcuts(root)
+    spreads = _spreads(root, space)
+    if spreads is not None:
+        body = _Body(context, draft, space, spreads)
+        result = body.vector(root)
+        add_function(draft, head + ")", [*body.lines, f"return {result};"])
+        return
+    write_expression(
+        context, draft, f"{name}_lane", root, Space(space.coordinates, space.along, 1), own, statistics
+    )
+    moved = f"LEAST({space.along} + lane, {draft.word(space.coordinates[space.along] - 1)})"
+    arguments = ["ARGUMENTS", *(moved if c == space.along else c for c in space.coordinates)]
+    lines = [f"{value_type(root.dtype)} results[{lanes}];"]
+    if own is not None:
+        lines += [f"{value_type(own)} owns[{lanes}];", f"vstore{lanes}(own, 0, owns);"]
+        arguments.append(f"{'-' if own == BOOL else ''}owns[lane]")
+    arguments += [] if statistics is None else ["statistics"]
+    lines += [
+        f"for (int lane = 0; lane < {lanes}; lane++)",
+        f"    results[lane] = {'-' if root.dtype == BOOL else ''}{name}_lane({', '.join(arguments)});",
+        f"return vload{lanes}(0, results);",
+    ]
+    add_function(draft, head + ")", lines)

@@ -1,0 +1,170 @@
+"""Plans Map, Reduce and Normalize layers."""
+
+from collections.abc import Sequence
+from math import gcd, prod
+
+from clinfer.ir.expr import BOOL, FLOAT32, Expr, compute_type, rewrite, walk
+from clinfer.ir.layers import Layer, Map, Normalize, Reduce
+from clinfer.ir.reference import identity
+from clinfer.ir.tensor import POSITIONS, DType, Tensor, ceil_div, split_dims
+from clinfer.schedule.codegen.c_syntax import spell_extreme, spell_number
+from clinfer.schedule.codegen.epilogue import write_finish
+from clinfer.schedule.codegen.expression import Space, add_function, write_expression
+from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.context import Context, plan_layer
+from clinfer.schedule.storage import value_type
+
+_LEAST_CPU_WORK = 16384  # elements that are worth waking another core for
+
+
+def _loads(root: Expr) -> list[Tensor]:
+    return [node.payload for node in walk([root]) if node.op == "load"]
+
+
+def _row_length(layer: Layer, steps: int = 1, term: Expr | None = None) -> int:
+    """The longest rows of the output along which every load has one stride."""
+    if layer.output.has_gaps:
+        return layer.output.cols
+    size = layer.output.size
+    runs = [tensor.dims for tensor in _loads(layer.expr)]
+    for tensor in _loads(term) if term is not None else []:
+        runs.append((split_dims(tensor.dims, [size, steps]) or [[]])[0])
+    return gcd(size, *(dims[-1][0] for dims in runs if dims))
+
+
+@plan_layer.register
+def plan_map(layer: Map, context: Context) -> None:
+    cols = _row_length(layer)
+    is_narrow = layer.output.dtype.itemsize <= 4 and layer.output.dtype != BOOL
+    lanes = context.lanes(cols) if is_narrow and (cols > 2 or layer.output.has_gaps) else 1
+    row_items = ceil_div(cols, lanes)
+    items = layer.output.size // cols * row_items
+    span, group_size = context.span(items, _LEAST_CPU_WORK // lanes), context.group_size(128)
+    draft = context.draft("map")
+    draft.sizes(items=items, row_items=row_items, span=span)
+    write_finish(context, draft, layer, cols, lanes, own=None)
+    draft.grid(ceil_div(items, span * group_size), group_size)
+
+
+def _write_combiners(draft: Draft, ops: Sequence[str], dtype: DType, lanes: int) -> None:
+    """Define `neutral`, `combine`, `combine_vectors` and `combine_lanes`, each taking the stage first."""
+    scalar, vector = value_type(dtype), value_type(dtype, lanes)
+    draft.define(SCALAR=scalar, VECTOR=vector)
+
+    def by_stage(texts: list[str]) -> list[str]:
+        return [f"if (stage == {s}) return {t};" for s, t in enumerate(texts[:-1])] + [f"return {texts[-1]};"]
+
+    infix = {"sum": "a + b", "prod": "a * b"}
+    combined = by_stage([infix.get(op) or spell_extreme(op, "a", "b", dtype) for op in ops])
+    add_function(
+        draft,
+        f"{scalar} neutral(int stage)",
+        by_stage([spell_number(identity(op, dtype), dtype) for op in ops]),
+    )
+    add_function(draft, f"{scalar} combine(int stage, {scalar} a, {scalar} b)", combined)
+    add_function(draft, f"{vector} combine_vectors(int stage, {vector} a, {vector} b)", combined)
+    parts = [f"all.s{lane:x}" for lane in range(lanes)] if lanes > 1 else ["all"]
+    while len(parts) > 1:
+        half = len(parts) // 2
+        parts = [f"combine(stage, {a}, {b})" for a, b in zip(parts[:half], parts[half:])]
+    add_function(draft, f"{scalar} combine_lanes(int stage, {vector} all)", [f"return {parts[0]};"])
+
+
+def _team(context: Context, work: int, teams: int, group_size: int) -> int:
+    """How many work-items share `work` turns: enough to fill the device, and to read whole cache lines."""
+    team = 1
+    while (
+        team < group_size
+        and team < work
+        and (team < 32 or work > 8 * team or teams * team < 256 * context.device.compute_units)
+    ):
+        team *= 2
+    return team
+
+
+def _plan_rows(
+    context: Context, ops: Sequence[str], terms: Sequence[Expr], rows: int, length: int
+) -> tuple[Draft, int]:
+    dtype = compute_type(terms[0].dtype)
+    lanes = context.lanes(length) if dtype == FLOAT32 else 1
+    group_size = context.group_size(min(256, context.device.local_memory // 8))
+    team = _team(context, ceil_div(length, lanes), rows, group_size)
+    group_size = min(group_size, max(team, 128))
+    rows_per_team = context.span(rows, _LEAST_CPU_WORK // length)
+    draft = context.draft("reduce_rows")
+    draft.sizes(rows=rows, length=length, rows_per_team=rows_per_team)
+    space = Space({"row": rows, "col": length}, "col", lanes)
+    draft.define(
+        STAGES=len(ops), TEAM=team, FAN_IN=min(team, 8 if team <= 64 else 16), RAGGED=space.is_ragged
+    )
+    draft.define(TERM_LANES=lanes, LANE_NUMBERS=f"LANE_NUMBERS{lanes}")
+    _write_combiners(draft, ops, dtype, lanes)
+    for stage, term in enumerate(terms):
+        write_expression(context, draft, f"term{stage}", term, space, statistics=dtype)
+    calls = [f"if (stage == {s}) return term{s}(ARGUMENTS, row, col, statistics);" for s in range(len(terms))]
+    signature = "VECTOR term(PARAMETERS, int stage, int row, int col, const SCALAR *statistics)"
+    add_function(draft, signature, [*calls, "return 0;"])
+    draft.grid(ceil_div(ceil_div(rows, rows_per_team) * team, group_size), group_size)
+    return draft, lanes
+
+
+def _multiply_by_reciprocal(node: Expr) -> Expr | None:
+    """A divisor that holds for a whole row is inverted once."""
+    if node.op != "div" or node.dtype.kind != "f":
+        return None
+    ops = {part.op for part in walk([node.args[1]])}
+    divides_elements = any(part.op == "load" for part in walk([node.args[0]]))
+    return (
+        node.args[0] * (1 / node.args[1])
+        if divides_elements and "statistic" in ops and "load" not in ops
+        else None
+    )
+
+
+@plan_layer.register
+def plan_normalize(layer: Normalize, context: Context) -> None:
+    draft, lanes = _plan_rows(
+        context, layer.ops, layer.terms, layer.output.size // layer.length, layer.length
+    )
+    draft.define(ONE_RESULT=False)
+    if not any(node.op in ("rint", "floor", "ceil", "trunc") for node in walk([layer.expr])):
+        layer = layer.transform(lambda root: rewrite(root, _multiply_by_reciprocal))
+    write_finish(context, draft, layer, layer.length, lanes, None, compute_type(layer.terms[0].dtype))
+
+
+def _runs_along_steps(layer: Reduce) -> bool:
+    """Whether the term reads memory in order as the step advances."""
+    if layer.output.has_gaps or layer.steps < 8:
+        return False
+    tensors = [tensor for tensor in _loads(layer.term) if tensor.value is not POSITIONS and tensor.dims]
+    if not tensors:
+        return layer.output.size < layer.steps // 16
+    widest = max(tensors, key=lambda tensor: prod(size for size, stride in tensor.dims if stride))
+    return widest.dims[-1][1] == 1 or layer.output.size == 1
+
+
+@plan_layer.register
+def plan_reduce(layer: Reduce, context: Context) -> None:
+    dtype = compute_type(layer.term.dtype)
+    if _runs_along_steps(layer):
+        draft, _ = _plan_rows(context, [layer.op], [layer.term], layer.output.size, layer.steps)
+        draft.define(ONE_RESULT=True)
+        write_finish(context, draft, layer, 1, 1, dtype)
+        return
+    cols = _row_length(layer, layer.steps, layer.term)
+    lanes = context.lanes(cols) if dtype == FLOAT32 and (cols > 2 or layer.output.has_gaps) else 1
+    row_items = ceil_div(cols, lanes)
+    items = layer.output.size // cols * row_items
+    group_size = context.group_size(min(256, context.device.local_memory // 16))
+    team = 1
+    while team < min(group_size, layer.steps // 4) and items * team < 512 * context.device.compute_units:
+        team *= 2
+    span = context.span(items, _LEAST_CPU_WORK // (lanes * layer.steps))
+    draft = context.draft("reduce_columns")
+    draft.sizes(items=items, row_items=row_items, steps=layer.steps, items_per_team=span)
+    draft.define(TEAM=team)
+    _write_combiners(draft, [layer.op], dtype, lanes)
+    space = Space({"row": layer.output.size // cols, "col": cols, "step": layer.steps}, "col", lanes)
+    write_expression(context, draft, "term", layer.term, space)
+    write_finish(context, draft, layer, cols, lanes, dtype)
+    draft.grid(ceil_div(ceil_div(items, span) * team, group_size), group_size)

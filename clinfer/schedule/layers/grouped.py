@@ -1,0 +1,62 @@
+"""Plans convolutions in narrow groups on CPUs."""
+
+from math import gcd, prod
+
+import numpy as np
+
+from clinfer.ir.expr import FLOAT32
+from clinfer.ir.layers import Conv
+from clinfer.ir.tensor import ceil_div
+from clinfer.schedule.codegen.epilogue import write_finish
+from clinfer.schedule.context import Context
+from clinfer.schedule.layers.window import describe_picture
+from clinfer.schedule.packing import Filters, Layout, pack
+
+_PANEL, _ITEM_ROWS, _BLOCK_ROWS = 16, 5, 50
+_MOST_TAPS = 25
+_WIDEST_GROUP = 32  # in filters; more repay a product's copy of the windows
+
+
+def suits_grouped(layer: Conv, context: Context) -> bool:
+    device = context.device
+    if not (device.is_cpu and device.has_int64 and layer.groups > 1) or "conv_grouped" in device.avoided:
+        return False
+    storage = context.storage(layer.x.value)
+    return (
+        layer.weight.shape[0] // layer.groups <= _WIDEST_GROUP
+        and 1 < layer.window.taps <= _MOST_TAPS
+        and layer.weight.is_constant
+        and storage.dtype == FLOAT32
+        and not storage.is_image
+    )
+
+
+def plan_grouped(layer: Conv, context: Context) -> None:
+    x, window = layer.x, layer.window
+    cols, *_, group_channels = layer.weight.shape
+    rows, channels, group_cols = x.shape[0] * prod(window.output), x.shape[3], cols // layer.groups
+    layout = Layout(_PANEL, window.taps * group_channels, FLOAT32, channel_step=1)
+    weights = pack(context, Filters(layer.weight, layer.scale), layout)
+    zeros = context.constant(
+        f"zeros {channels}", FLOAT32, channels, lambda: np.zeros(channels, FLOAT32), True
+    )
+
+    blocks, panels = ceil_div(rows, _BLOCK_ROWS), ceil_div(cols, _PANEL)
+    block_cols = _PANEL * ceil_div(panels, ceil_div(4 * context.device.compute_units, blocks))
+    draft = context.draft("conv_grouped")
+    context.report.kernel = f"grouped by {_ITEM_ROWS}x{_PANEL}"
+    draft.define(
+        PART=gcd(group_cols, _PANEL), ITEM_ROWS=_ITEM_ROWS, BLOCK_ROWS=_BLOCK_ROWS, MOST_TAPS=_MOST_TAPS
+    )
+    draft.sizes(
+        rows=rows, cols=cols, block_cols=block_cols, group_cols=group_cols, group_channels=group_channels
+    )
+    describe_picture(draft, x, window)
+    draft.sizes(window_height=window.size[0], window_width=window.size[1])
+    draft.sizes(stride_y=window.strides[0], stride_x=window.strides[1])
+    draft.sizes(dilation_y=window.dilations[0], dilation_x=window.dilations[1])
+    draft.pointer("X", context.storage(x.value))
+    draft.pointer("WEIGHT", weights)
+    draft.pointer("ZEROS", zeros)
+    write_finish(context, draft, layer, cols, _PANEL)
+    draft.grid(blocks * ceil_div(cols, block_cols), 1)

@@ -1,0 +1,346 @@
+"""Plans MatMul and Conv layers. Both are products; a convolution gathers its left side."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from clinfer.errors import UnsupportedError
+from clinfer.ir.expr import FLOAT16, FLOAT32, walk
+from clinfer.ir.layers import Conv, MatMul, Window
+from clinfer.ir.tensor import Tensor, ceil_div, coalesce, round_up
+from clinfer.schedule.codegen.epilogue import write_finish
+from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.context import Context, plan_layer
+from clinfer.schedule.layers.grouped import plan_grouped, suits_grouped
+from clinfer.schedule.layers.matmul_choice import (
+    GPU_DEPTH_STEP,
+    GPU_PANEL,
+    Choice,
+    Problem,
+    choose,
+    split_depth,
+    tile_count,
+)
+from clinfer.schedule.layers.window import plan_window
+from clinfer.schedule.layers.winograd import plan_winograd, suits_winograd
+from clinfer.schedule.packing import Filters, Layout, pack
+from clinfer.schedule.storage import Storage
+from clinfer.schedule.tuning_keys import product_key
+
+_MOST_PATCH_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Left:
+    """The left side: `rows` rows in each batch, or the windows of `image`, from `first_row` on."""
+
+    storage: Storage
+    rows: int
+    offset: int
+    batch_stride: int
+    row_stride: int = 0
+    image: Tensor | None = None  # [batch, height, width, channels of one group]
+    window: Window | None = None
+    first_row: int = 0
+
+    @property
+    def steps(self) -> list[int]:
+        """The distances between the places where contiguous runs of a row begin."""
+        inner = (
+            [self.row_stride]
+            if self.image is None
+            else [*self.image.strides[:3], round_up(self.image.shape[3], 4)]
+        )
+        return [self.offset, self.batch_stride, *inner]
+
+
+@dataclass(frozen=True)
+class Product:
+    layer: MatMul | Conv
+    left: Left
+    filters: Filters
+    batches: int
+
+    def problem(self, context: Context) -> Problem:
+        left, right = self.left, self.filters.tensor
+        # Tensor cores take both sides in one type, and B must lose nothing by that.
+        b_is_half = self.filters.fits_half() if right.is_constant else context.storage(right.value).is_half
+        return Problem(
+            batches=self.batches,
+            rows=left.rows,
+            cols=self.filters.cols,
+            depth=self.filters.depth(),
+            taps=left.window.taps if left.window else 0,
+            is_conv=isinstance(self.layer, Conv),
+            half=left.storage.is_half,
+            image=context.mem == "image",
+            tensor_cores=context.uses_tensor_cores
+            and context.device.max_work_group >= 256
+            and (b_is_half or not left.storage.is_half),
+        )
+
+
+def describe_left(draft: Draft, left: Left, batches: int, depth: int) -> None:
+    draft.define(GATHER=left.image is not None)
+    draft.sizes(batches=batches, rows=left.rows, depth=depth, first_row=left.first_row)
+    draft.sizes(a_offset=left.offset, a_batch_stride=left.batch_stride)
+    image, window = left.image, left.window
+    if image is None or window is None:
+        draft.sizes(a_row_stride=left.row_stride)
+        return
+    if window.size[0] > 1 and window.taps * window.size[1] >= 2**31:
+        raise UnsupportedError(f"its window, {window.size[0]}x{window.size[1]}, is too large")
+    # For a window of one line the quotient is zero, however long that line is.
+    reciprocal = ceil_div(2**31, window.size[1]) if window.size[0] > 1 else 0
+    draft.sizes(window_width=window.size[1], window_reciprocal=(reciprocal + 2**31) % 2**32 - 2**31)
+    draft.sizes(
+        height=image.shape[1], width=image.shape[2], channels=round_up(image.shape[3], 4), taps=window.taps
+    )
+    draft.sizes(image_stride=image.strides[0], y_stride=image.strides[1], x_stride=image.strides[2])
+    draft.sizes(out_height=window.output[0], out_width=window.output[1])
+    draft.sizes(
+        stride_y=window.strides[0],
+        stride_x=window.strides[1],
+        pad_top=window.pads[0],
+        pad_left=window.pads[1],
+    )
+    draft.sizes(dilation_y=window.dilations[0], dilation_x=window.dilations[1])
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    """Writes the launches of one product, once its form is chosen and B is packed."""
+
+    context: Context
+    product: Product
+    problem: Problem
+    choice: Choice
+    layout: Layout
+    packed: Storage
+
+    def start(self, template: str) -> Draft:
+        draft, product, problem = self.context.draft(template, "gemm_operands"), self.product, self.problem
+        describe_left(draft, product.left, problem.batches, problem.depth)
+        stride = self.layout.batch_stride(product.filters) if product.filters.batches > 1 else 0
+        draft.sizes(cols=problem.cols, packed_depth=self.layout.depth, b_batch_stride=stride)
+        draft.sizes(
+            batch_rows=0 if problem.is_conv else problem.rows, batch_cols=problem.cols * problem.is_conv
+        )
+        draft.define(PANEL=self.layout.panel)
+        return draft
+
+    def finish(self, draft: Draft, lanes: int) -> None:
+        problem = self.problem
+        if problem.is_conv and problem.batches > 1 and problem.cols % lanes:
+            lanes = 4  # a vector must not run into the next group
+        cols = problem.cols * (problem.batches if problem.is_conv else 1)
+        write_finish(self.context, draft, self.product.layer, cols, lanes)
+
+    def portable(self, template: str) -> Draft:
+        draft, choice = self.start(template), self.choice
+        draft.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, TILE_COLS=choice.tile_cols)
+        draft.reader("A", self.product.left.storage)
+        draft.reader("B", self.packed)
+        return draft
+
+    def register(self) -> None:
+        draft, problem, choice = self.portable("gemm_register"), self.problem, self.choice
+        self.finish(draft, 4)
+        items = (
+            problem.batches
+            * ceil_div(problem.rows, choice.item_rows)
+            * ceil_div(problem.cols, choice.item_cols)
+        )
+        draft.grid(ceil_div(items, choice.group_size), choice.group_size)
+
+    def vector(self) -> None:
+        draft = self.portable("gemm_vector")
+        self.finish(draft, 4)
+        draft.grid(tile_count(self.problem, self.choice), self.choice.group_size)
+
+    def tiled(self) -> None:
+        draft, problem, choice = self.portable("gemm_tiled"), self.problem, self.choice
+        draft.define(TILE_ROWS=choice.tile_rows, TILE_DEPTH=choice.tile_depth, SPLIT=choice.splits > 1)
+        draft.define(SLICES=choice.slices, STAGES=choice.stages)
+        draft.sizes(split_depth=split_depth(problem, choice))
+        draft.grid(tile_count(problem, choice) * choice.splits, choice.group_size)
+        if choice.splits == 1:
+            self.finish(draft, 4)
+            return
+        quads = problem.batches * problem.rows * ceil_div(problem.cols, 4)
+        partial = self.context.scratch(FLOAT32, 4 * quads * choice.splits)
+        draft.writer("PARTIAL", partial)
+        join, group_size = self.context.draft("gemm_join", "gemm_operands"), self.context.group_size(64)
+        left = replace(self.product.left, image=None)
+        describe_left(join, left, problem.batches, problem.depth)
+        join.sizes(splits=choice.splits, **{n: draft.words[n] for n in ("cols", "batch_rows", "batch_cols")})
+        join.reader("PARTIAL", partial)
+        self.finish(join, 4)
+        join.grid(ceil_div(quads, group_size), group_size)
+
+    def tensor(self) -> None:
+        draft, problem, choice, left = self.start("gemm_tensor"), self.problem, self.choice, self.product.left
+        draft.use_header("tensor_cores")
+        draft.define(TILE_ROWS=choice.tile_rows, TILE_COLS=choice.tile_cols, STAGES=choice.stages)
+        draft.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, SPLIT=choice.splits > 1)
+        draft.define(
+            HALF=problem.half, NARROW_A=problem.half and any(s % 8 for s in [*left.steps, problem.depth])
+        )
+        draft.sizes(split_depth=split_depth(problem, choice), splits=choice.splits)
+        draft.pointer("A", left.storage)
+        draft.pointer("B", self.packed)
+        tiles = tile_count(problem, choice)
+        if choice.splits > 1:
+            partial = self.context.scratch(
+                FLOAT32, tiles * choice.splits * choice.tile_rows * choice.tile_cols
+            )
+            draft.pointer("PARTIAL", partial, writes=True)
+            draft.pointer("COUNTER", self.context.counters(tiles), writes=True)
+        self.finish(draft, 8 if problem.half and choice.item_cols % 32 == 0 else 4)
+        draft.grid(tiles * choice.splits, choice.group_size)
+
+    def panel(self) -> None:
+        draft, problem, choice, left = self.start("gemm_panel"), self.problem, self.choice, self.product.left
+        stage_a = left.image is not None or left.storage.is_image or left.storage.is_half
+        draft.define(ITEM_ROWS=choice.item_rows, BLOCK_DEPTH=choice.tile_depth, MOST_ROWS=choice.tile_rows)
+        draft.define(
+            CARRIED_SUMS=choice.tile_rows * choice.tile_cols, STAGE_A=stage_a, STAGE_B=self.packed.is_half
+        )
+        if stage_a:
+            draft.reader("A", left.storage, 16)
+        else:
+            draft.pointer("A", left.storage)
+        draft.pointer("B", self.packed)
+        draft.reader("B", self.packed, 16)
+        self.finish(draft, 16)
+        block_rows, block_panels, blocks = cpu_blocks(problem, choice, self.context.device.compute_units)
+        draft.sizes(block_rows=block_rows, block_panels=block_panels)
+        draft.grid(blocks, 1)
+
+
+def cpu_blocks(problem: Problem, choice: Choice, cores: int) -> tuple[int, int, int]:
+    """Rows and panels in a block, and the number of blocks: as large as allows the cores to end together."""
+    row_tiles, panels = ceil_div(problem.rows, choice.item_rows), ceil_div(problem.cols, choice.item_cols)
+    fewest_down = ceil_div(row_tiles, choice.tile_rows // choice.item_rows)
+    fewest_across = ceil_div(panels, choice.tile_cols // choice.item_cols)
+    options = []
+    for down in range(fewest_down, fewest_down + 2 * cores):
+        for across in range(fewest_across, fewest_across + 2 * cores):
+            tiles, width = ceil_div(row_tiles, down), ceil_div(panels, across)
+            blocks = problem.batches * ceil_div(row_tiles, tiles) * ceil_div(panels, width)
+            # Beyond its sums, a block pays for fetching its rows of A and its panels of B.
+            time = ceil_div(blocks, cores) * (tiles * width + 0.3 * tiles + 1.5 * width)
+            options.append((time, blocks, tiles * choice.item_rows, width))
+    _, blocks, block_rows, block_panels = min(options)
+    return block_rows, block_panels, blocks
+
+
+def _layout(context: Context, product: Product, problem: Problem, choice: Choice) -> Layout:
+    right = product.filters.tensor
+    if choice.form == "tensor":
+        half = problem.half
+    elif right.is_constant:
+        half = right.dtype == FLOAT16 or context.wants_half(product.layer)
+        half = half and product.filters.fits_half()
+    else:
+        half = context.storage(right.value).is_half
+    dtype = FLOAT16 if half else FLOAT32
+    if choice.form == "panel":
+        return Layout(choice.item_cols, problem.depth, dtype)
+    return Layout(1 if choice.form == "tensor" else GPU_PANEL, round_up(problem.depth, GPU_DEPTH_STEP), dtype)
+
+
+def _plan_im2col(launcher: _Launcher) -> None:
+    """Works in slices of rows, so that the patches never take much memory."""
+    context, problem, left = launcher.context, launcher.problem, launcher.product.left
+    row_elements = problem.batches * problem.depth
+    budget = min(_MOST_PATCH_BYTES, context.device.max_allocation // 2) // (
+        row_elements * left.storage.dtype.itemsize
+    )
+    slice_rows = ceil_div(left.rows, ceil_div(left.rows, max(budget, 1)))
+    patches = context.scratch(left.storage.dtype, slice_rows * row_elements)
+    for first in range(0, left.rows, slice_rows):
+        rows = min(slice_rows, left.rows - first)
+        draft, items = context.draft("im2col", "gemm_operands"), rows * row_elements // 4
+        span, group_size = context.span(items, 4096), context.group_size(128)
+        offset = left.offset + first * left.row_stride
+        describe_left(
+            draft, replace(left, rows=rows, first_row=first, offset=offset), problem.batches, problem.depth
+        )
+        draft.sizes(span=span)
+        draft.reader("A", left.storage)
+        draft.writer("PATCHES", patches)
+        draft.grid(ceil_div(items, span * group_size), group_size)
+        product = replace(
+            launcher.product, left=Left(patches, rows, 0, problem.depth, row_elements, first_row=first)
+        )
+        getattr(
+            replace(launcher, product=product, problem=replace(problem, rows=rows)), launcher.choice.form
+        )()
+
+
+def _plan_product(context: Context, product: Product) -> None:
+    problem = product.problem(context)
+    context.problems[problem.key] = problem
+    conv = context.options.conv
+    tuned = context.tuning.get(product_key(problem, conv), context.tuning.get(problem.key))
+    layer = product.layer
+    if conv == "auto" and not tuned and isinstance(layer, Conv):
+        for suits, plan in ((suits_winograd, plan_winograd), (suits_grouped, plan_grouped)):
+            if suits(layer, context):
+                context.report.problem = problem.key
+                plan(layer, context)
+                return
+    structure = (problem.taps > 0, problem.half, *(node.op for node in walk([product.layer.expr])))
+    compiled = context.compiled_choices.setdefault(structure, set())
+    # Only defaults count as compiled, so that tuning one layer changes no other.
+    choice = choose(problem, context.device, None, conv, compiled)
+    compiled.add(choice.kernel)
+    if tuned:
+        choice = choose(problem, context.device, tuned, conv, compiled)
+    context.report.kernel, context.report.problem = str(choice), problem.key
+    layout = _layout(context, product, problem, choice)
+    launcher = _Launcher(context, product, problem, choice, layout, pack(context, product.filters, layout))
+    if choice.method == "im2col":
+        _plan_im2col(launcher)
+    else:
+        getattr(launcher, choice.form)()
+
+
+@plan_layer.register
+def plan_matmul(layer: MatMul, context: Context) -> None:
+    """The passes have left `a` in texels, with one stride for its batch axes."""
+    a, b = layer.a, layer.b
+    batch_dims = coalesce(zip(a.shape[:-2], a.strides))
+    assert len(batch_dims) <= 1
+    if not any(stride for _, stride in coalesce(zip(b.shape[:-2], b.strides))):
+        b = Tensor(b.value, b.shape[-2:], b.strides[-2:], b.offset)
+    columns = b.move_axis(b.rank - 1, b.rank - 2)
+    filters = Filters(columns.viewed((*columns.shape[:-1], 1, 1, columns.shape[-1])), layer.scale)
+    batch_stride = batch_dims[0][1] if batch_dims else 0
+    left = Left(
+        context.storage(a.value), a.shape[-2], a.offset, batch_stride, a.strides[-2] * (a.shape[-2] > 1)
+    )
+    _plan_product(context, Product(layer, left, filters, prod(a.shape[:-2])))
+
+
+def left_of_conv(context: Context, x: Tensor, window: Window, groups: int) -> Left:
+    channels = x.shape[3] // groups
+    left = Left(context.storage(x.value), x.shape[0] * prod(window.output), x.offset, channels * (groups > 1))
+    pixel_dims = coalesce(zip(x.shape[:3], x.strides))
+    is_pointwise = window.taps == 1 and window.strides == (1, 1) and window.pads == (0, 0)
+    if is_pointwise and window.output == x.shape[1:3] and len(pixel_dims) <= 1:
+        return replace(left, row_stride=pixel_dims[0][1] if pixel_dims else 0)
+    return replace(left, image=x.slice(3, 0, channels), window=window)
+
+
+@plan_layer.register
+def plan_conv(layer: Conv, context: Context) -> None:
+    if layer.is_depthwise:
+        if context.options.conv == "im2col":
+            context.report.notes.append("direct, since a depthwise layer is no product")
+        plan_window(layer, context)
+        return
+    x, weight, window, groups = layer.x, layer.weight, layer.window, layer.groups
+    filters = Filters(weight.viewed((groups, weight.shape[0] // groups, *weight.shape[1:])), layer.scale)
+    left = left_of_conv(context, x, window, groups)
+    _plan_product(context, Product(layer, left, filters, groups))

@@ -1,0 +1,255 @@
+"""Which kernel form, with which tiles, computes a matrix product or a convolution."""
+
+import json
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import asdict, dataclass, replace
+from functools import cache, lru_cache
+from math import inf
+from typing import Any
+
+from clinfer.errors import UnsupportedError
+from clinfer.ir.tensor import ceil_div, round_up
+from clinfer.plan.device_info import DeviceInfo
+from clinfer.resources import PACKAGE
+
+TILE_TABLE = PACKAGE / "schedule" / "layers" / "tiles.json"  # fitted by generators/tiles.py
+GPU_PANEL = 32
+GPU_DEPTH_STEP = 64  # packed depths are multiples of it, and it is one of every tile's depth
+TENSOR_LOCAL_BYTES = 96 << 10  # more than NVIDIA's driver reports; the probe confirms it
+_RESIDENT_BYTES = 220 << 10  # local memory of a compute unit, on the GPU that the costs were fitted on
+_MOST_PARTIAL_SUMS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`batches` products of [rows, depth] and [depth, cols]."""
+
+    batches: int
+    rows: int
+    cols: int
+    depth: int
+    taps: int  # 0 when A is a plain matrix
+    is_conv: bool
+    half: bool  # how A is stored
+    image: bool
+    tensor_cores: bool  # whether they may be used
+
+    @property
+    def key(self) -> str:
+        traits = [f"conv{self.taps}" if self.is_conv else "matmul", "fp16" if self.half else "fp32"]
+        traits.append("image" if self.image else "tensor" if self.tensor_cores else "buffer")
+        return f"{'/'.join(traits)}/{self.batches}x{self.rows}x{self.cols}x{self.depth}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A form and its parameters; each form's source says what they mean, and ignores the rest."""
+
+    form: str  # panel, tiled, register, vector or tensor
+    tile_rows: int = 0
+    tile_cols: int = 0
+    tile_depth: int = 0
+    item_rows: int = 0
+    item_cols: int = 0
+    slices: int = 1
+    stages: int = 1
+    splits: int = 1
+    method: str = "direct"  # or im2col
+
+    @property
+    def group_size(self) -> int:
+        if self.form == "panel":
+            return 1
+        items = (self.tile_rows // self.item_rows) * (self.tile_cols // self.item_cols)
+        return items * (32 if self.form == "tensor" else self.slices)
+
+    @property
+    def local_bytes(self) -> int:
+        if self.form == "tensor":
+            return self.stages * (self.tile_rows + self.tile_cols) * 128
+        if self.form == "tiled":
+            tiles = self.stages * self.tile_depth * (self.tile_rows + 4 + self.tile_cols)
+            return 4 * max(tiles, (self.slices - 1) * self.tile_rows * self.tile_cols)
+        return 16 * self.group_size if self.form == "vector" else 0
+
+    @property
+    def kernel(self) -> "Choice":
+        """Equal for choices that share a kernel."""
+        return replace(self, splits=min(self.splits, 2), method="direct")
+
+    def as_record(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        text = f"{self.form} {self.tile_rows}x{self.tile_cols}" + f"x{self.tile_depth}" * (
+            self.tile_depth > 0
+        )
+        text += f" by {self.item_rows}x{self.item_cols}"
+        for name in ("slices", "stages", "splits"):
+            text += f" {name} {getattr(self, name)}" * (getattr(self, name) > 1)
+        return "im2col + " * (self.method == "im2col") + text
+
+
+@cache
+def _table() -> dict[str, Any]:
+    table: dict[str, Any] = json.loads(TILE_TABLE.read_text(encoding="utf-8"))
+    return table
+
+
+def _tiles(kind: str) -> list[tuple[Choice, Mapping[str, float]]]:
+    return [(Choice(**entry["choice"]), entry["cost"]) for entry in _table()[kind]]
+
+
+def depth_step(problem: Problem, choice: Choice) -> int:
+    return (64 if problem.half else 32) if choice.form == "tensor" else choice.tile_depth
+
+
+def tile_count(problem: Problem, choice: Choice) -> int:
+    return (
+        problem.batches * ceil_div(problem.rows, choice.tile_rows) * ceil_div(problem.cols, choice.tile_cols)
+    )
+
+
+def split_depth(problem: Problem, choice: Choice) -> int:
+    """The depth that one group takes."""
+    return round_up(ceil_div(problem.depth, choice.splits), depth_step(problem, choice))
+
+
+def _with_splits(problem: Problem, choice: Choice, device: DeviceInfo) -> Iterator[Choice]:
+    yield choice
+    tiles = tile_count(problem, choice)
+    for splits in (2, 3, 4, 6, 8, 12, 16):
+        split = replace(choice, splits=splits)
+        if (
+            tiles * splits > 5 * device.compute_units
+            or tiles * splits * choice.tile_rows * choice.tile_cols > _MOST_PARTIAL_SUMS
+        ):
+            return
+        if ceil_div(problem.depth, split_depth(problem, split)) == splits:
+            yield split
+
+
+def cost_terms(problem: Problem, choice: Choice, device: DeviceInfo) -> dict[str, float]:
+    """What a launch's time is made of. Each tile in the table has a fitted weight for each term."""
+    groups = tile_count(problem, choice) * choice.splits
+    steps = split_depth(problem, choice) // depth_step(problem, choice)
+    turns = ceil_div(groups, device.compute_units)  # groups on the busiest compute unit
+    resident = max(min(_RESIDENT_BYTES // choice.local_bytes, 2048 // choice.group_size), 1)
+    waves = ceil_div(turns, resident)
+    return {
+        "launch": 1,
+        "wave": waves,
+        "wave_step": waves * steps,
+        "mean_step": groups * steps / device.compute_units,
+        "output": problem.batches * problem.rows * problem.cols / device.compute_units,
+        "gather_step": steps * (problem.taps > 0),
+        "step": steps,
+        "group": turns,
+        "group_step": turns * steps,
+        "gather": turns * steps * (problem.taps > 0),
+        "split": choice.splits > 1,
+        "share": choice.splits * (choice.splits > 1),
+        "split_group": turns * (choice.splits > 1),
+    }
+
+
+def tile_kind(problem: Problem) -> str:
+    return ("tensor fp16" if problem.half else "tensor fp32") if problem.tensor_cores else "tiled"
+
+
+@lru_cache(maxsize=1024)
+def _estimates(problem: Problem, device: DeviceInfo) -> dict[Choice, float]:
+    """Microseconds for each choice in the table, on the GPU that it was fitted on."""
+    return {
+        choice: sum(weights.get(name, 0) * term for name, term in cost_terms(problem, choice, device).items())
+        for tile, weights in _tiles(tile_kind(problem))
+        for choice in _with_splits(problem, tile, device)
+    }
+
+
+def _gpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
+    estimates = _estimates(problem, device)
+    tiled = sorted(estimates, key=estimates.__getitem__)
+    if problem.tensor_cores:
+        # A tiny product gains nothing from tensor cores, so it keeps every bit of fp32.
+        weights = problem.cols * problem.depth
+        is_tiny = (
+            not problem.half and weights <= 1 << 12 and problem.batches * problem.rows * weights <= 1 << 20
+        )
+        return _gpu_candidates(replace(problem, tensor_cores=False), device)[:1] + tiled if is_tiny else tiled
+    vector = [
+        Choice("vector", 1, cols, 0, 1, 4, slices) for cols, slices in ((16, 64), (32, 32), (16, 16), (32, 2))
+    ]
+    register = [
+        Choice("register", rows * threads, cols, 0, rows, cols)
+        for threads in (64, 128, 16, 1)
+        for rows, cols in ((4, 4), (4, 8), (2, 8), (1, 4))
+    ]
+    general = tiled + register if device.has_fast_local_memory else register + tiled
+    return vector + general if problem.rows <= 2 else general + vector * (problem.rows <= 16)
+
+
+def _cpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
+    # Sums, one row of B and a broadcast element must fit in the vector registers.
+    shapes = (
+        [(6, 64), (8, 48), (12, 32), (12, 16), (5, 64), (7, 48)]
+        if device.vector_width >= 16
+        else [(6, 16), (4, 16)]
+    )
+    # The width is chosen without the rows, so that one packing serves every input shape.
+    shapes.sort(key=lambda shape: round_up(problem.cols, shape[1]) * (1 + 2 / shape[1]))
+    if problem.rows <= 2:
+        shapes.insert(0, (1, shapes[0][1]))
+    return [
+        Choice("panel", round_up(tile_rows, rows), tile_cols // cols * cols, depth, rows, cols)
+        for tile_rows, tile_cols, depth in ((100, 256, 256), (100, 256, 128), (48, 512, 256), (200, 128, 384))
+        for rows, cols in shapes
+    ]
+
+
+def candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
+    """Every choice that the device's limits allow, the likely fastest first. The method is left open."""
+    if device.is_cpu and "gemm_panel" not in device.avoided:
+        return _cpu_candidates(problem, device)
+    if "gemm_tensor" in device.avoided:
+        problem = replace(problem, tensor_cores=False)
+    return [
+        choice
+        for choice in _gpu_candidates(problem, device)
+        if choice.group_size <= device.max_work_group
+        and f"gemm_{choice.form}" not in device.avoided
+        and choice.local_bytes <= (TENSOR_LOCAL_BYTES if choice.form == "tensor" else device.local_memory)
+    ]
+
+
+def _untuned(problem: Problem, device: DeviceInfo, allowed: list[Choice], compiled: Set[Choice]) -> Choice:
+    """A kernel that the plan has anyway is worth a little speed, since each new one delays a cold start."""
+    estimates = {} if device.is_cpu else _estimates(problem, device)
+    if allowed[0] not in estimates:
+        return allowed[0]
+    limit = estimates[allowed[0]] + max(0.05 * estimates[allowed[0]], 1.0)
+    close = (choice for choice in allowed if estimates.get(choice, inf) <= limit)
+    return next((choice for choice in close if choice.kernel in compiled), allowed[0])
+
+
+def choose(
+    problem: Problem,
+    device: DeviceInfo,
+    tuned: Mapping[str, Any] | None,
+    conv: str,
+    compiled: Set[Choice] = frozenset(),
+) -> Choice:
+    """The tuned choice if it is still a candidate, else the likely fastest. `conv` may fix the method."""
+    allowed = candidates(problem, device)
+    if not allowed:
+        raise UnsupportedError(
+            f"every product kernel that fits {device.name} failed `clinfer devices --check`; "
+            "try another --mem, --precision or --device"
+        )
+    if conv == "auto" and "im2col" in device.avoided:
+        conv = "direct"
+    method = str(tuned.get("method")) if tuned and conv == "auto" else conv
+    record = {**(tuned or {}), "method": "direct"}
+    choice = next((choice for choice in allowed if tuned and choice.as_record() == record), None)
+    choice = choice or _untuned(problem, device, allowed, compiled)
+    return replace(choice, method="im2col") if problem.is_conv and method == "im2col" else choice

@@ -1,0 +1,56 @@
+"""Plans pooling and depthwise convolution, which slide a window over each channel alone."""
+
+from clinfer.ir.expr import FLOAT16, FLOAT32
+from clinfer.ir.layers import Conv, Pool, Window
+from clinfer.ir.tensor import Tensor, ceil_div, round_up
+from clinfer.schedule.codegen.epilogue import write_finish
+from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.context import Context, plan_layer
+from clinfer.schedule.packing import Filters, Layout, pack
+
+
+def describe_picture(draft: Draft, x: Tensor, window: Window) -> None:
+    """Where the pixels lie, for a kernel that reads its windows in place."""
+    draft.sizes(height=x.shape[1], width=x.shape[2], out_height=window.output[0], out_width=window.output[1])
+    draft.sizes(x_offset=x.offset, image_stride=x.strides[0], y_stride=x.strides[1], x_stride=x.strides[2])
+    draft.sizes(pad_top=window.pads[0], pad_left=window.pads[1])
+
+
+@plan_layer.register(Pool)
+def plan_window(layer: Pool | Conv, context: Context) -> None:
+    x, window, device = layer.x, layer.window, context.device
+    images, *_, channels = x.shape
+    lanes = context.lanes(channels)
+    weights = None
+    pitch = round_up(channels, lanes)
+    if isinstance(layer, Conv):
+        filters = Filters(layer.weight, layer.scale)
+        half = context.wants_half(layer) and filters.fits_half() and not device.is_cpu
+        weights = pack(context, filters, Layout(pitch, window.taps, FLOAT16 if half else FLOAT32, 1))
+
+    lines, pixel_items = images * window.output[0], ceil_div(channels, lanes)
+    is_small = window.taps <= 49 and (window.size[1] - 1) * window.dilations[1] < 8 and window.strides[1] <= 2
+    if device.is_cpu and weights is None:
+        is_small = False  # unrolled pooling takes most of a second to compile, and saves microseconds
+    is_large_grid = device.is_cpu or lines * window.output[1] * pixel_items > 2048 * device.compute_units
+    pixels = 4 if is_small and is_large_grid and window.output[1] >= 4 else 1
+
+    draft = context.draft("slide_window")
+    context.report.kernel = "pool" if weights is None else "depthwise"
+    draft.define(IS_MAX=isinstance(layer, Pool) and layer.op == "max", WEIGHTED=weights is not None)
+    draft.define(WINDOW_HEIGHT=window.size[0], WINDOW_WIDTH=window.size[1], SMALL_WINDOW=is_small)
+    draft.define(
+        STRIDE_Y=window.strides[0], STRIDE_X=window.strides[1], PIXELS=pixels, VECTOR=f"float{lanes}"
+    )
+    draft.define(DILATION_Y=window.dilations[0], DILATION_X=window.dilations[1])
+    span = context.span(lines, 4096 // (window.output[1] * channels))
+    describe_picture(draft, x, window)
+    draft.sizes(lines=lines, span=span)
+    draft.sizes(pixel_items=pixel_items, weight_pitch=pitch)
+    draft.reader("X", context.storage(x.value), lanes)
+    if weights is not None:
+        draft.reader("WEIGHT", weights, lanes)
+    write_finish(context, draft, layer, channels, lanes)
+    group_size = context.group_size(128)
+    items = lines if device.is_cpu else lines * ceil_div(window.output[1], pixels) * pixel_items
+    draft.grid(ceil_div(items, span * group_size), group_size)

@@ -1,0 +1,1 @@
+"""Times whole runs, their layers and starts."""

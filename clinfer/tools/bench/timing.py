@@ -1,0 +1,225 @@
+"""Times a model from host arrays to host arrays, under one setup or several in turns."""
+
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from clinfer.errors import ClinferError, InputError
+from clinfer.ir.tensor import Array
+from clinfer.runtime.devices import all_devices, choose_device
+from clinfer.tools.agreement import Tolerance, compare_values
+from clinfer.tools.bench.profile import Profile, Profiler, uses_of_a_run
+from clinfer.tools.bench.startup import Starts, time_starts
+from clinfer.tools.setup import Setup, uses_halves
+from clinfer.tools.stopwatch import Samples, is_faster, time_in_turns
+
+_EVERY = {"mem": ("buffer", "image"), "precision": ("fp32", "fp16"), "conv": ("direct", "im2col")}
+_FEW_RUNS = 10
+
+
+@dataclass(frozen=True)
+class Effort:
+    seconds: float = 2.0  # of timed runs, for each setup
+    runs: int | None = None  # instead of `seconds`
+    warmup: int = 3
+    starts: bool = True
+    cold: bool = False
+
+
+@dataclass
+class Result:
+    model: str
+    device: str
+    device_index: int
+    mem: str
+    precision: str
+    conv: str
+    inputs: dict[str, tuple[int, ...]]
+    runs: int
+    median_ms: float
+    p90_ms: float
+    p99_ms: float
+    min_ms: float
+    spread: float
+    runs_per_s: float
+    host_cpu_percent: float  # of one core; on a CPU device it includes the kernels
+    memory_bytes: int
+    weight_bytes: int
+    host_nodes: list[str]
+    cold_start_ms: float | None
+    warm_start_ms: float | None
+    bound_by: str  # kernels, launches, transfers or host
+    noisy: bool
+    profile: Profile
+    samples: Samples
+    agrees: bool = True  # with the first setup's outputs
+    relative_error: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def as_record(self, layers: bool) -> dict[str, Any]:
+        record = {name: value for name, value in vars(self).items() if name not in ("profile", "samples")}
+        left_out = ("timeline",) if layers else ("timeline", "layers")
+        return record | {name: value for name, value in asdict(self.profile).items() if name not in left_out}
+
+
+def expand(setup: Setup) -> tuple[list[Setup], list[str]]:
+    """A setup for each combination that `all` stands for, and why any was left out."""
+    setup.start_drivers()
+    skipped = []
+    if setup.device == "all":
+        skipped = [f"skipped {d.info.name}: {fault}" for d in all_devices() if (fault := d.fault())]
+        devices = [device for device in all_devices() if not device.fault()] or [choose_device("")]
+    else:
+        devices = [choose_device(setup.device)]
+    axes = [
+        every if getattr(setup, name) == "all" else [getattr(setup, name)] for name, every in _EVERY.items()
+    ]
+    setups = []
+    for device, mem, precision, conv in itertools.product(devices, *axes):
+        if mem == "image" and not device.info.has_images and "all" in (setup.mem, setup.device):
+            skipped.append(f"skipped images on {device.info.name}, which has none")
+        else:
+            setups.append(replace(setup, device=device.index, mem=mem, precision=precision, conv=conv))
+    if not setups:
+        raise ClinferError(skipped[-1])
+    return setups, list(dict.fromkeys(skipped))
+
+
+def diagnose(median_ms: float, profile: Profile) -> tuple[str, str]:
+    """What sets the time, and a sentence if it is not the kernels."""
+    transfers, rest = profile.upload_ms + profile.download_ms, median_ms - profile.device_ms
+    launching = min(max(profile.idle_ms, profile.enqueue_ms - profile.device_ms), rest)
+    if transfers > max(0.3 * median_ms, launching):
+        return "transfers", f"bound by transfers: they take {transfers:.2f} of {median_ms:.2f} ms"
+    if launching > 0.25 * median_ms:
+        busy = f"{profile.launches} kernels take only {profile.device_ms:.2f} of {median_ms:.2f} ms"
+        return "launches", f"bound by launches: {busy}; a larger batch would use the device better"
+    if rest > 0.5 * median_ms:
+        return "host", f"bound by the host: kernels take only {profile.device_ms:.2f} of {median_ms:.2f} ms"
+    return "kernels", ""
+
+
+class _Contestant:
+    def __init__(self, setup: Setup, feeds: Mapping[str, Array], effort: Effort) -> None:
+        self.setup, self.session = setup, setup.session()
+        self.run = partial(self.session.run, None, feeds)
+        self.outputs = dict(zip((output.name for output in self.session.outputs), self.run()))
+        self.profiler = Profiler(self.session.engine, uses_of_a_run(self.session, feeds))
+        self.starts = time_starts(setup, feeds, effort.cold) if effort.starts else Starts()
+
+    def warm_up(self, runs: int) -> None:
+        # A GPU takes some time under load to raise its clocks.
+        until, done = time.perf_counter() + 0.05 * (runs > 0), 0
+        while done < runs or time.perf_counter() < until:
+            self.run()
+            done += 1
+        self.profiler.run()
+        self.profiler.forget()
+
+    def result(self, feeds: Mapping[str, Array], samples: Samples) -> Result:
+        report, profile, times = self.session.report(), self.profiler.profile(), samples.times
+        plans = self.profiler.plans
+        weights = sum({a.key: a.nbytes for p in plans for a in p.allocations if a.role == "weights"}.values())
+        bound_by, diagnosis = diagnose(samples.median * 1e3, profile)
+        notes = {
+            diagnosis: bool(diagnosis),
+            f"too noisy to compare: the middle half of the runs spans {samples.spread:.0%} of the median": (
+                samples.is_noisy
+            ),
+            f"only {len(times)} runs: raise --seconds before trusting p90 or p99": len(times) < _FEW_RUNS,
+            f"{len(report['host_nodes'])} nodes run on the host": bool(report["host_nodes"]),
+        }
+        return Result(
+            model=self.setup.title,
+            device=report["device"],
+            device_index=self.session.engine.device.index,
+            mem=plans[0].mem if plans else report["mem"],
+            precision=self.setup.precision,
+            conv=self.setup.conv,
+            inputs={name: np.shape(array) for name, array in feeds.items()},
+            runs=len(times),
+            median_ms=samples.median * 1e3,
+            p90_ms=samples.percentile(90) * 1e3,
+            p99_ms=samples.percentile(99) * 1e3,
+            min_ms=min(times) * 1e3,
+            spread=samples.spread,
+            runs_per_s=len(times) / sum(times),
+            host_cpu_percent=100 * samples.cpu_seconds / sum(times),
+            memory_bytes=weights + sum(plan.bytes_of("activations", "image", "flags") for plan in plans),
+            weight_bytes=weights,
+            host_nodes=list(report["host_nodes"]),
+            cold_start_ms=self.starts.cold_ms,
+            warm_start_ms=self.starts.warm_ms,
+            bound_by=bound_by,
+            noisy=samples.is_noisy,
+            profile=profile,
+            samples=samples,
+            notes=[note for note, applies in notes.items() if applies],
+        )
+
+
+def _check_agreement(result: Result, own: _Contestant, first: _Contestant) -> None:
+    tolerance = Tolerance(half=uses_halves(own.session) or uses_halves(first.session))
+    found = [
+        c for n, array in own.outputs.items() for c in compare_values(n, array, first.outputs[n], tolerance)
+    ]
+    result.relative_error = max((comparison.relative_error or 0.0 for comparison in found), default=0.0)
+    for comparison in found:
+        if not comparison.agrees:
+            result.agrees = False
+            result.notes.append(
+                f"output {comparison.name!r} disagrees with the first row's: {comparison.problem}; "
+                "`clinfer verify` names the layer"
+            )
+
+
+def bench(
+    setups: Sequence[Setup],
+    feeds: Mapping[str, Array],
+    effort: Effort | None = None,
+    progress: Callable[[str], None] = lambda message: None,
+    after_turn: Callable[[], None] = lambda: None,
+) -> list[Result]:
+    """A result for each setup of one model. The times are those of `Model.run` itself.
+
+    `after_turn` lets a caller time something else under the same conditions.
+    """
+    effort = effort or Effort()
+    if (
+        not 0 < effort.seconds < float("inf")
+        or effort.warmup < 0
+        or (effort.runs is not None and effort.runs < 1)
+    ):
+        raise InputError("--seconds and --runs must be above zero, and --warmup may not be negative")
+    contestants = []
+    for number, setup in enumerate(setups, 1):
+        progress(f"{setup.title}: preparing" + f" {number} of {len(setups)}" * (len(setups) > 1))
+        contestants.append(_Contestant(setup, feeds, effort))
+    progress(f"{setups[0].title}: timing")
+    for contestant in contestants:
+        contestant.warm_up(effort.warmup)
+
+    def between_turns() -> None:
+        after_turn()
+        # Timestamps slow a GPU's launches, so they come from runs of their own, between the turns.
+        for contestant in contestants:
+            until = time.perf_counter() + min(effort.seconds / 50, 0.02)
+            contestant.profiler.run()
+            while time.perf_counter() < until:
+                contestant.profiler.run()
+
+    timed = time_in_turns([c.run for c in contestants], effort.seconds, effort.runs, between=between_turns)
+    results = [contestant.result(feeds, samples) for contestant, samples in zip(contestants, timed)]
+    for result, contestant in zip(results[1:], contestants[1:]):
+        _check_agreement(result, contestant, contestants[0])
+    for contestant in contestants:
+        contestant.session.close()
+    ranked = sorted((result for result in results if result.agrees), key=lambda result: result.median_ms)
+    if len(ranked) > 1 and not is_faster(ranked[0].samples, ranked[1].samples):
+        ranked[0].notes.append("its lead over the next fastest is within the noise")
+    return results

@@ -1,0 +1,66 @@
+"""A result carries, as its zip comment, a digest of all that it was made from. That is how a job resumes."""
+
+import hashlib
+import json
+import stat
+import zipfile
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from clinfer.engine import builtin
+from clinfer.errors import InputError
+from clinfer.files.arrays import Array, numbered_tensors, reading
+from clinfer.ir.graph import Graph
+from clinfer.tools.jobs.job import Job
+from clinfer.version import __version__
+
+_VERSION = 1
+_SHAPING_OPTIONS = ("mem", "precision", "keep_fp32", "conv", "tensor_cores")
+
+
+def _content(paths: Iterable[Path]) -> str:
+    """Not dates, since copying changes them and some tools restore them."""
+    digest = hashlib.sha256()
+    for path in paths:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise InputError("this is no regular file")  # opening a pipe would wait for ever
+        with path.open("rb") as file:
+            while part := file.read(1 << 20):
+                digest.update(part)
+    return digest.hexdigest()
+
+
+def model_digest(model: str | Path, graph: Graph) -> str:
+    """`model` is a built-in model's name, or a file."""
+    if isinstance(model, str):
+        return builtin.fingerprint(model)
+    return _content([model, *(model.parent / name for name in graph.external_files)])
+
+
+def job_digest(job: Job, model_digest: str, shared_feeds: Mapping[str, Array]) -> str:
+    """The device and the batch size are left out, so that a job may be finished elsewhere."""
+    options = [job.session_options.get(name) for name in _SHAPING_OPTIONS]
+    shapes = {name: array.shape for name, array in shared_feeds.items()}
+    facts = [__version__, model_digest, options, asdict(job.preprocessing), shapes]
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
+    for _, array in sorted(shared_feeds.items()):
+        digest.update(np.asarray(array, str if array.dtype.hasobject else None).tobytes())
+    return digest.hexdigest()
+
+
+def stamp(job: str, source: Path) -> bytes:
+    with reading(source):
+        content = _content(numbered_tensors(source, "input") if source.is_dir() else [source])
+    return json.dumps({"version": _VERSION, "job": job, "input": content}).encode()
+
+
+def is_up_to_date(result: Path, wanted: bytes) -> bool:
+    """Checks the sums too: results are not synced to disk, so a power cut may have left one hollow."""
+    try:
+        with zipfile.ZipFile(result) as archive:
+            return archive.comment == wanted and archive.testzip() is None
+    except Exception:  # whatever is wrong with it, it is made again
+        return False

@@ -1,0 +1,153 @@
+"""A small model of odd sizes and seeded values for each kernel form. A form is named like its `cl/` file."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from clinfer.ir.tensor import Array
+
+
+class Sample:
+    """Every node's result that `output` marks is compared."""
+
+    def __init__(self) -> None:
+        self.feeds: dict[str, Array] = {}
+        self._rng = np.random.default_rng(0)
+        self._nodes: list[Any] = []
+        self._weights: list[Any] = []
+        self._outputs: list[str] = []
+
+    def feed(self, array: Array) -> str:
+        self.feeds[name := f"input{len(self.feeds)}"] = array
+        return name
+
+    def normal(self, *shape: int) -> str:
+        return self.feed(self._rng.standard_normal(shape, np.float32))
+
+    def constant(self, array: Array) -> str:
+        self._weights.append(numpy_helper.from_array(array, name := f"weight{len(self._weights)}"))
+        return name
+
+    def weight(self, *shape: int) -> str:
+        return self.constant(self._rng.standard_normal(shape, np.float32) / 8)
+
+    def random_bytes(self, *shape: int) -> Array:
+        return self._rng.integers(0, 256, shape, np.uint8)
+
+    def op(self, op: str, *inputs: str, results: int = 1, **attributes: Any) -> str:
+        names = [f"{op}{len(self._nodes)}_{index}" for index in range(results)]
+        self._nodes.append(helper.make_node(op, inputs, names, **attributes))
+        return names[0]
+
+    def output(self, name: str) -> None:
+        self._outputs.append(name)
+
+    def serialise(self) -> bytes:
+        inputs = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in self.feeds.items()
+        ]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in self._outputs]
+        graph = helper.make_graph(self._nodes, "check", inputs, outputs, self._weights)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+        data: bytes = model.SerializeToString()
+        return data
+
+
+def _map(m: Sample) -> None:
+    # With two readers the sum is stored, and so lies in an image or in halves.
+    total = m.op("Tanh", m.op("Add", m.normal(3, 37, 20), m.weight(20)))
+    m.output(m.op("Erf", m.op("Transpose", total, perm=[1, 0, 2])))
+    m.output(m.op("Sigmoid", m.op("Gather", total, m.feed(np.array([36, 0, 5], np.int32)), axis=1)))
+
+
+def _convolution(m: Sample) -> None:
+    hidden = m.op("Conv", m.normal(2, 5, 13, 11), m.weight(22, 5, 3, 3), m.weight(22), pads=[1, 0, 1, 1])
+    m.output(m.op("Relu", hidden))
+
+
+def _wide_convolution(m: Sample) -> None:
+    m.output(m.op("Conv", m.normal(1, 27, 26, 25), m.weight(22, 27, 3, 3), m.weight(22), pads=[1, 0, 1, 1]))
+
+
+def _grouped_convolution(m: Sample) -> None:
+    m.output(m.op("Conv", m.normal(2, 40, 9, 7), m.weight(20, 8, 3, 3), group=5, pads=[1, 0, 1, 1]))
+
+
+def _matrices(rows: int, depth: int) -> Callable[[Sample], None]:
+    def build(m: Sample) -> None:
+        hidden = m.op("Relu", m.op("MatMul", m.normal(rows, depth), m.weight(depth, 76)))
+        m.output(m.op("MatMul", hidden, m.weight(76, 35)))
+
+    return build
+
+
+def _products(m: Sample) -> None:
+    _convolution(m)
+    _matrices(45, 1100)(m)  # deep enough for a GPU to split the sums
+
+
+def _integers(m: Sample) -> None:
+    left, right = m.random_bytes(19, 150), m.random_bytes(150, 21).view(np.int8)
+    m.output(m.op("MatMulInteger", m.feed(left), m.constant(right), m.constant(np.array(7, np.uint8))))
+
+
+def _windows(m: Sample) -> None:
+    filtered = m.op("Conv", m.normal(2, 10, 15, 13), m.weight(10, 1, 3, 3), group=10, pads=[1, 1, 1, 1])
+    m.output(m.op("MaxPool", filtered, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]))
+
+
+def _rows(m: Sample) -> None:
+    m.output(m.op("Softmax", m.op("LayerNormalization", m.normal(7, 300), m.weight(300), m.weight(300))))
+
+
+def _columns(m: Sample) -> None:
+    m.output(m.op("ReduceMean", m.normal(3, 150, 22), m.constant(np.array([1]))))
+
+
+def _attention(m: Sample) -> None:
+    # Unlike inputs, these may lie in images and be made of halves.
+    queries, keys, values = (m.op("Tanh", m.normal(1, 3, tokens, 32)) for tokens in (37, 70, 70))
+    scores = m.op("MatMul", queries, m.op("Transpose", keys, perm=[0, 1, 3, 2]))
+    shares = m.op("Softmax", m.op("Mul", scores, m.constant(np.array(0.2, np.float32))))
+    m.output(m.op("MatMul", shares, values))
+
+
+def _prefix(m: Sample) -> None:
+    m.output(m.op("CumSum", m.normal(5, 77), m.constant(np.array(1))))
+
+
+def _sort(m: Sample) -> None:
+    m.output(m.op("TopK", m.normal(3, 75), m.constant(np.array([40])), results=2))
+
+
+def _scatter(m: Sample) -> None:
+    rows = m.feed(np.array([[4, 0, 8, 2, 2], [1, 7, 3, 6, 2]], np.int32))
+    m.output(m.op("ScatterElements", m.normal(9, 5), rows, m.normal(2, 5), reduction="add"))
+
+
+# Map comes first, since the others use it to lay out their inputs; im2col follows the products it needs.
+SAMPLES: dict[str, Callable[[Sample], None]] = {
+    "map": _map,
+    "reduce_rows": _rows,
+    "reduce_columns": _columns,
+    "slide_window": _windows,
+    "prefix": _prefix,
+    "merge_runs": _sort,
+    "scatter": _scatter,
+    "gemm_panel": _products,
+    "gemm_register": _products,
+    "gemm_tiled": _products,
+    "gemm_vector": _matrices(2, 300),
+    "gemm_tensor": _products,
+    "gemm_integer": _integers,
+    "im2col": _convolution,
+    "conv_winograd": _wide_convolution,
+    "conv_grouped": _grouped_convolution,
+    "attention_panel": _attention,
+    "attention_register": _attention,
+    "attention_tiled": _attention,
+    "attention_tensor": _attention,
+}

@@ -1,0 +1,86 @@
+"""Runs one kernel form and compares it with NumPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from clinfer.engine.executor import Engine
+from clinfer.errors import DeviceError, InputError, UnsupportedError
+from clinfer.ir.reference import evaluate_network
+from clinfer.loader import load_graph
+from clinfer.ops.lowering import lower
+from clinfer.plan.device_info import DeviceInfo, avoided_entry
+from clinfer.plan.options import Options
+from clinfer.runtime.devices import Device
+from clinfer.tools.selftest.samples import SAMPLES, Sample
+
+_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}  # relative L2 error
+
+
+@dataclass(frozen=True)
+class Trial:
+    form: str
+    mem: str
+    precision: str
+
+    @property
+    def entry(self) -> str:
+        return avoided_entry(self.form, self.mem, self.precision)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    trial: Trial
+    state: Literal["ok", "failed", "unused"]
+    detail: str
+
+
+def trials_for(device: DeviceInfo) -> list[Trial]:
+    """Every form that a plan for this device may use, as first choice or to replace one that fails."""
+    return [
+        Trial(form, mem, precision)
+        for form in SAMPLES
+        for mem in ("buffer", "image")[: 1 + device.has_images]
+        for precision in _TOLERANCES
+        if (device.is_cpu or not form.endswith("_panel"))
+        and ((device.is_cpu and precision == "fp32") or not form.startswith("conv_"))
+        and (mem == "buffer" or form != "conv_grouped")
+        and ((device.may_have_tensor_cores and mem == "buffer") or not form.endswith("_tensor"))
+    ]
+
+
+def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdict:
+    """`failed` are the entries of earlier trials, whose faults must not be blamed on this form."""
+    model = Sample()
+    SAMPLES[trial.form](model)
+    graph = load_graph(model.serialise())
+    specs = {name: (array.shape, array.dtype) for name, array in model.feeds.items()}
+    network = lower(graph, specs, [port.name for port in graph.outputs])
+    expected = evaluate_network(network, model.feeds)
+
+    family = trial.form.partition("_")[0]
+    rivals = [
+        f for f in SAMPLES if family in ("gemm", "attention") and f.startswith(family) and f != trial.form
+    ]
+    try:
+        conv = {"im2col": "im2col", "conv": "auto"}.get(family, "direct")
+        engine = Engine(device, Options(trial.mem, trial.precision, conv=conv))
+        engine.info = replace(device.info, avoided=(*failed, *rivals))
+        executable = engine.compile(network)
+        if not any(name.startswith(f"{trial.form}_") for name in executable.plan.kernels):
+            return Verdict(trial, "unused", "the plan has no such kernel")
+        results = executable.run(model.feeds)
+    except UnsupportedError as error:
+        # Without the kernels that surround it, a form cannot be shown to work.
+        is_blocked = avoided_entry("map", trial.mem, trial.precision) in failed
+        return Verdict(trial, "failed" if is_blocked else "unused", str(error))
+    except (DeviceError, InputError) as error:
+        return Verdict(trial, "failed", str(error))
+    with np.errstate(all="ignore"):
+        errors = [np.linalg.norm(results[n] - want) / np.linalg.norm(want) for n, want in expected.items()]
+    worst = float(np.max(errors))
+    is_exact = all(want.dtype.kind != "f" for want in expected.values())
+    is_right = worst <= (0 if is_exact else _TOLERANCES[trial.precision])
+    return Verdict(trial, "ok" if is_right else "failed", f"error {worst:.1e}")

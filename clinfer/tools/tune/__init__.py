@@ -1,0 +1,1 @@
+"""Searches for faster kernel choices."""

@@ -1,0 +1,1 @@
+"""Compares results with a reference, and finds the layer that departs."""

@@ -1,0 +1,72 @@
+"""Other implementations of ONNX, to compare with. Each gives any of the main graph's tensors by name."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from clinfer.errors import ClinferError
+from clinfer.tools.verify.same_signs import give_same_signs
+
+REFERENCES = ("onnxruntime", "onnx")
+
+
+class ReferenceFailure(ClinferError):
+    """The reference cannot run this model."""
+
+
+def default_references() -> tuple[str, ...]:
+    """Those that are installed, the preferred first."""
+    return REFERENCES if importlib.util.find_spec("onnxruntime") else REFERENCES[1:]
+
+
+def _run_onnxruntime(source: Path | bytes, feeds: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
+    import onnxruntime  # type: ignore[import-untyped]
+
+    options = onnxruntime.SessionOptions()
+    # The operators as the file states them: fused forms of quantised operators round differently.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    if isinstance(source, bytes):
+        model = onnx.load_from_string(source)
+    else:
+        model = onnx.load(source, load_external_data=False)
+        folder = str(source.absolute().parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    give_same_signs(model)
+    outputs = {output.name for output in model.graph.output}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted if name not in outputs)
+    session = onnxruntime.Model(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return list(session.run(list(wanted), dict(feeds)))
+
+
+def _run_onnx(source: Path | bytes, feeds: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
+    from onnx.reference import ReferenceEvaluator
+
+    model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
+    with np.errstate(all="ignore"):
+        return list(ReferenceEvaluator(model).run(list(wanted), dict(feeds)))
+
+
+def inner_names(source: Path | bytes) -> set[str]:
+    """The tensors that the file's main graph names; function bodies and subgraphs keep theirs inside."""
+    if isinstance(source, bytes):
+        model = onnx.load_from_string(source)
+    else:
+        model = onnx.load(source, load_external_data=False)
+    return {name for node in model.graph.node for name in node.output if name}
+
+
+def run_reference(
+    reference: str, source: Path | bytes, feeds: Mapping[str, Any], wanted: Sequence[str]
+) -> dict[str, Any]:
+    if reference not in default_references():
+        raise ReferenceFailure(f"{reference} is not installed: pip install {reference}")
+    run = _run_onnxruntime if reference == "onnxruntime" else _run_onnx
+    try:
+        return dict(zip(wanted, run(source, feeds, wanted))) if wanted else {}
+    except Exception as error:  # neither has a base class for its failures
+        raise ReferenceFailure(f"{reference} cannot run the model: {str(error).strip()[:300]}") from None

@@ -1,0 +1,1 @@
+"""Programs that write the tables kept in the repository."""

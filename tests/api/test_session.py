@@ -1,0 +1,201 @@
+"""The session in a server, and as a stand-in for ONNX Runtime's."""
+
+import gc
+import os
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pyopencl as cl
+import pytest
+
+import clinfer
+from clinfer.runtime.devices import choose_device
+from tests.support.cached import Site, model_of, warm_site, weights_for
+
+
+@pytest.fixture
+def site(tmp_path):
+    return warm_site(tmp_path)
+
+
+def test_code_for_onnxruntime_runs_with_the_import_changed(site):
+    model = model_of(site.weights)
+    model.graph.input.append(onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [24, 24]))
+    model.producer_name, model.model_version, model.doc_string, model.domain = "maker", 7, "words", "org.a"
+    onnx.helper.set_model_props(model, {"classes": "a,b"})
+
+    def script(ort):
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+        options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+        options.intra_op_num_threads = 1
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        content, providers = model.SerializeToString(), ["CPUExecutionProvider"]
+        for session in (
+            ort.InferenceSession(content, options, providers, [{}]),
+            ort.InferenceSession(content, None, providers),
+            ort.InferenceSession(content, onnxruntime.SessionOptions()),
+            ort.InferenceSession(content, sess_options=options, providers=providers, provider_options=[{}]),
+        ):
+            assert set(session.get_providers()) <= set(ort.get_available_providers())
+            site.check(session.run(["y"], {"x": site.x}, ort.RunOptions())[0])
+            meta = session.get_modelmeta()
+            yield [getattr(meta, name) for name in dir(onnxruntime.ModelMetadata) if name[0] != "_"]
+            for ports in (
+                session.get_inputs(),
+                session.get_outputs(),
+                session.get_overridable_initializers(),
+            ):
+                yield [(port.name, port.shape, port.type) for port in ports]
+
+    assert list(script(clinfer)) == list(script(onnxruntime))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"power": "max"}, "power must be"), ({"mem": "tape"}, "mem must be"), ({"keep_fp32": "Nil"}, "'Nil'")],
+)
+def test_a_bad_option_is_named(site, arguments, message):
+    with pytest.raises(clinfer.ClinferError, match=message):
+        site.session(**arguments)
+
+
+def test_many_threads_share_one_session(site):
+    session = site.session()
+
+    def call(seed):
+        x = np.random.default_rng(seed).standard_normal((2 + seed % 2, 24), np.float32)
+        site.check(session.run(None, {"x": x})[0], x)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(list(pool.map(call, range(400)))) == 400
+
+
+def test_threads_open_their_own_sessions_on_one_empty_cache(tmp_path):
+    site = Site(tmp_path)
+    with ThreadPoolExecutor(4) as pool:
+        assert len({start.output.tobytes() for start in pool.map(lambda _: site.start(), range(4))}) == 1
+
+
+def test_closing_frees_device_memory_at_once(site):
+    gc.disable()
+    try:
+        with site.session() as session:
+            (output,) = session.run(None, {"x": site.x})
+            executable = session.prepare({"x": site.x}, ["y"])
+            witnesses = [cl.Buffer.from_int_ptr(memory.int_ptr) for memory in executable.memories]
+            held = [witness.reference_count for witness in witnesses]
+        assert min(held) > 1 and [witness.reference_count for witness in witnesses] == [1] * len(held)
+    finally:
+        gc.enable()
+    site.check(output)
+    session.close()
+    with pytest.raises(clinfer.ClinferError, match="closed"):
+        session.run(None, {"x": site.x})
+
+
+def test_dropping_a_session_frees_it_without_the_collector(site):
+    gc.disable()
+    try:
+        session = site.session()
+        session.run(None, {"x": site.x})
+        executable = weakref.ref(session.prepare({"x": site.x}, ["y"]))
+        del session
+        assert executable() is None
+    finally:
+        gc.enable()
+
+
+FORK = """
+import os, sys, numpy, clinfer
+def attempt(action):
+    if (child := os.fork()) == 0:
+        try:
+            action()
+            print("ran")
+        except clinfer.ClinferError as error:
+            print(error)
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0
+def start():
+    return clinfer.InferenceSession("model.onnx", cache_dir="cache")
+feeds = {"x": numpy.load("x.npy")}
+attempt(lambda: start().run(None, feeds))
+session = start()
+(first,) = session.run(None, feeds)
+attempt(lambda: session.run(None, feeds))
+attempt(start)
+attempt(session.close)
+assert (start().run(None, feeds)[0] == first).all() and (session.run(None, feeds)[0] == first).all()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_use_after_a_fork_is_a_clear_error(site):
+    command = [sys.executable, "-u", "-W", "ignore", "-c", FORK]
+    done = subprocess.run(command, cwd=site.folder, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    before, inherited, new, closing = done.stdout.splitlines()
+    assert before == closing == "ran" and inherited == new and "after a fork" in new
+
+
+def test_mobilenet_makes_few_device_allocations(tmp_path):
+    if not choose_device().info.is_pocl:
+        pytest.skip("counts in PoCL's log of the calls that it receives")
+    done = Site(tmp_path).command("run", "mobilenetv2", "--mem", "buffer", env={"POCL_DEBUG": "memory"})
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert "compiling" in done.stderr  # the progress of a long compile
+    assert 2 <= sum(done.stderr.count(f"Created {kind}") for kind in ("Buffer", "Subbuffer", "Image")) <= 16
+
+
+def resources():
+    """Resident bytes, which on a CPU device include the device's; then mappings, descriptors and threads."""
+    gc.collect()
+    own = Path("/proc/self")
+    resident = int((own / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    counts = [
+        len((own / "maps").read_text().splitlines()),
+        *(len(os.listdir(own / n)) for n in ("fd", "task")),
+    ]
+    # Every buffer, program and queue holds a reference to the context.
+    return np.array([resident, *counts, choose_device().context.reference_count])
+
+
+def assert_level(step, warm_up, count):
+    for _ in range(warm_up):
+        step()
+    before = resources()
+    for _ in range(count):
+        step()
+    growth = resources() - before
+    assert (growth <= [4 << 20, 16, 0, 1, 0]).all(), growth
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_level_over_ten_thousand_runs():
+    session, x = (
+        clinfer.InferenceSession("digits"),
+        np.load(Path(__file__).parents[2] / "models/digit.npy"),
+    )
+    assert_level(lambda: session.run(None, {session.get_inputs()[0].name: x}), 500, 10_000)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("weights_change", [False, True])
+def test_memory_is_level_over_two_hundred_sessions(tmp_path, weights_change):
+    site, seeds = Site(tmp_path, width=512), iter(range(1, 1000))
+
+    def step():
+        if weights_change:
+            site.save(weights_for(next(seeds), 512))
+        site.start()
+
+    assert_level(step, 30, 200)

@@ -1,0 +1,84 @@
+"""`clinfer cache`."""
+
+import json
+
+import numpy as np
+import pytest
+
+from clinfer.engine import builtin
+from tests.support.cached import Site, warm_site, weights_for
+from tests.support.commands import clinfer
+
+
+def cache(site, *arguments, status=0):
+    result = clinfer("cache", *arguments, "--cache-dir", site.cache)
+    assert result.status == status
+    return json.loads(result.out) if "--json" in arguments else result.out + result.err
+
+
+def assert_warm(site, *arguments, **options):
+    assert not site.start(*arguments, require_cache=True, **options).planned
+
+
+def test_warm_covers_each_chosen_shape_and_precision(tmp_path):
+    site = Site(tmp_path)
+    flags = ["--dim", "batch=2", "--dim", "batch=4", "--precision", "fp32", "--precision", "fp16", "--json"]
+    report = cache(site, "warm", site.model, *flags)
+    assert len(report["results"]) == 4 and report["programs_compiled"] >= 2
+    for precision in ("fp32", "fp16"):
+        assert_warm(site, precision=precision)
+        assert_warm(site, np.tile(site.x, (2, 1)), precision=precision)
+    assert cache(site, "warm", site.model, *flags)["programs_compiled"] == 0
+
+
+def test_a_symbolic_batch_is_warmed_at_one(tmp_path):
+    site = warm_site(tmp_path)
+    assert "guessed batch=1" in cache(site, "warm", site.model)
+    assert_warm(site, site.x[:1])
+
+
+def test_warm_alone_repeats_what_the_cache_remembers(tmp_path, monkeypatch):
+    monkeypatch.setattr(builtin, "NAMES", ())
+    site = Site(tmp_path)
+    site.start(conv="direct")
+    site.model = site.model.rename(tmp_path / "moved.onnx")
+    site.start(conv="direct")
+    site.save(weights_for(3))
+    assert f"skipping {tmp_path / 'model.onnx'}" in cache(site, "warm")
+    assert_warm(site, conv="direct")
+
+
+def test_warm_goes_past_a_bad_model(tmp_path):
+    site = warm_site(tmp_path)
+    site.save(weights_for(3))
+    assert "absent.onnx" in cache(site, "warm", "absent.onnx", site.model, "--dim", "batch=2", status=2)
+    assert_warm(site)
+
+
+@pytest.mark.filterwarnings("ignore:cannot use the cache")
+def test_warm_fails_when_nothing_can_be_kept(tmp_path):
+    site = Site(tmp_path)
+    site.cache.touch()
+    assert "could not keep" in cache(site, "warm", site.model, status=3)
+
+
+def test_info_says_what_each_entry_serves(tmp_path):
+    site = Site(tmp_path)
+    assert cache(site, "info", "--json")["entries"] == [] and not site.cache.exists()
+    site.start()
+    report = cache(site, "info", "--json")
+    assert report["bytes"] == sum(path.stat().st_size for path in site.cache.rglob("*") if path.is_file())
+    assert f"{site.model} x=2x24, fp32" in cache(site, "info")
+    site.files("plans")[0].write_bytes(b"")
+    assert "damaged" in cache(site, "info")
+
+
+def test_export_clear_and_import_give_a_warm_start_elsewhere(tmp_path):
+    here, there = warm_site(tmp_path / "here"), Site(tmp_path / "there")
+    cache(here, "export", tmp_path / "warm.zip")
+    cache(here, "clear")
+    assert list(here.cache.iterdir()) == []
+    cache(there, "import", tmp_path / "warm.zip")
+    report = there.run("--require-cache")
+    assert report["programs_compiled"] == report["timings_ms"]["compile"] == 0
+    assert "cannot write" in cache(there, "export", tmp_path / "absent" / "warm.zip", status=2)

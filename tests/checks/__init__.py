@@ -1,0 +1,1 @@
+"""Slow checks against outside models and cases. Each has a make target."""

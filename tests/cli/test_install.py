@@ -1,0 +1,72 @@
+"""Installs clinfer as a user would, in fresh environments away from the checkout, with no system driver."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.commands import DIGITS, ROOT, assert_near, digit_pictures, digit_scores
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        (sys.platform, platform.machine()) != ("linux", "x86_64"),
+        reason="the embedded PoCL exists only there",
+    ),
+]
+
+
+def call(*arguments, **options):
+    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def wheel(folder):
+    # By way of the source archive, which must therefore be complete too.
+    call(sys.executable, "-m", "build", "--outdir", folder / "dist", ROOT)
+    return next((folder / "dist").glob("*.whl"))
+
+
+def git_url(_):
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_copy_works(source, tmp_path):
+    (tmp_path / "no drivers").mkdir()
+    theirs = ("CLINFER_", "OCL_ICD_", "OPENCL_", "POCL_", "PYTHON")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
+    environment |= {
+        "OCL_ICD_VENDORS": str(tmp_path / "no drivers"),
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+    }
+    programs, away = tmp_path / "venv" / "bin", {"cwd": tmp_path, "env": environment}
+    call(sys.executable, "-m", "venv", programs.parent)
+    call(programs / "pip", "install", source(tmp_path), cwd=tmp_path, env={**os.environ, "PYTHONPATH": ""})
+
+    def clinfer(*arguments):
+        return call(programs / "clinfer", *arguments, **away)
+
+    assert call(programs / "python", "-c", "import clinfer; print(clinfer.__file__)", **away).startswith(
+        str(tmp_path)
+    )
+    (device,) = json.loads(clinfer("devices", "--json"))["devices"]
+    assert device["platform"] == "Portable Computing Language"
+
+    shutil.copy(DIGITS, tmp_path / "model.onnx")
+    np.save(tmp_path / "input.npy", pictures := digit_pictures(3))
+    assert "probabilities  [3, 10]" in clinfer("run", "model.onnx", "input.npy")
+    clinfer("run", "model.onnx", "input.npy", "-o", "output.npy")
+    assert_near(np.load(tmp_path / "output.npy"), digit_scores(pictures))
+
+    clinfer("cache", "warm")
+    assert json.loads(clinfer("run", "resnet18", "--json"))["programs_compiled"] == 0
+    for mem in ("buffer", "image"):
+        rows = json.loads(clinfer("bench", "--mem", mem, "--json"))["results"]
+        assert rows and all(row["mem"] == mem and row["median_ms"] > 0 for row in rows)

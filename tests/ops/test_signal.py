@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+
+from clinfer.errors import ModelError
+from tests.support.graphs import Const, assert_matches, check, check_device, random_array, single
+
+
+def as_complex(x):
+    return x[..., 0].astype(complex) + (1j * x[..., 1] if x.shape[-1] == 2 else 0)
+
+
+def as_parts(numbers, dtype):
+    return np.stack([numbers.real, numbers.imag][: 1 + np.iscomplexobj(numbers)], -1).astype(dtype)
+
+
+# Direct, factored, prime, and factored with a long prime.
+@pytest.mark.parametrize("length", [1, 2, 7, 12, 1000, 521, 1042])
+@pytest.mark.parametrize(
+    ("parts", "inverse", "onesided"), [(1, 0, 0), (2, 0, 0), (1, 0, 1), (2, 1, 0), (1, 1, 0), (2, 1, 1)]
+)
+def test_dft(length, parts, inverse, onesided):
+    rng = np.random.default_rng(length)
+    for given in (length, length + 3, length // 3 + 1):
+        x = random_array(rng, (2, given, 3, parts), np.float64 if length < 20 else np.float32)
+        function = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]][inverse][onesided]
+        expected = function(x[..., 0] if function is np.fft.rfft else as_complex(x), length, 1)
+        net = single("DFT", x, Const(length), Const(-3), inverse=inverse, onesided=onesided)
+        assert_matches(net.run_numpy(), [as_parts(expected, x.dtype)], atol=1e-5 * abs(expected).max())
+
+
+def test_dft_default_axis_changed_in_opset_20():
+    x = random_array(np.random.default_rng(0), (2, 4, 6, 1))
+    for opset, axis in ((17, 1), (20, 2)):
+        expected = as_parts(np.fft.fft(x[..., 0], axis=axis), x.dtype)
+        assert_matches(single("DFT", x, opset=opset).run_numpy(), [expected])
+
+
+@pytest.mark.parametrize(("length", "step"), [(16, 5), (600, 160)])
+def test_stft(length, step):
+    rng = np.random.default_rng(1)
+    x, window = random_array(rng, (2, 1500, 1)), rng.random(length, np.float32)
+    frames = np.lib.stride_tricks.sliding_window_view(x[..., 0], length, 1)[:, ::step]
+    plain = single("STFT", x, Const(step), None, Const(length), onesided=0)
+    assert_matches(plain.run_numpy(), [as_parts(np.fft.fft(frames), x.dtype)], atol=1e-4)
+    expected = [as_parts(np.fft.rfft(frames * window), x.dtype)]
+    check_device(single("STFT", x, Const(step), window), expected=expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("samples", [2, 90])
+def test_stft_takes_a_real_signal_without_its_last_axis(samples):
+    x, length = random_array(np.random.default_rng(2), (3, samples)), min(samples, 20)
+    frames = np.lib.stride_tricks.sliding_window_view(x, length, 1)[:, ::5]
+    expected = [as_parts(np.fft.rfft(frames), x.dtype)]
+    check_device(single("STFT", x, Const(5), None, Const(length)), expected=expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("op", ["HannWindow", "HammingWindow", "BlackmanWindow"])
+@pytest.mark.parametrize("periodic", [0, 1])
+def test_windows(op, periodic):
+    check(single(op, Const(13), periodic=periodic))
+
+
+def test_hamming_coefficients_changed_in_opset_29():
+    net = single("HammingWindow", Const(9), periodic=0, output_datatype=11, opset=29)
+    assert_matches(net.run_numpy(), [np.hamming(9)])
+
+
+@pytest.mark.parametrize(("bands", "length", "rate", "low"), [(8, 16, 8192, 0), (80, 400, 16000, 20)])
+def test_mel_weights(bands, length, rate, low):
+    edges = Const(low, np.float32), Const(rate / 2, np.float32)
+    check(single("MelWeightMatrix", Const(bands), Const(length), Const(rate), *edges))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 5, 5), (2, 2, 12, 12), (0, 3, 3), (2, 0, 0)])
+def test_determinants(shape):
+    x = random_array(np.random.default_rng(2), shape, np.float64)
+    assert_matches(single("Det", x).run_numpy(), [np.linalg.det(x)])
+
+
+def test_determinants_that_need_pivots_or_are_zero():
+    x = np.float32([[[0, 2, 0], [0, 0, 3], [4, 0, 0]], [[0, 1, 2], [0, 3, 4], [0, 5, 6]], np.eye(3)[::-1]])
+    assert_matches(single("Det", x).run_device(), [np.float32([24, 0, -1])])
+
+
+@pytest.mark.parametrize("word", [2, 12])
+@pytest.mark.parametrize(
+    "code",
+    [{"bits": 1}, {"bits": 3}, {"bits": 8}, {"radix": 3, "group_size": 5}, {"radix": 3, "group_size": 39}],
+)
+def test_pack_and_unpack(code, word):
+    x = np.random.default_rng(3).integers(0, code.get("radix") or 2 ** code["bits"], (2, 101, 3), np.uint8)
+    net = single("Pack", x, axis=1, output_type=word, opset=29, **code)
+    packed = net.run_onnx_reference()
+    assert_matches(net.run_numpy(), packed)
+    assert_matches(single("Unpack", *packed, Const(101), axis=1, opset=29, **code).run_numpy(), [x])
+
+
+X = np.ones((1, 8, 2), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("net", "words"),
+    [
+        (single("DFT", X, onesided=1), "real input"),
+        (single("DFT", X, None, Const(-1)), "axis 2"),
+        (single("STFT", X, Const(1), None, Const(9), onesided=0), "do not fit"),
+        (single("Det", X), "square"),
+        (single("Pack", X.astype(np.uint8), bits=2, radix=3, opset=29), "radix"),
+    ],
+)
+def test_refusals(net, words):
+    with pytest.raises(ModelError, match=words):
+        net.run_numpy()

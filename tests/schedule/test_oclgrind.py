@@ -1,0 +1,217 @@
+"""Every portable kernel form, at small sizes, is clean under Oclgrind: make test-oclgrind."""
+
+import re
+from functools import partial
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from clinfer.resources import resource_folder
+from clinfer.runtime.devices import choose_device
+from tests.schedule.test_matmul_kernels import add_conv
+from tests.schedule.test_row_kernels import add_attention, spatial
+from tests.support.graphs import Const, Net
+from tests.support.kernels import (
+    LIMITS,
+    assert_close,
+    engine_for,
+    is_simulated,
+    normal,
+    stored,
+    tuned_network,
+)
+from tests.support.simulation import device_for, keep, run_bare_kernel, simulate
+
+# An image of floats is read and written by the same code as one of halves.
+STORAGES = [("buffer", "fp32"), ("buffer", "fp16"), ("image", "fp16")]
+NVIDIA_ONLY = {"attention_tensor", "gemm_tensor", "tensor_cores", "tensor_probe"}  # inline PTX
+
+
+def products(net, rng):
+    y, _ = add_conv(net, rng, (3, 5), 7, 5, (3, 3), pads=[1] * 4)
+    return [y, net.op("MatMul", normal(rng, 2, 3, 69), normal(rng, 2, 69, 7))]
+
+
+def deep_product(net, rng):
+    return [net.op("MatMul", normal(rng, 3, 261), Const(normal(rng, 261, 5)))]
+
+
+def winograd(net, rng):
+    return [add_conv(net, rng, (13, 14), 25, 17, (3, 3), pads=[1] * 4)[0]]
+
+
+def grouped(net, rng):
+    return [add_conv(net, rng, (8, 7), 24, 12, (3, 2), group=3, pads=[1] * 4)[0]]
+
+
+def windows(net, rng):
+    picture = spatial(net, normal(rng, 1, 11, 5, 7))
+    return [
+        net.op("Conv", picture, Const(normal(rng, 11, 1, 3, 3)), group=11, pads=[1] * 4),
+        net.op("AveragePool", picture, kernel_shape=[2, 2], strides=[3, 3], pads=[1] * 4),
+    ]
+
+
+def maps_and_reductions(net, rng):
+    picture, rows = spatial(net, normal(rng, 1, 11, 5, 7)), stored(net, normal(rng, 3, 21))
+    return [
+        net.op("GlobalAveragePool", picture),
+        net.op("ReduceMax", picture, [1]),
+        net.op("ReduceSum", normal(rng, 2, 130), [1]),
+        net.op("Concat", picture, net.op("Gelu", picture), axis=1),
+        # Each way that a vector can straddle texels.
+        *(net.op("Tanh", net.op("Slice", rows, [first], [first + 17], [1])) for first in (1, 2, 3)),
+        net.op("Softmax", rows),
+        net.op("Gather", rows, np.array([2, -3])),
+    ]
+
+
+def attention(net, rng, queries, keys):
+    return [add_attention(net, rng, 1, 2, queries, keys, 4, normal(rng, keys))[0]]
+
+
+def fully_masked_attention(net, rng):
+    mask = np.where(np.arange(3) > np.arange(5)[:, None], 0, -np.inf).astype(np.float32)
+    return [add_attention(net, rng, 1, 1, 5, 3, 4, mask, zero_undefined=True)[0]]
+
+
+def ordered(net, rng):
+    x = net.name(normal(rng, 2, 75))
+    targets, updates = rng.integers(0, 9, (2, 30)), normal(rng, 2, 30)
+    return [
+        net.op("CumSum", x, Const(1, np.int64)),
+        *net.op("TopK", x, [9], outputs=2),
+        net.op("ScatterElements", x, targets, updates, axis=1, reduction="add"),
+    ]
+
+
+def integer_products(net, rng):
+    def convolve(channels, group):
+        pixels = rng.integers(0, 256, (1, channels * group, 3, 3), np.uint8)
+        filters = Const(rng.integers(0, 256, (6 if group == 1 else 4 * group, channels, 3, 3), np.uint8))
+        zeros = Const(3, np.uint8), Const(100, np.uint8)
+        return net.op("ConvInteger", pixels, filters, *zeros, group=group, pads=[1] * 4)
+
+    return [convolve(4, group=2), convolve(5, group=1)]  # only the second is deep enough to be sliced
+
+
+PRODUCT_FORMS = {
+    "panel": ("cpu", lambda c: c.item_cols == 32),
+    "register": ("mobile", lambda c: c.form == "register"),
+    "vector": ("desktop", lambda c: c.form == "vector"),
+    "tiled": ("desktop", lambda c: c.form == "tiled" and c.tile_rows == 64 and c.slices == c.splits == 1),
+    "sliced_and_split": ("desktop", lambda c: c.slices == 4 and c.stages == 2 and c.splits == 2),
+    "one_stage": ("desktop", lambda c: c.slices == 8 and c.splits == 1),
+}
+# The profile, changes to it, queries and keys.
+ATTENTION_FORMS = {
+    "panel": ("cpu", {}, 5, 67),
+    "wide_panel": ("cpu", {}, 19, 7),
+    "register": ("mobile", {}, 67, 7),
+    "register_teams": ("mobile", {}, 5, 37),
+    "tiled": ("desktop", {}, 5, 37),
+    "tiled_small_groups": ("desktop", {"max_work_group": 64}, 5, 7),
+}
+
+
+def prepare(build, profile, wanted=None, changes=None, mem="buffer", **options):
+    """The engine, the model, the names of its outputs and its network."""
+    net, engine = Net(), engine_for(profile, changes, device_for(mem), mem=mem, **options)
+    outputs = build(net, np.random.default_rng(0))
+    pick = wanted and (lambda choices: next(filter(wanted, choices)))
+    return engine, net, outputs, tuned_network(engine, net, outputs, pick)
+
+
+def _cases():
+    for mem, precision in STORAGES:
+        case, storage = partial(partial, prepare, mem=mem, precision=precision), f"{mem}-{precision}"
+        for form, (profile, wanted) in PRODUCT_FORMS.items():
+            yield f"{form}-{storage}", case(products, profile, wanted, conv="direct")
+        for form in ("panel", "register"):  # after im2col, any form sees a plain matrix, as in a MatMul
+            yield f"im2col-{form}-{storage}", case(products, *PRODUCT_FORMS[form], conv="im2col")
+        yield f"deep_panel-{storage}", case(deep_product, "cpu")
+        for profile in ("cpu", "desktop", "mobile"):
+            for build in (windows, maps_and_reductions):
+                yield f"{build.__name__}-{profile}-{storage}", case(build, profile)
+        # With no compute units, even this grid fills the device, and a work-item takes several pixels.
+        yield f"windows-full-{storage}", case(windows, "mobile", changes={"compute_units": 0})
+        for form, (profile, changes, queries, keys) in ATTENTION_FORMS.items():
+            build = partial(attention, queries=queries, keys=keys)
+            yield f"attention-{form}-{storage}", case(build, profile, changes=changes)
+    for mem in ("buffer", "image"):
+        yield f"winograd-{mem}", partial(prepare, winograd, "cpu", mem=mem)
+    yield "grouped", partial(prepare, grouped, "cpu")
+    for profile in ("cpu", "desktop", "mobile"):
+        for build in (ordered, integer_products, fully_masked_attention):
+            yield f"{build.__name__}-{profile}", partial(prepare, build, profile)
+
+
+CASES = dict(_cases())
+
+
+@pytest.fixture
+def complaints(capfd):
+    if not is_simulated(choose_device()):
+        pytest.skip("needs Oclgrind")
+    return lambda: re.sub(r"\d+ warnings? generated.\n", "", capfd.readouterr().err)
+
+
+def test_every_portable_source_has_a_case():
+    # A kernel's own parameter list is rewritten, so each file is known by the text after it.
+    files = {
+        path.stem: path.read_text(encoding="utf-8").split(f"void {path.stem}(PARAMETERS) {{")[-1]
+        for path in resource_folder("cl").glob("*.cl")
+    }
+    sources = set()
+    for case in CASES.values():
+        engine, _, _, network = case()
+        sources.update(engine.schedule(network).plan.kernels.values())
+    unused = {name for name, text in files.items() if not any(text in source for source in sources)}
+    assert unused == NVIDIA_ONLY | {"hold"}  # which times kernels, and is in no plan
+
+
+FAULTS = [
+    ("x[9] = 1;", "Invalid write"),
+    ("x[get_global_id(0)] = x[9];", "Invalid read"),
+    ("x[0] = get_global_id(0);", "data race"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mem", "body", "complaint"),
+    [(mem, *fault) for mem in ("buffer", "image") for fault in FAULTS]
+    + [("buffer", "x[get_global_id(0)] = x[3];", "Uninit")],
+)
+def test_oclgrind_is_watching(complaints, mem, body, complaint):
+    device = device_for(mem)
+    buffer = keep(cl.Buffer(device.context, cl.mem_flags.READ_WRITE, 16))
+    run_bare_kernel(device, cl.CommandQueue(device.context), f"(__global int *x) {{ {body} }}", buffer, 2)
+    assert complaint in complaints()
+
+
+@pytest.mark.slow
+def test_a_skipped_launch_shows_as_an_uninitialised_read(complaints, monkeypatch):
+    engine, net, _, network = prepare(deep_product, "mobile")
+    launch, skipped = cl.enqueue_nd_range_kernel, []
+
+    def skip_the_first(queue, kernel, *sizes):
+        if skipped or kernel.function_name == "bare":
+            return launch(queue, kernel, *sizes)
+        skipped.append(kernel)
+        return cl.enqueue_marker(queue)
+
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", skip_the_first)
+    simulate(engine, network, net.feeds)
+    assert "Uninit" in complaints()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_clean(complaints, name):
+    engine, net, outputs, network = CASES[name]()
+    results = simulate(engine, network, net.feeds)
+    if text := complaints():
+        pytest.fail(text[:3000], pytrace=False)
+    assert_close(results, net.run_onnxruntime(*outputs), LIMITS[engine.options.precision])

@@ -1,0 +1,128 @@
+"""Runs a model with chosen kernel forms, as planned for a described device, on poisoned memory."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from clinfer.engine.executor import Engine
+from clinfer.loader import load_graph
+from clinfer.ops.lowering import lower
+from clinfer.plan.options import Options
+from clinfer.runtime.devices import choose_device
+from clinfer.schedule.layers.matmul_choice import candidates
+from tests.support.graphs import Const
+
+# What the scheduler is told of the device. The plans run on whichever device is the default.
+_GPU = {"kind": "gpu", "compute_capability": 0, "max_work_group": 256, "local_memory": 32768}
+PROFILES = {
+    "cpu": {"kind": "cpu", "vector_width": 16},
+    "narrow cpu": {"kind": "cpu", "vector_width": 8},
+    "desktop": {**_GPU, "vendor": "AMD", "name": "desktop", "compute_units": 24},
+    "mobile": {**_GPU, "vendor": "ARM", "name": "Mali", "compute_units": 1},
+    "nvidia": {},
+}
+STORAGES = [("buffer", "fp32"), ("buffer", "fp16"), ("image", "fp32"), ("image", "fp16")]
+LIMITS = {"fp32": 1e-5, "fp16": 3e-3}  # relative L2 error of a few layers
+
+
+@functools.cache
+def _programs(device):
+    return Engine(device, Options()).programs
+
+
+def is_simulated(device):
+    return device.info.platform == "Oclgrind"
+
+
+def engine_for(profile, changes=None, device=None, **options):
+    device = device or choose_device()
+    if profile == "nvidia" and not device.info.may_have_tensor_cores:
+        pytest.skip("needs an NVIDIA GPU")
+    if profile == "nvidia" and options.get("mem") == "image":
+        pytest.skip("tensor cores read buffers")
+    if "cpu" in profile and not (device.info.is_cpu or is_simulated(device)):
+        pytest.skip("the CPU forms need more private memory than a GPU has")
+    if options.get("mem") == "image" and not device.info.has_images:
+        pytest.skip("needs images")
+    engine = Engine(device, Options(**options))
+    engine.programs = _programs(device)
+    engine.info = replace(device.info, **{**PROFILES[profile], **(changes or {})})
+    return engine
+
+
+def network_of(net, outputs):
+    graph = load_graph(net.model(*outputs))
+    specs = {name: (array.shape, array.dtype) for name, array in net.feeds.items()}
+    return lower(graph, specs, [port.name for port in graph.outputs])
+
+
+def poison_image(queue, image, allocation):
+    ones, region = np.full(allocation.nbytes, 0xFF, np.uint8), (allocation.width, allocation.height)
+    cl.enqueue_copy(queue, image, ones, origin=(0, 0), region=region)
+
+
+def poison(executable):
+    """Fill every activation with NaN, whether read as half or float."""
+    for allocation, memory in zip(executable.plan.allocations, executable.memories):
+        if allocation.role == "activations":
+            cl.enqueue_copy(executable.queue, memory, np.full(allocation.nbytes, 0xFF, np.uint8))
+        elif allocation.role == "image":
+            poison_image(executable.queue, memory, allocation)
+
+
+def tuned_network(engine, net, outputs, pick=None):
+    """`pick` chooses among each product's candidates, and the engine remembers that as its tuning."""
+    network = network_of(net, outputs)
+    if pick:
+        for key, problem in engine.schedule(network).problems.items():
+            engine.tuning[key] = pick(candidates(problem, engine.info)).as_record()
+    return network
+
+
+def run(engine, net, *outputs, pick=None):
+    """The outputs and the plan."""
+    executable = engine.compile(tuned_network(engine, net, outputs, pick))
+    poison(executable)
+    first = executable.run(net.feeds)
+    for name, again in executable.run(net.feeds).items():
+        np.testing.assert_array_equal(again, first[name], "a second run differs")
+    return list(first.values()), executable.plan
+
+
+def assert_close(actual, expected, limit):
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        assert got.shape == wanted.shape
+        error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+        assert error <= limit, f"output {index} of shape {got.shape} has relative error {error:.2g}"
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def stored(net, array):
+    """`array` as an activation, which unlike an input may lie in an image and be made of halves."""
+    # A product with the identity is fused into nothing that follows.
+    return net.op("MatMul", array, Const(np.eye(array.shape[-1], dtype=np.float32)))
+
+
+def windows(x, size, strides, dilations, pads, fill):
+    """[batch, channel, y, x, tap y, tap x] of an NCHW array."""
+    padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), pads[::2], pads[1::2]], constant_values=fill)
+    reach = [(taps - 1) * step + 1 for taps, step in zip(size, dilations)]
+    every = np.lib.stride_tricks.sliding_window_view(padded, reach, axis=(2, 3))
+    return every[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
+
+
+def convolve(x, weight, strides=(1, 1), dilations=(1, 1), pads=(0, 0, 0, 0), group=1):
+    patches = windows(x, weight.shape[2:], strides, dilations, pads, 0)
+    parts = zip(np.split(patches, group, axis=1), np.split(weight, group))
+    return np.concatenate([np.einsum("ncyxij,fcij->nfyx", p, w, optimize=True) for p, w in parts], axis=1)
+
+
+def softmax(x, axis=-1):
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
