@@ -15,5 +15,5 @@
 #define NORMALIZED(sums, total) ((sums) * (1.0f / (total)))
 #endif
 
-#define FINISH(head, query, col, values) \
-    finish(ARGUMENTS, ((head) / heads * queries + (query)) * heads + (head) % heads, col, values)
+#define EPILOGUE(head, query, col, values) \
+    epilogue(ARGUMENTS, ((head) / heads * queries + (query)) * heads + (head) % heads, col, values)

@@ -69,6 +69,6 @@ KERNEL(1) void attention_panel(PARAMETERS) {
         NO_UNROLL for (int at = 0; at < VALUE_SIZE; at += LANES) {
             float elements[LANES];
             UNROLL for (int i = 0; i < LANES; i++) elements[i] = ((float *)sums[at + i])[lane];
-            FINISH(head, first_query + lane, at, NORMALIZED(FROM_ARRAY(LANES, elements), ((float *)total)[lane]));
+            EPILOGUE(head, first_query + lane, at, NORMALIZED(FROM_ARRAY(LANES, elements), ((float *)total)[lane]));
         }
 }

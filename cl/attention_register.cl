@@ -56,6 +56,6 @@ KERNEL(GROUP_SIZE) void attention_register(PARAMETERS) {
         sums[at] = team[0];
         UNROLL for (int other = 1; other < TEAM; other++) sums[at] += team[other * GROUP_QUERIES];
 #endif
-        if (member == 0 && wanted < queries) FINISH(head, query, 4 * at, NORMALIZED(sums[at], total));
+        if (member == 0 && wanted < queries) EPILOGUE(head, query, 4 * at, NORMALIZED(sums[at], total));
     }
 }

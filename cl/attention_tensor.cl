@@ -129,6 +129,6 @@ KERNEL(GROUP_SIZE) void attention_tensor(PARAMETERS) {
         const float2 given = is_odd ? sums[at].xy : sums[at].zw;
         const float2 taken = (float2)(from_lane_xor(given.x, 1), from_lane_xor(given.y, 1));
         const float4 four = is_odd ? (float4)(taken, sums[at].zw) : (float4)(sums[at].xy, taken);
-        if (query < queries) FINISH(head, query, at * 8 + lane % 4 / 2 * 4, NORMALIZED(four, is_odd ? total.y : total.x));
+        if (query < queries) EPILOGUE(head, query, at * 8 + lane % 4 / 2 * 4, NORMALIZED(four, is_odd ? total.y : total.x));
     }
 }

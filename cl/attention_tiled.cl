@@ -90,6 +90,6 @@ KERNEL(GROUP_SIZE) void attention_tiled(PARAMETERS) {
         UNROLL for (int other = 0; other < 8; other++) whole += shares[QUERY][other];
         UNROLL for (int j = 0; j < MY_QUADS; j++)
             if (first_query + QUERY < queries && member + 8 * j < VALUE_QUADS)
-                FINISH(head, first_query + QUERY, 4 * (member + 8 * j), NORMALIZED(sums[i][j], whole));
+                EPILOGUE(head, first_query + QUERY, 4 * (member + 8 * j), NORMALIZED(sums[i][j], whole));
     }
 }

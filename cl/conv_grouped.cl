@@ -46,7 +46,7 @@ KERNEL(1) void conv_grouped(PARAMETERS) {
             float16 finished[ITEM_ROWS];  // a copy, so that the sums stay in registers
             UNROLL for (int i = 0; i < ITEM_ROWS; i++) finished[i] = sums[i];
             NO_UNROLL for (int i = 0; i < LEAST(ITEM_ROWS, my_rows - row); i++)
-                finish(ARGUMENTS, top + row + i, col, finished[i]);
+                epilogue(ARGUMENTS, top + row + i, col, finished[i]);
         }
     }
 }

@@ -90,7 +90,7 @@ KERNEL(1) void conv_winograd(PARAMETERS) {
                 NO_UNROLL for (int y = 0; y < LEAST(4, out_height - top); y++) {
                     collect(patch + 6 * y, 1);
                     NO_UNROLL for (int x = 0; x < LEAST(4, out_width - left); x++)
-                        finish(ARGUMENTS, corner + y * out_width + x, first_col + j * 16, patch[6 * y + x]);
+                        epilogue(ARGUMENTS, corner + y * out_width + x, first_col + j * 16, patch[6 * y + x]);
                 }
             }
         }

@@ -35,5 +35,5 @@ KERNEL(GROUP_SIZE) void gemm_integer(PARAMETERS) {
         UNROLL for (int i = 0; i < ITEM_ROWS; i++) sums[i] += shares[i][me + team * TEAM];
 #endif
     UNROLL for (int i = 0; i < ITEM_ROWS; i++)
-        if (wanted == tile && top + i < rows) FINISH(batch, top + i, left, sums[i]);
+        if (wanted == tile && top + i < rows) EPILOGUE(batch, top + i, left, sums[i]);
 }

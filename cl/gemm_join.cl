@@ -5,5 +5,5 @@ KERNEL(GROUP_SIZE) void gemm_join(PARAMETERS) {
     float4 sums = 0.0f;
     for (int split = 0; split < splits; split++) sums += LOAD_PARTIAL((split * items + item) * 4);
     const uint line = item / quads, batch = line / rows;
-    FINISH(batch, line - batch * rows, (item - line * quads) * 4, sums);
+    EPILOGUE(batch, line - batch * rows, (item - line * quads) * 4, sums);
 }

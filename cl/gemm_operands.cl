@@ -62,6 +62,6 @@ INLINE Depth advance(PARAMETERS, Depth from, Depth by) {
     ((batch) * b_batch_stride + (int)((uint)(col) / PANEL) * packed_depth * PANEL + (int)((uint)(col) % PANEL))
 
 #define IN_OUTPUT(batch, row, col) ARGUMENTS, first_row + (batch) * batch_rows + (row), (batch) * batch_cols + (col)
-#define FINISH(batch, row, col, sums) finish(IN_OUTPUT(batch, row, col), sums)
+#define EPILOGUE(batch, row, col, sums) epilogue(IN_OUTPUT(batch, row, col), sums)
 // The expression alone, for any row and column of a tile. Having no branch, its loads all travel at once.
 #define ELEMENT(batch, row, col, sums) element(IN_OUTPUT(batch, LEAST(row, rows - 1), (col) < cols ? (col) : 0), sums)

@@ -131,7 +131,7 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
                 const int tile_rows = LEAST(ITEM_ROWS, my_rows - row), tile_cols = LEAST(PANEL, cols - left);
                 NO_UNROLL for (int i = 0; i < tile_rows; i++)
                     NO_UNROLL for (int col = 0; col < tile_cols; col += LANES)
-                        FINISH(batch, top + row + i, left + col,
+                        EPILOGUE(batch, top + row + i, left + col,
                                AS_SUMS(FROM_ARRAY(LANES, (float *)kept + i * PANEL + col)));
             }
         }

@@ -29,5 +29,5 @@ KERNEL(GROUP_SIZE) void gemm_register(PARAMETERS) {
     }
     UNROLL for (int i = 0; i < ITEM_ROWS; i++)
         UNROLL for (int j = 0; j < QUADS; j++)
-            if (top + i < rows && left + 4 * j < cols) FINISH(batch, top + i, left + 4 * j, sums[i][j]);
+            if (top + i < rows && left + 4 * j < cols) EPILOGUE(batch, top + i, left + 4 * j, sums[i][j]);
 }

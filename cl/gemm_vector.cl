@@ -24,6 +24,6 @@ KERNEL(GROUP_SIZE) void gemm_vector(PARAMETERS) {
     barrier(CLK_LOCAL_MEM_FENCE);
     if (slice == 0 && col < cols) {
         for (int other = 1; other < SLICES; other++) sums += shares[me + other * QUADS];
-        FINISH(batch, row, col, sums);
+        EPILOGUE(batch, row, col, sums);
     }
 }

@@ -7,10 +7,10 @@ KERNEL(GROUP_SIZE) void map(PARAMETERS) {
 #if DEVICE_IS_CPU
     for (; item < end; row++, first = 0) {
         const int count = LEAST(row_items - first, end - item);
-        for (int at = first; at < first + count; at++) finish(ARGUMENTS, row, at * LANES);
+        for (int at = first; at < first + count; at++) epilogue(ARGUMENTS, row, at * LANES);
         item += count;
     }
 #else
-    if (item < end) finish(ARGUMENTS, row, first * LANES);
+    if (item < end) epilogue(ARGUMENTS, row, first * LANES);
 #endif
 }

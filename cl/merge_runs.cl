@@ -21,6 +21,6 @@ KERNEL(GROUP_SIZE) void merge_runs(PARAMETERS) {
             }
             place += low;
         }
-        if (place < keep) finish(ARGUMENTS, row, at / merged * keep + place, own_index);
+        if (place < keep) epilogue(ARGUMENTS, row, at / merged * keep + place, own_index);
     }
 }

@@ -7,7 +7,7 @@ KERNEL(GROUP_SIZE) void prefix(PARAMETERS) {
         for (int step = start; step < LEAST(start + block, length); step++) {
             const SCALAR next = input(ARGUMENTS, outer, step, col);
             total = step == start ? next : combine(ARGUMENTS, 0, next, &total);
-            finish(ARGUMENTS, outer * length + step, col, total);
+            epilogue(ARGUMENTS, outer * length + step, col, total);
         }
     }
 }

@@ -27,6 +27,6 @@ KERNEL(GROUP_SIZE) void reduce_columns(PARAMETERS) {
             for (int other = 1; other < TEAM; other++)
                 total = combine_vectors(0, total, shares[get_local_id(0) + other * GROUP_ITEMS]);
 #endif
-        if (member == 0 && item < items) finish(ARGUMENTS, row, col, total);
+        if (member == 0 && item < items) epilogue(ARGUMENTS, row, col, total);
     }
 }

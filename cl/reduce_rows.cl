@@ -43,9 +43,9 @@ KERNEL(GROUP_SIZE) void reduce_rows(PARAMETERS) {
             statistics[stage] = result;
         }
 #if ONE_RESULT
-        if (member == 0 && row < rows) finish(ARGUMENTS, row, 0, statistics[0]);
+        if (member == 0 && row < rows) epilogue(ARGUMENTS, row, 0, statistics[0]);
 #else
-        for (int col = member * TERM_LANES; col < end; col += TEAM * TERM_LANES) finish(ARGUMENTS, row, col, statistics);
+        for (int col = member * TERM_LANES; col < end; col += TEAM * TERM_LANES) epilogue(ARGUMENTS, row, col, statistics);
 #endif
     }
 }

@@ -22,7 +22,7 @@ KERNEL(GROUP_SIZE) void scatter(PARAMETERS) {
             SCALAR total = input(ARGUMENTS, slot, col);
             for (int at = first; at < past; at++)
                 total = combine(ARGUMENTS, 0, update(ARGUMENTS, index_at(ARGUMENTS, at), col), &total);
-            finish(ARGUMENTS, slot, col, total);
+            epilogue(ARGUMENTS, slot, col, total);
         }
         first = past;
     }

@@ -54,7 +54,7 @@ INLINE void slide(PARAMETERS, int image, int out_y, int out_x, int channel, cons
     }
     const int row = (image * out_height + out_y) * out_width + out_x;
     UNROLL for (int pixel = 0; pixel < PIXELS; pixel++)
-        if (out_x + pixel < out_width) finish(ARGUMENTS, row + pixel, channel, totals[pixel]);
+        if (out_x + pixel < out_width) epilogue(ARGUMENTS, row + pixel, channel, totals[pixel]);
 }
 
 KERNEL(GROUP_SIZE) void slide_window(PARAMETERS) {

@@ -85,7 +85,7 @@ def _measure(kind: str, tiles: list[dict], lock) -> dict:
     rows = []
     for tile in tiles:
         for splits in sorted({choice.splits for choices in allowed.values() for choice in choices}):
-            choice = replace(Choice(**tile), splits=splits)
+            choice = replace(Choice.from_record(tile), splits=splits)
             tuning = {key: choice.as_record() for key in problems if choice in allowed[key]}
             if not tuning:
                 continue
@@ -136,8 +136,8 @@ def fit(path: Path) -> None:
     samples = defaultdict(list)
     best: dict[Problem, float] = defaultdict(lambda: np.inf)
     for kind, tile, splits, fields, time in measured["rows"]:
-        problem, choice = Problem(**fields), replace(Choice(**tile), splits=splits)
-        time += 3 * (choice.form == "tiled" and splits > 1)  # a second launch costs the host too
+        problem, choice = Problem(**fields), replace(Choice.from_record(tile), splits=splits)
+        time += 3 * (choice.variant == "tiled" and splits > 1)  # a second launch costs the host too
         samples[kind, json.dumps(tile)].append((problem, cost_terms(problem, choice, device), time))
         best[problem] = min(best[problem], time)
     for kind in {kind for kind, _ in samples}:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from clinfer.runtime.devices import Device
 
 Check = Annotated[
-    bool, typer.Option("--check", help="Test every kernel form on the device, and avoid those that fail.")
+    bool, typer.Option("--check", help="Test every kernel variant on the device, and avoid those that fail.")
 ]
 
 
@@ -77,13 +77,13 @@ def _check(device: "Device", cache: Path, json: bool) -> None:
     for verdict in supervisor.run_trials(device, trials):
         verdicts.append(verdict)
         trial, (detail, *log) = verdict.trial, verdict.detail.split("\n")
-        line = f"{trial.form:20}{trial.mem:8}{trial.precision:6}{verdict.state:8}{detail}"
+        line = f"{trial.variant:20}{trial.mem:8}{trial.precision:6}{verdict.state:8}{detail}"
         for text in (line, *(f"    {text}" for text in log if text)):
             (tell if json else show)(text)
     avoided = [verdict.trial.entry for verdict in verdicts if verdict.state == "failed"]
     save_avoided(cache, device.info, avoided)
     if json:
-        checks = [{**asdict(v.trial), "state": v.state, "detail": v.detail} for v in verdicts]
+        checks = [{**v.trial.as_record(), "state": v.state, "detail": v.detail} for v in verdicts]
         show_json({"software": software, "device": asdict(device.info), "checks": checks, "avoided": avoided})
     else:
         show(f"{sum(v.state == 'ok' for v in verdicts)} of {len(verdicts)} passed, {len(avoided)} failed")

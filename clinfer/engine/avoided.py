@@ -1,4 +1,4 @@
-"""The forms that failed the self-test: a file for each device and driver, so a new driver starts afresh."""
+"""The variants that failed the self-test. Each device and driver has a file, so a new one starts afresh."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ def record_path(cache_dir: str | os.PathLike[str], device: DeviceInfo) -> Path:
 
 
 def with_avoided(cache_dir: str | os.PathLike[str], device: DeviceInfo) -> DeviceInfo:
-    """A damaged record is an error, since ignoring it would bring back a form that gives wrong results."""
+    """A damaged record is an error, since ignoring it would bring back a variant that gives wrong results."""
     path = record_path(cache_dir, device)
     if not os.path.exists(path):
         return device

@@ -12,7 +12,7 @@ from clinfer.engine.timings import Timings
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Plan
 from clinfer.runtime.devices import Device, driver_errors
-from clinfer.runtime.executable import Executable, Weights, WorkGroupError
+from clinfer.runtime.executable import Executable, WeightBlock, WorkGroupError
 from clinfer.runtime.process import require_unforked
 from clinfer.runtime.programs import Programs, driver_key
 from clinfer.runtime.transfer import Array
@@ -48,7 +48,7 @@ class Engine:
         with driver_errors(f"opening {device.info.name}"):
             self.queue = open_queue(device, power, profiling)
         self._store = store
-        self._weights: WeakValueDictionary[str, Weights] = WeakValueDictionary()
+        self._weights: WeakValueDictionary[str, WeightBlock] = WeakValueDictionary()
         self._executables: WeakSet[Executable] = WeakSet()
         self._probe: Future[bool] | None = None
 
@@ -90,7 +90,7 @@ class Engine:
             self._store.write("notes", key, None)
         return works
 
-    def resident_weights(self) -> dict[str, Weights]:
+    def resident_weights(self) -> dict[str, WeightBlock]:
         """They stay on the device while an executable, or this dictionary, holds them."""
         return dict(self._weights)
 
@@ -102,7 +102,7 @@ class Engine:
             self.programs.prepare(plan.kernels, self.timings.phase("compile"))
         with self.timings.phase("upload"):
             for key in absent:
-                weights[key] = self._weights[key] = Weights(self.device, packing[key].result())
+                weights[key] = self._weights[key] = WeightBlock(self.device, packing[key].result())
         with self.timings.phase("load"):
             executable = Executable(plan, self.programs, self.queue, weights.__getitem__, self.power)
         self._executables.add(executable)

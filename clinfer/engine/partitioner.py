@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clinfer.engine.steps import Live, OnHost, Point, Question, Runnable, Segment, Source, Work
+from clinfer.engine.steps import Continuation, Guard, Live, OnHost, Runnable, Segment, Source, Work
 from clinfer.errors import UnsupportedError
 from clinfer.ir.builder import Builder
 from clinfer.ir.graph import Node, free_names
 from clinfer.ir.layers import Layer, Network, Origin
 from clinfer.ir.tensor import Array, DType, Tensor, Value, allocate, constant
 from clinfer.ir.values import Held, Item, Items, is_known
-from clinfer.ops.folded import Weights
+from clinfer.ops.folded import Folded
 from clinfer.ops.lowering import Lowering, as_output, operator_of, uses_types
 from clinfer.passes.uses import drop_dead
 from clinfer.plan.device_info import DeviceInfo
@@ -52,11 +52,11 @@ def _is_shape_arithmetic(network: Network) -> bool:
     )
 
 
-class Cutter(Builder):
+class Partitioner(Builder):
     """`ask` answers a question for the run in progress, and files it for later ones."""
 
     def __init__(
-        self, target: Target, weights: Weights, point: Point, live: Live, ask: Callable[[Question], Array]
+        self, target: Target, folded: Folded, point: Continuation, live: Live, ask: Callable[[Guard], Array]
     ) -> None:
         super().__init__()
         self._target, self._point, self._ask = target, point, ask
@@ -66,7 +66,7 @@ class Cutter(Builder):
         self._first_layer = 0  # of the node in hand
         self._on_host: bool | None = None  # settled by the first node that has work to do
         scope = dict(point.known) | {name: self._stand_in(name, live[name]) for name in point.needs}
-        self._lowering = Lowering(self, weights, point.nodes, scope)
+        self._lowering = Lowering(self, folded, point.nodes, scope)
 
     def _input(self, like: Tensor, source: Source) -> Tensor:
         if like.size == 0:
@@ -112,7 +112,7 @@ class Cutter(Builder):
                 work = self._work({"": as_output(self, tensor, [], self.origins)})
             else:
                 raise _CutError
-            self._answers[tensor] = self._ask(Question(work))
+            self._answers[tensor] = self._ask(Guard(work))
         return self._answers[tensor]
 
     def _advance(self, node: Node) -> bool:
@@ -152,7 +152,7 @@ class Cutter(Builder):
         names = free_names(list(lowering.pending), self._point.wanted)
         known = {name: lowering.scope[name] for name in names if is_known(lowering.scope[name])}
         work, results, passed = self._finish({n: lowering.scope[n] for n in names if n not in known})
-        rest = Point(tuple(lowering.pending)[between is not None :], self._point.wanted, known)
+        rest = Continuation(tuple(lowering.pending)[between is not None :], self._point.wanted, known)
         return Segment(work, results, passed, between, rest)
 
     def _finish(

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from clinfer import limits
-from clinfer.engine.partitioner import Cutter, Target
-from clinfer.engine.steps import Live, OnHost, Point, Question, Runnable, Segment, Work
+from clinfer.engine.partitioner import Partitioner, Target
+from clinfer.engine.steps import Continuation, Guard, Live, OnHost, Runnable, Segment, Work
 from clinfer.errors import ClinferError, ModelError
 from clinfer.ir.builder import Builder
 from clinfer.ir.graph import Graph, Node
 from clinfer.ir.layers import Network
 from clinfer.ir.tensor import Array, DType, Shape, Tensor, allocate, constant
 from clinfer.ir.values import Item, Items, Nothing
-from clinfer.ops.folded import weights_of
+from clinfer.ops.folded import folded_of
 from clinfer.ops.lowering import Lowering, lower_node, operator_of, require_supported
 from clinfer.ops.onnx.control import Host
 from clinfer.ops.onnx.sequences import gathered
@@ -55,7 +55,7 @@ def _plan(runnable: Runnable) -> Plan | None:
     return plan
 
 
-def _footprint(step: Question | Segment) -> int:
+def _footprint(step: Guard | Segment) -> int:
     plan = step.work and _plan(step.work.runnable)
     return plan.bytes_of("activations", "image") if plan else 0
 
@@ -84,15 +84,15 @@ class Runner:
         most_bytes: int = _MOST_BYTES,
     ) -> None:
         require_supported(graph)
-        self.graph, self.weights = graph, weights_of(graph)
+        self.graph, self.folded = graph, folded_of(graph)
         self.host_nodes: dict[str, None] = {}  # of all runs so far, in order
         self.lowered = 0  # segments
         self.generators: dict[tuple[str, ...], np.random.Generator] = {}
         self._target, self._most_bytes = Target(compile, lacking, no_host), min(most_bytes, _MOST_BYTES)
-        self._starts: OrderedDict[Hashable, Point] = OrderedDict()
-        self._steps: OrderedDict[Hashable, Question | Segment] = OrderedDict()
+        self._starts: OrderedDict[Hashable, Continuation] = OrderedDict()
+        self._steps: OrderedDict[Hashable, Guard | Segment] = OrderedDict()
         self._bytes = 0
-        self._used: set[Question | Segment] = set()  # by this run, of those that are kept
+        self._used: set[Guard | Segment] = set()  # by this run, of those that are kept
         self._trips = 0
         self._trace: Trace | None = None
 
@@ -106,8 +106,8 @@ class Runner:
         """A feed or an output is an array, a list of arrays for a sequence, or None for an empty optional."""
         key = (tuple(wanted), tuple(feeds))
         if key not in self._starts:
-            known = {name: x for name, x in self.weights.initializers.items() if name not in feeds}
-            self._starts[key] = Point.start(self.graph, tuple(wanted), known)
+            known = {name: x for name, x in self.folded.initializers.items() if name not in feeds}
+            self._starts[key] = Continuation.start(self.graph, tuple(wanted), known)
             if len(self._starts) > _SPARE_STEPS:
                 self._starts.popitem(last=False)
         self._trips, self._trace = 0, trace
@@ -119,12 +119,12 @@ class Runner:
         return {name: _owned(item) for name, item in zip(wanted, results)}
 
     def release(self) -> None:
-        """Let go of every plan and of the weights."""
+        """Let go of every plan and of the folded."""
         self._trim(0)
         self._starts.clear()
-        del self.graph, self.weights
+        del self.graph, self.folded
 
-    def follow(self, point: Point, live: Live) -> list[Item]:
+    def follow(self, point: Continuation, live: Live) -> list[Item]:
         """The values that `point` wants."""
         while True:
             segment = self._segment(point, live)
@@ -163,7 +163,7 @@ class Runner:
         assert isinstance(results, list)
         return {name: item for name, item in zip(node.outputs, results) if name and item is not None}
 
-    def _segment(self, point: Point, live: Live) -> Segment:
+    def _segment(self, point: Continuation, live: Live) -> Segment:
         start: tuple[Hashable, ...] = (point, point.signature(live))
         key, answers = start, []
         while (step := self._steps.get(key)) is not None:
@@ -175,7 +175,7 @@ class Runner:
             key = (*key, answers[-1].tobytes())
         key = start
 
-        def ask(question: Question) -> Array:
+        def ask(question: Guard) -> Array:
             # Lowering asks the same questions again, as far as the answers are the same.
             nonlocal key
             if answers:
@@ -186,12 +186,12 @@ class Runner:
             key = (*key, answer.tobytes())
             return answer
 
-        segment = Cutter(self._target, self.weights, point, live, ask).cut()
+        segment = Partitioner(self._target, self.folded, point, live, ask).cut()
         self.lowered += 1
         self._keep(key, segment)
         return segment
 
-    def _keep(self, key: Hashable, step: Question | Segment) -> None:
+    def _keep(self, key: Hashable, step: Guard | Segment) -> None:
         if key in self._steps:  # it outlived a question before it
             self._drop(key)
         self._steps[key] = step
@@ -214,10 +214,10 @@ class _Host(Host):
         super().__init__()
         self._runner, self._segment, self._scope = runner, segment, scope
 
-    def _start(self, body: Graph) -> Point:
+    def _start(self, body: Graph) -> Continuation:
         bodies = self._segment.bodies
         if id(body) not in bodies:
-            bodies[id(body)] = Point.start(
+            bodies[id(body)] = Continuation.start(
                 body, tuple(port.name for port in body.outputs), self._segment.rest.known
             )
         return bodies[id(body)]
@@ -235,7 +235,7 @@ class _Host(Host):
     def infer(self, body: Graph, inputs: Sequence[Item]) -> list[tuple[Shape, DType]]:
         point, given = self._start(body), self._with(body, inputs)
         scope = {n: allocate(x.shape, x.dtype) if isinstance(x, Tensor) else x for n, x in given.items()}
-        lowering = Lowering(Builder(), self._runner.weights, point.nodes, scope | point.known)
+        lowering = Lowering(Builder(), self._runner.folded, point.nodes, scope | point.known)
         try:
             while lowering.pending and not lowering.waits_for_run(lowering.pending[0]):
                 lowering.accept(lowering.attempt(lowering.pending[0]))

@@ -1,6 +1,6 @@
 """What lowering leaves for later runs to follow.
 
-A run stands at a `Point`. The shapes of its values, and the answer to each `Question` in turn, select a
+A run stands at a `Continuation`. The shapes of its values, and the answer to each `Guard` in turn, select a
 `Segment`: one plan, perhaps one node that runs between plans, and the next point.
 """
 
@@ -34,7 +34,7 @@ class OnHost:
 
 
 @dataclass(frozen=True, eq=False)
-class Point:
+class Continuation:
     """The rest of a graph. `known` holds the constants that it reads."""
 
     nodes: tuple[Node, ...]
@@ -42,7 +42,7 @@ class Point:
     known: dict[str, Item]
 
     @classmethod
-    def start(cls, graph: Graph, wanted: tuple[str, ...], known: Mapping[str, Item]) -> "Point":
+    def start(cls, graph: Graph, wanted: tuple[str, ...], known: Mapping[str, Item]) -> "Continuation":
         nodes = tuple(needed_nodes(graph.nodes, wanted))
         return cls(nodes, wanted, {name: known[name] for name in free_names(nodes, wanted) if name in known})
 
@@ -88,7 +88,7 @@ class Work:
 
 
 @dataclass(frozen=True, eq=False)
-class Question:
+class Guard:
     """A value that steered lowering. It is the only output of `work`."""
 
     work: Work
@@ -100,8 +100,8 @@ class Segment:
     results: dict[str, Item]  # views of the work's outputs, and of `passed`
     passed: dict[Value, Source]  # live tensors that go on unchanged
     between: Node | None
-    rest: Point  # its constants include those that `between` reads
-    bodies: dict[int, Point] = field(default_factory=dict)  # of `between`, by the subgraph's identity
+    rest: Continuation  # its constants include those that `between` reads
+    bodies: dict[int, Continuation] = field(default_factory=dict)  # of `between`, by the subgraph's identity
 
     def deliver(self, live: Live, outputs: Mapping[str, Array]) -> dict[str, Item]:
         """The live values after this segment's work."""

@@ -31,7 +31,7 @@ class Layer:
     output: Value
     expr: Expr
     origins: tuple[Origin, ...] = ()
-    takes_epilogue: ClassVar[bool] = True  # whether its kernel stores through `finish`
+    takes_epilogue: ClassVar[bool] = True  # whether its kernel stores through `epilogue`
 
     @property
     def kind(self) -> str:

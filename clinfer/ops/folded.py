@@ -12,7 +12,7 @@ _SMALLEST_LABELLED = 256  # smaller ones are cheap to hash and upload, and often
 
 
 @dataclass
-class Weights:
+class Folded:
     """The initializers, and what has been folded from them alone."""
 
     tensors: dict[str, Tensor]
@@ -39,15 +39,15 @@ class Weights:
                 self.tensors[name] = result
 
 
-_by_graph: dict[int, Weights] = {}
+_by_graph: dict[int, Folded] = {}
 
 
-def weights_of(graph: Graph) -> Weights:
+def folded_of(graph: Graph) -> Folded:
     """They last as long as the graph."""
     if id(graph) not in _by_graph:
         tensors = {
             name: constant(array, label=f"weight:{name}") for name, array in graph.initializers.items()
         }
-        _by_graph[id(graph)] = Weights(tensors)
+        _by_graph[id(graph)] = Folded(tensors)
         weakref.finalize(graph, _by_graph.pop, id(graph), None)
     return _by_graph[id(graph)]

@@ -12,7 +12,7 @@ from clinfer.ir.graph import Graph, Node, all_nodes, needed_nodes
 from clinfer.ir.layers import Layer, Map, Network, Origin
 from clinfer.ir.tensor import DType, Shape, Tensor, allocate
 from clinfer.ir.values import Held, Item, is_known
-from clinfer.ops.folded import Weights, weights_of
+from clinfer.ops.folded import Folded, folded_of
 from clinfer.ops.registry import Operator, find, find_version
 
 Results = list[Item | None] | Graph  # a graph is the branch that takes the node's place
@@ -42,10 +42,10 @@ def unsupported(graph: Graph) -> list[str]:
 
 
 def require_supported(graph: Graph) -> None:
-    weights = weights_of(graph)
-    if not weights.is_supported:
+    folded = folded_of(graph)
+    if not folded.is_supported:
         _refuse(unsupported(graph))
-        weights.is_supported = True
+        folded.is_supported = True
 
 
 def operator_of(node: Node) -> Operator:
@@ -109,8 +109,8 @@ class _BranchResult(Node):
 class Lowering:
     """Nodes that wait to be lowered, and the values of those before them."""
 
-    def __init__(self, g: Builder, weights: Weights, nodes: Iterable[Node], scope: dict[str, Item]) -> None:
-        self.g, self.weights, self.pending, self.scope = g, weights, deque(nodes), scope
+    def __init__(self, g: Builder, folded: Folded, nodes: Iterable[Node], scope: dict[str, Item]) -> None:
+        self.g, self.folded, self.pending, self.scope = g, folded, deque(nodes), scope
 
     def waits_for_run(self, node: Node) -> bool:
         """Whether the node can only run between plans."""
@@ -124,15 +124,15 @@ class Lowering:
     def attempt(self, node: Node) -> Results:
         """Append the node's layers, and leave the scope as it is."""
         g = self.g
-        if node.subgraphs or isinstance(node, _BranchResult) or not self.weights.feed(node, self.scope):
+        if node.subgraphs or isinstance(node, _BranchResult) or not self.folded.feed(node, self.scope):
             return lower_node(g, node, self.scope)
-        if (results := self.weights.recall(node)) is not None:
+        if (results := self.folded.recall(node)) is not None:
             return results
         dequantized = len(g.dequantized)
         fresh = lower_node(g, node, self.scope)
         # The builder's note of a dequantised tensor would be missing the next time.
         if not isinstance(fresh, Graph) and len(g.dequantized) == dequantized:
-            self.weights.remember(node, fresh)
+            self.folded.remember(node, fresh)
         return fresh
 
     def accept(self, results: Results) -> None:
@@ -180,9 +180,9 @@ def lower(
     It raises NotStaticError if that takes several plans, or the host, as a type that is `lacking` does.
     """
     require_supported(graph)
-    g, weights = Builder(), weights_of(graph)
+    g, folded = Builder(), folded_of(graph)
     inputs = {name: allocate(shape, dtype) for name, (shape, dtype) in feeds.items()}
-    lowering = Lowering(g, weights, needed_nodes(graph.nodes, wanted), {**weights.initializers, **inputs})
+    lowering = Lowering(g, folded, needed_nodes(graph.nodes, wanted), {**folded.initializers, **inputs})
     while lowering.pending:
         node = lowering.pending[0]
         if lowering.waits_for_run(node):

@@ -12,8 +12,8 @@ _FAMILY_MARKS = {
 }
 
 
-def avoided_entry(form: str, mem: str, precision: str) -> str:
-    return f"{form}/{mem}/{precision}"
+def avoided_entry(variant: str, mem: str, precision: str) -> str:
+    return f"{variant}/{mem}/{precision}"
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,12 @@ class DeviceInfo:
     exact_division: bool
     unified_memory: bool
     compute_capability: int = 0  # NVIDIA's, as 90 for 9.0
-    avoided: tuple[str, ...] = ()  # kernel forms that failed the self-test: plain names, or `avoided_entry`
+    avoided: tuple[
+        str, ...
+    ] = ()  # kernel variants that failed the self-test: plain names, or `avoided_entry`
 
     def under(self, mem: str, precision: str) -> "DeviceInfo":
-        """With the forms that failed under this storage and precision avoided by their plain names."""
+        """With the variants that failed under this storage and precision avoided by their plain names."""
         suffix = avoided_entry("", mem, precision)
         return replace(self, avoided=tuple(entry.removesuffix(suffix) for entry in self.avoided))
 

@@ -35,21 +35,21 @@ class Binding:
     place: Place | None  # None when it is empty, or an input that nothing reads
 
 
-def vector_widths(words: int) -> list[int]:
+def vector_widths(scalars: int) -> list[int]:
     """The int vectors that carry this many words. A driver pays for each argument in every launch."""
-    whole, rest = divmod(words, 16)
+    whole, rest = divmod(scalars, 16)
     return [16] * whole + [max(1 << (rest - 1).bit_length(), 2)] * (rest > 0)
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The kernel's arguments are `memories` (allocations by index), then 32-bit `words` in vectors."""
+    """The kernel's arguments are `memories` (allocations by index), then 32-bit `scalars` in vectors."""
 
     kernel: str
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
     memories: tuple[int, ...]
-    words: tuple[int, ...]
+    scalars: tuple[int, ...]
     layer: int
 
 
@@ -61,7 +61,7 @@ class LayerInfo:
     kind: str
     nodes: tuple[str, ...]
     ops: tuple[str, ...]
-    kernel: str  # the form, with its parameters
+    kernel: str  # the variant, with its parameters
     storage: str  # image or buffer
     note: str  # why the storage or method asked for was not used
     rows: int

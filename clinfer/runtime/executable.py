@@ -11,9 +11,9 @@ from clinfer.errors import DeviceError, InputError
 from clinfer.plan.plan import Allocation, Binding, Launch, Place, Plan
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.eventless import EventlessLaunches, status_name
-from clinfer.runtime.drivers.kernel_objects import set_words
+from clinfer.runtime.drivers.kernel_objects import set_scalars
 from clinfer.runtime.programs import Programs
-from clinfer.runtime.transfer import Array, Port
+from clinfer.runtime.transfer import Array, Transfer
 from clinfer.runtime.waiting import Waiter, abandon
 
 
@@ -25,7 +25,7 @@ class WorkGroupError(DeviceError):
         self.limit = limit
 
 
-class Weights:
+class WeightBlock:
     """A block of weights on the device."""
 
     def __init__(self, device: Device, block: Array) -> None:
@@ -54,7 +54,7 @@ class Executable:
         plan: Plan,
         programs: Programs,
         queue: cl.CommandQueue,
-        weights: Callable[[str], Weights],
+        weights: Callable[[str], WeightBlock],
         power: str = "normal",
     ) -> None:
         self.plan, self.queue = plan, queue
@@ -73,12 +73,12 @@ class Executable:
                 for a in plan.allocations
             ]
             pinned = not device.info.unified_memory
-            self._inputs = [Port(queue, binding, self.memories, pinned) for binding in plan.inputs]
-            self._outputs = [Port(queue, binding, self.memories, pinned) for binding in plan.outputs]
+            self._inputs = [Transfer(queue, binding, self.memories, pinned) for binding in plan.inputs]
+            self._outputs = [Transfer(queue, binding, self.memories, pinned) for binding in plan.outputs]
             self._failure = None
             if plan.checks:
                 flags = Place([a.role for a in plan.allocations].index("flags"), 0, "int32")
-                self._failure = Port(queue, Binding("", (1,), "int32", flags), self.memories, pinned)
+                self._failure = Transfer(queue, Binding("", (1,), "int32", flags), self.memories, pinned)
         self.steps = [
             (self._bind(programs, launch), launch.global_size, launch.local_size) for launch in plan.launches
         ]
@@ -94,7 +94,7 @@ class Executable:
                 raise WorkGroupError(f"layer {name!r} needs work-groups above the limit of {limit}", limit)
             for index, memory in enumerate(launch.memories):
                 kernel.set_arg(index, self.memories[memory])
-            set_words(kernel, len(launch.memories), launch.words)
+            set_scalars(kernel, len(launch.memories), launch.scalars)
         return kernel
 
     def upload(self, feeds: Mapping[str, Array]) -> list[cl.Event]:

@@ -32,7 +32,7 @@ def _chunks(nbytes: int) -> list[slice]:
     return [slice(start, min(start + _CHUNK, nbytes)) for start in range(0, nbytes, _CHUNK)]
 
 
-class Port:
+class Transfer:
     """One input or output. On a discrete GPU it passes through pinned memory.
 
     That is several times faster, and with ordinary memory NVIDIA's driver spins until the run has ended.

@@ -11,11 +11,11 @@ from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import Array, DType, Value, ceil_div
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
-from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.matmul_choice import Choice, Problem
 from clinfer.schedule.precision import half_values, is_kept
 from clinfer.schedule.storage import Storage, is_supported_type
-from clinfer.schedule.tuning_keys import GROUP_SIZES, group_key, is_product, storage_key
+from clinfer.schedule.tuning_keys import GROUP_SIZES, group_key, is_matmul, storage_key
 
 Tuning = Mapping[str, Mapping[str, Any]]  # kernel choices by problem
 _NARROWEST_IMAGE = 8  # as a shift. One width lets most tensors share images.
@@ -42,7 +42,7 @@ class Context:
         if self.mem == "image" and not device.has_images:
             raise ClinferError(f"{device.name} has no images: use --mem buffer")
         self.device = device.under(self.mem, options.precision)
-        self.drafts: list[Draft] = []
+        self.builders: list[KernelBuilder] = []
         self.report = Report()
         self.checks: list[str] = []
         self.compiled_choices: dict[object, set[Choice]] = {}  # by what else shapes a product's kernel
@@ -69,21 +69,21 @@ class Context:
 
     def start_layer(self, layer: Layer) -> None:
         self.report, self._tuned_group_size = Report(), None
-        if self.tuning and not is_product(layer):
+        if self.tuning and not is_matmul(layer):
             size = self.tuning.get(group_key(layer, self.options, self.mem), {}).get("group_size")
             if size in GROUP_SIZES:
                 self._tuned_group_size = min(int(size), self.device.local_memory // 16)
 
-    def draft(self, template: str, *includes: str) -> Draft:
+    def start_kernel(self, template: str, *includes: str) -> KernelBuilder:
         """Start the next launch."""
         if template in self.device.avoided:
             raise UnsupportedError(
                 f"its kernel, {template}, failed `clinfer devices --check` on {self.device.name} and has no "
                 "substitute; try another --mem, --precision or --device"
             )
-        self.drafts.append(Draft(template, self.device, list(includes)))
+        self.builders.append(KernelBuilder(template, self.device, list(includes)))
         self.report.kernel = self.report.kernel or template
-        return self.drafts[-1]
+        return self.builders[-1]
 
     def group_size(self, wanted: int) -> int:
         """The largest power of two up to `wanted` that the device allows; 1 on a CPU."""

@@ -12,7 +12,7 @@ from clinfer.ir.tensor import Array, Tensor
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Binding, Launch, LayerInfo, Plan
-from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.context import Context, Report, Tuning, plan_layer
 from clinfer.schedule.layers.matmul_choice import Problem
 from clinfer.schedule.memory import MemoryMap, live_bytes, place
@@ -33,8 +33,8 @@ class Scheduled:
 def _lifetimes(network: Network, context: Context) -> dict[Storage, tuple[int, int]]:
     # The failure flag comes first, so that it is the first word of its allocation.
     lifetimes = {context.failure_flag: (0, 0)} if context.checks else {}
-    for index, draft in enumerate(context.drafts):
-        for storage, _ in draft.accesses:
+    for index, builder in enumerate(context.builders):
+        for storage, _ in builder.accesses:
             lifetimes[storage] = (lifetimes.get(storage, (index, index))[0], index)
     for tensor in network.inputs.values():
         if (storage := context.storage(tensor.value)) in lifetimes:
@@ -42,19 +42,19 @@ def _lifetimes(network: Network, context: Context) -> dict[Storage, tuple[int, i
     for tensor in network.outputs.values():
         if tensor.size:
             storage = context.storage(tensor.value)
-            lifetimes[storage] = (lifetimes[storage][0], len(context.drafts))
+            lifetimes[storage] = (lifetimes[storage][0], len(context.builders))
     return lifetimes
 
 
-def _launch(draft: Draft, kernel: str, layer: int, memory: MemoryMap) -> Launch:
-    storages = [storage for storage, _ in draft.accesses]
+def _launch(builder: KernelBuilder, kernel: str, layer: int, memory: MemoryMap) -> Launch:
+    storages = [storage for storage, _ in builder.accesses]
     bases = [memory.places[s].offset // s.dtype.itemsize for s in storages if not s.is_image]
     return Launch(
         kernel=kernel,
-        global_size=(draft.groups * draft.group_size,),
-        local_size=(draft.group_size,),
+        global_size=(builder.groups * builder.group_size,),
+        local_size=(builder.group_size,),
         memories=tuple(memory.places[storage].allocation for storage in storages),
-        words=tuple(word % 2**32 for word in (*bases, *draft.words.values())),
+        scalars=tuple(word % 2**32 for word in (*bases, *builder.scalars.values())),
         layer=layer,
     )
 
@@ -86,19 +86,21 @@ def schedule(
     context = Context(network, device, options, tuning or {})
     reports: list[Report] = []
     kernels: dict[str, str] = {}
-    named: list[tuple[Draft, str, int]] = []
+    named: list[tuple[KernelBuilder, str, int]] = []
     for index, layer in enumerate(network.layers):
         context.start_layer(layer)
         try:
             plan_layer(layer, context)
-            drafts = context.drafts[len(named) :]
-            for draft in drafts:
-                name, source = draft.source()
+            builders = context.builders[len(named) :]
+            for builder in builders:
+                name, source = builder.source()
                 kernels[name] = source
-                named.append((draft, name, index))
+                named.append((builder, name, index))
         except UnsupportedError as error:
             raise UnsupportedError(f"layer {layer.name!r}: {error}") from None
-        context.report.traffic = sum(s.nbytes for s in {s for draft in drafts for s, _ in draft.accesses})
+        context.report.traffic = sum(
+            s.nbytes for s in {s for builder in builders for s, _ in builder.accesses}
+        )
         reports.append(context.report)
     lifetimes = _lifetimes(network, context)
     memory = place(device, lifetimes)
@@ -111,7 +113,7 @@ def schedule(
         mem=context.mem,
         allocations=tuple(memory.allocations),
         kernels=kernels,
-        launches=tuple(_launch(draft, name, layer, memory) for draft, name, layer in named),
+        launches=tuple(_launch(builder, name, layer, memory) for builder, name, layer in named),
         layers=tuple(
             _describe(layer, report, context, memory) for layer, report in zip(network.layers, reports)
         ),

@@ -9,11 +9,11 @@ from clinfer.schedule.layers.matmul_choice import Problem
 GROUP_SIZES = (64, 256, 32, 128)
 
 
-def is_product(layer: Layer) -> bool:
+def is_matmul(layer: Layer) -> bool:
     return isinstance(layer, MatMul) or (isinstance(layer, Conv) and not layer.is_depthwise)
 
 
-def product_key(problem: Problem, conv: str) -> str:
+def matmul_key(problem: Problem, conv: str) -> str:
     """A forced convolution method has tiles of its own."""
     return f"{problem.key}/{conv}" if problem.is_conv and conv != "auto" else problem.key
 
@@ -23,7 +23,7 @@ def _outline(layer: Layer) -> str:
 
 
 def group_key(layer: Layer, options: Options, mem: str) -> str:
-    """Of the work-group size of a layer that is no product."""
+    """Of the work-group size of a layer that is no matmul."""
     return f"group/{options.precision}/{mem}/{_outline(layer)}"
 
 

@@ -26,7 +26,7 @@ Feeds = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
-class Segment:
+class RecordedPlan:
     """One plan of a run. A model without control flow, host nodes or shapes that depend on data has one."""
 
     lowered: Network
@@ -43,7 +43,7 @@ class Segment:
 @dataclass(frozen=True)
 class Recording:
     outputs: dict[str, Any]
-    segments: list[Segment]
+    segments: list[RecordedPlan]
     host_nodes: list[str]
     seconds: float  # that planning and running took
 
@@ -88,7 +88,7 @@ def record_run(session: Model, feeds: Feeds) -> Recording:
         outputs = runner.run(feeds, _output_names(session), trace)
         visits = list(trace.visits.values())
     segments = [
-        Segment(v.network, optimise(v.network), v.runnable, engine.probed_options(), v.feeds, v.count)
+        RecordedPlan(v.network, optimise(v.network), v.runnable, engine.probed_options(), v.feeds, v.count)
         for v in visits
         if isinstance(v.runnable, Executable)
     ]
@@ -105,7 +105,9 @@ def plan_model(session: Model, feeds: Feeds) -> tuple[list[tuple[Network, Plan]]
     ], recording.host_nodes
 
 
-def step_through(segment: Segment, wanted: Collection[Value] | None = None) -> Iterator[tuple[int, Array]]:
+def step_through(
+    segment: RecordedPlan, wanted: Collection[Value] | None = None
+) -> Iterator[tuple[int, Array]]:
     """Each layer's number and flat output as stored, read before a later layer can reuse the memory."""
     executable, plan = segment.executable, segment.executable.plan
     _uploading = executable.upload(segment.feeds)

@@ -16,7 +16,7 @@ def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, 
     queue = cl.CommandQueue(choose_device().context)
     memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 128 + 4 * count)
     binding = Binding("x", (count,), "float32", Place(0, 128, "float32"))
-    sender, receiver = (transfer.Port(queue, binding, [memory], pinned=True) for _ in range(2))
+    sender, receiver = (transfer.Transfer(queue, binding, [memory], pinned=True) for _ in range(2))
     data, seen = np.random.default_rng(count).standard_normal(count, np.float32), np.empty(count, np.float32)
     cl.wait_for_events(sender.upload(data))
     cl.enqueue_copy(queue, seen, memory, src_offset=128)

@@ -1,4 +1,4 @@
-"""Every form of MatMul and Conv against NumPy, over odd sizes."""
+"""Every variant of MatMul and Conv against NumPy, over odd sizes."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from tests.support import kernels
 from tests.support.graphs import Const, Net
 from tests.support.kernels import LIMITS, STORAGES, assert_close, convolve, engine_for, normal
 
-FORMS = [
+VARIANTS = [
     ("cpu", "panel"),
     ("desktop", "tiled"),
     ("desktop", "vector"),
@@ -19,8 +19,8 @@ FORMS = [
 ]
 
 
-def first_of(form):
-    return lambda choices: next(choice for choice in choices if choice.form == form)
+def first_of(variant):
+    return lambda choices: next(choice for choice in choices if choice.variant == variant)
 
 
 def add_conv(net, rng, size, channels, filters, window, batch=1, **attributes):
@@ -73,20 +73,22 @@ def check(engine, net, cases, precision, pick=None):
 
 @pytest.mark.parametrize(("mem", "precision"), STORAGES)
 @pytest.mark.parametrize("conv", ["direct", "im2col"])
-@pytest.mark.parametrize(("profile", "form"), FORMS)
-def test_convolution(profile, form, conv, mem, precision):
+@pytest.mark.parametrize(("profile", "form"), VARIANTS)
+def test_convolution(profile, variant, conv, mem, precision):
     net, rng = Net(), np.random.default_rng(1)
-    cases = random_convs(net, rng, 5, 2 if form == "vector" else 9)
+    cases = random_convs(net, rng, 5, 2 if variant == "vector" else 9)
     engine = engine_for(profile, mem=mem, precision=precision, conv=conv)
-    plan = check(engine, net, cases, precision, first_of(form))
+    plan = check(engine, net, cases, precision, first_of(variant))
     layers = [layer for layer in plan.layers if layer.kind == "Conv"]
-    assert all(form in layer.kernel and ("im2col" in layer.kernel) == (conv == "im2col") for layer in layers)
+    assert all(
+        variant in layer.kernel and ("im2col" in layer.kernel) == (conv == "im2col") for layer in layers
+    )
     assert {(layer.storage, layer.place.dtype) for layer in layers} == {(mem, f"float{precision[2:]}")}
 
 
 @pytest.mark.parametrize(("mem", "precision"), STORAGES)
-@pytest.mark.parametrize(("profile", "form"), [*FORMS, ("narrow cpu", "panel")])
-def test_matmul(profile, form, mem, precision):
+@pytest.mark.parametrize(("profile", "form"), [*VARIANTS, ("narrow cpu", "panel")])
+def test_matmul(profile, variant, mem, precision):
     net, rng, cases = Net(), np.random.default_rng(2), []
     for batch_a, batch_b, is_constant in [
         ((), (), True),
@@ -94,7 +96,7 @@ def test_matmul(profile, form, mem, precision):
         ((3,), (), False),
         ((2,), (2,), True),
     ]:
-        rows = int(rng.integers(1, 5 if form == "vector" else 140))
+        rows = int(rng.integers(1, 5 if variant == "vector" else 140))
         depth, cols = 2 * int(rng.integers(1, 200)) + 1, 2 * int(rng.integers(1, 70)) + 1
         a, b = normal(rng, *batch_a, rows, depth), normal(rng, *batch_b, depth, cols)
         cases.append((net.op("MatMul", a, Const(b) if is_constant else b), a.astype(np.float64) @ b))
@@ -104,9 +106,9 @@ def test_matmul(profile, form, mem, precision):
         net,
         cases,
         precision,
-        lambda choices: next((c for c in choices if c.form == form), choices[0]),
+        lambda choices: next((c for c in choices if c.variant == variant), choices[0]),
     )
-    assert any(form in layer.kernel for layer in plan.layers)
+    assert any(variant in layer.kernel for layer in plan.layers)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -1,4 +1,4 @@
-"""Every portable kernel form, at small sizes, is clean under Oclgrind: make test-oclgrind."""
+"""Every portable kernel variant, at small sizes, is clean under Oclgrind: make test-oclgrind."""
 
 import re
 from functools import partial
@@ -98,9 +98,9 @@ def integer_products(net, rng):
 
 PRODUCT_FORMS = {
     "panel": ("cpu", lambda c: c.item_cols == 32),
-    "register": ("mobile", lambda c: c.form == "register"),
-    "vector": ("desktop", lambda c: c.form == "vector"),
-    "tiled": ("desktop", lambda c: c.form == "tiled" and c.tile_rows == 64 and c.slices == c.splits == 1),
+    "register": ("mobile", lambda c: c.variant == "register"),
+    "vector": ("desktop", lambda c: c.variant == "vector"),
+    "tiled": ("desktop", lambda c: c.variant == "tiled" and c.tile_rows == 64 and c.slices == c.splits == 1),
     "sliced_and_split": ("desktop", lambda c: c.slices == 4 and c.stages == 2 and c.splits == 2),
     "one_stage": ("desktop", lambda c: c.slices == 8 and c.splits == 1),
 }
@@ -126,19 +126,19 @@ def prepare(build, profile, wanted=None, changes=None, mem="buffer", **options):
 def _cases():
     for mem, precision in STORAGES:
         case, storage = partial(partial, prepare, mem=mem, precision=precision), f"{mem}-{precision}"
-        for form, (profile, wanted) in PRODUCT_FORMS.items():
-            yield f"{form}-{storage}", case(products, profile, wanted, conv="direct")
-        for form in ("panel", "register"):  # after im2col, any form sees a plain matrix, as in a MatMul
-            yield f"im2col-{form}-{storage}", case(products, *PRODUCT_FORMS[form], conv="im2col")
+        for variant, (profile, wanted) in PRODUCT_FORMS.items():
+            yield f"{variant}-{storage}", case(products, profile, wanted, conv="direct")
+        for variant in ("panel", "register"):  # after im2col, any variant sees a plain matrix, as in a MatMul
+            yield f"im2col-{variant}-{storage}", case(products, *PRODUCT_FORMS[variant], conv="im2col")
         yield f"deep_panel-{storage}", case(deep_product, "cpu")
         for profile in ("cpu", "desktop", "mobile"):
             for build in (windows, maps_and_reductions):
                 yield f"{build.__name__}-{profile}-{storage}", case(build, profile)
         # With no compute units, even this grid fills the device, and a work-item takes several pixels.
         yield f"windows-full-{storage}", case(windows, "mobile", changes={"compute_units": 0})
-        for form, (profile, changes, queries, keys) in ATTENTION_FORMS.items():
+        for variant, (profile, changes, queries, keys) in ATTENTION_FORMS.items():
             build = partial(attention, queries=queries, keys=keys)
-            yield f"attention-{form}-{storage}", case(build, profile, changes=changes)
+            yield f"attention-{variant}-{storage}", case(build, profile, changes=changes)
     for mem in ("buffer", "image"):
         yield f"winograd-{mem}", partial(prepare, winograd, "cpu", mem=mem)
     yield "grouped", partial(prepare, grouped, "cpu")

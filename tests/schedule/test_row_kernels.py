@@ -173,8 +173,10 @@ def test_attention(profile, mem, precision):
         add_attention(net, rng, 1, 2, 75, 70, size, causal, True),
     ]
     plan = check(net, cases, profile, mem, precision)
-    form = {"cpu": "panel", "desktop": "tiled", "mobile": "register", "nvidia": "tensor"}[profile]
-    assert [layer.kernel for layer in plan.layers if layer.kind == "Attention"] == [f"attention_{form}"] * 2
+    variant = {"cpu": "panel", "desktop": "tiled", "mobile": "register", "nvidia": "tensor"}[profile]
+    assert [layer.kernel for layer in plan.layers if layer.kind == "Attention"] == [
+        f"attention_{variant}"
+    ] * 2
 
 
 @pytest.mark.parametrize("profile", ["cpu", "desktop"])

@@ -1,4 +1,4 @@
-"""Runs a model with chosen kernel forms, as planned for a described device, on poisoned memory."""
+"""Runs a model with chosen kernel variants, as planned for a described device, on poisoned memory."""
 
 import functools
 from dataclasses import replace
@@ -44,7 +44,7 @@ def engine_for(profile, changes=None, device=None, **options):
     if profile == "nvidia" and options.get("mem") == "image":
         pytest.skip("tensor cores read buffers")
     if "cpu" in profile and not (device.info.is_cpu or is_simulated(device)):
-        pytest.skip("the CPU forms need more private memory than a GPU has")
+        pytest.skip("the CPU variants need more private memory than a GPU has")
     if options.get("mem") == "image" and not device.info.has_images:
         pytest.skip("needs images")
     engine = Engine(device, Options(**options))

@@ -24,9 +24,9 @@ from tests.support.commands import (
 # A worker that meets a file named `*.trap.npy` kills itself, if it is the first to claim the trap.
 PRELOAD = """
 import os, signal
-from clinfer.tools.jobs.worker import Runner
+from clinfer.tools.jobs.worker import JobWorker
 def dask_setup(worker):
-    read = Runner._read
+    read = JobWorker._read
     def read_or_die(runner, name):
         if name.endswith(".trap.npy"):
             try:
@@ -35,7 +35,7 @@ def dask_setup(worker):
             except FileNotFoundError:
                 pass
         return read(runner, name)
-    Runner._read = read_or_die
+    JobWorker._read = read_or_die
 """
 
 

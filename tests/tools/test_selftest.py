@@ -1,4 +1,4 @@
-"""`clinfer devices --check` finds a sabotaged kernel form, which is then avoided."""
+"""`clinfer devices --check` finds a sabotaged kernel variant, which is then avoided."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from clinfer.engine.model import Model
 from clinfer.errors import UnsupportedError
 from clinfer.resources import resource_folder
 from clinfer.runtime.devices import choose_device
-from clinfer.schedule.codegen import kernel_builder as draft
+from clinfer.schedule.codegen import kernel_builder
 from clinfer.schedule.layers.matmul_choice import Problem, choose
 from clinfer.tools.selftest import supervisor, trials
 from clinfer.tools.selftest.samples import SAMPLES, Sample
@@ -32,31 +32,31 @@ def forms_in_use(model, feeds, cache_dir, **options):
     return {name.rpartition("_")[0] for name in plan.kernels}, outputs
 
 
-def model_for(form):
-    SAMPLES[form](model := Sample())
+def model_for(variant):
+    SAMPLES[variant](model := Sample())
     return model.serialise(), model.feeds
 
 
-def miscompiling(form, device, trial, failed):
-    """Runs in the child, as if the driver's compiler got this form's sums wrong."""
-    source = draft.Draft.source
+def miscompiling(variant, device, trial, failed):
+    """Runs in the child, as if the driver's compiler got this variant's sums wrong."""
+    source = kernel_builder.KernelBuilder.source
 
     def shortened(launch):
-        if launch.template == form:
+        if launch.template == variant:
             launch.words["depth"] -= 4
         return source(launch)
 
-    draft.Draft.source = shortened
+    kernel_builder.KernelBuilder.source = shortened
     try:
         return run_trial(device, trial, failed)
     finally:
-        draft.Draft.source = source
+        kernel_builder.KernelBuilder.source = source
 
 
 def misbehaving(device, trial, failed):
-    if trial.form == "crashes":
+    if trial.variant == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
-    if trial.form == "hangs":
+    if trial.variant == "hangs":
         time.sleep(1000)
     return Verdict(trial, "ok", " ".join(failed))
 
@@ -70,9 +70,9 @@ def test_every_kernel_has_a_trial():
 
 def test_a_form_that_fails_is_reported_avoided_and_forgiven_once_it_passes(tmp_path, monkeypatch):
     model, feeds = model_for("im2col")  # one convolution
-    forms, _ = forms_in_use(model, feeds, tmp_path, mem="buffer")
-    broken = min(form for form in forms & set(SAMPLES) if form.startswith("gemm"))
-    few = [Trial(form, "buffer", "fp32") for form in (broken, "prefix")]
+    variants, _ = forms_in_use(model, feeds, tmp_path, mem="buffer")
+    broken = min(variant for variant in variants & set(SAMPLES) if variant.startswith("gemm"))
+    few = [Trial(variant, "buffer", "fp32") for variant in (broken, "prefix")]
     monkeypatch.setattr(trials, "trials_for", lambda _: few)
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -85,8 +85,8 @@ def test_a_form_that_fails_is_reported_avoided_and_forgiven_once_it_passes(tmp_p
     assert [line.split()[0] for line in result.out.splitlines() if "failed  " in line] == [broken]
     assert f"{broken}/buffer/fp32" in succeed("devices", "--cache-dir", tmp_path).out
 
-    forms, outputs = forms_in_use(model, feeds, tmp_path, mem="buffer")  # despite the cached plan
-    assert broken not in forms
+    variants, outputs = forms_in_use(model, feeds, tmp_path, mem="buffer")  # despite the cached plan
+    assert broken not in variants
     assert_matches(outputs, run_onnxruntime(model, feeds))
     assert with_avoided(tmp_path, replace(info, driver="newer")).avoided == ()
 
@@ -96,7 +96,7 @@ def test_a_form_that_fails_is_reported_avoided_and_forgiven_once_it_passes(tmp_p
 
 
 def test_a_crash_or_a_hang_fails_one_trial_only():
-    listed = [Trial(form, "buffer", "fp32") for form in ("crashes", "hangs", "works")]
+    listed = [Trial(variant, "buffer", "fp32") for variant in ("crashes", "hangs", "works")]
     crashed, hung, worked = supervisor.run_trials(choose_device(), listed, misbehaving, patience=3)
     assert [verdict.state for verdict in (crashed, hung, worked)] == ["failed", "failed", "ok"]
     assert "crashed" in crashed.detail and "no answer" in hung.detail
@@ -104,12 +104,12 @@ def test_a_crash_or_a_hang_fails_one_trial_only():
 
 
 @pytest.mark.parametrize("form", ["attention_register", "gemm_integer"])
-def test_a_substitute_gives_the_right_answer(form, tmp_path):
+def test_a_substitute_gives_the_right_answer(variant, tmp_path):
     preferred = ["attention_panel", "attention_tensor", "attention_tiled", "gemm_panel"]
     save_avoided(tmp_path, choose_device().info, [f"{name}/buffer/fp32" for name in preferred])
-    model, feeds = model_for(form)
-    forms, outputs = forms_in_use(model, feeds, tmp_path, mem="buffer")
-    assert form in forms
+    model, feeds = model_for(variant)
+    variants, outputs = forms_in_use(model, feeds, tmp_path, mem="buffer")
+    assert variant in variants
     # Not onnxruntime, whose 8-bit sums saturate on some processors.
     assert_matches(outputs, ReferenceEvaluator(onnx.load_from_string(model)).run(None, feeds))
 
@@ -131,10 +131,10 @@ def test_product_forms_give_way_in_turn_even_when_tuned():
     gpu = replace(choose_device().info, kind="gpu", vendor="NVIDIA", **limits)
     problem = Problem(1, 900, 64, 576, taps=9, is_conv=True, half=False, image=False, tensor_cores=True)
     tuned, avoided = replace(choose(problem, gpu, None, "auto"), method="im2col").as_record(), ["im2col"]
-    for form in ("tensor", "tiled", "register"):
+    for variant in ("tensor", "tiled", "register"):
         choice = choose(problem, replace(gpu, avoided=tuple(avoided)), tuned, "auto")
-        assert (choice.form, choice.method) == (form, "direct")
-        avoided.append(f"gemm_{form}")
+        assert (choice.variant, choice.method) == (variant, "direct")
+        avoided.append(f"gemm_{variant}")
     with pytest.raises(UnsupportedError, match="every product kernel"):
         choose(problem, replace(gpu, avoided=tuple(avoided)), tuned, "auto")
 

@@ -12,15 +12,14 @@ from clinfer.tools.bench.profile import Profiler
 from clinfer.tools.recording import record_run, step_through
 from clinfer.tools.setup import Setup
 from clinfer.tools.stopwatch import Samples
-from clinfer.tools.tune import candidates as trials
-from clinfer.tools.tune import search
+from clinfer.tools.tune import candidates, search
 from clinfer.tools.tune import tuner as tune
 from clinfer.tools.tune.in_model import InModel
 from tests.support.graphs import Const, Net, assert_matches, random_array
 from tests.support.instrumented import Command, fits_terminal, named, plant, save, three_convolutions
 
 NET = three_convolutions()
-RECORDS = trials.Task.records
+RECORDS = candidates.Task.records
 
 
 @pytest.fixture(scope="module")
@@ -33,14 +32,14 @@ def folder(tmp_path_factory):
 def setup(folder, monkeypatch):
     for stored in folder.glob("tunings/*"):
         stored.unlink()
-    burst = trials.Trial.burst
+    burst = candidates.Candidate.burst
 
     def candidates_win(trial):
         burst(trial)
         return 1.0 if trial.record else 2.0
 
-    monkeypatch.setattr(trials.Task, "records", lambda task, engine: im2col_records(task, engine)[:1])
-    monkeypatch.setattr(trials.Trial, "burst", candidates_win)
+    monkeypatch.setattr(candidates.Task, "records", lambda task, engine: im2col_records(task, engine)[:1])
+    monkeypatch.setattr(candidates.Candidate, "burst", candidates_win)
     whole_runs_take(monkeypatch, lambda plan: 1.0 if uses_im2col(plan) else 2.0)
     inside_the_model(monkeypatch, lambda key: 1.0)
     return Setup(NET.model(), mem="buffer", cache_dir=folder)
@@ -120,7 +119,7 @@ def test_a_candidate_that_leads_only_once_is_no_winner(setup, monkeypatch):
 
 
 def test_the_best_of_several_winners_stays(setup, monkeypatch):
-    monkeypatch.setattr(trials.Task, "records", lambda task, engine: im2col_records(task, engine)[:3])
+    monkeypatch.setattr(candidates.Task, "records", lambda task, engine: im2col_records(task, engine)[:3])
     planned, plan = [], InModel.plan
     monkeypatch.setattr(
         InModel, "plan", lambda model, records: planned.append(records) or plan(model, records)
@@ -134,10 +133,10 @@ def test_a_choice_that_was_passed_over_to_share_a_kernel_is_tried(setup, monkeyp
     """The model's default is then not the layer's own first choice, which must get its turn."""
     session = setup.session()
     (segment,) = record_run(session, NET.feeds).segments
-    (task,) = [task for task in trials.find_tasks([segment], session.engine) if task.problem]
+    (task,) = [task for task in candidates.find_tasks([segment], session.engine) if task.problem]
     first = RECORDS(task, session.engine)[0]
-    monkeypatch.setattr(trials.Task, "records", lambda *_: [first])
-    own = trials.Trial(task, first, session.engine).kernel
+    monkeypatch.setattr(candidates.Task, "records", lambda *_: [first])
+    own = candidates.Candidate(task, first, session.engine).kernel
     for defaults, tried in (([own, own], 0), ([own, "another"], 1), (["another"] * 2, 1)):
         model = InModel(session.engine, [segment], {}, 0)
         found = search.Search(session.engine, [replace(task, kernels=defaults)], model, {}, lambda *_: None)
@@ -154,7 +153,7 @@ def test_layers_are_timed_at_their_positions_over_several_plans(monkeypatch):
     session = Setup(named(net).model()).session()
     recording = record_run(session, net.feeds)
     layers = [layer for segment in recording.segments for layer in segment.network.layers]
-    tasks = trials.find_tasks(recording.segments, session.engine)
+    tasks = candidates.find_tasks(recording.segments, session.engine)
     convolutions = next(task for task in tasks if task.key.startswith("conv"))
     product = next(task for task in tasks if task.key.startswith("matmul"))
     assert len(recording.segments) > 1
@@ -187,7 +186,7 @@ def test_a_candidate_that_does_not_build_is_skipped(setup, monkeypatch):
     def spoiled(layer, context):
         plan_layer(layer, context)
         if is_candidate(layer, context):
-            context.drafts[-1].functions.append("#error planted\n")
+            context.builders[-1].functions.append("#error planted\n")
 
     monkeypatch.setattr(scheduler, "plan_layer", spoiled)
     outcome = tune.tune(setup, NET.feeds, 1000)
@@ -212,7 +211,7 @@ def test_an_interruption_keeps_what_was_found(setup, monkeypatch, tmp_path):
 
 def test_the_faster_storage_stands_behind_auto(setup, monkeypatch):
     automatic = replace(setup, mem="auto")
-    monkeypatch.setattr(trials.Task, "records", lambda *_: [])
+    monkeypatch.setattr(candidates.Task, "records", lambda *_: [])
     whole_runs_take(monkeypatch, lambda plan: 1.0 if plan.mem == "image" else 2.0)
     assert tune.tune(automatic, NET.feeds, 1000).mem == "image"
     assert plan_of_a_new_session(automatic).mem == "image"
@@ -237,8 +236,8 @@ def test_a_trial_is_the_layer_as_it_runs_in_its_model(mem, precision):
     session = Setup(NET.model(), mem=mem, precision=precision).session()
     (segment,) = record_run(session, NET.feeds).segments
     outputs = {segment.network.layers[index]: flat for index, flat in step_through(segment)}
-    (task,) = [task for task in trials.find_tasks([segment], session.engine) if task.problem]
-    trial = trials.Trial(task, None, session.engine)
+    (task,) = [task for task in candidates.find_tasks([segment], session.engine) if task.problem]
+    trial = candidates.Candidate(task, None, session.engine)
     assert trial.plan.kernels.keys() <= segment.executable.plan.kernels.keys()
     np.testing.assert_array_equal(trial.bind(session.engine), outputs[task.layer])
 
@@ -249,7 +248,7 @@ def test_work_group_sizes_are_searched_on_a_gpu():
     session = Setup(net.model(), use_cache=False, tensor_cores=False).session()
     engine = session.engine
     engine.info = replace(engine.info, kind="gpu")
-    (task,) = trials.find_tasks(record_run(session, net.feeds).segments, engine)
-    trial = trials.Trial(task, {"group_size": 32}, engine)
+    (task,) = candidates.find_tasks(record_run(session, net.feeds).segments, engine)
+    trial = candidates.Candidate(task, {"group_size": 32}, engine)
     assert [launch.local_size for launch in trial.plan.launches] == [(32,)]
     np.testing.assert_allclose(trial.bind(engine), np.tanh(net.feeds["x0"]).ravel(), rtol=1e-5, atol=1e-6)

@@ -48,8 +48,8 @@ def make_kernel(program: _Program, name: str) -> cl.Kernel:
         _making.ours = False
 
 
-def set_words(kernel: cl.Kernel, first_index: int, words: Sequence[int]) -> None:
-    packed = struct.pack(f"{len(words)}I64x", *words)
-    for index, width in enumerate(vector_widths(len(words))):
+def set_scalars(kernel: cl.Kernel, first_index: int, scalars: Sequence[int]) -> None:
+    packed = struct.pack(f"{len(scalars)}I64x", *scalars)
+    for index, width in enumerate(vector_widths(len(scalars))):
         # `Kernel.set_arg` would first try every other kind of argument, each by a C++ exception.
         cast(Any, kernel)._set_arg_buf(first_index + index, packed[64 * index :][: 4 * width])

@@ -18,7 +18,7 @@ def repeats_arguments(node: Expr) -> bool:
     return node.op in ("min", "max", "abs") or (node.op in ("div", "rem") and node.dtype.kind != "f")
 
 
-def spell_number(number: float, dtype: DType) -> str:
+def c_literal(number: float, dtype: DType) -> str:
     if dtype.kind != "f":
         bits = f"{int(number) % 2**64:#x}UL" if dtype.itemsize == 8 else f"{int(number) % 2**32:#x}U"
         return (
@@ -33,7 +33,7 @@ def spell_number(number: float, dtype: DType) -> str:
     )
 
 
-def spell_extreme(op: str, left: str, right: str, dtype: DType) -> str:
+def c_extreme(op: str, left: str, right: str, dtype: DType) -> str:
     """Unlike `fmin` and `fmax`, this keeps a NaN."""
     is_nan = f" | ({left} != {left})" if dtype.kind == "f" else ""
     return f"(({left} {'<' if op == 'min' else '>'} {right}){is_nan} ? {left} : {right})"
@@ -77,7 +77,7 @@ def _integer(node: Expr, args: list[str], lanes: int) -> str | None:
     return None
 
 
-def spell(node: Expr, args: list[str], lanes: int) -> str:
+def c_operation(node: Expr, args: list[str], lanes: int) -> str:
     """`node` applied to `args`, which have the same number of lanes, a scalar condition aside."""
     op, dtype = node.op, node.dtype
     if op == "cast":
@@ -96,7 +96,7 @@ def spell(node: Expr, args: list[str], lanes: int) -> str:
         bound = node.args[1].number
         if bound is not None and not math.isnan(bound):
             return f"({args[0]} {'>' if op == 'min' else '<'} {args[1]} ? {args[1]} : {args[0]})"
-        return spell_extreme(op, args[0], args[1], dtype)
+        return c_extreme(op, args[0], args[1], dtype)
     if op == "abs" and value_type(dtype) == "float":
         suffix = str(lanes) * (lanes > 1)
         return (

@@ -1,10 +1,10 @@
-"""Generates `finish`, which every kernel calls to apply the layer's expression and store the result."""
+"""Generates `epilogue`, which every kernel calls to apply the layer's expression and store the result."""
 
 from clinfer.ir.expr import BOOL, FLOAT32
 from clinfer.ir.layers import Layer
 from clinfer.ir.tensor import DType
 from clinfer.schedule.codegen.expression import Space, add_function, write_expression
-from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.context import Context
 from clinfer.schedule.storage import Access, value_type
 
@@ -35,16 +35,16 @@ def _store_lanes(access: Access, dtype: DType, lanes: int) -> list[str]:
     ]
 
 
-def write_finish(
+def write_epilogue(
     context: Context,
-    draft: Draft,
+    builder: KernelBuilder,
     layer: Layer,
     cols: int,
     lanes: int,
     own: DType | None = FLOAT32,
     statistics: DType | None = None,
 ) -> None:
-    """Define `finish(ARGUMENTS, row, col, own or statistics)` over the output seen as rows of `cols`.
+    """Define `epilogue(ARGUMENTS, row, col, own or statistics)` over the output seen as rows of `cols`.
 
     It is `store` of `element`, which a kernel may also call apart.
     `col` must be a multiple of `lanes` and below `cols`. With one lane, or an unpadded output whose rows
@@ -54,12 +54,13 @@ def write_finish(
     assert cols == output.cols or not output.has_gaps
     pitch = output.pitch if output.has_gaps else cols
     space = Space({"row": output.size // cols, "col": cols}, "col", lanes)
-    access = draft.access(context.place_output(output, in_texels=lanes > 1 and pitch % 4 == 0), writes=True)
-    write_expression(context, draft, "element", layer.expr, space, own, statistics)
+    access = builder.access(context.place_output(output, in_texels=lanes > 1 and pitch % 4 == 0), writes=True)
+    write_expression(context, builder, "element", layer.expr, space, own, statistics)
 
     result_type = value_type(output.dtype, lanes)
     last = "own" if own is not None else "statistics" if statistics is not None else None
-    lines = [f"const int pitch = {draft.word(pitch)}, count = {draft.word(cols)}, at = row * pitch + col;"]
+    pitch_name, count_name = builder.scalar_argument(pitch), builder.scalar_argument(cols)
+    lines = [f"const int pitch = {pitch_name}, count = {count_name}, at = row * pitch + col;"]
     if lanes == 1:
         lines.append(access.store("at", "result"))
         if output.has_gaps:
@@ -91,7 +92,7 @@ def write_finish(
             ]
     parameter = f", {value_type(own, lanes)} own" if own is not None else ""
     parameter += f", const {value_type(statistics)} *statistics" if statistics is not None else ""
-    add_function(draft, f"void store(PARAMETERS, int row, int col, {result_type} result)", lines)
+    add_function(builder, f"void store(PARAMETERS, int row, int col, {result_type} result)", lines)
     both = f"store(ARGUMENTS, row, col, element(ARGUMENTS, row, col{f', {last}' if last else ''}));"
-    add_function(draft, f"void finish(PARAMETERS, int row, int col{parameter})", [both])
-    draft.define(LANES=lanes, RESULT=result_type)
+    add_function(builder, f"void epilogue(PARAMETERS, int row, int col{parameter})", [both])
+    builder.define(LANES=lanes, RESULT=result_type)

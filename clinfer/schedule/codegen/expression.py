@@ -10,8 +10,8 @@ import numpy as np
 
 from clinfer.ir.expr import BOOL, FLOAT16, FLOAT32, INT32, Expr, compute_type, walk
 from clinfer.ir.tensor import POSITIONS, Dims, Tensor, split_dims
-from clinfer.schedule.codegen.c_syntax import repeats_arguments, spell, spell_number
-from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.codegen.c_syntax import c_literal, c_operation, repeats_arguments
+from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.shortcuts import with_shortcuts
 from clinfer.schedule.context import Context
 from clinfer.schedule.storage import value_type
@@ -109,8 +109,10 @@ def _has_vector_form(node: Expr, args: list[Spread]) -> bool:
 class _Body:
     """The statements of one function."""
 
-    def __init__(self, context: Context, draft: Draft, space: Space, spreads: dict[Expr, Spread]) -> None:
-        self.context, self.draft, self.space, self.spreads = context, draft, space, spreads
+    def __init__(
+        self, context: Context, builder: KernelBuilder, space: Space, spreads: dict[Expr, Spread]
+    ) -> None:
+        self.context, self.builder, self.space, self.spreads = context, builder, space, spreads
         self.lines: list[str] = []
         self._named: dict[Expr, str] = {}
         self._uses: Counter[Expr] = Counter()
@@ -121,7 +123,7 @@ class _Body:
         """What is used once is written in place, so that `where` evaluates only the side it takes."""
         if node in self._named:
             return self._named[node]
-        text = self._spell(node)
+        text = self._source(node)
         if node.op not in ("literal", "argument") and (self._uses[node] > 1 or len(text) > _LONGEST_INLINE):
             text = self._named[node] = self._declare(value_type(node.dtype, self._lanes(node)), text)
         return text
@@ -142,12 +144,12 @@ class _Body:
         self.lines.append(f"const {c_type} {name} = {text};")
         return name
 
-    def _spell(self, node: Expr) -> str:
+    def _source(self, node: Expr) -> str:
         self.context.require_type(node.dtype)
         lanes = self._lanes(node)
         match node.op:
             case "literal":
-                return spell_number(node.payload.item(), node.dtype)
+                return c_literal(node.payload.item(), node.dtype)
             case "argument":
                 return self._argument(node)
             case "accumulator":
@@ -159,7 +161,7 @@ class _Body:
             case "read":
                 return self._read(node, lanes)
             case "check":
-                flags = self.draft.access(self.context.failure_flag, writes=True).name
+                flags = self.builder.access(self.context.failure_flag, writes=True).name
                 code = self.context.check_code(node.payload)
                 return (
                     f"(require({self.text(node.args[1])}, {flags}, {code}), {self._as(node.args[0], lanes)})"
@@ -167,10 +169,10 @@ class _Body:
         args = (
             [self._as(arg, lanes) for arg in node.args] if node.op != "where" else self._choice(node, lanes)
         )
-        if node.op in _OWN_VECTOR_MATH and lanes > 1 and self.draft.device.is_cpu:
-            use_vector_math(self.draft, lanes)
+        if node.op in _OWN_VECTOR_MATH and lanes > 1 and self.builder.device.is_cpu:
+            use_vector_math(self.builder, lanes)
             return f"vector_{node.op}({args[0]})"
-        return spell(node, args, lanes)
+        return c_operation(node, args, lanes)
 
     def _as(self, node: Expr, lanes: int) -> str:
         return self.vector(node) if lanes > 1 else self.text(node)
@@ -180,37 +182,37 @@ class _Body:
 
     def _argument(self, node: Expr) -> str:
         number = np.array([node.payload], np.int32 if node.payload.itemsize < 4 else None)
-        words = [self.draft.word(word) for word in number.view(np.int32).tolist()]
+        words = [self.builder.scalar_argument(word) for word in number.view(np.int32).tolist()]
         name = value_type(node.dtype)
         if len(words) == 2:
             return f"as_{name}((int2)({words[0]}, {words[1]}))"
         return f"as_float({words[0]})" if name == "float" else f"(({name}){words[0]})"
 
     def _address(self, tensor: Tensor) -> str:
-        groups, word = _groups(tensor, self.space), self.draft.word
+        groups, scalar_argument = _groups(tensor, self.space), self.builder.scalar_argument
         if groups is None:
             names = list(self.space.coordinates)
             flat = names[0]
             for name in names[1:]:
-                flat = f"({flat} * {word(self.space.coordinates[name])} + {name})"
+                flat = f"({flat} * {scalar_argument(self.space.coordinates[name])} + {name})"
             groups = {flat: tensor.dims}
-        terms = [word(tensor.offset)]
+        terms = [scalar_argument(tensor.offset)]
         for coordinate, dims in groups.items():
             for index, (size, stride) in enumerate(dims):
                 if stride == 0:
                     continue
                 inner = prod(count for count, _ in dims[index + 1 :])
-                digit = f"(uint){coordinate}" + (f" / (uint){word(inner)}" if inner > 1 else "")
-                digit += f" % (uint){word(size)}" if index else ""
+                digit = f"(uint){coordinate}" + (f" / (uint){scalar_argument(inner)}" if inner > 1 else "")
+                digit += f" % (uint){scalar_argument(size)}" if index else ""
                 digit = f"(int)({digit})" if len(dims) > 1 else coordinate
-                terms.append(digit if stride == 1 else f"{digit} * {word(stride)}")
+                terms.append(digit if stride == 1 else f"{digit} * {scalar_argument(stride)}")
         return " + ".join(terms)
 
     def _load(self, tensor: Tensor, lanes: int) -> str:
         address = self._address(tensor)
         if tensor.value is POSITIONS:
             return f"({address})" if lanes == 1 else self._lane_by_lane(address, INT32)
-        access = self.draft.access(self.context.storage(tensor.value))
+        access = self.builder.access(self.context.storage(tensor.value))
         if lanes == 1:
             return access.load(address)
         if _lane_stride(tensor, self.space) == 1:
@@ -221,7 +223,9 @@ class _Body:
         along, lanes, name = self.space.along, self.space.lanes, f"t{len(self.lines)}"
         coordinate = f"{name}_first + lane"
         if self.space.is_ragged:
-            coordinate = f"LEAST({coordinate}, {self.draft.word(self.space.coordinates[along] - 1)})"
+            coordinate = (
+                f"LEAST({coordinate}, {self.builder.scalar_argument(self.space.coordinates[along] - 1)})"
+            )
         self.lines += [
             f"{value_type(dtype)} {name}[{lanes}];",
             f"const int {name}_first = {along};",
@@ -234,8 +238,8 @@ class _Body:
 
     def _read(self, node: Expr, lanes: int) -> str:
         """Addresses are clamped, so that a bad index never reaches another tensor."""
-        access = self.draft.access(self.context.storage(node.payload))
-        last = self.draft.word(node.payload.extent - 1)
+        access = self.builder.access(self.context.storage(node.payload))
+        last = self.builder.scalar_argument(node.payload.extent - 1)
         address = self.text(node.args[0])
         if lanes == 1:
             return access.load(f"clamp_address({address}, {last})")
@@ -249,22 +253,22 @@ def from_lanes(element: str, dtype: np.dtype[np.generic], lanes: int) -> str:
     return f"(({value_type(dtype, lanes)})({', '.join(element.format(lane) for lane in range(lanes))}))"
 
 
-def use_vector_math(draft: Draft, lanes: int) -> None:
-    assert draft.macros.get("INTS", f"int{lanes}") == f"int{lanes}"
-    draft.define(
+def use_vector_math(builder: KernelBuilder, lanes: int) -> None:
+    assert builder.macros.get("INTS", f"int{lanes}") == f"int{lanes}"
+    builder.define(
         FLOATS=f"float{lanes}", INTS=f"int{lanes}", AS_FLOATS=f"as_float{lanes}", AS_INTS=f"as_int{lanes}"
     )
-    if "vector_math" not in draft.includes:
-        draft.includes.append("vector_math")
+    if "vector_math" not in builder.includes:
+        builder.includes.append("vector_math")
 
 
-def add_function(draft: Draft, signature: str, lines: Sequence[str]) -> None:
-    draft.functions.append(f"INLINE {signature} {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n")
+def add_function(builder: KernelBuilder, signature: str, lines: Sequence[str]) -> None:
+    builder.functions.append(f"INLINE {signature} {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n")
 
 
 def write_expression(
     context: Context,
-    draft: Draft,
+    builder: KernelBuilder,
     name: str,
     root: Expr,
     space: Space,
@@ -281,14 +285,14 @@ def write_expression(
     root = with_shortcuts(root)
     spreads = _spreads(root, space)
     if spreads is not None:
-        body = _Body(context, draft, space, spreads)
+        body = _Body(context, builder, space, spreads)
         result = body.vector(root)
-        add_function(draft, head + ")", [*body.lines, f"return {result};"])
+        add_function(builder, head + ")", [*body.lines, f"return {result};"])
         return
     write_expression(
-        context, draft, f"{name}_lane", root, Space(space.coordinates, space.along, 1), own, statistics
+        context, builder, f"{name}_lane", root, Space(space.coordinates, space.along, 1), own, statistics
     )
-    moved = f"LEAST({space.along} + lane, {draft.word(space.coordinates[space.along] - 1)})"
+    moved = f"LEAST({space.along} + lane, {builder.scalar_argument(space.coordinates[space.along] - 1)})"
     arguments = ["ARGUMENTS", *(moved if c == space.along else c for c in space.coordinates)]
     lines = [f"{value_type(root.dtype)} results[{lanes}];"]
     if own is not None:
@@ -300,4 +304,4 @@ def write_expression(
         f"    results[lane] = {'-' if root.dtype == BOOL else ''}{name}_lane({', '.join(arguments)});",
         f"return vload{lanes}(0, results);",
     ]
-    add_function(draft, head + ")", lines)
+    add_function(builder, head + ")", lines)

@@ -36,7 +36,7 @@ def _isolate(template: str, headers: tuple[str, ...], on_cpu: bool, text: str) -
 
 
 @dataclass
-class Draft:
+class KernelBuilder:
     """The source's kernel is named like its file, and takes `PARAMETERS`; helpers pass `ARGUMENTS` on."""
 
     template: str
@@ -45,7 +45,7 @@ class Draft:
     headers: list[str] = field(default_factory=lambda: ["common"])
     functions: list[str] = field(default_factory=list)
     macros: dict[str, str] = field(default_factory=dict)
-    words: dict[str, int] = field(default_factory=dict)
+    scalars: dict[str, int] = field(default_factory=dict)
     accesses: dict[tuple[Storage, bool], Access] = field(default_factory=dict)  # by (storage, is written)
     groups: int = 0
     group_size: int = 1
@@ -60,11 +60,11 @@ class Draft:
         for name, value in extents.items():
             if not -(2**31) <= value < 2**31:
                 raise UnsupportedError(f"its {name.replace('_', ' ')}, {value}, does not fit in 32 bits")
-            self.words[name] = int(value)
+            self.scalars[name] = int(value)
 
-    def word(self, value: int) -> str:
+    def scalar_argument(self, value: int) -> str:
         """An unnamed int argument."""
-        name = f"p{len(self.words)}"
+        name = f"p{len(self.scalars)}"
         self.sizes(**{name: value})
         return name
 
@@ -109,7 +109,7 @@ class Draft:
                 )
                 bases.append(f"uint {access.name}_base")
                 macros[access.name] = f"({access.name}_memory + {access.name}_base)"
-        scalars = bases + [f"int {name}" for name in self.words]
+        scalars = bases + [f"int {name}" for name in self.scalars]
         widths = vector_widths(len(scalars))
         nbytes = 8 * len(parameters) + 4 * sum(widths)
         if nbytes > self.device.max_parameters:

@@ -3,28 +3,28 @@
 from clinfer.ir.expr import FLOAT32
 from clinfer.ir.layers import Attention
 from clinfer.ir.tensor import ceil_div
-from clinfer.schedule.codegen.epilogue import write_finish
+from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import Space, use_vector_math, write_expression
-from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.context import Context, plan_layer
 
 
-def _start(layer: Attention, context: Context, template: str, score_lanes: int, lanes: int) -> Draft:
+def _start(layer: Attention, context: Context, template: str, score_lanes: int, lanes: int) -> KernelBuilder:
     batch, heads, queries, size = layer.q.shape
     keys = layer.k.shape[2]
-    draft = context.draft(template, "attention_operands")
-    draft.define(HEAD_SIZE=size, VALUE_SIZE=layer.v.shape[3], ZERO_UNDEFINED=layer.zero_undefined)
-    draft.sizes(heads=heads, queries=queries, keys=keys)
+    builder = context.start_kernel(template, "attention_operands")
+    builder.define(HEAD_SIZE=size, VALUE_SIZE=layer.v.shape[3], ZERO_UNDEFINED=layer.zero_undefined)
+    builder.sizes(heads=heads, queries=queries, keys=keys)
     for name, tensor in (("q", layer.q), ("k", layer.k), ("v", layer.v)):
         strides = zip(("batch", "head", "token"), tensor.strides)
-        draft.sizes(
+        builder.sizes(
             **{f"{name}_offset": tensor.offset}, **{f"{name}_{axis}_stride": s for axis, s in strides}
         )
-        draft.reader(name.upper(), context.storage(tensor.value), lanes)
+        builder.reader(name.upper(), context.storage(tensor.value), lanes)
     space = Space({"head": batch * heads, "query": queries, "key": keys}, "query", score_lanes)
-    write_expression(context, draft, "score", layer.score, space, FLOAT32)
-    write_finish(context, draft, layer, layer.v.shape[3], lanes)
-    return draft
+    write_expression(context, builder, "score", layer.score, space, FLOAT32)
+    write_epilogue(context, builder, layer, layer.v.shape[3], lanes)
+    return builder
 
 
 def _fits_tensor_cores(layer: Attention, context: Context) -> bool:
@@ -55,28 +55,28 @@ def plan_attention(layer: Attention, context: Context) -> None:
     if device.is_cpu and "attention_panel" not in device.avoided:
         vectors = 1 if device.vector_width < 16 or queries <= 16 else 4
         lanes = 4 if size % 16 or layer.v.shape[3] % 16 else 16
-        draft = _start(layer, context, "attention_panel", 16, lanes)
-        use_vector_math(draft, 16)
-        draft.define(VECTORS=vectors)
-        draft.grid(batch * heads * ceil_div(queries, 16 * vectors), 1)
+        builder = _start(layer, context, "attention_panel", 16, lanes)
+        use_vector_math(builder, 16)
+        builder.define(VECTORS=vectors)
+        builder.grid(batch * heads * ceil_div(queries, 16 * vectors), 1)
     elif _fits_tensor_cores(layer, context) and "attention_tensor" not in device.avoided:
-        draft = _start(layer, context, "attention_tensor", 1, 4)
-        draft.use_header("tensor_cores")
+        builder = _start(layer, context, "attention_tensor", 1, 4)
+        builder.use_header("tensor_cores")
         half = context.storage(layer.q.value).is_half
-        draft.define(HALF=half, BLOCK=64 if half else 32)
+        builder.define(HALF=half, BLOCK=64 if half else 32)
         for name, tensor in (("Q", layer.q), ("K", layer.k), ("V", layer.v)):
-            draft.pointer(name, context.storage(tensor.value))
-        draft.grid(batch * heads * ceil_div(queries, 64), 128)
+            builder.pointer(name, context.storage(tensor.value))
+        builder.grid(batch * heads * ceil_div(queries, 64), 128)
     elif _fits_local_memory(layer, context) and "attention_tiled" not in device.avoided:
         groups = batch * heads * ceil_div(queries, 32)
         # With few groups, more work-items in each hide the waits.
         item_queries = 2 if groups < 4 * device.compute_units and device.max_work_group >= 128 else 4
-        draft = _start(layer, context, "attention_tiled", 1, 4)
-        draft.define(ITEM_QUERIES=item_queries)
-        draft.grid(groups, 8 * 32 // item_queries)
+        builder = _start(layer, context, "attention_tiled", 1, 4)
+        builder.define(ITEM_QUERIES=item_queries)
+        builder.grid(groups, 8 * 32 // item_queries)
     else:
         group_size = context.group_size(min(128, device.local_memory // 16))
         team = min(8, group_size) if batch * heads * queries < 128 * device.compute_units else 1
-        draft = _start(layer, context, "attention_register", 1, 4)
-        draft.define(TEAM=team)
-        draft.grid(batch * heads * ceil_div(queries, group_size // team), group_size)
+        builder = _start(layer, context, "attention_register", 1, 4)
+        builder.define(TEAM=team)
+        builder.grid(batch * heads * ceil_div(queries, group_size // team), group_size)

@@ -7,10 +7,10 @@ from clinfer.ir.expr import BOOL, FLOAT32, Expr, compute_type, rewrite, walk
 from clinfer.ir.layers import Layer, Map, Normalize, Reduce
 from clinfer.ir.reference import identity
 from clinfer.ir.tensor import POSITIONS, DType, Tensor, ceil_div, split_dims
-from clinfer.schedule.codegen.c_syntax import spell_extreme, spell_number
-from clinfer.schedule.codegen.epilogue import write_finish
+from clinfer.schedule.codegen.c_syntax import c_extreme, c_literal
+from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import Space, add_function, write_expression
-from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.context import Context, plan_layer
 from clinfer.schedule.storage import value_type
 
@@ -40,34 +40,34 @@ def plan_map(layer: Map, context: Context) -> None:
     row_items = ceil_div(cols, lanes)
     items = layer.output.size // cols * row_items
     span, group_size = context.span(items, _LEAST_CPU_WORK // lanes), context.group_size(128)
-    draft = context.draft("map")
-    draft.sizes(items=items, row_items=row_items, span=span)
-    write_finish(context, draft, layer, cols, lanes, own=None)
-    draft.grid(ceil_div(items, span * group_size), group_size)
+    builder = context.start_kernel("map")
+    builder.sizes(items=items, row_items=row_items, span=span)
+    write_epilogue(context, builder, layer, cols, lanes, own=None)
+    builder.grid(ceil_div(items, span * group_size), group_size)
 
 
-def _write_combiners(draft: Draft, ops: Sequence[str], dtype: DType, lanes: int) -> None:
+def _write_combiners(builder: KernelBuilder, ops: Sequence[str], dtype: DType, lanes: int) -> None:
     """Define `neutral`, `combine`, `combine_vectors` and `combine_lanes`, each taking the stage first."""
     scalar, vector = value_type(dtype), value_type(dtype, lanes)
-    draft.define(SCALAR=scalar, VECTOR=vector)
+    builder.define(SCALAR=scalar, VECTOR=vector)
 
     def by_stage(texts: list[str]) -> list[str]:
         return [f"if (stage == {s}) return {t};" for s, t in enumerate(texts[:-1])] + [f"return {texts[-1]};"]
 
     infix = {"sum": "a + b", "prod": "a * b"}
-    combined = by_stage([infix.get(op) or spell_extreme(op, "a", "b", dtype) for op in ops])
+    combined = by_stage([infix.get(op) or c_extreme(op, "a", "b", dtype) for op in ops])
     add_function(
-        draft,
+        builder,
         f"{scalar} neutral(int stage)",
-        by_stage([spell_number(identity(op, dtype), dtype) for op in ops]),
+        by_stage([c_literal(identity(op, dtype), dtype) for op in ops]),
     )
-    add_function(draft, f"{scalar} combine(int stage, {scalar} a, {scalar} b)", combined)
-    add_function(draft, f"{vector} combine_vectors(int stage, {vector} a, {vector} b)", combined)
+    add_function(builder, f"{scalar} combine(int stage, {scalar} a, {scalar} b)", combined)
+    add_function(builder, f"{vector} combine_vectors(int stage, {vector} a, {vector} b)", combined)
     parts = [f"all.s{lane:x}" for lane in range(lanes)] if lanes > 1 else ["all"]
     while len(parts) > 1:
         half = len(parts) // 2
         parts = [f"combine(stage, {a}, {b})" for a, b in zip(parts[:half], parts[half:])]
-    add_function(draft, f"{scalar} combine_lanes(int stage, {vector} all)", [f"return {parts[0]};"])
+    add_function(builder, f"{scalar} combine_lanes(int stage, {vector} all)", [f"return {parts[0]};"])
 
 
 def _team(context: Context, work: int, teams: int, group_size: int) -> int:
@@ -84,28 +84,28 @@ def _team(context: Context, work: int, teams: int, group_size: int) -> int:
 
 def _plan_rows(
     context: Context, ops: Sequence[str], terms: Sequence[Expr], rows: int, length: int
-) -> tuple[Draft, int]:
+) -> tuple[KernelBuilder, int]:
     dtype = compute_type(terms[0].dtype)
     lanes = context.lanes(length) if dtype == FLOAT32 else 1
     group_size = context.group_size(min(256, context.device.local_memory // 8))
     team = _team(context, ceil_div(length, lanes), rows, group_size)
     group_size = min(group_size, max(team, 128))
     rows_per_team = context.span(rows, _LEAST_CPU_WORK // length)
-    draft = context.draft("reduce_rows")
-    draft.sizes(rows=rows, length=length, rows_per_team=rows_per_team)
+    builder = context.start_kernel("reduce_rows")
+    builder.sizes(rows=rows, length=length, rows_per_team=rows_per_team)
     space = Space({"row": rows, "col": length}, "col", lanes)
-    draft.define(
+    builder.define(
         STAGES=len(ops), TEAM=team, FAN_IN=min(team, 8 if team <= 64 else 16), RAGGED=space.is_ragged
     )
-    draft.define(TERM_LANES=lanes, LANE_NUMBERS=f"LANE_NUMBERS{lanes}")
-    _write_combiners(draft, ops, dtype, lanes)
+    builder.define(TERM_LANES=lanes, LANE_NUMBERS=f"LANE_NUMBERS{lanes}")
+    _write_combiners(builder, ops, dtype, lanes)
     for stage, term in enumerate(terms):
-        write_expression(context, draft, f"term{stage}", term, space, statistics=dtype)
+        write_expression(context, builder, f"term{stage}", term, space, statistics=dtype)
     calls = [f"if (stage == {s}) return term{s}(ARGUMENTS, row, col, statistics);" for s in range(len(terms))]
     signature = "VECTOR term(PARAMETERS, int stage, int row, int col, const SCALAR *statistics)"
-    add_function(draft, signature, [*calls, "return 0;"])
-    draft.grid(ceil_div(ceil_div(rows, rows_per_team) * team, group_size), group_size)
-    return draft, lanes
+    add_function(builder, signature, [*calls, "return 0;"])
+    builder.grid(ceil_div(ceil_div(rows, rows_per_team) * team, group_size), group_size)
+    return builder, lanes
 
 
 def _multiply_by_reciprocal(node: Expr) -> Expr | None:
@@ -123,13 +123,13 @@ def _multiply_by_reciprocal(node: Expr) -> Expr | None:
 
 @plan_layer.register
 def plan_normalize(layer: Normalize, context: Context) -> None:
-    draft, lanes = _plan_rows(
+    builder, lanes = _plan_rows(
         context, layer.ops, layer.terms, layer.output.size // layer.length, layer.length
     )
-    draft.define(ONE_RESULT=False)
+    builder.define(ONE_RESULT=False)
     if not any(node.op in ("rint", "floor", "ceil", "trunc") for node in walk([layer.expr])):
         layer = layer.transform(lambda root: rewrite(root, _multiply_by_reciprocal))
-    write_finish(context, draft, layer, layer.length, lanes, None, compute_type(layer.terms[0].dtype))
+    write_epilogue(context, builder, layer, layer.length, lanes, None, compute_type(layer.terms[0].dtype))
 
 
 def _runs_along_steps(layer: Reduce) -> bool:
@@ -147,9 +147,9 @@ def _runs_along_steps(layer: Reduce) -> bool:
 def plan_reduce(layer: Reduce, context: Context) -> None:
     dtype = compute_type(layer.term.dtype)
     if _runs_along_steps(layer):
-        draft, _ = _plan_rows(context, [layer.op], [layer.term], layer.output.size, layer.steps)
-        draft.define(ONE_RESULT=True)
-        write_finish(context, draft, layer, 1, 1, dtype)
+        builder, _ = _plan_rows(context, [layer.op], [layer.term], layer.output.size, layer.steps)
+        builder.define(ONE_RESULT=True)
+        write_epilogue(context, builder, layer, 1, 1, dtype)
         return
     cols = _row_length(layer, layer.steps, layer.term)
     lanes = context.lanes(cols) if dtype == FLOAT32 and (cols > 2 or layer.output.has_gaps) else 1
@@ -160,11 +160,11 @@ def plan_reduce(layer: Reduce, context: Context) -> None:
     while team < min(group_size, layer.steps // 4) and items * team < 512 * context.device.compute_units:
         team *= 2
     span = context.span(items, _LEAST_CPU_WORK // (lanes * layer.steps))
-    draft = context.draft("reduce_columns")
-    draft.sizes(items=items, row_items=row_items, steps=layer.steps, items_per_team=span)
-    draft.define(TEAM=team)
-    _write_combiners(draft, [layer.op], dtype, lanes)
+    builder = context.start_kernel("reduce_columns")
+    builder.sizes(items=items, row_items=row_items, steps=layer.steps, items_per_team=span)
+    builder.define(TEAM=team)
+    _write_combiners(builder, [layer.op], dtype, lanes)
     space = Space({"row": layer.output.size // cols, "col": cols, "step": layer.steps}, "col", lanes)
-    write_expression(context, draft, "term", layer.term, space)
-    write_finish(context, draft, layer, cols, lanes, dtype)
-    draft.grid(ceil_div(ceil_div(items, span) * team, group_size), group_size)
+    write_expression(context, builder, "term", layer.term, space)
+    write_epilogue(context, builder, layer, cols, lanes, dtype)
+    builder.grid(ceil_div(ceil_div(items, span) * team, group_size), group_size)

@@ -7,7 +7,7 @@ import numpy as np
 from clinfer.ir.expr import FLOAT32
 from clinfer.ir.layers import Conv
 from clinfer.ir.tensor import ceil_div
-from clinfer.schedule.codegen.epilogue import write_finish
+from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.context import Context
 from clinfer.schedule.layers.window import describe_picture
 from clinfer.schedule.packing import Filters, Layout, pack
@@ -43,20 +43,20 @@ def plan_grouped(layer: Conv, context: Context) -> None:
 
     blocks, panels = ceil_div(rows, _BLOCK_ROWS), ceil_div(cols, _PANEL)
     block_cols = _PANEL * ceil_div(panels, ceil_div(4 * context.device.compute_units, blocks))
-    draft = context.draft("conv_grouped")
+    builder = context.start_kernel("conv_grouped")
     context.report.kernel = f"grouped by {_ITEM_ROWS}x{_PANEL}"
-    draft.define(
+    builder.define(
         PART=gcd(group_cols, _PANEL), ITEM_ROWS=_ITEM_ROWS, BLOCK_ROWS=_BLOCK_ROWS, MOST_TAPS=_MOST_TAPS
     )
-    draft.sizes(
+    builder.sizes(
         rows=rows, cols=cols, block_cols=block_cols, group_cols=group_cols, group_channels=group_channels
     )
-    describe_picture(draft, x, window)
-    draft.sizes(window_height=window.size[0], window_width=window.size[1])
-    draft.sizes(stride_y=window.strides[0], stride_x=window.strides[1])
-    draft.sizes(dilation_y=window.dilations[0], dilation_x=window.dilations[1])
-    draft.pointer("X", context.storage(x.value))
-    draft.pointer("WEIGHT", weights)
-    draft.pointer("ZEROS", zeros)
-    write_finish(context, draft, layer, cols, _PANEL)
-    draft.grid(blocks * ceil_div(cols, block_cols), 1)
+    describe_picture(builder, x, window)
+    builder.sizes(window_height=window.size[0], window_width=window.size[1])
+    builder.sizes(stride_y=window.strides[0], stride_x=window.strides[1])
+    builder.sizes(dilation_y=window.dilations[0], dilation_x=window.dilations[1])
+    builder.pointer("X", context.storage(x.value))
+    builder.pointer("WEIGHT", weights)
+    builder.pointer("ZEROS", zeros)
+    write_epilogue(context, builder, layer, cols, _PANEL)
+    builder.grid(blocks * ceil_div(cols, block_cols), 1)

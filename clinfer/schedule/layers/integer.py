@@ -8,8 +8,8 @@ import numpy as np
 from clinfer.ir.expr import INT32
 from clinfer.ir.integer import EXACT_FLOAT_TERMS, IntegerConv
 from clinfer.ir.tensor import TEXEL, Array, ceil_div, round_up
-from clinfer.schedule.codegen.epilogue import write_finish
-from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.codegen.epilogue import write_epilogue
+from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.context import Context, plan_layer
 from clinfer.schedule.layers.matmul import Left, cpu_blocks, describe_left, left_of_conv
 from clinfer.schedule.layers.matmul_choice import GPU_PANEL, Problem, candidates
@@ -32,7 +32,7 @@ def _pack(layer: IntegerConv, panel: int, depth: int) -> Array:
 
 def _start(
     context: Context, template: str, layer: IntegerConv, left: Left, problem: Problem, panel: int
-) -> tuple[Draft, Storage]:
+) -> tuple[KernelBuilder, Storage]:
     depth, stride = problem.depth, round_up(problem.cols, panel) * (problem.depth + 1)
     views = [(t.value.key, t.shape, t.strides, t.offset) for t in (layer.weight, layer.weight_zero)]
     packed = context.constant(
@@ -42,55 +42,59 @@ def _start(
         lambda: _pack(layer, panel, depth),
         shared=layer.weight.value.label is not None,
     )
-    draft = context.draft(template, "gemm_operands")
-    describe_left(draft, left, layer.groups, depth)
-    draft.sizes(cols=problem.cols, packed_depth=depth + 1, b_batch_stride=stride)
-    draft.sizes(batch_rows=0, batch_cols=problem.cols)
-    zero = draft.access(context.storage(layer.x_zero.value)).load(draft.word(layer.x_zero.offset))
-    draft.define(PANEL=panel, A_ZERO=zero)
-    return draft, packed
+    builder = context.start_kernel(template, "gemm_operands")
+    describe_left(builder, left, layer.groups, depth)
+    builder.sizes(cols=problem.cols, packed_depth=depth + 1, b_batch_stride=stride)
+    builder.sizes(batch_rows=0, batch_cols=problem.cols)
+    zero = builder.access(context.storage(layer.x_zero.value)).load(
+        builder.scalar_argument(layer.x_zero.offset)
+    )
+    builder.define(PANEL=panel, A_ZERO=zero)
+    return builder, packed
 
 
-def _define_reader(draft: Draft, name: str, storage: Storage, kind: str, lanes: int, less: str = "0") -> None:
+def _define_reader(
+    builder: KernelBuilder, name: str, storage: Storage, kind: str, lanes: int, less: str = "0"
+) -> None:
     """Define `LOAD_<name>(at)` as `lanes` bytes widened to `kind`. Addresses are multiples of four."""
-    access = draft.access(storage)
-    if draft.device.is_cpu:
+    access = builder.access(storage)
+    if builder.device.is_cpu:
         raw = access.load("at", lanes)
     else:
         raw = f"*(__global const {stored_type(storage.dtype)}{lanes} *)({access.name} + (at))"
-    draft.macros[f"LOAD_{name}(at)"] = f"(convert_{kind}{lanes}({raw}) - ({kind}){less})"
+    builder.macros[f"LOAD_{name}(at)"] = f"(convert_{kind}{lanes}({raw}) - ({kind}){less})"
 
 
 def _plan_cpu(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
     """The float kernel is the fastest that a CPU has, and exact while its blocks are short."""
     choice = candidates(problem, context.device)[0]
     choice = replace(choice, tile_depth=min(choice.tile_depth, EXACT_FLOAT_TERMS))
-    draft, packed = _start(context, "gemm_panel", layer, left, problem, choice.item_cols)
-    draft.define(INTEGER_SUMS=True, STAGE_A=True, STAGE_B=True, ITEM_ROWS=choice.item_rows)
-    draft.define(BLOCK_DEPTH=choice.tile_depth, MOST_ROWS=choice.tile_rows)
-    draft.define(CARRIED_SUMS=choice.tile_rows * choice.tile_cols)
-    _define_reader(draft, "A", left.storage, "float", 16, "A_ZERO")
-    _define_reader(draft, "B", packed, "float", 16)
+    builder, packed = _start(context, "gemm_panel", layer, left, problem, choice.item_cols)
+    builder.define(INTEGER_SUMS=True, STAGE_A=True, STAGE_B=True, ITEM_ROWS=choice.item_rows)
+    builder.define(BLOCK_DEPTH=choice.tile_depth, MOST_ROWS=choice.tile_rows)
+    builder.define(CARRIED_SUMS=choice.tile_rows * choice.tile_cols)
+    _define_reader(builder, "A", left.storage, "float", 16, "A_ZERO")
+    _define_reader(builder, "B", packed, "float", 16)
     lanes = 4 if layer.groups > 1 and problem.cols % 16 else 16  # a vector must not run into the next group
-    write_finish(context, draft, layer, layer.weight.shape[0], lanes, INT32)
+    write_epilogue(context, builder, layer, layer.weight.shape[0], lanes, INT32)
     block_rows, block_panels, blocks = cpu_blocks(problem, choice, context.device.compute_units)
-    draft.sizes(block_rows=block_rows, block_panels=block_panels)
-    draft.grid(blocks, 1)
+    builder.sizes(block_rows=block_rows, block_panels=block_panels)
+    builder.grid(blocks, 1)
 
 
 def _plan_gpu(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
-    draft, packed = _start(context, "gemm_integer", layer, left, problem, GPU_PANEL)
-    _define_reader(draft, "A", left.storage, "int", 4, "A_ZERO")
-    _define_reader(draft, "B", packed, "int", 4)
-    write_finish(context, draft, layer, layer.weight.shape[0], 4, INT32)
+    builder, packed = _start(context, "gemm_integer", layer, left, problem, GPU_PANEL)
+    _define_reader(builder, "A", left.storage, "int", 4, "A_ZERO")
+    _define_reader(builder, "B", packed, "int", 4)
+    write_epilogue(context, builder, layer, layer.weight.shape[0], 4, INT32)
     group_size = context.group_size(min(128, context.device.local_memory // (16 * _GPU_ITEM_ROWS)))
     tiles = layer.groups * ceil_div(problem.rows, _GPU_ITEM_ROWS) * ceil_div(problem.cols, 4)
     most_slices = min(group_size // 8, problem.depth // 32)
     slices = 1
     while 2 * slices <= most_slices and tiles * slices < _BUSY_ITEMS * context.device.compute_units:
         slices *= 2
-    draft.define(ITEM_ROWS=_GPU_ITEM_ROWS, SLICES=slices)
-    draft.grid(ceil_div(tiles * slices, group_size), group_size)
+    builder.define(ITEM_ROWS=_GPU_ITEM_ROWS, SLICES=slices)
+    builder.grid(ceil_div(tiles * slices, group_size), group_size)
 
 
 @plan_layer.register

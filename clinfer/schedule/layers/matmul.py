@@ -7,8 +7,8 @@ from clinfer.errors import UnsupportedError
 from clinfer.ir.expr import FLOAT16, FLOAT32, walk
 from clinfer.ir.layers import Conv, MatMul, Window
 from clinfer.ir.tensor import Tensor, ceil_div, coalesce, round_up
-from clinfer.schedule.codegen.epilogue import write_finish
-from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.codegen.epilogue import write_epilogue
+from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.context import Context, plan_layer
 from clinfer.schedule.layers.grouped import plan_grouped, suits_grouped
 from clinfer.schedule.layers.matmul_choice import (
@@ -24,7 +24,7 @@ from clinfer.schedule.layers.window import plan_window
 from clinfer.schedule.layers.winograd import plan_winograd, suits_winograd
 from clinfer.schedule.packing import Filters, Layout, pack
 from clinfer.schedule.storage import Storage
-from clinfer.schedule.tuning_keys import product_key
+from clinfer.schedule.tuning_keys import matmul_key
 
 _MOST_PATCH_BYTES = 32 << 20
 
@@ -54,7 +54,7 @@ class Left:
 
 
 @dataclass(frozen=True)
-class Product:
+class Operands:
     layer: MatMul | Conv
     left: Left
     filters: Filters
@@ -79,142 +79,161 @@ class Product:
         )
 
 
-def describe_left(draft: Draft, left: Left, batches: int, depth: int) -> None:
-    draft.define(GATHER=left.image is not None)
-    draft.sizes(batches=batches, rows=left.rows, depth=depth, first_row=left.first_row)
-    draft.sizes(a_offset=left.offset, a_batch_stride=left.batch_stride)
+def describe_left(builder: KernelBuilder, left: Left, batches: int, depth: int) -> None:
+    builder.define(GATHER=left.image is not None)
+    builder.sizes(batches=batches, rows=left.rows, depth=depth, first_row=left.first_row)
+    builder.sizes(a_offset=left.offset, a_batch_stride=left.batch_stride)
     image, window = left.image, left.window
     if image is None or window is None:
-        draft.sizes(a_row_stride=left.row_stride)
+        builder.sizes(a_row_stride=left.row_stride)
         return
     if window.size[0] > 1 and window.taps * window.size[1] >= 2**31:
         raise UnsupportedError(f"its window, {window.size[0]}x{window.size[1]}, is too large")
     # For a window of one line the quotient is zero, however long that line is.
     reciprocal = ceil_div(2**31, window.size[1]) if window.size[0] > 1 else 0
-    draft.sizes(window_width=window.size[1], window_reciprocal=(reciprocal + 2**31) % 2**32 - 2**31)
-    draft.sizes(
+    builder.sizes(window_width=window.size[1], window_reciprocal=(reciprocal + 2**31) % 2**32 - 2**31)
+    builder.sizes(
         height=image.shape[1], width=image.shape[2], channels=round_up(image.shape[3], 4), taps=window.taps
     )
-    draft.sizes(image_stride=image.strides[0], y_stride=image.strides[1], x_stride=image.strides[2])
-    draft.sizes(out_height=window.output[0], out_width=window.output[1])
-    draft.sizes(
+    builder.sizes(image_stride=image.strides[0], y_stride=image.strides[1], x_stride=image.strides[2])
+    builder.sizes(out_height=window.output[0], out_width=window.output[1])
+    builder.sizes(
         stride_y=window.strides[0],
         stride_x=window.strides[1],
         pad_top=window.pads[0],
         pad_left=window.pads[1],
     )
-    draft.sizes(dilation_y=window.dilations[0], dilation_x=window.dilations[1])
+    builder.sizes(dilation_y=window.dilations[0], dilation_x=window.dilations[1])
 
 
 @dataclass(frozen=True)
 class _Launcher:
-    """Writes the launches of one product, once its form is chosen and B is packed."""
+    """Writes the launches of one matmul, once its variant is chosen and B is packed."""
 
     context: Context
-    product: Product
+    operands: Operands
     problem: Problem
     choice: Choice
     layout: Layout
     packed: Storage
 
-    def start(self, template: str) -> Draft:
-        draft, product, problem = self.context.draft(template, "gemm_operands"), self.product, self.problem
-        describe_left(draft, product.left, problem.batches, problem.depth)
-        stride = self.layout.batch_stride(product.filters) if product.filters.batches > 1 else 0
-        draft.sizes(cols=problem.cols, packed_depth=self.layout.depth, b_batch_stride=stride)
-        draft.sizes(
+    def start(self, template: str) -> KernelBuilder:
+        builder, operands, problem = (
+            self.context.start_kernel(template, "gemm_operands"),
+            self.operands,
+            self.problem,
+        )
+        describe_left(builder, operands.left, problem.batches, problem.depth)
+        stride = self.layout.batch_stride(operands.filters) if operands.filters.batches > 1 else 0
+        builder.sizes(cols=problem.cols, packed_depth=self.layout.depth, b_batch_stride=stride)
+        builder.sizes(
             batch_rows=0 if problem.is_conv else problem.rows, batch_cols=problem.cols * problem.is_conv
         )
-        draft.define(PANEL=self.layout.panel)
-        return draft
+        builder.define(PANEL=self.layout.panel)
+        return builder
 
-    def finish(self, draft: Draft, lanes: int) -> None:
+    def epilogue(self, builder: KernelBuilder, lanes: int) -> None:
         problem = self.problem
         if problem.is_conv and problem.batches > 1 and problem.cols % lanes:
             lanes = 4  # a vector must not run into the next group
         cols = problem.cols * (problem.batches if problem.is_conv else 1)
-        write_finish(self.context, draft, self.product.layer, cols, lanes)
+        write_epilogue(self.context, builder, self.operands.layer, cols, lanes)
 
-    def portable(self, template: str) -> Draft:
-        draft, choice = self.start(template), self.choice
-        draft.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, TILE_COLS=choice.tile_cols)
-        draft.reader("A", self.product.left.storage)
-        draft.reader("B", self.packed)
-        return draft
+    def portable(self, template: str) -> KernelBuilder:
+        builder, choice = self.start(template), self.choice
+        builder.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, TILE_COLS=choice.tile_cols)
+        builder.reader("A", self.operands.left.storage)
+        builder.reader("B", self.packed)
+        return builder
 
     def register(self) -> None:
-        draft, problem, choice = self.portable("gemm_register"), self.problem, self.choice
-        self.finish(draft, 4)
+        builder, problem, choice = self.portable("gemm_register"), self.problem, self.choice
+        self.epilogue(builder, 4)
         items = (
             problem.batches
             * ceil_div(problem.rows, choice.item_rows)
             * ceil_div(problem.cols, choice.item_cols)
         )
-        draft.grid(ceil_div(items, choice.group_size), choice.group_size)
+        builder.grid(ceil_div(items, choice.group_size), choice.group_size)
 
     def vector(self) -> None:
-        draft = self.portable("gemm_vector")
-        self.finish(draft, 4)
-        draft.grid(tile_count(self.problem, self.choice), self.choice.group_size)
+        builder = self.portable("gemm_vector")
+        self.epilogue(builder, 4)
+        builder.grid(tile_count(self.problem, self.choice), self.choice.group_size)
 
     def tiled(self) -> None:
-        draft, problem, choice = self.portable("gemm_tiled"), self.problem, self.choice
-        draft.define(TILE_ROWS=choice.tile_rows, TILE_DEPTH=choice.tile_depth, SPLIT=choice.splits > 1)
-        draft.define(SLICES=choice.slices, STAGES=choice.stages)
-        draft.sizes(split_depth=split_depth(problem, choice))
-        draft.grid(tile_count(problem, choice) * choice.splits, choice.group_size)
+        builder, problem, choice = self.portable("gemm_tiled"), self.problem, self.choice
+        builder.define(TILE_ROWS=choice.tile_rows, TILE_DEPTH=choice.tile_depth, SPLIT=choice.splits > 1)
+        builder.define(SLICES=choice.slices, STAGES=choice.stages)
+        builder.sizes(split_depth=split_depth(problem, choice))
+        builder.grid(tile_count(problem, choice) * choice.splits, choice.group_size)
         if choice.splits == 1:
-            self.finish(draft, 4)
+            self.epilogue(builder, 4)
             return
         quads = problem.batches * problem.rows * ceil_div(problem.cols, 4)
         partial = self.context.scratch(FLOAT32, 4 * quads * choice.splits)
-        draft.writer("PARTIAL", partial)
-        join, group_size = self.context.draft("gemm_join", "gemm_operands"), self.context.group_size(64)
-        left = replace(self.product.left, image=None)
+        builder.writer("PARTIAL", partial)
+        join, group_size = (
+            self.context.start_kernel("gemm_join", "gemm_operands"),
+            self.context.group_size(64),
+        )
+        left = replace(self.operands.left, image=None)
         describe_left(join, left, problem.batches, problem.depth)
-        join.sizes(splits=choice.splits, **{n: draft.words[n] for n in ("cols", "batch_rows", "batch_cols")})
+        join.sizes(
+            splits=choice.splits, **{n: builder.scalars[n] for n in ("cols", "batch_rows", "batch_cols")}
+        )
         join.reader("PARTIAL", partial)
-        self.finish(join, 4)
+        self.epilogue(join, 4)
         join.grid(ceil_div(quads, group_size), group_size)
 
     def tensor(self) -> None:
-        draft, problem, choice, left = self.start("gemm_tensor"), self.problem, self.choice, self.product.left
-        draft.use_header("tensor_cores")
-        draft.define(TILE_ROWS=choice.tile_rows, TILE_COLS=choice.tile_cols, STAGES=choice.stages)
-        draft.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, SPLIT=choice.splits > 1)
-        draft.define(
+        builder, problem, choice, left = (
+            self.start("gemm_tensor"),
+            self.problem,
+            self.choice,
+            self.operands.left,
+        )
+        builder.use_header("tensor_cores")
+        builder.define(TILE_ROWS=choice.tile_rows, TILE_COLS=choice.tile_cols, STAGES=choice.stages)
+        builder.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, SPLIT=choice.splits > 1)
+        builder.define(
             HALF=problem.half, NARROW_A=problem.half and any(s % 8 for s in [*left.steps, problem.depth])
         )
-        draft.sizes(split_depth=split_depth(problem, choice), splits=choice.splits)
-        draft.pointer("A", left.storage)
-        draft.pointer("B", self.packed)
+        builder.sizes(split_depth=split_depth(problem, choice), splits=choice.splits)
+        builder.pointer("A", left.storage)
+        builder.pointer("B", self.packed)
         tiles = tile_count(problem, choice)
         if choice.splits > 1:
             partial = self.context.scratch(
                 FLOAT32, tiles * choice.splits * choice.tile_rows * choice.tile_cols
             )
-            draft.pointer("PARTIAL", partial, writes=True)
-            draft.pointer("COUNTER", self.context.counters(tiles), writes=True)
-        self.finish(draft, 8 if problem.half and choice.item_cols % 32 == 0 else 4)
-        draft.grid(tiles * choice.splits, choice.group_size)
+            builder.pointer("PARTIAL", partial, writes=True)
+            builder.pointer("COUNTER", self.context.counters(tiles), writes=True)
+        self.epilogue(builder, 8 if problem.half and choice.item_cols % 32 == 0 else 4)
+        builder.grid(tiles * choice.splits, choice.group_size)
 
     def panel(self) -> None:
-        draft, problem, choice, left = self.start("gemm_panel"), self.problem, self.choice, self.product.left
+        builder, problem, choice, left = (
+            self.start("gemm_panel"),
+            self.problem,
+            self.choice,
+            self.operands.left,
+        )
         stage_a = left.image is not None or left.storage.is_image or left.storage.is_half
-        draft.define(ITEM_ROWS=choice.item_rows, BLOCK_DEPTH=choice.tile_depth, MOST_ROWS=choice.tile_rows)
-        draft.define(
+        builder.define(ITEM_ROWS=choice.item_rows, BLOCK_DEPTH=choice.tile_depth, MOST_ROWS=choice.tile_rows)
+        builder.define(
             CARRIED_SUMS=choice.tile_rows * choice.tile_cols, STAGE_A=stage_a, STAGE_B=self.packed.is_half
         )
         if stage_a:
-            draft.reader("A", left.storage, 16)
+            builder.reader("A", left.storage, 16)
         else:
-            draft.pointer("A", left.storage)
-        draft.pointer("B", self.packed)
-        draft.reader("B", self.packed, 16)
-        self.finish(draft, 16)
+            builder.pointer("A", left.storage)
+        builder.pointer("B", self.packed)
+        builder.reader("B", self.packed, 16)
+        self.epilogue(builder, 16)
         block_rows, block_panels, blocks = cpu_blocks(problem, choice, self.context.device.compute_units)
-        draft.sizes(block_rows=block_rows, block_panels=block_panels)
-        draft.grid(blocks, 1)
+        builder.sizes(block_rows=block_rows, block_panels=block_panels)
+        builder.grid(blocks, 1)
 
 
 def cpu_blocks(problem: Problem, choice: Choice, cores: int) -> tuple[int, int, int]:
@@ -234,24 +253,26 @@ def cpu_blocks(problem: Problem, choice: Choice, cores: int) -> tuple[int, int, 
     return block_rows, block_panels, blocks
 
 
-def _layout(context: Context, product: Product, problem: Problem, choice: Choice) -> Layout:
-    right = product.filters.tensor
-    if choice.form == "tensor":
+def _layout(context: Context, operands: Operands, problem: Problem, choice: Choice) -> Layout:
+    right = operands.filters.tensor
+    if choice.variant == "tensor":
         half = problem.half
     elif right.is_constant:
-        half = right.dtype == FLOAT16 or context.wants_half(product.layer)
-        half = half and product.filters.fits_half()
+        half = right.dtype == FLOAT16 or context.wants_half(operands.layer)
+        half = half and operands.filters.fits_half()
     else:
         half = context.storage(right.value).is_half
     dtype = FLOAT16 if half else FLOAT32
-    if choice.form == "panel":
+    if choice.variant == "panel":
         return Layout(choice.item_cols, problem.depth, dtype)
-    return Layout(1 if choice.form == "tensor" else GPU_PANEL, round_up(problem.depth, GPU_DEPTH_STEP), dtype)
+    return Layout(
+        1 if choice.variant == "tensor" else GPU_PANEL, round_up(problem.depth, GPU_DEPTH_STEP), dtype
+    )
 
 
 def _plan_im2col(launcher: _Launcher) -> None:
     """Works in slices of rows, so that the patches never take much memory."""
-    context, problem, left = launcher.context, launcher.problem, launcher.product.left
+    context, problem, left = launcher.context, launcher.problem, launcher.operands.left
     row_elements = problem.batches * problem.depth
     budget = min(_MOST_PATCH_BYTES, context.device.max_allocation // 2) // (
         row_elements * left.storage.dtype.itemsize
@@ -260,37 +281,37 @@ def _plan_im2col(launcher: _Launcher) -> None:
     patches = context.scratch(left.storage.dtype, slice_rows * row_elements)
     for first in range(0, left.rows, slice_rows):
         rows = min(slice_rows, left.rows - first)
-        draft, items = context.draft("im2col", "gemm_operands"), rows * row_elements // 4
+        builder, items = context.start_kernel("im2col", "gemm_operands"), rows * row_elements // 4
         span, group_size = context.span(items, 4096), context.group_size(128)
         offset = left.offset + first * left.row_stride
         describe_left(
-            draft, replace(left, rows=rows, first_row=first, offset=offset), problem.batches, problem.depth
+            builder, replace(left, rows=rows, first_row=first, offset=offset), problem.batches, problem.depth
         )
-        draft.sizes(span=span)
-        draft.reader("A", left.storage)
-        draft.writer("PATCHES", patches)
-        draft.grid(ceil_div(items, span * group_size), group_size)
-        product = replace(
-            launcher.product, left=Left(patches, rows, 0, problem.depth, row_elements, first_row=first)
+        builder.sizes(span=span)
+        builder.reader("A", left.storage)
+        builder.writer("PATCHES", patches)
+        builder.grid(ceil_div(items, span * group_size), group_size)
+        operands = replace(
+            launcher.operands, left=Left(patches, rows, 0, problem.depth, row_elements, first_row=first)
         )
         getattr(
-            replace(launcher, product=product, problem=replace(problem, rows=rows)), launcher.choice.form
+            replace(launcher, operands=operands, problem=replace(problem, rows=rows)), launcher.choice.variant
         )()
 
 
-def _plan_product(context: Context, product: Product) -> None:
-    problem = product.problem(context)
+def _plan_matmul(context: Context, operands: Operands) -> None:
+    problem = operands.problem(context)
     context.problems[problem.key] = problem
     conv = context.options.conv
-    tuned = context.tuning.get(product_key(problem, conv), context.tuning.get(problem.key))
-    layer = product.layer
+    tuned = context.tuning.get(matmul_key(problem, conv), context.tuning.get(problem.key))
+    layer = operands.layer
     if conv == "auto" and not tuned and isinstance(layer, Conv):
         for suits, plan in ((suits_winograd, plan_winograd), (suits_grouped, plan_grouped)):
             if suits(layer, context):
                 context.report.problem = problem.key
                 plan(layer, context)
                 return
-    structure = (problem.taps > 0, problem.half, *(node.op for node in walk([product.layer.expr])))
+    structure = (problem.taps > 0, problem.half, *(node.op for node in walk([operands.layer.expr])))
     compiled = context.compiled_choices.setdefault(structure, set())
     # Only defaults count as compiled, so that tuning one layer changes no other.
     choice = choose(problem, context.device, None, conv, compiled)
@@ -298,12 +319,12 @@ def _plan_product(context: Context, product: Product) -> None:
     if tuned:
         choice = choose(problem, context.device, tuned, conv, compiled)
     context.report.kernel, context.report.problem = str(choice), problem.key
-    layout = _layout(context, product, problem, choice)
-    launcher = _Launcher(context, product, problem, choice, layout, pack(context, product.filters, layout))
+    layout = _layout(context, operands, problem, choice)
+    launcher = _Launcher(context, operands, problem, choice, layout, pack(context, operands.filters, layout))
     if choice.method == "im2col":
         _plan_im2col(launcher)
     else:
-        getattr(launcher, choice.form)()
+        getattr(launcher, choice.variant)()
 
 
 @plan_layer.register
@@ -320,7 +341,7 @@ def plan_matmul(layer: MatMul, context: Context) -> None:
     left = Left(
         context.storage(a.value), a.shape[-2], a.offset, batch_stride, a.strides[-2] * (a.shape[-2] > 1)
     )
-    _plan_product(context, Product(layer, left, filters, prod(a.shape[:-2])))
+    _plan_matmul(context, Operands(layer, left, filters, prod(a.shape[:-2])))
 
 
 def left_of_conv(context: Context, x: Tensor, window: Window, groups: int) -> Left:
@@ -343,4 +364,4 @@ def plan_conv(layer: Conv, context: Context) -> None:
     x, weight, window, groups = layer.x, layer.weight, layer.window, layer.groups
     filters = Filters(weight.viewed((groups, weight.shape[0] // groups, *weight.shape[1:])), layer.scale)
     left = left_of_conv(context, x, window, groups)
-    _plan_product(context, Product(layer, left, filters, groups))
+    _plan_matmul(context, Operands(layer, left, filters, groups))

@@ -1,4 +1,4 @@
-"""Which kernel form, with which tiles, computes a matrix product or a convolution."""
+"""Which kernel variant, with which tiles, computes a matrix product or a convolution."""
 
 import json
 from collections.abc import Iterator, Mapping, Set
@@ -43,9 +43,9 @@ class Problem:
 
 @dataclass(frozen=True)
 class Choice:
-    """A form and its parameters; each form's source says what they mean, and ignores the rest."""
+    """A variant and its parameters; each variant's source says what they mean, and ignores the rest."""
 
-    form: str  # panel, tiled, register, vector or tensor
+    variant: str  # panel, tiled, register, vector or tensor
     tile_rows: int = 0
     tile_cols: int = 0
     tile_depth: int = 0
@@ -58,19 +58,19 @@ class Choice:
 
     @property
     def group_size(self) -> int:
-        if self.form == "panel":
+        if self.variant == "panel":
             return 1
         items = (self.tile_rows // self.item_rows) * (self.tile_cols // self.item_cols)
-        return items * (32 if self.form == "tensor" else self.slices)
+        return items * (32 if self.variant == "tensor" else self.slices)
 
     @property
     def local_bytes(self) -> int:
-        if self.form == "tensor":
+        if self.variant == "tensor":
             return self.stages * (self.tile_rows + self.tile_cols) * 128
-        if self.form == "tiled":
+        if self.variant == "tiled":
             tiles = self.stages * self.tile_depth * (self.tile_rows + 4 + self.tile_cols)
             return 4 * max(tiles, (self.slices - 1) * self.tile_rows * self.tile_cols)
-        return 16 * self.group_size if self.form == "vector" else 0
+        return 16 * self.group_size if self.variant == "vector" else 0
 
     @property
     def kernel(self) -> "Choice":
@@ -78,10 +78,15 @@ class Choice:
         return replace(self, splits=min(self.splits, 2), method="direct")
 
     def as_record(self) -> dict[str, Any]:
-        return asdict(self)
+        """Stored tunings call the variant `form`."""
+        return {"form" if name == "variant" else name: value for name, value in asdict(self).items()}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Choice":
+        return cls(**{"variant" if name == "form" else name: value for name, value in record.items()})
 
     def __str__(self) -> str:
-        text = f"{self.form} {self.tile_rows}x{self.tile_cols}" + f"x{self.tile_depth}" * (
+        text = f"{self.variant} {self.tile_rows}x{self.tile_cols}" + f"x{self.tile_depth}" * (
             self.tile_depth > 0
         )
         text += f" by {self.item_rows}x{self.item_cols}"
@@ -97,11 +102,11 @@ def _table() -> dict[str, Any]:
 
 
 def _tiles(kind: str) -> list[tuple[Choice, Mapping[str, float]]]:
-    return [(Choice(**entry["choice"]), entry["cost"]) for entry in _table()[kind]]
+    return [(Choice.from_record(entry["choice"]), entry["cost"]) for entry in _table()[kind]]
 
 
 def depth_step(problem: Problem, choice: Choice) -> int:
-    return (64 if problem.half else 32) if choice.form == "tensor" else choice.tile_depth
+    return (64 if problem.half else 32) if choice.variant == "tensor" else choice.tile_depth
 
 
 def tile_count(problem: Problem, choice: Choice) -> int:
@@ -217,8 +222,8 @@ def candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
         choice
         for choice in _gpu_candidates(problem, device)
         if choice.group_size <= device.max_work_group
-        and f"gemm_{choice.form}" not in device.avoided
-        and choice.local_bytes <= (TENSOR_LOCAL_BYTES if choice.form == "tensor" else device.local_memory)
+        and f"gemm_{choice.variant}" not in device.avoided
+        and choice.local_bytes <= (TENSOR_LOCAL_BYTES if choice.variant == "tensor" else device.local_memory)
     ]
 
 

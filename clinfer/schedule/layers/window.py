@@ -3,17 +3,19 @@
 from clinfer.ir.expr import FLOAT16, FLOAT32
 from clinfer.ir.layers import Conv, Pool, Window
 from clinfer.ir.tensor import Tensor, ceil_div, round_up
-from clinfer.schedule.codegen.epilogue import write_finish
-from clinfer.schedule.codegen.kernel_builder import Draft
+from clinfer.schedule.codegen.epilogue import write_epilogue
+from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.context import Context, plan_layer
 from clinfer.schedule.packing import Filters, Layout, pack
 
 
-def describe_picture(draft: Draft, x: Tensor, window: Window) -> None:
+def describe_picture(builder: KernelBuilder, x: Tensor, window: Window) -> None:
     """Where the pixels lie, for a kernel that reads its windows in place."""
-    draft.sizes(height=x.shape[1], width=x.shape[2], out_height=window.output[0], out_width=window.output[1])
-    draft.sizes(x_offset=x.offset, image_stride=x.strides[0], y_stride=x.strides[1], x_stride=x.strides[2])
-    draft.sizes(pad_top=window.pads[0], pad_left=window.pads[1])
+    builder.sizes(
+        height=x.shape[1], width=x.shape[2], out_height=window.output[0], out_width=window.output[1]
+    )
+    builder.sizes(x_offset=x.offset, image_stride=x.strides[0], y_stride=x.strides[1], x_stride=x.strides[2])
+    builder.sizes(pad_top=window.pads[0], pad_left=window.pads[1])
 
 
 @plan_layer.register(Pool)
@@ -35,22 +37,22 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
     is_large_grid = device.is_cpu or lines * window.output[1] * pixel_items > 2048 * device.compute_units
     pixels = 4 if is_small and is_large_grid and window.output[1] >= 4 else 1
 
-    draft = context.draft("slide_window")
+    builder = context.start_kernel("slide_window")
     context.report.kernel = "pool" if weights is None else "depthwise"
-    draft.define(IS_MAX=isinstance(layer, Pool) and layer.op == "max", WEIGHTED=weights is not None)
-    draft.define(WINDOW_HEIGHT=window.size[0], WINDOW_WIDTH=window.size[1], SMALL_WINDOW=is_small)
-    draft.define(
+    builder.define(IS_MAX=isinstance(layer, Pool) and layer.op == "max", WEIGHTED=weights is not None)
+    builder.define(WINDOW_HEIGHT=window.size[0], WINDOW_WIDTH=window.size[1], SMALL_WINDOW=is_small)
+    builder.define(
         STRIDE_Y=window.strides[0], STRIDE_X=window.strides[1], PIXELS=pixels, VECTOR=f"float{lanes}"
     )
-    draft.define(DILATION_Y=window.dilations[0], DILATION_X=window.dilations[1])
+    builder.define(DILATION_Y=window.dilations[0], DILATION_X=window.dilations[1])
     span = context.span(lines, 4096 // (window.output[1] * channels))
-    describe_picture(draft, x, window)
-    draft.sizes(lines=lines, span=span)
-    draft.sizes(pixel_items=pixel_items, weight_pitch=pitch)
-    draft.reader("X", context.storage(x.value), lanes)
+    describe_picture(builder, x, window)
+    builder.sizes(lines=lines, span=span)
+    builder.sizes(pixel_items=pixel_items, weight_pitch=pitch)
+    builder.reader("X", context.storage(x.value), lanes)
     if weights is not None:
-        draft.reader("WEIGHT", weights, lanes)
-    write_finish(context, draft, layer, channels, lanes)
+        builder.reader("WEIGHT", weights, lanes)
+    write_epilogue(context, builder, layer, channels, lanes)
     group_size = context.group_size(128)
     items = lines if device.is_cpu else lines * ceil_div(window.output[1], pixels) * pixel_items
-    draft.grid(ceil_div(items, span * group_size), group_size)
+    builder.grid(ceil_div(items, span * group_size), group_size)

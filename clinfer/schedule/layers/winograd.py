@@ -5,7 +5,7 @@ import numpy as np
 from clinfer.ir.expr import FLOAT32
 from clinfer.ir.layers import Conv
 from clinfer.ir.tensor import ceil_div, constant, round_up
-from clinfer.schedule.codegen.epilogue import write_finish
+from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.context import Context
 from clinfer.schedule.layers.window import describe_picture
 from clinfer.schedule.packing import Filters, Layout, pack
@@ -62,13 +62,13 @@ def plan_winograd(layer: Conv, context: Context) -> None:
     block_tiles = ceil_div(tiles, round_up(fewest_blocks, device.compute_units // shares))
     item_tiles = min((5, 4), key=lambda count: round_up(block_tiles, count))
     block_tiles = round_up(block_tiles, item_tiles)
-    draft = context.draft("conv_winograd")
+    builder = context.start_kernel("conv_winograd")
     context.report.kernel = f"winograd by {item_tiles}x{panel}"
-    draft.define(PANEL=panel, ITEM_TILES=item_tiles, MOST_TILES=_MOST_TILES)
-    draft.define(MOST_CHANNELS=144 if channels <= 144 else 272)  # not powers of two, for the cache's sake
-    draft.sizes(tiles=tiles, block_tiles=block_tiles, block_cols=block_cols, cols=cols, channels=channels)
-    describe_picture(draft, x, window)
-    draft.reader("X", context.storage(x.value), 16)
-    draft.pointer("WEIGHT", weights)
-    write_finish(context, draft, layer, cols, 16)
-    draft.grid(ceil_div(tiles, block_tiles) * ceil_div(cols, block_cols), 1)
+    builder.define(PANEL=panel, ITEM_TILES=item_tiles, MOST_TILES=_MOST_TILES)
+    builder.define(MOST_CHANNELS=144 if channels <= 144 else 272)  # not powers of two, for the cache's sake
+    builder.sizes(tiles=tiles, block_tiles=block_tiles, block_cols=block_cols, cols=cols, channels=channels)
+    describe_picture(builder, x, window)
+    builder.reader("X", context.storage(x.value), 16)
+    builder.pointer("WEIGHT", weights)
+    write_epilogue(context, builder, layer, cols, 16)
+    builder.grid(ceil_div(tiles, block_tiles) * ceil_div(cols, block_cols), 1)

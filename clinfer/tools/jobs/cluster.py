@@ -19,27 +19,29 @@ from clinfer.tools.jobs.job import Job, Outcome
 
 if TYPE_CHECKING:
     from clinfer.tools.jobs.local import Reports
-    from clinfer.tools.jobs.worker import Runner
+    from clinfer.tools.jobs.worker import JobWorker
 
 _FILES_IN_A_TASK = 128  # several batches, so that reading overlaps with the device within a task
 _FEWEST_TASKS = 16  # so that a small job spreads too
 _MOST_SESSIONS = 2  # a killed client cannot release its own, so the oldest gives way
 
 # A worker's state: its session for each job, with a name for the reports.
-_runners: dict[str, tuple["Runner", str]] = {}
+_runners: dict[str, tuple["JobWorker", str]] = {}
 _opening = threading.Lock()
 
 
 def _work(job: Job, device: str | None, names: list[str]) -> "tuple[list[Outcome], Reports] | ClinferError":
     """Returns a failure as a plain error: one that Dask cannot pickle would leave the client waiting."""
     try:
-        from clinfer.tools.jobs.worker import Runner
+        from clinfer.tools.jobs.worker import JobWorker
 
         key = job.key
         with _opening:
             if key not in _runners and len(_runners) >= _MOST_SESSIONS:
                 del _runners[next(iter(_runners))]  # freed once no task uses it
-            runner, name = _runners.pop(key) if key in _runners else (Runner(job, device), uuid.uuid4().hex)
+            runner, name = (
+                _runners.pop(key) if key in _runners else (JobWorker(job, device), uuid.uuid4().hex)
+            )
             _runners[key] = runner, name
         return list(runner.process(names)), {name: runner.report()}
     except Exception as error:

@@ -7,12 +7,12 @@ from queue import Queue
 from typing import Any
 
 from clinfer.tools.jobs.job import Job, Outcome
-from clinfer.tools.jobs.worker import Runner
+from clinfer.tools.jobs.worker import JobWorker
 
 Reports = dict[str, dict[str, Any]]  # each session's, filled in as a job goes
 
 
-def _in_parallel(runners: Sequence[Runner], names: Iterator[str]) -> Iterator[Outcome]:
+def _in_parallel(runners: Sequence[JobWorker], names: Iterator[str]) -> Iterator[Outcome]:
     events: Queue[Outcome | BaseException | None] = Queue(maxsize=256)
     taking, stopped = threading.Lock(), threading.Event()
 
@@ -20,7 +20,7 @@ def _in_parallel(runners: Sequence[Runner], names: Iterator[str]) -> Iterator[Ou
         with taking:
             return None if stopped.is_set() else next(names, None)
 
-    def work(runner: Runner) -> None:
+    def work(runner: JobWorker) -> None:
         try:
             for outcome in runner.process(iter(take, None)):
                 events.put(outcome)
@@ -53,6 +53,6 @@ def run_locally(
     job: Job, names: Iterable[str], devices: Sequence[str | None], reports: Reports
 ) -> Generator[Outcome, None, None]:
     with ExitStack() as stack:
-        runners = [stack.enter_context(closing(Runner(job, device))) for device in devices]
+        runners = [stack.enter_context(closing(JobWorker(job, device))) for device in devices]
         yield from runners[0].process(names) if len(runners) == 1 else _in_parallel(runners, iter(names))
         reports.update({str(index): runner.report() for index, runner in enumerate(runners)})

@@ -25,7 +25,7 @@ _MOST_BYTES_AHEAD = 256 << 20
 _FAULTS_OF_ONE_PATH = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ)
 
 
-class Runner:
+class JobWorker:
     def __init__(self, job: Job, device: str | None) -> None:
         for folder in (job.source, job.destination):
             if not folder.is_dir():

@@ -1,1 +1,1 @@
-"""`clinfer devices --check`: tries every kernel form on a device, and remembers those that fail."""
+"""`clinfer devices --check`: tries every kernel variant on a device, and remembers those that fail."""

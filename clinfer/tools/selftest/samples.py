@@ -1,4 +1,4 @@
-"""A small model of odd sizes and seeded values for each kernel form. A form is named like its `cl/` file."""
+"""A small model of odd sizes and seeded values for each kernel variant, named like its `cl/` file."""
 
 from collections.abc import Callable
 from typing import Any

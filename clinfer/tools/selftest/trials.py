@@ -1,4 +1,4 @@
-"""Runs one kernel form and compares it with NumPy."""
+"""Runs one kernel variant and compares it with NumPy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,13 +21,16 @@ _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}  # relative L2 error
 
 @dataclass(frozen=True)
 class Trial:
-    form: str
+    variant: str
     mem: str
     precision: str
 
+    def as_record(self) -> dict[str, str]:
+        return {"form": self.variant, "mem": self.mem, "precision": self.precision}
+
     @property
     def entry(self) -> str:
-        return avoided_entry(self.form, self.mem, self.precision)
+        return avoided_entry(self.variant, self.mem, self.precision)
 
 
 @dataclass(frozen=True)
@@ -38,42 +41,42 @@ class Verdict:
 
 
 def trials_for(device: DeviceInfo) -> list[Trial]:
-    """Every form that a plan for this device may use, as first choice or to replace one that fails."""
+    """Every variant that a plan for this device may use, as first choice or to replace one that fails."""
     return [
-        Trial(form, mem, precision)
-        for form in SAMPLES
+        Trial(variant, mem, precision)
+        for variant in SAMPLES
         for mem in ("buffer", "image")[: 1 + device.has_images]
         for precision in _TOLERANCES
-        if (device.is_cpu or not form.endswith("_panel"))
-        and ((device.is_cpu and precision == "fp32") or not form.startswith("conv_"))
-        and (mem == "buffer" or form != "conv_grouped")
-        and ((device.may_have_tensor_cores and mem == "buffer") or not form.endswith("_tensor"))
+        if (device.is_cpu or not variant.endswith("_panel"))
+        and ((device.is_cpu and precision == "fp32") or not variant.startswith("conv_"))
+        and (mem == "buffer" or variant != "conv_grouped")
+        and ((device.may_have_tensor_cores and mem == "buffer") or not variant.endswith("_tensor"))
     ]
 
 
 def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdict:
-    """`failed` are the entries of earlier trials, whose faults must not be blamed on this form."""
+    """`failed` are the entries of earlier trials, whose faults must not be blamed on this variant."""
     model = Sample()
-    SAMPLES[trial.form](model)
+    SAMPLES[trial.variant](model)
     graph = load_graph(model.serialise())
     specs = {name: (array.shape, array.dtype) for name, array in model.feeds.items()}
     network = lower(graph, specs, [port.name for port in graph.outputs])
     expected = evaluate_network(network, model.feeds)
 
-    family = trial.form.partition("_")[0]
+    family = trial.variant.partition("_")[0]
     rivals = [
-        f for f in SAMPLES if family in ("gemm", "attention") and f.startswith(family) and f != trial.form
+        f for f in SAMPLES if family in ("gemm", "attention") and f.startswith(family) and f != trial.variant
     ]
     try:
         conv = {"im2col": "im2col", "conv": "auto"}.get(family, "direct")
         engine = Engine(device, Options(trial.mem, trial.precision, conv=conv))
         engine.info = replace(device.info, avoided=(*failed, *rivals))
         executable = engine.compile(network)
-        if not any(name.startswith(f"{trial.form}_") for name in executable.plan.kernels):
+        if not any(name.startswith(f"{trial.variant}_") for name in executable.plan.kernels):
             return Verdict(trial, "unused", "the plan has no such kernel")
         results = executable.run(model.feeds)
     except UnsupportedError as error:
-        # Without the kernels that surround it, a form cannot be shown to work.
+        # Without the kernels that surround it, a variant cannot be shown to work.
         is_blocked = avoided_entry("map", trial.mem, trial.precision) in failed
         return Verdict(trial, "failed" if is_blocked else "unused", str(error))
     except (DeviceError, InputError) as error:

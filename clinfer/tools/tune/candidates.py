@@ -18,10 +18,10 @@ from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import Executable
 from clinfer.schedule.layers.matmul_choice import Problem, candidates
 from clinfer.schedule.scheduler import Scheduled, schedule
-from clinfer.schedule.tuning_keys import GROUP_SIZES, group_key, is_product, product_key
+from clinfer.schedule.tuning_keys import GROUP_SIZES, group_key, is_matmul, matmul_key
 from clinfer.tools.agreement import Tolerance, compare
 from clinfer.tools.places import read_place, write_place
-from clinfer.tools.recording import Segment, computed_sources, step_through
+from clinfer.tools.recording import RecordedPlan, computed_sources, step_through
 
 Record = Mapping[str, Any]
 _BURST_SECONDS = 1e-3  # long enough to hide the wait at its end
@@ -91,7 +91,7 @@ def _describe(plan: Plan, layer: int, problem: Problem | None) -> str:
     return kernel if problem else f"{kernel} in groups of {'/'.join(sizes)}"
 
 
-def find_tasks(segments: list[Segment], engine: Engine) -> list[Task]:
+def find_tasks(segments: list[RecordedPlan], engine: Engine) -> list[Task]:
     tasks: dict[str, Task] = {}
     first = 0
     for segment in segments:
@@ -105,10 +105,10 @@ def find_tasks(segments: list[Segment], engine: Engine) -> list[Task]:
         problems = schedule(segment.network, engine.info, options).problems
         fresh = []
         for position, (layer, info) in enumerate(zip(layers, plan.layers), first):
-            problem = problems.get(info.problem) if is_product(layer) else None
-            if problem is None and (engine.info.is_cpu or is_product(layer)):
+            problem = problems.get(info.problem) if is_matmul(layer) else None
+            if problem is None and (engine.info.is_cpu or is_matmul(layer)):
                 continue  # a CPU runs each work-item as a group of its own
-            key = product_key(problem, options.conv) if problem else group_key(layer, options, plan.mem)
+            key = matmul_key(problem, options.conv) if problem else group_key(layer, options, plan.mem)
             if key not in tasks:
                 tasks[key] = Task(key, layer, problem, options, _isolate(layer, plain))
                 fresh.append(tasks[key])
@@ -124,7 +124,7 @@ def find_tasks(segments: list[Segment], engine: Engine) -> list[Task]:
     return list(tasks.values())
 
 
-class Trial:
+class Candidate:
     """A task planned with one record, or with none for the likely fastest. `bind` it before it runs."""
 
     def __init__(self, task: Task, record: Record | None, engine: Engine) -> None:

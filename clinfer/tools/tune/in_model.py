@@ -7,7 +7,7 @@ import numpy as np
 
 from clinfer.engine.executor import Engine
 from clinfer.tools.bench.profile import Profiler
-from clinfer.tools.recording import Segment
+from clinfer.tools.recording import RecordedPlan
 from clinfer.tools.stopwatch import Samples
 from clinfer.tools.tune.candidates import Record, Task
 
@@ -18,7 +18,7 @@ class InModel:
     """Sets a model's plans against the same under further records."""
 
     def __init__(
-        self, engine: Engine, segments: Sequence[Segment], tuning: Mapping[str, Record], seconds: float
+        self, engine: Engine, segments: Sequence[RecordedPlan], tuning: Mapping[str, Record], seconds: float
     ) -> None:
         """`segments` were planned with `tuning`. A timing takes about `seconds`."""
         self._engine, self._segments, self._seconds = engine, segments, seconds

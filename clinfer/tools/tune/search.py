@@ -12,7 +12,7 @@ from clinfer.engine.executor import Engine
 from clinfer.errors import DeviceError, UnsupportedError
 from clinfer.runtime.executable import WorkGroupError
 from clinfer.tools.stopwatch import Samples, is_faster, time_ratio
-from clinfer.tools.tune.candidates import Record, Task, Trial
+from clinfer.tools.tune.candidates import Candidate, Record, Task
 from clinfer.tools.tune.in_model import InModel
 
 _MARGIN = 0.03  # by which a winner must beat the default
@@ -46,7 +46,7 @@ class _Standing:
     """How one task's search stands."""
 
     task: Task
-    yardstick: Trial
+    yardstick: Candidate
     seconds: float  # that the yardstick takes alone
     waiting: Iterator[Record]
     seen: set[str]
@@ -82,7 +82,7 @@ class Search:
         self._seconds_a_kernel, self._seconds_a_contest = 0.5, 0.0
         self._lead = 0.0  # the seconds spent alone, less those spent in the model
         self._most_kernels = 8 if engine.info.is_cpu else 24  # a GPU leaves the cores free to compile
-        yardsticks = [Trial(task, None, engine) for task in tasks]
+        yardsticks = [Candidate(task, None, engine) for task in tasks]
         self._compile(yardsticks)
         for task, trial in zip(tasks, yardsticks):
             try:
@@ -129,7 +129,7 @@ class Search:
         """Compile one program of candidates, and try as many as there is time for."""
         start = time.perf_counter()
         room = min(max((deadline - start) / self._seconds_a_kernel / 2, 1), self._most_kernels)
-        batch: dict[_Standing, list[Trial]] = {}
+        batch: dict[_Standing, list[Candidate]] = {}
         fresh: set[str] = set()
         while len(fresh) < room and sum(map(len, batch.values())) < _MOST_TRIALS and not self._is_exhausted:
             standing = max((s for s in self._standings if not s.exhausted), key=lambda s: s.promise)
@@ -149,10 +149,10 @@ class Search:
         if fresh:
             self._seconds_a_kernel = (time.perf_counter() - start) / len(fresh)
 
-    def _next_trial(self, standing: _Standing) -> Trial | None:
+    def _next_trial(self, standing: _Standing) -> Candidate | None:
         for record in standing.waiting:
             try:
-                trial = Trial(standing.task, record, self.engine)
+                trial = Candidate(standing.task, record, self.engine)
             except (DeviceError, UnsupportedError):
                 self.failed += 1
                 continue
@@ -163,7 +163,7 @@ class Search:
         standing.exhausted = True
         return None
 
-    def _compile(self, trials: list[Trial]) -> None:
+    def _compile(self, trials: list[Candidate]) -> None:
         kernels = {name: source for trial in trials for name, source in trial.plan.kernels.items()}
         self._compiled.update(kernels)
         try:
@@ -171,7 +171,7 @@ class Search:
         except DeviceError:
             return  # each is then compiled alone when it is bound, and only the guilty one fails
 
-    def _try_alone(self, standing: _Standing, trial: Trial) -> None:
+    def _try_alone(self, standing: _Standing, trial: Candidate) -> None:
         self.tried += 1
         try:
             if not trial.agrees(trial.bind(self.engine)):
@@ -207,7 +207,7 @@ class Search:
             self.keep(task.key, finalist.record)
 
 
-def _duel(challenger: Trial, yardstick: Trial) -> float:
+def _duel(challenger: Candidate, yardstick: Candidate) -> float:
     """The challenger's best time over the yardstick's."""
     mine, theirs = zip(*((challenger.burst(), yardstick.burst()) for _ in range(_DUELS)))
     return float(min(mine) / min(theirs))

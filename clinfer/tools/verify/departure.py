@@ -12,7 +12,7 @@ from clinfer.ir.tensor import Array, Tensor, Value
 from clinfer.plan.plan import LayerInfo
 from clinfer.schedule.precision import HALF_LIMIT
 from clinfer.tools.agreement import Comparison, Tolerance, compare
-from clinfer.tools.recording import Segment, computed_sources, step_through
+from clinfer.tools.recording import RecordedPlan, computed_sources, step_through
 
 BY_NUMPY = "NumPy, given this layer's inputs"
 _LEAP = 10  # rounding errors grow by less from one layer to the next
@@ -47,7 +47,7 @@ class _Step:
         return self.info.place.dtype == "float16" != self.layer.output.dtype.name
 
 
-def _steps(segments: list[Segment]) -> Iterator[_Step]:
+def _steps(segments: list[RecordedPlan]) -> Iterator[_Step]:
     first = 0
     for segment in segments:
         layers = segment.network.layers
@@ -64,13 +64,13 @@ def _steps(segments: list[Segment]) -> Iterator[_Step]:
         first += len(layers)
 
 
-def surviving_names(segments: list[Segment]) -> list[str]:
+def surviving_names(segments: list[RecordedPlan]) -> list[str]:
     """The ONNX tensors that some layer writes; the others were fused away."""
     written = {layer.output for segment in segments for layer in segment.network.layers}
     return [n for s in segments for n, tensor in s.network.named.items() if tensor.value in written]
 
 
-def inner_tensors(segments: list[Segment]) -> dict[str, Array]:
+def inner_tensors(segments: list[RecordedPlan]) -> dict[str, Array]:
     return {
         name: tensor.array(step.memory[tensor.value])
         for step in _steps(segments)
@@ -103,7 +103,7 @@ def _is_tie(step: _Step, actual: Array, comparison: Comparison) -> bool:
 
 
 def first_departure(
-    segments: list[Segment], expected: Mapping[str, Array], against: str, tolerance: Tolerance
+    segments: list[RecordedPlan], expected: Mapping[str, Array], against: str, tolerance: Tolerance
 ) -> Departure | None:
     """The first layer where the error leaps past the tolerance, or else the first where it creeps past.
 
@@ -146,7 +146,7 @@ def first_departure(
     return creeping
 
 
-def overflowing_nodes(single: list[Segment], half: list[Segment]) -> list[str]:
+def overflowing_nodes(single: list[RecordedPlan], half: list[RecordedPlan]) -> list[str]:
     """The nodes of each layer that `half` stores in halves, and whose values in `single` do not fit one."""
     narrowed = {
         info.name
