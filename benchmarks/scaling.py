@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from benchmarks.timing import median_ms, print_header, print_row
+from benchmarks.timing import median_ms, print_header, print_row, replay_of
 from clinfer.engine import builtin
 from clinfer.engine.model import Model
 
@@ -45,14 +45,12 @@ def main() -> None:
     for name, model, base, changes in cases:
         session = Model(model, options.device)
         for change, shape in changes.items():
-            rng, outputs = np.random.default_rng(0), [session.outputs[0].name]
-            pair = [
-                {session.get_inputs()[0].name: rng.standard_normal(s, np.float32) / 4} for s in (base, shape)
-            ]
+            rng = np.random.default_rng(0)
+            pair = [{session.inputs[0].name: rng.standard_normal(s, np.float32) / 4} for s in (base, shape)]
             times = median_ms([partial(session.run, None, feeds) for feeds in pair], 0.5)
-            plans = [session.prepare(feeds, outputs).plan for feeds in pair]
+            plans = [replay_of(session, feeds).plan for feeds in pair]
             work = [sum(layer.flops for layer in plan.layers) for plan in plans]
-            memory = [plan.bytes_of("activations", "image") for plan in plans]
+            memory = [plan.working_bytes for plan in plans]
             print_row([name, change, *(f"×{after / before:.1f}" for before, after in (work, times, memory))])
     print(f"\nclinfer ran on {session.report()['device']}.")
 

@@ -24,9 +24,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks import startup_peers, zoo
-from benchmarks.timing import print_header, print_row, relative_error
+from benchmarks.timing import print_header, print_row, relative_error, replay_of
 from clinfer.cache.drivers import CACHE_VARIABLES
 from clinfer.engine.model import Model
+from clinfer.runtime.replay import Replay
 
 MODEL = "resnet50"
 LONG_RUN = 0.05  # seconds
@@ -126,7 +127,6 @@ class Bench:
             sys.exit("the two ran on different devices")
 
     def power(self) -> None:
-
         sessions = {
             mode: Model(self.model, self.driver["index"], cache_dir=self.folder / "warm", power=mode)
             for mode in ("high", "normal", "low")
@@ -135,14 +135,17 @@ class Bench:
         while True:  # until the wait alone is long
             feeds = zoo.inputs(MODEL, 1)
             feeds = {name: array.repeat(batch, axis=0) for name, array in feeds.items()}
-            timed_run(sessions["high"], feeds)  # a first run waits inside its launches
-            if (wait := timed_run(sessions["high"], feeds)[1]) >= LONG_RUN:
+            timed_run(
+                replay := replay_of(sessions["high"], feeds), feeds
+            )  # a first run waits in its launches
+            if (wait := timed_run(replay, feeds)[1]) >= LONG_RUN:
                 break
             batch = math.ceil(batch * min(1.1 * LONG_RUN / wait, 16))
         samples: dict[str, list[tuple[float, float, float]]] = {mode: [] for mode in sessions}
+        replays = {mode: replay_of(session, feeds) for mode, session in sessions.items()}
         for _ in range(2 + 4 * self.options.rounds):
-            for mode, session in sessions.items():
-                samples[mode].append(timed_run(session, feeds))
+            for mode, replay in replays.items():
+                samples[mode].append(timed_run(replay, feeds))
         print_header(["Mode", "Run, ms", "Against high", "Wait, ms", "Share of a core while waiting"])
         least = statistics.median(run for run, _, _ in samples["high"][2:])
         for mode, rows in samples.items():
@@ -154,14 +157,13 @@ class Bench:
         print("so on a CPU device it includes the kernels.")
 
 
-def timed_run(session: Any, feeds: dict[str, Any]) -> tuple[float, float, float]:
+def timed_run(replay: Replay, feeds: dict[str, Any]) -> tuple[float, float, float]:
     """Seconds of the whole run, of its wait, and of processor time during that wait."""
-    executable = session.prepare(feeds)
     start = time.perf_counter()
-    _uploading = executable.upload(feeds)
-    launched = executable.start()
+    replay.upload(feeds)
+    launched = replay.start()
     waiting, used = time.perf_counter(), time.process_time()
-    executable.download(launched)
+    replay.download(launched)
     end = time.perf_counter()
     return end - start, end - waiting, time.process_time() - used
 

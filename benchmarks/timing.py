@@ -10,6 +10,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from clinfer.engine.model import Model
+    from clinfer.runtime.replay import Replay
 
 
 @dataclass
@@ -23,11 +24,20 @@ class Staged:
         self.timed()
 
 
+def replay_of(session: "Model", feeds: dict) -> "Replay":
+    """The one plan that a run takes."""
+    from clinfer.tools.bench.profile import uses_of_a_run
+
+    ((resident, variables, _, _),) = uses_of_a_run(session, feeds)
+    return session.engine.replay(resident, variables)
+
+
 def launches_alone(session: "Model", feeds: dict) -> Staged:
-    """A run without its transfers. It reuses its inputs' memory, so they are put back before each one."""
-    executable = session.prepare(feeds)
+    """A run without its transfers."""
+    executable = replay_of(session, feeds)
     return Staged(
-        lambda: executable.wait(executable.upload(feeds)), lambda: executable.wait(executable.start()[-1:])
+        lambda: (executable.upload(feeds), executable.lane.finish()),
+        lambda: executable.wait(executable.start()),
     )
 
 

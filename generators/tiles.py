@@ -97,7 +97,7 @@ def _measure(kind: str, tiles: list[dict], lock) -> dict:
             )
             scheduled = schedule(chosen, engine.info, engine.options, tuning)
             engine.programs.prepare(scheduled.plan.kernels)
-            executable = engine.bind(scheduled.plan, scheduled.blocks)
+            executable = engine.replay(engine.load(scheduled.plan, scheduled.contents))
             with lock:
                 executable.run(feeds)
                 times = np.zeros((3, len(chosen.layers)))

@@ -1,9 +1,13 @@
-"""Keeps the tests out of the user's own cache."""
+"""Keeps the tests out of the user's own cache, and lets them press Ctrl-C."""
 
 import atexit
 import os
 import shutil
+import signal
 import tempfile
+
+# A shell starts a background job with Ctrl-C ignored, and children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Set on import, before any test starts a driver. Workers and child processes inherit it.
 if not os.environ.get("CLINFER_CACHE_DIR"):

@@ -3,8 +3,15 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 from types import SimpleNamespace
+from typing import Any
 
 PROVIDER = "OpenCLExecutionProvider"
+DEVICE_TYPE = "opencl"
+
+
+def tensor_type(dtype: Any) -> str:
+    name = "undefined" if dtype is None else dtype.name
+    return f"tensor({ {'float32': 'float', 'float64': 'double'}.get(name, name) })"
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,44 @@
 """The session: a thin face on the engine's model."""
 
+import logging
 import os
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
+from weakref import WeakSet
 
-from clinfer.api.compat import PROVIDER, ModelMetadata, NodeArg, SessionOptions, is_session_options
+from clinfer.api.binding import IOBinding
+from clinfer.api.compat import (
+    PROVIDER,
+    ModelMetadata,
+    NodeArg,
+    SessionOptions,
+    is_session_options,
+    tensor_type,
+)
+from clinfer.api.values import OrtValue
+from clinfer.engine.feeds import check_feeds
 from clinfer.engine.model import Model
+from clinfer.errors import ClinferError
 from clinfer.ir.graph import Port
 from clinfer.ir.tensor import Array
+from clinfer.runtime.process import is_forked, require_unforked
+
+_worker = threading.local()
 
 
 def _describe(port: Port) -> NodeArg:
-    name = "undefined" if port.dtype is None else port.dtype.name
-    element = {"float32": "float", "float64": "double"}.get(name, name)
-    text = f"tensor({element})"
+    text = tensor_type(port.dtype)
     for container in reversed(port.containers):
         text = f"{container.replace('sequence', 'seq')}({text})"
     return NodeArg(port.name, [] if "sequence" in port.containers else list(port.shape or ()), text)
 
 
 class InferenceSession:
-    """A model on a device. It plans and compiles for each new set of input shapes, on first use.
+    """A model on a device. It plans and compiles on first use, for a range of input shapes.
 
-    Any number of threads may call it; their runs take turns. ONNX Runtime's session options and providers
+    Any number of threads may call it; their runs overlap. ONNX Runtime's session options and providers
     are accepted, by keyword or in its positions, and have no effect: `device` chooses the device.
     """
 
@@ -59,6 +75,9 @@ class InferenceSession:
             require_cache=require_cache,
             no_host=no_host,
         )
+        self._lock, self._is_closing = threading.Lock(), False
+        self._values: WeakSet[OrtValue] = WeakSet()
+        self._workers: ThreadPoolExecutor | None = None
 
     def get_inputs(self) -> list[NodeArg]:
         return [_describe(port) for port in self._model.inputs if port.name not in self._model.optional]
@@ -81,10 +100,92 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Array]:
         """The named outputs, or all of them, as arrays that the caller owns."""
-        return self._model.run(output_names, input_feed)
+        return self._model.run(output_names, self._unwrapped(input_feed))
+
+    def _unwrapped(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        device = self._model.engine.device
+        return {
+            n: x._feed(device, f"input {n!r}") if isinstance(x, OrtValue) else x for n, x in feeds.items()
+        }
+
+    def _run_to_values(
+        self, names: list[str], feeds: Mapping[str, Any], on_device: Collection[str]
+    ) -> list[OrtValue]:
+        values = []
+        for name, result in zip(names, self._model.run(names, self._unwrapped(feeds), on_device=on_device)):
+            if result is None or isinstance(result, list):
+                raise ClinferError(f"output {name!r} is no tensor: use run for it")
+            values.append(OrtValue(result, self._model.engine.device if name in on_device else None))
+        with self._lock:
+            self._values.update(value for name, value in zip(names, values) if name in on_device)
+        return values
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[OrtValue]:
+        """The outputs stay on the device. They can feed any session there, until this one is closed."""
+        names = self._model.wanted(output_names)
+        return self._run_to_values(names, input_dict_ort_values, set(names))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self._model)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
+        if not isinstance(iobinding, IOBinding) or iobinding._model is not self._model:
+            raise ClinferError("the binding must come from this session's io_binding()")
+        if not (outputs := iobinding._outputs):
+            raise ClinferError("no output is bound: call bind_output")
+        on_device = {name for name, output in outputs.items() if output.on_device}
+        iobinding._deliver(self._run_to_values(list(outputs), iobinding._inputs, on_device))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Array], Any, str], object],
+        user_data: Any,
+        run_options: object = None,
+    ) -> None:
+        """Returns at once. Another thread calls `callback(outputs, user_data, error)`, with "" for no error.
+
+        The arrays in `input_feed` must not change until then.
+        """
+        require_unforked()
+        model, names = self._model, self._model.wanted(output_names)
+        feeds = check_feeds(model.inputs, model.optional, self._unwrapped(input_feed))
+
+        def work() -> None:
+            _worker.is_running = True
+            try:
+                outputs, message = model.run(names, feeds), ""
+            except Exception as error:
+                outputs, message = [], str(error) or type(error).__name__
+            try:
+                callback(outputs, user_data, message)
+            except Exception:
+                logging.getLogger("clinfer").exception("the callback of run_async failed")
+
+        with self._lock:
+            if self._is_closing:
+                raise ClinferError("the session is closed")
+            self._workers = self._workers or ThreadPoolExecutor(model.engine.most_lanes, "clinfer-run")
+            self._workers.submit(work)
 
     def close(self) -> None:
-        """Free the device's memory and the model's, once a run in progress has ended."""
+        """Free the device's memory and the model's, once the runs in progress or waiting have ended."""
+        if is_forked():
+            return
+        with self._lock:
+            self._is_closing = True
+        if self._workers:  # a callback that closes its session cannot wait for itself
+            self._workers.shutdown(wait=not getattr(_worker, "is_running", False))
+        self._model.engine.stop()
+        with self._lock:
+            for value in list(self._values):
+                value._release()
         self._model.close()
 
     def __enter__(self) -> Self:

@@ -1,6 +1,8 @@
 """`clinfer bench`."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -49,6 +51,7 @@ def _variant_names(results: Sequence["Result"]) -> list[str]:
     return [
         " ".join([Path(r.model).name, *[f"#{r.device_index}"] * several_devices, r.mem, r.precision])
         + f" {r.conv}" * (r.conv != "auto")
+        + "".join(f" {name}={sizes}".replace(" =", " ") for name, sizes in r.dims.items())
         for r in results
     ]
 
@@ -71,11 +74,11 @@ def _show_profile(name: str, result: "Result") -> None:
 def _show(results: Sequence["Result"], names: Sequence[str], profile: bool) -> None:
     for index, device in {result.device_index: result.device for result in results}.items():
         say(f"Device #{index}: {device}")
-    for model, inputs in {result.model: result.inputs for result in results}.items():
-        say(
-            f"{model}: "
-            + (", ".join(f"{n} {dimensions(shape)}" for n, shape in inputs.items()) or "no inputs")
-        )
+    shapes = (
+        (r.model, ", ".join(f"{n} {dimensions(shape)}" for n, shape in r.inputs.items())) for r in results
+    )
+    for model, inputs in dict.fromkeys(shapes):
+        say(f"{model}: {inputs or 'no inputs'}")
     times = [["Times in ms", "Median", "p90", "p99", "Device", "Upload", "Download"]]
     rest = [["", "Runs", "Runs/s", "Cold s", "Warm s", "CPU", "Memory"]]
     for name, r in zip(names, results):
@@ -109,7 +112,7 @@ def bench(
     models: Models = None,
     named: options.NamedInputs = None,
     shape: options.Shapes = None,
-    dim: options.Dims = None,
+    dim: options.DimLists = None,
     seconds: Seconds = 2.0,
     runs: Runs = None,
     warmup: Warmup = 3,
@@ -136,6 +139,8 @@ def bench(
     from clinfer.engine.builtin import QUICK
     from clinfer.tools.bench import timing as library
     from clinfer.tools.bench.profile import write_trace
+    from clinfer.tools.bench.sizes import ChangingSizes
+    from clinfer.tools.dims import alternatives, split_ranges
     from clinfer.tools.setup import Setup, gather_feeds
 
     chosen, paths = _split_arguments(models or QUICK)
@@ -153,11 +158,26 @@ def bench(
         symbols = {size for port in graph.inputs for size in port.shape or ()}
         # Among several models, a --dim may be meant for the others.
         foreign = [flag for flag in dim or () if len(chosen) > 1 and flag.rpartition("=")[0] not in symbols]
-        feeds, notes, _ = gather_feeds(graph, paths, named, shape, [f for f in dim or () if f not in foreign])
-        notes += skipped + [f"it has no axis for --dim {flag}" for flag in foreign]
-        tell_notes([f"{model}: {note}" for note in notes])
-        with status() as progress:
-            results += library.bench(variants, feeds, effort, progress)
+        told = skipped + [f"it has no axis for --dim {flag}" for flag in foreign]
+        rows = list(
+            product(alternatives(shape), alternatives([f for f in dim or () if f not in foreign], True))
+        )
+        for shapes, dims in rows:
+            single, ranges = split_ranges(dims)
+            gather = partial(gather_feeds, graph, paths, named, shapes)
+            sizes = ChangingSizes(ranges, single, gather) if ranges else None
+            feeds, notes, _ = gather(sizes.middle() if sizes else single)
+            tell_notes([f"{model}: {note}" for note in notes + told])
+            told = []
+            with status() as progress:
+                found = library.bench(variants, feeds, effort, progress, sizes=sizes)
+            shared = set.intersection(*({*first, *second} for first, second in rows))
+            telling = [
+                flag for flag in (*shapes, *dims) if flag not in shared or flag not in (*single, *shapes)
+            ]
+            for result in found:
+                result.dims = dict(flag.rpartition("=")[::2] for flag in telling)
+            results += found
     names = _variant_names(results)
     if json:
         show_json({"results": [jsonable(result.as_record(layers=profile)) for result in results]})

@@ -28,14 +28,6 @@ Precisions = Annotated[list[str] | None, Option(metavar="fp32|fp16", help="Repea
 Archive = Annotated[Path, Argument(metavar="FILE")]
 
 
-def _variants(flags: list[str] | None) -> list[list[str]]:
-    """Flags that repeat a name are alternatives: every combination of them."""
-    by_name: dict[str, list[str]] = {}
-    for flag in dict.fromkeys(flags or ()):
-        by_name.setdefault(flag.rpartition("=")[0], []).append(flag)
-    return [list(chosen) for chosen in product(*by_name.values())]
-
-
 def _choices(given: list[str] | None, default: str) -> list[str]:
     return list(dict.fromkeys(choice for text in given or [default] for choice in text.split(",")))
 
@@ -66,7 +58,7 @@ def warm(
     power: options.Power = "normal",
     no_host: options.NoHost = False,
     shape: options.Shapes = None,
-    dim: options.Dims = None,
+    dim: options.DimLists = None,
     cache_dir: options.CacheDir = None,
     json: options.Json = False,
 ) -> None:
@@ -77,6 +69,7 @@ def warm(
     from clinfer.engine import builtin
     from clinfer.plan.options import Options
     from clinfer.tools import warm as warming
+    from clinfer.tools.dims import alternatives
 
     store = Store(cache_dir)
     drivers.settle(store)
@@ -85,7 +78,9 @@ def warm(
         asdict(Options(storage, width, tuple(keep_fp32 or ()), conv, not no_tensor_cores)) | shared
         for storage, width in product(_choices(mem, "auto"), _choices(precision, "fp32"))
     ]
-    combinations = product(models or builtin.NAMES, settings, _variants(shape), _variants(dim))
+    combinations = product(
+        models or builtin.NAMES, settings, alternatives(shape), alternatives(dim, has_lists=True)
+    )
     requests = [(device, warming.Request(*combination)) for combination in combinations]
     if not models:
         requests += _remembered(store, device)
@@ -112,7 +107,9 @@ def warm(
                 if warmed.programs_compiled
                 else "nothing to compile"
             )
-            what = f"{warmed.model} {shapes_text(warmed.inputs)}, {warmed.precision}, {warmed.mem}"
+            ranges = " ".join(f"{name}={sizes}" for name, sizes in warmed.ranges.items())
+            sizes = f"{ranges} in {warmed.plans} plans" if ranges else shapes_text(warmed.inputs)
+            what = f"{warmed.model} {sizes}, {warmed.precision}, {warmed.mem}"
             show(f"{what}: {work}, {results[-1]['seconds']:.1f} s")
     if json:
         compiled = sum(result["programs_compiled"] for result in results)

@@ -11,6 +11,8 @@ from clinfer.errors import ClinferError, UnsupportedError
 if TYPE_CHECKING:
     from clinfer.tools.inspection import Outline, Schedule
 
+_MOST_CONDITIONS = 6
+
 
 def _show_outline(model: str, outline: "Outline") -> None:
     weights = f"{outline.parameters:,} parameters ({size(outline.parameter_bytes)})"
@@ -29,6 +31,8 @@ def _show_outline(model: str, outline: "Outline") -> None:
 
 
 def _show_schedule(schedule: "Schedule") -> None:
+    from clinfer.tools.ranges import range_text
+
     layers, rates = schedule.layers, schedule.assumed
     show("")
     say(f"Device: {schedule.device}; {schedule.mem}, {schedule.precision}")
@@ -36,6 +40,16 @@ def _show_schedule(schedule: "Schedule") -> None:
         "Shapes: "
         + (", ".join(f"{n} {dimensions(s)}" for n, s in schedule.input_shapes.items()) or "no inputs")
     )
+    for number_of_plan, plan_range in enumerate(schedule.ranges, 1):
+        if plan_range.sizes:
+            title = f"Plan {number_of_plan}" if len(schedule.ranges) > 1 else "The plan"
+            say(f"{title} serves " + ", ".join(map(range_text, plan_range.sizes)))
+        if plan_range.conditions:
+            shown, more = (
+                plan_range.conditions[:_MOST_CONDITIONS],
+                len(plan_range.conditions) - _MOST_CONDITIONS,
+            )
+            say("where " + "; ".join(shown) + f"; and {more} more, which --json gives" * (more > 0), 2)
     say("On the host: " + (", ".join(schedule.host_nodes) or "nothing"))
     show("")
     rows = [["#", "Layer", "Shape", "Storage", "MFLOP", "MB", "Est. ms"]]

@@ -31,6 +31,14 @@ RequireCache = Annotated[bool, Option("--require-cache", help="Fail instead of c
 NoHost = Annotated[bool, Option("--no-host", help="Fail instead of computing a node on the host.")]
 Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=1x3x224x224", help="An input's shape.")]
 Dims = Annotated[list[str] | None, Option("--dim", metavar="NAME=SIZE", help="The size of a symbolic axis.")]
+DimLists = Annotated[
+    list[str] | None,
+    Option(
+        "--dim",
+        metavar="NAME=SIZES",
+        help="A symbolic axis: one size, a list as 16,128, or a range as 1:512.",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; messages go to standard error.")]
 
 

@@ -1,29 +1,55 @@
-"""One device with what a model keeps on it: a queue, compiled kernels and weights."""
+"""One device with what a model keeps on it: compiled kernels, weights, and a lane for each run in flight."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakSet, WeakValueDictionary
+
+import numpy as np
 
 from clinfer.cache.digests import key_of
 from clinfer.cache.store import Store
 from clinfer.engine.timings import Timings
+from clinfer.errors import ClinferError
+from clinfer.ir.tensor import DType
+from clinfer.plan import plan as plans
 from clinfer.plan.options import Options
-from clinfer.plan.plan import Plan
+from clinfer.plan.plan import Allocation, Plan
 from clinfer.runtime.devices import Device, driver_errors
-from clinfer.runtime.executable import Executable, WeightBlock, WorkGroupError
+from clinfer.runtime.executable import ResidentPlan, WorkGroupError
+from clinfer.runtime.lane import Lane
+from clinfer.runtime.memory import Array
 from clinfer.runtime.process import require_unforked
 from clinfer.runtime.programs import Programs, driver_key
-from clinfer.runtime.transfer import Array
+from clinfer.runtime.replay import Replay
 from clinfer.runtime.waiting import open_queue, release_finished
+from clinfer.runtime.weights import Contents, WeightBlock, group_into_blocks, pack_block
 
 if TYPE_CHECKING:
-    from clinfer.engine.plan_cache import PlanEntry
     from clinfer.ir.layers import Network
+    from clinfer.ir.tracer import Tracer
     from clinfer.schedule.scheduler import Scheduled
 
-Blocks = Mapping[str, Callable[[], Array]]
+
+class MissingWeightsError(Exception):
+    """A cached plan's weights are gone or damaged, and only scheduling knows how to pack them."""
+
+
+@dataclass(frozen=True)
+class PackedBlock:
+    key: str
+    offsets: Mapping[str, int]
+    content: Array
+
+
+class BlockCache(Protocol):
+    def blocks_with(self, weights: set[str]) -> list[str]: ...
+
+    def read_block(self, key: str) -> PackedBlock | None: ...
+
+    def write_block(self, block: PackedBlock) -> None: ...
 
 
 class Engine:
@@ -48,11 +74,55 @@ class Engine:
         with driver_errors(f"opening {device.info.name}"):
             self.queue = open_queue(device, power, profiling)
         self._store = store
-        self._weights: WeakValueDictionary[str, WeightBlock] = WeakValueDictionary()
-        self._executables: WeakSet[Executable] = WeakSet()
+        self.block_cache: BlockCache | None = None
+        self.weights: WeakValueDictionary[str, WeightBlock] = WeakValueDictionary()  # while a plan needs them
+        self._residents: WeakSet[ResidentPlan] = WeakSet()
         self._probe: Future[bool] | None = None
+        # One run uploads, one computes and one downloads; on shared memory the first and last are short.
+        self.most_lanes = 2 if device.info.unified_memory else 3
+        self.lanes = [Lane(device, self.queue, power)]
+        self._idle, self._lane_is_idle, self._closed = (
+            list(self.lanes),
+            threading.Condition(threading.Lock()),
+            False,
+        )
 
-    def schedule(self, network: "Network", work_group_limit: int | None = None) -> "Scheduled":
+    @property
+    def lacking(self) -> tuple[DType, ...]:
+        names = ["float64"] * (not self.info.has_fp64) + ["int64", "uint64"] * (not self.info.has_int64)
+        return tuple(map(np.dtype, names))
+
+    def needs_exact_sizes(self) -> bool:
+        return self.options.mem == "auto" and any(key.startswith("storage/") for key in self.tuning)
+
+    def is_tuned(self, network: "Network") -> bool:
+        from clinfer.passes import optimise
+        from clinfer.schedule.tuning_keys import storage_key
+
+        return storage_key(optimise(network), self.probed_options()) in self.tuning
+
+    def take_lane(self) -> Lane:
+        """Waits while all are in use."""
+        with self._lane_is_idle:
+            while not (self._closed or self._idle or len(self.lanes) < self.most_lanes):
+                self._lane_is_idle.wait()
+            if self._closed:
+                raise ClinferError("the session is closed")
+            if self._idle:
+                return self._idle.pop()
+            with driver_errors(f"opening {self.info.name}"):
+                self.lanes.append(Lane(self.device, open_queue(self.device, self.power, False), self.power))
+            return self.lanes[-1]
+
+    def give_back(self, lane: Lane) -> None:
+        lane.pool.trim()
+        with self._lane_is_idle:
+            self._idle.append(lane)
+            self._lane_is_idle.notify_all()
+
+    def schedule(
+        self, network: "Network", tracer: "Tracer | None" = None, work_group_limit: int | None = None
+    ) -> "Scheduled":
         """`network` is as lowering left it."""
         with self.timings.phase("import"):
             from clinfer.passes import optimise
@@ -61,7 +131,7 @@ class Engine:
         options, info = self.probed_options(), self.info
         if work_group_limit:
             info = replace(info, max_work_group=work_group_limit)
-        return schedule(optimise(network), info, options, self.tuning)
+        return schedule(optimise(network), info, options, self.tuning, tracer)
 
     def probed_options(self) -> Options:
         """Without tensor cores, if the device has some that fail their probe."""
@@ -90,48 +160,78 @@ class Engine:
             self._store.write("notes", key, None)
         return works
 
-    def resident_weights(self) -> dict[str, WeightBlock]:
-        """They stay on the device while an executable, or this dictionary, holds them."""
-        return dict(self._weights)
+    def _gather(
+        self, absent: dict[str, Allocation], contents: Contents | None, stored: Sequence[str]
+    ) -> list[PackedBlock]:
+        """Blocks that hold the absent weights: from the cache if it has them, and else packed now."""
+        cache, blocks = self.block_cache, []
+        resident = {block.key for block in self.weights.values()} if stored else ()
+        for key in (stored or cache.blocks_with(set(absent))) if cache and absent else ():
+            if cache and absent and key not in resident and (block := cache.read_block(key)):
+                blocks.append(block)
+                absent = {name: weight for name, weight in absent.items() if name not in block.offsets}
+        if absent and contents is None:
+            raise MissingWeightsError
+        limit = min(self.info.max_allocation, plans.LARGEST_SHARED)
+        for weights in group_into_blocks(list(absent.values()), limit):
+            key = key_of([weight.key for weight in weights])
+            if not (block := cache.read_block(key) if cache else None):
+                block = PackedBlock(key, *pack_block(weights, contents or {}))
+                if cache:
+                    cache.write_block(block)
+            blocks.append(block)
+        return blocks
 
-    def bind(self, plan: Plan, blocks: Blocks) -> Executable:
-        weights = self.resident_weights()
-        absent = [a.key for a in plan.allocations if a.role == "weights" and a.key not in weights]
+    def load(self, plan: Plan, contents: Contents | None, stored: Sequence[str] = ()) -> ResidentPlan:
+        """Weights that are not on the device come from the `stored` blocks, or else from `contents`."""
+        needed = {allocation.key: allocation for allocation in plan.allocations if allocation.key}
+        blocks = {key: block for key in needed if (block := self.weights.get(key))}
+        absent = {key: weight for key, weight in needed.items() if key not in blocks}
         with self.timings.phase("load"), ThreadPoolExecutor(1, "clinfer-pack") as pool:
-            packing = {key: pool.submit(blocks[key]) for key in absent}
+            packing = pool.submit(self._gather, absent, contents, stored) if absent else None
             self.programs.prepare(plan.kernels, self.timings.phase("compile"))
         with self.timings.phase("upload"):
-            for key in absent:
-                weights[key] = self._weights[key] = WeightBlock(self.device, packing[key].result())
+            for packed in packing.result() if packing else ():
+                block = WeightBlock(self.device, packed.key, packed.offsets, packed.content)
+                for key in block.offsets:
+                    if self.weights.setdefault(key, block) is block and key in needed:
+                        blocks[key] = block
         with self.timings.phase("load"):
-            executable = Executable(plan, self.programs, self.queue, weights.__getitem__, self.power)
-        self._executables.add(executable)
-        return executable
+            resident = ResidentPlan(plan, self.programs, blocks)
+        self._residents.add(resident)
+        return resident
 
-    def compile(self, network: "Network", entry: "PlanEntry | None" = None) -> Executable:
-        """With an `entry`, the plan and its packed weights go to the cache, as binaries do in any case."""
+    def compile(self, network: "Network", tracer: "Tracer | None" = None) -> ResidentPlan:
         limit = self.info.max_work_group
         while True:
             with self.timings.phase("compile"):
-                scheduled = self.schedule(network, limit)
+                scheduled = self.schedule(network, tracer, limit)
             try:
-                blocks = entry.stored_blocks(scheduled.blocks) if entry else scheduled.blocks
-                executable = self.bind(scheduled.plan, blocks)
+                return self.load(scheduled.plan, scheduled.contents)
             except WorkGroupError as error:
                 if not 0 < error.limit < limit:
                     raise
                 limit = error.limit
-                continue
-            if entry:
-                entry.save(scheduled.plan)
-            return executable
+
+    def replay(self, resident: ResidentPlan, variables: tuple[int, ...] = ()) -> Replay:
+        return Replay(resident, Lane(self.device, self.queue, self.power), variables)
+
+    def stop(self) -> None:
+        """Refuse further runs, and wait for those in progress."""
+        with self._lane_is_idle:
+            self._closed = True
+            self._lane_is_idle.notify_all()
+            self._lane_is_idle.wait_for(lambda: len(self._idle) == len(self.lanes))
 
     def release(self) -> None:
-        """Free all device memory, even that of executables which something still refers to."""
+        """Free all device memory, even that of plans which something still refers to."""
         wait([self._probe] if self._probe else [])
-        for executable in list(self._executables):
-            executable.release()
+        for resident in list(self._residents):
+            resident.release()
         self.programs.release()
+        for lane in self.lanes:
+            lane.release()
         if not release_finished():
             with driver_errors("freeing memory"):
-                self.queue.finish()  # pinned memory is unmapped by a command
+                for lane in self.lanes:
+                    lane.queue.finish()  # pinned memory is unmapped by a command

@@ -15,10 +15,11 @@ def shape_text(shape: Sequence[int | str | None] | None) -> str:
     return "any shape" if shape is None else f"[{', '.join('?' if s is None else str(s) for s in shape)}]"
 
 
-def _as_array(port: Port, given: Any) -> Array:
+def _as_array(port: Port, given: Any) -> Any:
     try:
         # Lists and Python numbers have no type of their own, so they take the model's.
-        array = np.asarray(given, None if hasattr(given, "dtype") else port.dtype)
+        is_on_device = hasattr(given, "lease")
+        array = given if is_on_device else np.asarray(given, None if hasattr(given, "dtype") else port.dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"input {port.name!r} is not an array: {error}") from None
     if not array.dtype.isnative:
@@ -26,7 +27,7 @@ def _as_array(port: Port, given: Any) -> Array:
     if port.dtype is not None and array.dtype != port.dtype:
         raise InputError(f"input {port.name!r} has type {array.dtype}, and the model takes {port.dtype}")
     if port.shape is not None and (
-        array.ndim != len(port.shape)
+        len(array.shape) != len(port.shape)
         or any(isinstance(want, int) and want != have for want, have in zip(port.shape, array.shape))
     ):
         have, want = shape_text(array.shape), shape_text(port.shape)
@@ -53,11 +54,12 @@ def check_feeds(
     ports: Sequence[Port], optional: Collection[str], given: Mapping[str, Any]
 ) -> dict[str, Array]:
     """The arrays in the model's order. An `optional` input has a default in the model."""
-    names = [port.name for port in ports]
+    names = {port.name: None for port in ports}
     if unknown := [name for name in given if name not in names]:
         required = [name for name in names if name not in optional]
         raise InputError(f"the model has no input {unknown[0]!r}; its inputs are {required}")
-    given = {port.name: None for port in ports if port.containers[:1] == ("optional",)} | dict(given)
-    if missing := [name for name in names if name not in given and name not in optional]:
-        raise InputError(f"no value was given for the model's inputs {missing}")
+    if len(given) < len(names):
+        given = {port.name: None for port in ports if port.containers[:1] == ("optional",)} | dict(given)
+        if missing := [name for name in names if name not in given and name not in optional]:
+            raise InputError(f"no value was given for the model's inputs {missing}")
     return {port.name: _as_value(port, given[port.name]) for port in ports if port.name in given}

@@ -6,11 +6,9 @@ What only a cold start needs is imported on first use.
 import os
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
-
-import numpy as np
 
 from clinfer.cache import drivers
 from clinfer.cache.settings import cache_root
@@ -20,21 +18,18 @@ from clinfer.engine.source import ModelSource, Origin
 from clinfer.engine.timings import Timings
 from clinfer.errors import ClinferError
 from clinfer.ir.graph import Graph, all_nodes
-from clinfer.ir.tensor import Array
 from clinfer.plan.options import Options
 from clinfer.runtime.process import is_forked, require_unforked
 
 if TYPE_CHECKING:
     from clinfer.engine.executor import Engine
-    from clinfer.engine.runner import DynamicRun, Runner
-    from clinfer.runtime.executable import Executable
+    from clinfer.engine.runner import Runner, Trace
 
-_MOST_PLANS = 8  # each holds its activations on the device
 _POWER_MODES = ("normal", "low", "high")
 
 
 class Model:
-    """Any number of threads may call it; their runs take turns."""
+    """Any number of threads may call it; each run in flight has a lane of its own."""
 
     def __init__(
         self,
@@ -67,11 +62,9 @@ class Model:
         self.engine = self._start(wanted_device, options, cache_dir, power, require_cache)
         with self.timings.phase("load"):
             self._take_outline(self.source.open(self.engine.start_probe))
-        self._plans: OrderedDict[object, Executable | DynamicRun] = OrderedDict()
-        self.runner: Runner | None = None  # for what one plan cannot hold
-        self._lock = threading.Lock()
-        self._mem: str | None = None  # of the latest plan
-        self._has_run = self._closed = False
+        self._runner: Runner | None = None
+        self._starting = threading.Lock()
+        self._has_run = self.is_closed = False
 
     def _start(
         self,
@@ -102,6 +95,7 @@ class Model:
 
     def _take_outline(self, graph: Graph) -> None:
         self.inputs, self.outputs, self.metadata = graph.inputs, graph.outputs, graph.metadata
+        self._output_names = dict.fromkeys(port.name for port in graph.outputs)
         self.optional = {port.name for port in graph.inputs if port.name in graph.initializers}
         if unknown := set(self.engine.options.keep_fp32):
             for node in (*graph.nodes, *all_nodes(graph)):
@@ -118,37 +112,75 @@ class Model:
         """Quicker than `graph`, for a caller that reads the value of no array."""
         return self.source.outline
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
-        """The named outputs, or all of them, as arrays that the caller owns."""
-        require_unforked()  # before the lock, which a thread of the parent may have held
-        known = [port.name for port in self.outputs]
-        wanted = list(output_names or known)
-        if unknown := [name for name in wanted if name not in known]:
-            raise ClinferError(f"the model has no output {unknown[0]!r}; its outputs are {known}")
-        feeds = check_feeds(self.inputs, self.optional, input_feed)
-        with self._lock:
-            runner = self.prepare(feeds, wanted)
-            if self._has_run:
-                start = time.perf_counter()
-                results = runner.run(feeds)
-                self.timings.seconds["run"] += time.perf_counter() - start
-            else:
+    def new_runner(self, **settings: Any) -> "Runner":
+        """One that shares no plan with `run`, unless it is given the cache."""
+        from clinfer.engine.runner import Runner
+
+        source = self.source
+        settings = {"target": self.engine, "no_host": self.no_host, "timings": self.timings, **settings}
+        return Runner(lambda: source.graph, self.inputs, **settings)
+
+    @property
+    def runner(self) -> "Runner":
+        if self._runner is None:
+            with self._starting, self.timings.phase("import"):
+                from clinfer.engine.plan_cache import PlanCache
+
+                if self._runner is None:
+                    cache = None
+                    if self.store and self.source.key:
+                        cache = PlanCache(self.store, self.engine, self.source.key, self.source.name)
+                        self.engine.block_cache = weakref.proxy(cache)
+                    self._runner = self.new_runner(cache=cache)
+        return self._runner
+
+    def wanted(self, names: Sequence[str] | None) -> list[str]:
+        if unknown := [name for name in names or () if name not in self._output_names]:
+            raise ClinferError(
+                f"the model has no output {unknown[0]!r}; its outputs are {list(self._output_names)}"
+            )
+        return list(names or (port.name for port in self.outputs))
+
+    def run(
+        self,
+        names: Sequence[str] | None,
+        given: Mapping[str, Any],
+        *,
+        on_device: Collection[str] = (),
+        trace: "Trace | None" = None,
+        runner: "Runner | None" = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them: the caller's own arrays, or for `on_device`, live tensors."""
+        require_unforked()  # before any lock, which a thread of the parent may have held
+        wanted, feeds = self.wanted(names), check_feeds(self.inputs, self.optional, given)
+        lane = self.engine.take_lane()
+        try:
+            run = (runner or self.runner).start(feeds, wanted, lane, trace)
+            if not self._has_run:
                 with self.timings.phase("run"):
-                    results = runner.run_in_stages(feeds, self.timings.phase)
-                self._has_run = True
-        return [results[name] for name in wanted]
+                    self._has_run = run.in_stages = True
+                    return run.outputs(on_device)
+            seconds = self.timings.seconds
+            start = time.perf_counter() - sum(seconds.values())
+            outputs = run.outputs(on_device)
+            seconds["run"] += max(time.perf_counter() - sum(seconds.values()) - start, 0)
+            return outputs
+        except BaseException as interruption:
+            lane.abandon(interruption)
+            raise
+        finally:
+            self.engine.give_back(lane)
 
     def close(self) -> None:
-        """Free the device's memory and the model's, once a run in progress has ended."""
+        """Free the device's memory and the model's, once the runs in progress have ended."""
         if is_forked():
             return
-        with self._lock:
-            self._closed = True
-            self._plans.clear()
-            if self.runner:
-                self.runner.release()
-            self.engine.release()
-            self.source.close()
+        self.is_closed = True
+        self.engine.stop()
+        if self._runner:
+            self._runner.release()
+        self.engine.release()
+        self.source.close()
 
     def __enter__(self) -> Self:
         return self
@@ -161,63 +193,10 @@ class Model:
         info, options = self.engine.info, self.engine.options
         return {
             "device": info.name,
-            "mem": self._mem or (info.default_mem if options.mem == "auto" else options.mem),
+            "mem": (self._runner and self._runner.mem)
+            or (info.default_mem if options.mem == "auto" else options.mem),
             "precision": options.precision,
             "programs_compiled": self.engine.programs.compiled,
-            "host_nodes": list(self.runner.host_nodes) if self.runner else [],
+            "host_nodes": list(self._runner.host_nodes) if self._runner else [],
             "timings_ms": self.timings.milliseconds(),
         }
-
-    def prepare(
-        self, feeds: Mapping[str, Array], wanted: list[str] | None = None
-    ) -> "Executable | DynamicRun":
-        if self._closed:
-            raise ClinferError("the session is closed")
-        wanted = wanted or [port.name for port in self.outputs]
-        if not all(isinstance(feed, np.ndarray) for feed in feeds.values()):  # a sequence or an optional
-            return self._dynamic(wanted)
-        specs = {name: (array.shape, array.dtype) for name, array in feeds.items()}
-        key = (*specs.items(), *wanted)
-        if key not in self._plans:
-            self._plans[key] = self._plan(specs, wanted)
-            if len(self._plans) > _MOST_PLANS:
-                self._plans.popitem(last=False)
-        self._plans.move_to_end(key)
-        return self._plans[key]
-
-    def _dynamic(self, wanted: list[str]) -> "DynamicRun":
-        from clinfer.engine.partitioner import lacking_types
-        from clinfer.engine.runner import DynamicRun, Runner
-
-        if self.runner is None:
-            engine = self.engine
-            lacking, room = lacking_types(engine.info), engine.info.global_memory // 4
-            self.runner = Runner(self.graph, engine.compile, lacking, self.no_host, room)
-        return DynamicRun(self.runner, tuple(wanted))
-
-    def _plan(self, specs: Mapping[str, Any], wanted: list[str]) -> "Executable | DynamicRun":
-        from clinfer.engine.plan_cache import PlanEntry
-
-        entry = executable = None
-        if self.store and self.source.key:
-            with self.timings.phase("load"):
-                entry = PlanEntry(self.store, self.engine, self.source.key, self.source.name, specs, wanted)
-                executable = entry.load()
-        if executable is None:
-            with self.timings.phase("import"):
-                from clinfer.engine.partitioner import lacking_types
-                from clinfer.ir.builder import NotStaticError
-                from clinfer.ops.lowering import lower
-
-            with self.timings.phase("compile"):
-                try:
-                    network = lower(self.graph, specs, wanted, lacking_types(self.engine.info))
-                except NotStaticError:
-                    if entry:
-                        entry.remember()
-                    return self._dynamic(wanted)
-                executable = self.engine.compile(network, entry)
-        if entry:
-            entry.remember()
-        self._mem = executable.plan.mem
-        return executable

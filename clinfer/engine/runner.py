@@ -1,38 +1,56 @@
-"""Follows a graph's segments, lowering only those that no earlier run has taken."""
+"""Follows a graph from segment to segment, planning only those that no run has taken before.
 
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+A model without control flow, host nodes or sizes that depend on data is the case of one segment.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from clinfer import limits
-from clinfer.engine.partitioner import Partitioner, Target
-from clinfer.engine.steps import Continuation, Guard, Live, OnHost, Runnable, Segment, Work
-from clinfer.errors import ClinferError, ModelError
-from clinfer.ir.builder import Builder
-from clinfer.ir.graph import Graph, Node
-from clinfer.ir.layers import Network
-from clinfer.ir.tensor import Array, DType, Shape, Tensor, allocate, constant
-from clinfer.ir.values import Item, Items, Nothing
-from clinfer.ops.folded import folded_of
-from clinfer.ops.lowering import Lowering, lower_node, operator_of, require_supported
-from clinfer.ops.onnx.control import Host
-from clinfer.ops.onnx.sequences import gathered
+from clinfer.engine.live import (
+    Labelled,
+    Live,
+    Scope,
+    as_item,
+    delivered,
+    element_of,
+    match,
+    on_host,
+    source_of,
+)
+from clinfer.engine.step import Step, Target
+from clinfer.engine.timings import Timings
+from clinfer.errors import ModelError, UnsupportedError
+from clinfer.ir.cursor import Block
+from clinfer.ir.graph import Graph, Port
+from clinfer.ir.tensor import Array, Tensor
+from clinfer.ir.values import Items, Nothing
+from clinfer.plan.formulas import Register
 from clinfer.plan.plan import Plan
+from clinfer.plan.segment import Position, Source
+from clinfer.runtime.lane import Lane
+from clinfer.runtime.memory import LiveTensor
 
-_SPARE_STEPS = 64  # kept besides those of the latest run
-_MOST_STEPS = 2048
-_MOST_BYTES = 1 << 30  # of activations in the plans that are kept
+if TYPE_CHECKING:
+    from clinfer.engine.plan_cache import PlanCache
+
+START: Position = (0,)
+_MOST_STEPS = 64  # at one position
+_MOST_ROUTES = 64
 
 
 @dataclass
 class Visit:
-    """A plan that a run used. `feeds` are the inputs of its first use."""
+    """A plan that a run used, at one size. `feeds` are the inputs of its first use."""
 
-    network: Network  # as lowering left it
-    runnable: Runnable
+    step: Step
+    variables: tuple[int, ...]
     feeds: dict[str, Array]
     count: int = 0
 
@@ -41,242 +59,293 @@ class Visit:
 class Trace:
     """What one run did. The names in `host_nodes` are those of nodes that NumPy computed."""
 
-    outputs: dict[str, Any] = field(default_factory=dict)
-    visits: dict[Work, Visit] = field(default_factory=dict)  # in the order of first use
+    visits: dict[tuple[Step, tuple[int, ...]], Visit] = field(
+        default_factory=dict
+    )  # in the order of first use
     host_nodes: list[str] = field(default_factory=list)
 
     @property
     def plans(self) -> list[Plan]:
-        return [plan for visit in self.visits.values() if (plan := _plan(visit.runnable)) is not None]
+        return [v.step.segment.plan.at(v.variables) for v in self.visits.values() if v.step.segment.plan]
 
 
-def _plan(runnable: Runnable) -> Plan | None:
-    plan: Plan | None = getattr(runnable, "plan", None)
-    return plan
+@dataclass(eq=False)
+class Route:
+    """The steps of the runs that ask for the same outputs, and feed the same inputs."""
+
+    wanted: tuple[str, ...]
+    fed: tuple[str, ...]
+    steps: dict[Position, tuple[Step, ...]] = field(default_factory=dict)
+    root: Block | None = None
 
 
-def _footprint(step: Guard | Segment) -> int:
-    plan = step.work and _plan(step.work.runnable)
-    return plan.bytes_of("activations", "image") if plan else 0
-
-
-def _live(given: Any) -> Item:
-    if given is None:
-        return Nothing()
-    return gathered([constant(x) for x in given]) if isinstance(given, list) else constant(given)
-
-
-def _owned(item: Item) -> Any:
-    if isinstance(item, Items):
-        return [_owned(tensor) for tensor in item.tensors]
-    return item.array().copy() if isinstance(item, Tensor) else None
+def _labels(port: Port) -> Labelled | None:
+    if port.shape is None or port.containers:
+        return None
+    sizes = enumerate(port.shape)
+    return Labelled(tuple(None if isinstance(s, int) else s or f"{port.name}[{axis}]" for axis, s in sizes))
 
 
 class Runner:
-    """Serves one graph, one run at a time. `compile` readies a network; `OnHost` needs no device."""
+    """Serves one graph, and any number of runs at once. A cached plan never calls `graph`."""
 
     def __init__(
         self,
-        graph: Graph,
-        compile: Callable[[Network], Runnable] = OnHost,
-        lacking: Collection[DType] = (),
+        graph: Callable[[], Graph],
+        inputs: Iterable[Port],
+        target: Target,
+        *,
         no_host: bool = False,
-        most_bytes: int = _MOST_BYTES,
+        cache: "PlanCache | None" = None,
+        timings: Timings | None = None,
+        is_exact: bool = False,
+        keeps_networks: bool = False,
     ) -> None:
-        require_supported(graph)
-        self.graph, self.folded = graph, folded_of(graph)
+        self.graph, self.target, self.no_host, self.cache = graph, target, no_host, cache
+        self.timings, self.is_exact, self.keeps_networks = timings or Timings(), is_exact, keeps_networks
         self.host_nodes: dict[str, None] = {}  # of all runs so far, in order
-        self.lowered = 0  # segments
+        self.planned = 0  # segments
+        self.mem: str | None = None  # of the latest plan
         self.generators: dict[tuple[str, ...], np.random.Generator] = {}
-        self._target, self._most_bytes = Target(compile, lacking, no_host), min(most_bytes, _MOST_BYTES)
-        self._starts: OrderedDict[Hashable, Continuation] = OrderedDict()
-        self._steps: OrderedDict[Hashable, Guard | Segment] = OrderedDict()
-        self._bytes = 0
-        self._used: set[Guard | Segment] = set()  # by this run, of those that are kept
-        self._trips = 0
-        self._trace: Trace | None = None
+        self.lock = threading.RLock()  # for planning
+        self._labels = {port.name: _labels(port) for port in inputs}
+        self._routes: dict[object, Route] = {}
+        self._clock = itertools.count(1)
 
     @property
-    def kept(self) -> int:
-        return len(self._steps)
+    def steps(self) -> list[Step]:
+        return [step for route in self._routes.values() for steps in route.steps.values() for step in steps]
+
+    def start(
+        self, feeds: Mapping[str, Any], wanted: Sequence[str], lane: Lane, trace: Trace | None = None
+    ) -> "Run":
+        """A feed is an array, a live tensor, a list for a sequence, or None for an empty optional."""
+        key = (tuple(wanted), tuple(feeds))
+        if (route := self._routes.get(key)) is None:
+            with self.lock:
+                if len(self._routes) >= _MOST_ROUTES:
+                    del self._routes[next(iter(self._routes))]
+                route = self._routes.setdefault(key, Route(*key))
+        scope = {name: _live(given, self._labels.get(name)) for name, given in feeds.items()}
+        return Run(self, route, lane, scope, trace)
 
     def run(
-        self, feeds: Mapping[str, Any], wanted: Sequence[str], trace: Trace | None = None
-    ) -> dict[str, Any]:
-        """A feed or an output is an array, a list of arrays for a sequence, or None for an empty optional."""
-        key = (tuple(wanted), tuple(feeds))
-        if key not in self._starts:
-            known = {name: x for name, x in self.folded.initializers.items() if name not in feeds}
-            self._starts[key] = Continuation.start(self.graph, tuple(wanted), known)
-            if len(self._starts) > _SPARE_STEPS:
-                self._starts.popitem(last=False)
-        self._trips, self._trace = 0, trace
-        try:
-            results = self.follow(self._starts[key], {name: _live(given) for name, given in feeds.items()})
-        finally:
-            self._trim(len(self._used) + _SPARE_STEPS)
-            self._used, self._trace = set(), None
-        return {name: _owned(item) for name, item in zip(wanted, results)}
+        self, feeds: Mapping[str, Any], wanted: Sequence[str], lane: Lane, trace: Trace | None = None
+    ) -> list[Any]:
+        return self.start(feeds, wanted, lane, trace).outputs()
 
     def release(self) -> None:
-        """Let go of every plan and of the folded."""
-        self._trim(0)
-        self._starts.clear()
-        del self.graph, self.folded
+        self._routes.clear()
 
-    def follow(self, point: Continuation, live: Live) -> list[Item]:
-        """The values that `point` wants."""
-        while True:
-            segment = self._segment(point, live)
-            outputs = {} if segment.work is None else self._perform(segment.work, live)
-            values, point = segment.deliver(live, outputs), segment.rest
-            if segment.between is not None:
-                values |= self._between(segment, segment.between, values)
-            live = values
-            if not point.nodes:
-                return [point.known[name] if name in point.known else live[name] for name in point.wanted]
+    def tick(self) -> int:
+        return next(self._clock)
+
+
+def _live(given: Any, labels: Labelled | None) -> Live:
+    if isinstance(given, np.ndarray):
+        return on_host(given, labels)
+    if isinstance(given, LiveTensor):
+        return given.reshaped(given.shape, labels)
+    if given is None:
+        return Nothing()
+    tensors = tuple(tensor for array in given if isinstance(tensor := as_item(on_host(array)), Tensor))
+    if len(types := {tensor.dtype for tensor in tensors}) > 1:
+        raise ModelError(f"a sequence cannot hold both {' and '.join(sorted(map(str, types)))}")
+    return Items(tensors, next(iter(types), None))
+
+
+class Run:
+    """One run in flight."""
+
+    def __init__(self, runner: Runner, route: Route, lane: Lane, feeds: Scope, trace: Trace | None) -> None:
+        self.runner, self.route, self.lane, self.feeds, self._trace = runner, route, lane, feeds, trace
+        self.in_stages = False  # waits after each stage, so as to time them apart
+        self.trips = 0
+        self.is_steered = False  # whether the values of the inputs had a say in its steps
+        self._has_added = False
+
+    @property
+    def graph(self) -> Graph:
+        with self.runner.lock:
+            return self.runner.graph()
+
+    @property
+    def root(self) -> Block:
+        if self.route.root is None:
+            self.route.root = Block(self.graph, self.route.wanted)
+        return self.route.root
+
+    def folded(self, name: str) -> Tensor:
+        from clinfer.ops.lowering import folded_value
+
+        with self.runner.lock:
+            return folded_value(self.graph, name)
+
+    def read(self, tensor: LiveTensor) -> Array:
+        if tensor.host is None:
+            self.lane.fetch([tensor])
+        assert tensor.host is not None
+        return tensor.host
 
     def count_trips(self, taken: int, expected: int = 0) -> None:
-        self._trips += taken
-        limits.LOOP_TRIPS.check(self._trips + expected, "the run")
+        self.trips += taken
+        limits.LOOP_TRIPS.check(self.trips + expected, "the run")
 
-    def _note_host(self, names: Sequence[str]) -> None:
-        self.host_nodes.update(dict.fromkeys(names))
+    def finish_checks(self) -> None:
+        if self.lane is not None and self.lane.has_checks:
+            self.lane.finish()
+
+    def note_host(self, names: Sequence[str], op: str, reason: str) -> None:
+        if self.runner.no_host:
+            raise UnsupportedError(
+                f"node {names[0]!r} ({op}) must run on the host, since {reason}, and --no-host forbids that"
+            )
+        self.runner.host_nodes.update(dict.fromkeys(names))
         if self._trace is not None:
             self._trace.host_nodes += [name for name in names if name not in self._trace.host_nodes]
 
-    def _perform(self, work: Work, live: Live) -> dict[str, Array]:
-        feeds = work.feeds(live)
-        self._note_host(work.host_nodes)
-        if self._trace is not None and not isinstance(work.runnable, OnHost):
-            self._trace.visits.setdefault(work, Visit(work.network, work.runnable, feeds)).count += 1
-        return work.runnable.run(feeds)
+    def _phase(self, name: str) -> AbstractContextManager[None]:
+        return self.runner.timings.phase(name) if self.in_stages else nullcontext()
 
-    def _between(self, segment: Segment, node: Node, live: Live) -> dict[str, Item]:
-        if operator_of(node).role in ("host", "random"):
-            self._note_host([node.name])
-        scope = {
-            name: segment.rest.known[name] if name in segment.rest.known else live[name]
-            for name in node.reads
-        }
-        results = lower_node(_Host(self, segment, scope), node, scope)
-        assert isinstance(results, list)
-        return {name: item for name, item in zip(node.outputs, results) if name and item is not None}
-
-    def _segment(self, point: Continuation, live: Live) -> Segment:
-        start: tuple[Hashable, ...] = (point, point.signature(live))
-        key, answers = start, []
-        while (step := self._steps.get(key)) is not None:
-            self._steps.move_to_end(key)
-            self._used.add(step)
-            if isinstance(step, Segment):
-                return step
-            answers.append(self._perform(step.work, live)[""])
-            key = (*key, answers[-1].tobytes())
-        key = start
-
-        def ask(question: Guard) -> Array:
-            # Lowering asks the same questions again, as far as the answers are the same.
-            nonlocal key
-            if answers:
-                answer = answers.pop(0)
+    def outputs(self, on_device: Collection[str] = ()) -> list[Any]:
+        """Each is an array that the caller owns, a list of them or None; or else a live tensor of its own."""
+        self.follow(START, scope := dict(self.feeds))
+        results: list[Any] = []
+        fetched: list[LiveTensor] = []
+        taken = {x.lease for x in self.feeds.values() if isinstance(x, LiveTensor)} if on_device else set()
+        for name in self.route.wanted:
+            live = scope[name] if name in scope else on_host(self.folded(name).array())
+            if name in on_device:
+                results.append(self._alone_on_device(name, live, taken))
             else:
-                self._keep(key, question)
-                answer = self._perform(question.work, live)[""]
-            key = (*key, answer.tobytes())
-            return answer
+                results.append([*map(element_of, live.tensors)] if isinstance(live, Items) else live)
+                fetched += (
+                    [live] if isinstance(live, LiveTensor) else results[-1] if isinstance(live, Items) else []
+                )
+        if self.lane is not None:
+            with self._phase("download"):
+                self.lane.fetch(fetched)
+        if self._has_added and self.runner.cache:
+            self.runner.cache.remember(self)
+        return [x if name in on_device else self._owned(x) for name, x in zip(self.route.wanted, results)]
 
-        segment = Partitioner(self._target, self.folded, point, live, ask).cut()
-        self.lowered += 1
-        self._keep(key, segment)
-        return segment
+    def _owned(self, result: object) -> Any:
+        if not isinstance(result, LiveTensor):
+            return [*map(self._owned, result)] if isinstance(result, list) else None
+        is_private, result.is_private = result.is_private, False
+        return self.read(result) if is_private else self.read(result).copy()
 
-    def _keep(self, key: Hashable, step: Guard | Segment) -> None:
-        if key in self._steps:  # it outlived a question before it
-            self._drop(key)
-        self._steps[key] = step
-        self._used.add(step)
-        self._bytes += _footprint(step)
-        self._trim(_MOST_STEPS)
-
-    def _drop(self, key: Hashable) -> None:
-        step = self._steps.pop(key)
-        self._bytes -= _footprint(step)
-        self._used.discard(step)
-
-    def _trim(self, most: int) -> None:
-        while len(self._steps) > most or (self._bytes > self._most_bytes and len(self._steps) > 1):
-            self._drop(next(iter(self._steps)))
-
-
-class _Host(Host):
-    def __init__(self, runner: Runner, segment: Segment, scope: Live) -> None:
-        super().__init__()
-        self._runner, self._segment, self._scope = runner, segment, scope
-
-    def _start(self, body: Graph) -> Continuation:
-        bodies = self._segment.bodies
-        if id(body) not in bodies:
-            bodies[id(body)] = Continuation.start(
-                body, tuple(port.name for port in body.outputs), self._segment.rest.known
+    def _alone_on_device(self, name: str, live: Live, taken: set[Any]) -> LiveTensor:
+        """Its owner may overwrite it, so it shares its memory with no input and no other output."""
+        if not isinstance(live, LiveTensor) or live.dtype.hasobject:
+            raise UnsupportedError(
+                f"output {name!r} is no tensor of numbers, so it cannot stay on the device"
             )
-        return bodies[id(body)]
+        if live.lease is not None and live.lease not in taken:
+            taken.add(live.lease)
+            return LiveTensor(live.shape, live.dtype, None, live.lease)
+        copy = self.lane.allocate(live.shape, live.dtype)
+        self.lane.copy(live, self.lane.on_device(copy).memory)
+        return copy
 
-    def _with(self, body: Graph, inputs: Sequence[Item]) -> dict[str, Item]:
-        return {**self._scope, **{port.name: item for port, item in zip(body.inputs, inputs)}}
+    def follow(self, position: Position | None, scope: Scope) -> None:
+        """Until the end of the graph or loop body, whose outputs are then in `scope`."""
+        while position is not None:
+            step, variables, registers = self.find(position, scope) or self.add(position, scope)
+            segment, step.last_used = step.segment, self.runner.tick()
+            self.is_steered |= segment.is_steered
+            outputs = self._perform(step, variables, scope) if step.work else ()
+            scope.update(
+                [(name, delivered(result, scope, outputs, registers)) for name, result in segment.results]
+            )
+            if segment.between is not None:
+                from clinfer.engine.between import run_between
 
-    def call(self, body: Graph, inputs: Sequence[Item]) -> list[Item]:
-        self._runner.count_trips(1)
-        return self._runner.follow(self._start(body), self._with(body, inputs))
+                run_between(self, segment.between, scope)
+            for name in segment.dead:
+                scope.pop(name, None)
+            position = segment.continuation
 
-    def expect_trips(self, count: int) -> None:
-        self._runner.count_trips(0, count)
+    def _perform(self, step: Step, variables: tuple[int, ...], scope: Scope) -> list[LiveTensor]:
+        assert step.work is not None
+        inputs = [
+            x for source in step.segment.inputs if isinstance(x := source_of(scope, source), LiveTensor)
+        ]
+        if (plan := step.segment.plan) is None:
+            if step.host_nodes:
+                self.note_host(step.host_nodes, *step.host_reason)
+            return step.work.submit(self.lane, variables, inputs)
+        self.runner.mem = plan.mem
+        if self._trace is not None:
+            if (step, variables) not in self._trace.visits:
+                feeds = {port.name: self.read(tensor) for port, tensor in zip(plan.inputs, inputs)}
+                self._trace.visits[step, variables] = Visit(step, variables, feeds)
+            self._trace.visits[step, variables].count += 1
+        if not self.in_stages or self.trips:
+            return step.work.submit(self.lane, variables, inputs)
+        with self._phase("upload"):
+            for tensor in inputs:
+                self.lane.on_device(tensor)
+            self.lane.finish()
+        outputs = step.work.submit(self.lane, variables, inputs)
+        self.lane.finish()
+        return outputs
 
-    def infer(self, body: Graph, inputs: Sequence[Item]) -> list[tuple[Shape, DType]]:
-        point, given = self._start(body), self._with(body, inputs)
-        scope = {n: allocate(x.shape, x.dtype) if isinstance(x, Tensor) else x for n, x in given.items()}
-        lowering = Lowering(Builder(), self._runner.folded, point.nodes, scope | point.known)
-        try:
-            while lowering.pending and not lowering.waits_for_run(lowering.pending[0]):
-                lowering.accept(lowering.attempt(lowering.pending[0]))
-        except ClinferError:
-            pass  # A trip that does not happen may be impossible; the declarations then serve.
-        found = []
-        for port in body.outputs:
-            if isinstance(tensor := lowering.scope.get(port.name), Tensor):
-                found.append((tensor.shape, tensor.dtype))
-            elif port.dtype is not None:
-                found.append((tuple(s if isinstance(s, int) else 0 for s in port.shape or ()), port.dtype))
-            else:
-                raise ModelError(f"it makes no trip, and nothing declares the type of {port.name!r}")
+    def find(self, position: Position, scope: Scope) -> tuple[Step, tuple[int, ...], list[int]] | None:
+        """The first step whose signature and guards hold, with its variables and its results' registers."""
+        for step in self.route.steps.get(position, ()):
+            variables = match(step.segment.signature, scope, self.read)
+            if variables is not None and (registers := step.registers(variables)) is not None:
+                return step, variables, registers
+        return None
+
+    def add(self, position: Position, scope: Scope) -> tuple[Step, tuple[int, ...], list[int]]:
+        """From the cache, or else by planning."""
+        runner, route = self.runner, self.route
+        with runner.lock:
+            if found := self.find(position, scope):  # another thread has added it meanwhile
+                return found
+            with runner.timings.phase("load"):
+                step = runner.cache and runner.cache.load(self, position, scope)
+            step = step or self._plan(position, scope)
+            self._has_added = True
+            steps = list(route.steps.get(position, ()))
+            if len(steps) >= _MOST_STEPS:
+                steps.remove(min(steps, key=lambda step: step.last_used))
+            route.steps[position] = (*steps, step)
+            found = self.find(position, scope)
+        assert found is not None, "a plan's guards must hold for the sizes that it was made for"
         return found
 
-    def generator(self, seed: float | None) -> np.random.Generator:
-        assert self._segment.between is not None
-        generators, node = self._runner.generators, self._segment.between.outputs
-        if node not in generators:
-            generators[node] = np.random.default_rng(
-                None if seed is None else np.float32(seed).view(np.uint32)
-            )
-        return generators[node]
+    def _varying(self, position: Position, scope: Scope) -> set[tuple[Source, int]]:
+        """The axes whose size differs from what an earlier step here was made for."""
+        axes = set[tuple[Source, int]]()
+        signatures = [step.segment.signature for step in self.route.steps.get(position, ())]
+        for signature in signatures + (
+            self.runner.cache.signatures(self, position) if self.runner.cache else []
+        ):
+            for operand in signature.operands:
+                if operand.source[1] is None and isinstance(live := scope.get(operand.source[0]), LiveTensor):
+                    pairs = enumerate(zip(operand.shape, live.shape))
+                    axes.update(
+                        (operand.source, a)
+                        for a, (then, now) in pairs
+                        if isinstance(then, Register) or then != now
+                    )
+        return axes
 
+    def _plan(self, position: Position, scope: Scope) -> Step:
+        runner = self.runner
+        with runner.timings.phase("import"):
+            from clinfer.engine.planner import Planner
+            from clinfer.engine.stand_ins import Freedom
 
-@dataclass(frozen=True)
-class DynamicRun:
-    """Stands where a session would keep one executable."""
-
-    runner: Runner
-    wanted: tuple[str, ...]
-
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        return self.runner.run(feeds, self.wanted)
-
-    def run_in_stages(self, feeds: Mapping[str, Any], phase: object) -> dict[str, Any]:
-        """Transfers lie between the plans, so they have no phases of their own."""
-        return self.run(feeds)
-
-    def trace(self, feeds: Mapping[str, Any]) -> Trace:
-        """Run, and list the plans and host nodes that this run took."""
-        trace = Trace()
-        trace.outputs = self.runner.run(feeds, self.wanted, trace)
-        return trace
+        with runner.timings.phase("compile"):
+            planner = Planner(self.graph, self.root, position, scope, self.read, runner.target)
+            step = planner.plan(Freedom(self._varying(position, scope), is_exact=runner.is_exact))
+            runner.planned += 1
+            if runner.cache:
+                runner.cache.save(self, position, step)
+        if not runner.keeps_networks:
+            step.network = step.tracer = None
+        return step

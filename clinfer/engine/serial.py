@@ -64,9 +64,9 @@ def encode(value: Any) -> tuple[Any, list[Piece]]:
     return encoder.value(value), encoder.pieces
 
 
-def decode(stored: Any, payload: memoryview, classes: ModuleType) -> Any:
-    """Only the dataclasses of `classes` can be named. Arrays are read-only views of `payload`."""
-    known: dict[str, Any] = {n: c for n, c in vars(classes).items() if dataclasses.is_dataclass(c)}
+def decode(stored: Any, payload: memoryview, *modules: ModuleType) -> Any:
+    """Only the dataclasses of `modules` can be named. Arrays are read-only views of `payload`."""
+    known: dict[str, Any] = {n: c for m in modules for n, c in vars(m).items() if dataclasses.is_dataclass(c)}
     payload = payload.toreadonly()
 
     def value(item: Any) -> Any:

@@ -1,6 +1,7 @@
-"""What operators call to append layers. Shapes are concrete, and constants fold at once."""
+"""What operators call to append layers. Constants fold at once, and shape arithmetic stays a formula."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import Literal
@@ -11,18 +12,22 @@ from clinfer import limits
 from clinfer.errors import ModelError, UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import Expr
+from clinfer.ir.extent import Extent, divides, is_free, same, settled
 from clinfer.ir.integer import Quantized
 from clinfer.ir.layers import Conv, Layer, Map, MatMul, Normalize, Origin, Pool, Reduce, ReduceOp, Window
 from clinfer.ir.reference import evaluate, identity
+from clinfer.ir.size_arithmetic import Element, NoFormulaError, Ratio, addresses, evaluate_sizes, is_small
 from clinfer.ir.tensor import (
     TEXEL,
     Array,
     DType,
     Shape,
     Tensor,
+    Value,
     allocate,
     broadcast_shape,
     constant,
+    empty,
     round_up,
 )
 
@@ -33,7 +38,7 @@ Term = Callable[..., Expr]
 
 
 class NotStaticError(UnsupportedError):
-    """One plan cannot hold the graph. `clinfer.engine` runs it as several."""
+    """One plan cannot hold the graph. The engine runs it as several."""
 
 
 def check_size(shape: Sequence[int], dtype: DType) -> None:
@@ -59,7 +64,7 @@ def storage_order(like: Tensor | None, rank: int) -> tuple[list[int], bool]:
     order = [next(by_stride) if axis in moving else axis for axis in range(rank)]
     if not like.value.padded:
         return order, False
-    lanes = [a for a in order if like.strides[a] == 1 and (a == 1 or like.shape[a] == like.value.cols)]
+    lanes = [a for a in order if like.strides[a] == 1 and (a == 1 or same(like.shape[a], like.value.cols))]
     if not lanes:
         return order, False
     return [axis for axis in order if axis != lanes[-1]] + lanes[-1:], True
@@ -68,20 +73,56 @@ def storage_order(like: Tensor | None, rank: int) -> tuple[list[int], bool]:
 def in_texels(x: Tensor) -> bool:
     """Whether the last axis can be read four lanes at a time, any spare lanes being zero."""
     *outer, cols = x.shape
-    if x.offset % TEXEL or any(stride % TEXEL for size, stride in zip(outer, x.strides) if size > 1):
+    steps = [x.offset, *(stride for size, stride in zip(outer, x.strides) if size > 1)]
+    if not all(divides(TEXEL, step) for step in steps):
         return False
     if cols > 1 and x.strides[-1] != 1:
         return False
-    return cols % TEXEL == 0 or (x.value.padded and x.value.cols == cols)
+    return divides(TEXEL, cols) or (x.value.padded and same(x.value.cols, cols))
 
 
 def _without_repeats(x: Tensor) -> Tensor:
     """`x` with one element along each axis on which it is known not to change."""
     shape = tuple(size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides))
     once = replace(x, shape=shape)
-    if x.is_constant and x.dtype == np.bool_ and x.size and once.array().all() == once.array().any():
+    if once.is_constant and x.dtype == np.bool_ and x.size and once.array().all() == once.array().any():
         return replace(x, shape=(1,) * x.rank)
     return once
+
+
+def _store_formulas(value: Value, elements: Sequence[Element]) -> None:
+    if any(isinstance(element, Ratio) or is_free(element) for element in elements):
+        value.formulas, value.from_sizes = list(elements), True
+    else:
+        value.data = np.array([int(x) if isinstance(x, Extent) else x for x in elements], value.dtype)
+
+
+def _follow_sizes(layer: Layer) -> None:
+    if is_small(layer) and all(v.data is not None or v.formulas is not None for v in layer.sources()):
+        with suppress(NoFormulaError):
+            _store_formulas(layer.output, evaluate_sizes(layer, lambda v, at: (v.formulas or [])[at]))
+
+
+def sizes_tensor(elements: Sequence[Element], shape: Sequence[int], dtype: DType = ex.INT64) -> Tensor:
+    """Integers that may be free. No layer writes them, unless `with_size_writers` finds one reading them."""
+    result = allocate(shape, dtype)
+    _store_formulas(result.value, [x if isinstance(x, Extent) else dtype.type(x) for x in elements])
+    return result
+
+
+def with_size_writers(layers: Sequence[Layer]) -> list[Layer]:
+    written, result = set[Value](), list[Layer]()
+    for layer in layers:
+        for value in layer.sources():
+            if value.formulas is not None and value.dtype.kind != "f" and value not in written:
+                written.add(value)
+                place = ex.position((value.size,), 0)
+                element, *others = (ex.argument(size, value.dtype) for size in value.formulas)
+                for index, other in enumerate(others, 1):
+                    element = ex.where(place < index, element, other)
+                result.append(Map(output=value, expr=element, origins=layer.origins[:1]))
+        result.append(layer)
+    return result
 
 
 class Builder:
@@ -99,7 +140,20 @@ class Builder:
         """The content of a tensor that steers lowering, such as a shape or a list of axes."""
         if tensor.is_constant or tensor.size == 0:
             return tensor.array(None if tensor.size else np.empty(0, tensor.dtype))
+        if tensor.dtype.kind in "biu" and (known := self.formulas(tensor)) is not None:
+            return np.array([int(size) for size in known], tensor.dtype).reshape(tensor.shape)
         return self.resolve(tensor)
+
+    def sizes(self, tensor: Tensor) -> list[int]:
+        """`value` for integers, flat. Those that follow from free sizes stay free."""
+        known = self.formulas(tensor)
+        elements = self.value(tensor).flat if known is None else known
+        return [size if isinstance(size, Extent) else int(size) for size in elements]
+
+    def formulas(self, tensor: Tensor) -> list[Element] | None:
+        """Each element, if formulas give them all."""
+        flat = tensor.value.formulas
+        return None if flat is None else [flat[at] for at in addresses(tensor)]
 
     def resolve(self, tensor: Tensor) -> Array:
         raise NotStaticError("it needs a shape or setting that is known only at run time")
@@ -107,13 +161,19 @@ class Builder:
     def emit(self, layer: Layer, result: Tensor) -> Tensor:
         """Append `layer`, whose output `result` views; or compute it now if it reads only constants."""
         if result.size == 0:
-            return constant(np.empty(result.shape, result.dtype))
+            return empty(result.shape, result.dtype)
         if layer.output.extent > MAX_ELEMENTS:
             raise UnsupportedError(f"a tensor of shape {list(result.shape)} has over {MAX_ELEMENTS} elements")
         check_size(result.shape, result.dtype)
-        if self.folds and all(value.data is not None for value in layer.sources()) and _is_light(layer):
-            layer.output.data = evaluate(layer, {})
-        else:
+        output, sources = layer.output, layer.sources()
+        if self.folds and all(value.data is not None or value.from_sizes for value in sources):
+            if all(value.data is not None for value in sources) and not layer.has_extents:
+                if _is_light(layer):
+                    output.data = evaluate(layer, {})
+            else:
+                output.from_sizes = True
+                _follow_sizes(layer)
+        if output.data is None and (output.formulas is None or output.dtype.kind == "f"):
             self.layers.append(replace(layer, origins=self.origins))
         return result
 
@@ -125,6 +185,7 @@ class Builder:
         shape = broadcast_shape(*(x.shape for x in inputs))
         computed = [x for x in inputs if not x.is_constant and x.shape == shape]
         like = max(computed, key=lambda x: (all(s for _, s in x.dims), x.value.padded), default=None)
+        shape = tuple(map(settled, shape))
         order, padded = storage_order(like, len(shape))
         element = function(*(ex.load(x.expand(shape).permute(order)) for x in inputs))
         result = allocate(shape, element.dtype, order, padded)
@@ -137,6 +198,7 @@ class Builder:
 
         Pass the main input as `like` when the axes mean the same, so that channels stay last.
         """
+        shape = tuple(map(settled, shape))
         order, padded = storage_order(like, len(shape))
         stored = tuple(shape[axis] for axis in order)
         element = function([ex.position(stored, order.index(axis)) for axis in range(len(shape))])
@@ -146,7 +208,7 @@ class Builder:
     def copy(self, x: Tensor, padded: bool = False) -> Tensor:
         """A row-major copy."""
         result = allocate(x.shape, x.dtype, padded=padded)
-        if x.value.label is not None and x.size == x.value.size:
+        if x.value.label is not None and x.is_constant and x.size == x.value.size:
             # Rearranged weights are the same for every input shape too, so they are packed only once.
             result.value.label = repr((x.value.label, x.shape, x.strides, x.offset, padded))
         return self.emit(Map(output=result.value, expr=ex.load(x)), result)
@@ -178,6 +240,7 @@ class Builder:
         like: Tensor | None = None,
     ) -> Tensor:
         """`generate`, combining `function(indices, step_indices)` over a grid of `steps`."""
+        shape = tuple(map(settled, shape))
         order, padded = storage_order(like, len(shape))
         space = (*(shape[axis] for axis in order), *steps)
         element = function(

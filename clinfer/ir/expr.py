@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from clinfer.errors import ModelError
+from clinfer.ir.extent import Extent, is_free, plain
 from clinfer.ir.tensor import POSITIONS, DType, Tensor, Value
 
 BOOL = np.dtype(np.bool_)
@@ -136,7 +137,7 @@ def compute_type(dtype: DType) -> DType:
 
 def literal(number: Any, dtype: DTypeLike) -> Expr:
     """A constant written into the kernel's text."""
-    dtype = np.dtype(dtype)
+    dtype, number = np.dtype(dtype), int(number) if isinstance(number, Extent) else number
     if dtype.kind != "f" and number != int(number):
         raise ModelError(f"{number} is not a value of type {dtype}")
     with np.errstate(over="ignore"):
@@ -145,14 +146,25 @@ def literal(number: Any, dtype: DTypeLike) -> Expr:
 
 def argument(number: Any, dtype: DTypeLike = INT32) -> Expr:
     """A constant passed at launch. Use it for whatever depends on shapes, so that kernels are shared."""
+    if is_free(number):
+        if not -(2**31) <= number < 2**31:
+            return argument(int(number), dtype)
+        return cast(Expr("size", INT32, payload=plain(number)), dtype)
     fixed = literal(number, dtype)
     return Expr("argument", fixed.dtype, payload=fixed.payload)
 
 
 def load(tensor: Tensor) -> Expr:
     """The element of `tensor` whose place in row-major order is that of the element being computed."""
-    if tensor.is_constant and tensor.size and not any(stride for _, stride in tensor.dims):
-        return argument(tensor.array().flat[0], tensor.dtype)
+    value = tensor.value
+    content = value.formulas if value.data is None and value.dtype.kind != "f" else value.data
+    if (
+        content is not None
+        and tensor.size
+        and not any(s for _, s in tensor.dims)
+        and not is_free(tensor.offset)
+    ):
+        return argument(content[tensor.offset], tensor.dtype)
     return Expr("load", tensor.dtype, payload=tensor)
 
 
@@ -168,7 +180,7 @@ def at(tensor: Tensor, *indices: Expr | int) -> Expr:
     if tensor.size == 0:
         return literal(0, tensor.dtype)
     address = argument(
-        tensor.offset + sum(i * s for i, s in zip(indices, tensor.strides) if isinstance(i, int))
+        tensor.offset + sum(i * s for i, s in zip(indices, tensor.strides) if not isinstance(i, Expr))
     )
     for index, stride in zip(indices, tensor.strides):
         if isinstance(index, Expr) and (stride or index.op == "check"):
@@ -191,12 +203,17 @@ def statistic(stage: int, dtype: DType) -> Expr:
     return Expr("statistic", dtype, payload=stage)
 
 
+def operand(index: int, dtype: DType) -> Expr:
+    """One of the values that a Recurrent layer gives its updates."""
+    return Expr("operand", dtype, payload=index)
+
+
 def _pair(left: Operand, right: Operand) -> tuple[Expr, Expr]:
     if not isinstance(left, Expr):
         assert isinstance(right, Expr)
-        left = literal(left, right.dtype)
+        left = (argument if is_free(left) else literal)(left, right.dtype)  # type: ignore[arg-type]
     if not isinstance(right, Expr):
-        right = literal(right, left.dtype)
+        right = (argument if is_free(right) else literal)(right, left.dtype)  # type: ignore[arg-type]
     if left.dtype != right.dtype:
         raise ModelError(f"operands have different types, {left.dtype} and {right.dtype}")
     return left, right

@@ -13,6 +13,7 @@ from math import prod
 from typing import Any, ClassVar, Literal, Self
 
 from clinfer.ir.expr import Expr, source, walk
+from clinfer.ir.extent import is_free
 from clinfer.ir.tensor import Tensor, Value
 
 ReduceOp = Literal["sum", "prod", "max", "min"]
@@ -64,6 +65,15 @@ class Layer:
     def _sources(self) -> list[Value]:
         values = [tensor.value for tensor in self.tensors()] + [source(node) for node in walk(self.exprs())]
         return [value for value in dict.fromkeys(values) if value is not None]
+
+    @property
+    def has_extents(self) -> bool:
+        nodes = walk(self.exprs())
+        tensors = self.tensors() + [node.payload for node in nodes if node.op == "load"]
+        sizes = [node.payload for node in nodes if node.op == "size"]
+        for member in self._members().values():
+            sizes += [*member.pads, *member.output] if isinstance(member, Window) else [member]
+        return is_free(self.output.rows, self.output.cols, *sizes) or any(x.has_extents for x in tensors)
 
     def transform(
         self, on_expr: Callable[[Expr], Expr], on_tensor: Callable[[Tensor], Tensor] = lambda tensor: tensor
@@ -192,7 +202,7 @@ class Attention(Layer):
 
 @dataclass(frozen=True)
 class Network:
-    """A graph lowered for concrete shapes. Each input and output is the whole of its own dense value."""
+    """A lowered graph. Each input and output is the whole of its own dense value."""
 
     layers: tuple[Layer, ...]
     inputs: dict[str, Tensor]

@@ -1,11 +1,11 @@
 """Layers whose result depends on the order of elements, and their NumPy meaning.
 
-Each is one launch that needs no scratch memory. Long axes take several such layers.
+None needs scratch memory. Long axes take several such layers.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from clinfer.ir.reference import COMBINE, Memory, fetch, own_result
 from clinfer.ir.tensor import Array, Tensor
 
 PrefixOp = Literal["sum", "prod", "logsumexp"]
-ScatterOp = Literal["replace", "sum", "prod", "max", "min"]
+ScatterOp = Literal["sum", "prod", "max", "min"]
 
 
 def _add_logs(a: Expr, b: Expr) -> Expr:
@@ -25,7 +25,6 @@ def _add_logs(a: Expr, b: Expr) -> Expr:
 
 
 COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "replace": lambda _, new: new,
     "sum": lambda a, b: a + b,
     "prod": lambda a, b: a * b,
     "max": ex.maximum,
@@ -72,6 +71,21 @@ class Scatter(Layer):
     targets: Tensor
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LastIndex(Layer):
+    """For each element of the output, the last place in slots [count] that names it; or else -1."""
+
+    slots: Tensor
+    takes_epilogue: ClassVar[bool] = False
+
+
+@own_result.register
+def _last_index(layer: LastIndex, memory: Memory) -> Array:
+    table, slots = np.full(layer.output.size, -1, np.int32), fetch(layer.slots, memory)
+    np.maximum.at(table, slots, np.arange(slots.size, dtype=np.int32))
+    return table
+
+
 @own_result.register
 def _prefix(layer: Prefix, memory: Memory) -> Array:
     x = fetch(layer.x, memory)
@@ -93,9 +107,5 @@ def _sort(layer: Sort, memory: Memory) -> Array:
 def _scatter(layer: Scatter, memory: Memory) -> Array:
     result, targets = fetch(layer.x, memory).copy(), fetch(layer.targets, memory)
     updates = fetch(layer.updates, memory)[fetch(layer.order, memory)]
-    if layer.op == "replace":
-        last = np.append(targets[1:] != targets[:-1], True)
-        result[targets[last]] = updates[last]
-    else:
-        COMBINE[layer.op].at(result, targets, updates)
+    COMBINE[layer.op].at(result, targets, updates)
     return result

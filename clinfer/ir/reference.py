@@ -53,6 +53,17 @@ def fetch(tensor: Tensor, memory: Memory) -> Array:
     return tensor.array(memory.get(tensor.value)).astype(compute_type(tensor.dtype), copy=False)
 
 
+def apply_operation(node: Expr, args: Sequence[Any]) -> Array:
+    """For a node that depends on its arguments alone."""
+    if node.op == "cast":
+        result = args[0].astype(node.dtype)
+    elif node.op == "bitcast":
+        result = args[0].astype(node.args[0].dtype).view(node.dtype)
+    else:
+        result = _FUNCTIONS[node.op](*args)
+    return np.asarray(result).astype(compute_type(node.dtype), copy=False)
+
+
 def evaluate_expr(
     root: Expr, size: int, memory: Memory, own: Array | None = None, statistics: Sequence[Array] = ()
 ) -> Array:
@@ -73,14 +84,12 @@ def evaluate_expr(
                 result = args[0]
             case "accumulator":
                 result = own
-            case "statistic":
+            case "statistic" | "operand":
                 result = statistics[node.payload]
-            case "cast":
-                result = args[0].astype(node.dtype)
-            case "bitcast":
-                result = args[0].astype(node.args[0].dtype).view(node.dtype)
+            case "size":
+                result = int(node.payload)
             case _:
-                result = _FUNCTIONS[node.op](*args)
+                result = apply_operation(node, args)
         results[node] = np.asarray(result).astype(compute_type(node.dtype), copy=False)
     return np.broadcast_to(results[root], (size,))
 

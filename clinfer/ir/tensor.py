@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from clinfer.errors import ModelError
+from clinfer.ir.extent import all_same, divides, is_free, plain, same, settled
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -40,32 +41,36 @@ def coalesce(dims: Iterable[tuple[int, int]]) -> Dims:
     for size, stride in dims:
         if size == 1:
             continue
-        if merged and merged[-1][1] == size * stride:
+        if merged and same(merged[-1][1], size * stride):
             merged[-1] = (merged[-1][0] * size, stride)
         else:
             merged.append((size, stride))
     return merged
 
 
+def same_dims(first: Dims, second: Dims) -> bool:
+    return len(first) == len(second) and all(map(all_same, first, second))
+
+
 def split_dims(dims: Dims, sizes: Sequence[int]) -> list[Dims] | None:
     """Deal `dims` out into groups of these total sizes; None where a boundary cuts one unevenly."""
     rest = list(dims)
     groups: list[Dims] = []
-    for wanted in reversed(sizes):
+    for wanted in reversed(sizes[1:]):
         group: Dims = []
         while wanted > 1:
             size, stride = rest.pop()
-            if wanted % size == 0:
+            if divides(size, wanted):
                 group.insert(0, (size, stride))
                 wanted //= size
-            elif size % wanted == 0:
+            elif not rest or divides(wanted, size):  # the totals are equal, so the last one must divide
                 group.insert(0, (wanted, stride))
                 rest.append((size // wanted, stride * wanted))
                 wanted = 1
             else:
                 return None
         groups.insert(0, group)
-    return groups
+    return [coalesce(rest), *groups] if sizes else []
 
 
 @dataclass(eq=False)
@@ -81,14 +86,18 @@ class Value:
     padded: bool = False
     data: Array | None = None  # flat; set for constants
     label: str | None = None  # names a constant that is the same for every input shape
+    formulas: list[Any] | None = None  # flat; set for a few numbers that follow from free sizes
+    from_sizes: bool = False  # no input's content has a say in it
+    live: object = None  # between plans, what holds its content
 
     @property
     def pitch(self) -> int:
-        return round_up(self.cols, TEXEL) if self.padded else self.cols
+        return round_up(self.cols, TEXEL) if self.has_gaps else self.cols
 
     @property
     def has_gaps(self) -> bool:
-        return self.pitch != self.cols
+        """At any size that the plan serves."""
+        return self.padded and not divides(TEXEL, self.cols)
 
     @property
     def size(self) -> int:
@@ -144,23 +153,28 @@ class Tensor:
         return coalesce(zip(self.shape, self.strides))
 
     @property
+    def has_extents(self) -> bool:
+        return is_free(*self.shape, *self.strides, self.offset)
+
+    @property
     def is_constant(self) -> bool:
-        return self.value.data is not None
+        return self.value.data is not None and not self.has_extents
 
     @property
     def is_whole(self) -> bool:
         """Whether it visits every element of its value once, in storage order."""
-        return self.offset == 0 and self.dims == self.value.whole().dims
+        return same(self.offset, 0) and same_dims(self.dims, self.value.whole().dims)
 
     def array(self, flat: Array | None = None) -> Array:
         """A read-only NumPy view of a constant, or of `flat` standing in for the value."""
         flat = self.value.data if flat is None else flat
-        if self.size == 0:
-            return np.empty(self.shape, self.dtype if flat is None else flat.dtype)
+        shape = tuple(map(int, self.shape))
+        if 0 in shape:
+            return np.empty(shape, self.dtype if flat is None else flat.dtype)
         assert flat is not None
-        strides = [stride * flat.itemsize for stride in self.strides]
+        strides = [int(stride) * flat.itemsize for stride in self.strides]
         raw = flat.view(np.uint8) if flat.itemsize == 1 else flat  # NumPy cannot stride float8e5m2
-        view = np.lib.stride_tricks.as_strided(raw[self.offset :], self.shape, strides, writeable=False)
+        view = np.lib.stride_tricks.as_strided(raw[self.offset :], shape, strides, writeable=False)
         return view.view(flat.dtype)
 
     def permute(self, order: Sequence[int]) -> Tensor:
@@ -177,6 +191,7 @@ class Tensor:
 
     def slice(self, axis: int, start: int, count: int, step: int = 1) -> Tensor:
         """`count` elements from `start`; the step may be negative or zero."""
+        count = settled(count)
         last = start + (count - 1) * step
         if count < 0 or (count and not (0 <= start < self.shape[axis] and 0 <= last < self.shape[axis])):
             raise ModelError(f"elements {start} to {last} lie outside an axis of {self.shape[axis]}")
@@ -188,7 +203,7 @@ class Tensor:
 
     def expand(self, shape: Sequence[int]) -> Tensor:
         """Broadcast one way, to exactly `shape`."""
-        lead = len(shape) - self.rank
+        lead, shape = len(shape) - self.rank, tuple(map(settled, shape))
         if lead < 0 or any(have not in (1, want) for have, want in zip(self.shape, shape[lead:])):
             raise ModelError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
         kept = (s if have == want else 0 for s, have, want in zip(self.strides, self.shape, shape[lead:]))
@@ -198,7 +213,8 @@ class Tensor:
         """The same elements under another shape, or None when that needs a copy."""
         if prod(shape) != self.size or any(size < 0 for size in shape):
             raise ModelError(f"cannot reshape {list(self.shape)} to {list(shape)}")
-        if tuple(shape) == self.shape:
+        shape = tuple(map(settled, shape))
+        if all_same(shape, self.shape):
             return self
         if self.size == 0:
             return Tensor(self.value, tuple(shape), dense_strides(shape))
@@ -221,11 +237,16 @@ def constant(data: ArrayLike, dtype: DTypeLike | None = None, label: str | None 
     return Tensor(value, array.shape, dense_strides(array.shape))
 
 
+def empty(shape: Sequence[int], dtype: DType) -> Tensor:
+    """A tensor of no elements, whose other axes may be free."""
+    return Tensor(constant(np.empty(0, dtype)).value, tuple(shape), dense_strides(shape))
+
+
 def allocate(
     shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = None, padded: bool = False
 ) -> Tensor:
     """A new value that stores the axes in `order`, outermost first."""
-    order = range(len(shape)) if order is None else order
+    order, shape = range(len(shape)) if order is None else order, tuple(map(settled, shape))
     stored = [shape[axis] for axis in order]
     value = Value(prod(stored[:-1]), stored[-1] if stored else 1, np.dtype(dtype), padded)
     strides = dict(zip(order, dense_strides([*stored[:-1], value.pitch])))
@@ -233,8 +254,11 @@ def allocate(
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> Shape:
-    try:
-        return tuple(np.broadcast_shapes(*shapes))
-    except ValueError:
-        listed = " and ".join(str(list(shape)) for shape in shapes)
-        raise ModelError(f"shapes {listed} do not broadcast") from None
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
+                raise ModelError(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
+    return tuple(map(plain, result))

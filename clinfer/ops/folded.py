@@ -17,6 +17,7 @@ class Folded:
 
     tensors: dict[str, Tensor]
     initializers: dict[str, Tensor] = field(init=False)
+    makers: dict[str, Node] = field(default_factory=dict)  # each value's node, once asked for
     is_supported: bool = False  # known of the graph
 
     def __post_init__(self) -> None:

@@ -1,16 +1,19 @@
-"""Turns a graph and concrete input shapes into a layer list."""
+"""Turns a graph's nodes into a layer list."""
 
-from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from clinfer.errors import ClinferError, DeviceError, ModelError, UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, NotStaticError, check_size
-from clinfer.ir.graph import Graph, Node, all_nodes, needed_nodes
+from clinfer.ir.cursor import Block, BranchResult, Cursor
+from clinfer.ir.extent import is_free
+from clinfer.ir.graph import Graph, Node, all_nodes
 from clinfer.ir.layers import Layer, Map, Network, Origin
-from clinfer.ir.tensor import DType, Shape, Tensor, allocate
+from clinfer.ir.size_arithmetic import MOST_ELEMENTS, addresses
+from clinfer.ir.tensor import DType, Shape, Tensor, Value, allocate, constant
 from clinfer.ir.values import Held, Item, is_known
 from clinfer.ops.folded import Folded, folded_of
 from clinfer.ops.registry import Operator, find, find_version
@@ -85,13 +88,19 @@ def _apply(g: Builder, node: Node, inputs: Sequence[Item | None]) -> Results:
     return results
 
 
-def lower_node(g: Builder, node: Node, scope: Mapping[str, Item]) -> Results:
-    g.origins, g.opset, g.wanted = (Origin(node.name, node.op),), node.opset, tuple(map(bool, node.outputs))
+@contextmanager
+def blaming(node: Node) -> Iterator[None]:
     try:
-        return _apply(g, node, [scope[name] if name else None for name in node.inputs])
+        yield
     except ClinferError as error:
         error.args = (f"node {node.name!r} ({node.op}): {error}",)
         raise
+
+
+def lower_node(g: Builder, node: Node, scope: Mapping[str, Item]) -> Results:
+    g.origins, g.opset, g.wanted = (Origin(node.name, node.op),), node.opset, tuple(map(bool, node.outputs))
+    with blaming(node):
+        return _apply(g, node, [scope[name] if name else None for name in node.inputs])
 
 
 def uses_types(layers: Iterable[Layer], types: Collection[DType]) -> bool:
@@ -102,21 +111,56 @@ def uses_types(layers: Iterable[Layer], types: Collection[DType]) -> bool:
     )
 
 
-class _BranchResult(Node):
-    """Gives a branch's output the name of its If's. Even a weight is then no constant of the model."""
+def folded_value(graph: Graph, name: str) -> Tensor:
+    """A value that follows from the weights alone, for a plan that starts after its node."""
+    folded, waiting = folded_of(graph), [name]
+    while waiting:
+        if waiting[-1] in folded.tensors:
+            waiting.pop()
+            continue
+        folded.makers = folded.makers or {out: node for node in all_nodes(graph) for out in node.outputs}
+        node = folded.makers[waiting[-1]]
+        if missing := [read for read in node.reads if read not in folded.tensors]:
+            waiting += missing
+        else:
+            results = lower_node(Builder(), node, folded.tensors)
+            assert isinstance(results, list)
+            folded.remember(node, results)
+            assert waiting[-1] in folded.tensors
+    return folded.tensors[name]
+
+
+def _follows_from_shapes(item: Item) -> bool:
+    return is_known(item) or (
+        isinstance(item, Tensor) and (item.value.from_sizes or item.value.data is not None)
+    )
+
+
+def _with_known_sizes(results: Results) -> Results:
+    """The fixed sizes that a node has picked out of a shape are constants."""
+
+    def known(x: Item | None) -> Item | None:
+        if not isinstance(x, Tensor) or not x.value.formulas or x.has_extents or x.size > MOST_ELEMENTS:
+            return x
+        elements = [x.value.formulas[at] for at in addresses(x)]
+        if x.dtype.kind == "f" or is_free(*elements):
+            return x
+        return constant(np.array([int(element) for element in elements], x.dtype).reshape(x.shape))
+
+    return results if isinstance(results, Graph) else [known(result) for result in results]
 
 
 class Lowering:
     """Nodes that wait to be lowered, and the values of those before them."""
 
-    def __init__(self, g: Builder, folded: Folded, nodes: Iterable[Node], scope: dict[str, Item]) -> None:
-        self.g, self.folded, self.pending, self.scope = g, folded, deque(nodes), scope
+    def __init__(self, g: Builder, folded: Folded, cursor: Cursor, scope: dict[str, Item]) -> None:
+        self.g, self.folded, self.cursor, self.scope = g, folded, cursor, scope
 
     def waits_for_run(self, node: Node) -> bool:
         """Whether the node can only run between plans."""
-        role, inputs = operator_of(node).role, [self.scope[name] for name in node.inputs if name]
+        role, inputs = operator_of(node).role, (self.scope[name] for name in node.inputs if name)
         if role == "host":
-            return not all(map(is_known, inputs))
+            return not all(map(_follows_from_shapes, inputs))
         if role == "sequence":
             return node.op != "Identity" and any(isinstance(item, Held) for item in inputs)
         return role != "device"
@@ -124,8 +168,8 @@ class Lowering:
     def attempt(self, node: Node) -> Results:
         """Append the node's layers, and leave the scope as it is."""
         g = self.g
-        if node.subgraphs or isinstance(node, _BranchResult) or not self.folded.feed(node, self.scope):
-            return lower_node(g, node, self.scope)
+        if node.subgraphs or isinstance(node, BranchResult) or not self.folded.feed(node, self.scope):
+            return _with_known_sizes(lower_node(g, node, self.scope))
         if (results := self.folded.recall(node)) is not None:
             return results
         dequantized = len(g.dequantized)
@@ -136,17 +180,13 @@ class Lowering:
         return fresh
 
     def accept(self, results: Results) -> None:
-        """Go past the first pending node."""
-        node = self.pending.popleft()
-        if not isinstance(results, Graph):
-            self.scope.update((name, x) for name, x in zip(node.outputs, results) if name and x is not None)
+        """Go past the cursor's node."""
+        if isinstance(results, Graph):
+            self.cursor.enter(results)
             return
-        returned = {name: port.name for name, port in zip(node.outputs, results.outputs) if name}
-        copies = [
-            _BranchResult("Identity", node.name, (inner,), (name,), node.opset)
-            for name, inner in returned.items()
-        ]
-        self.pending.extendleft(reversed(needed_nodes(results.nodes, returned.values()) + copies))
+        assert self.cursor.node is not None
+        self.scope.update((n, x) for n, x in zip(self.cursor.node.outputs, results) if n and x is not None)
+        self.cursor.advance()
 
     def computed(self) -> dict[str, Tensor]:
         return {name: x for name, x in self.scope.items() if isinstance(x, Tensor) and not is_known(x)}
@@ -156,16 +196,19 @@ class Lowering:
         if not types or isinstance(results, Graph):
             return False
         tensors = [t for item in results for t in getattr(item, "tensors", [item]) if isinstance(t, Tensor)]
-        moved = any(t.dtype in types and not (is_known(t) or t.is_whole) for t in tensors)
+        moved = any(t.dtype in types and not (is_known(t) or t.is_whole or t.value.formulas) for t in tensors)
         return moved or uses_types(self.g.layers[first_layer:], types)
 
 
 def as_output(
-    g: Builder, tensor: Tensor, taken: Iterable[Tensor], origins: tuple[Origin, ...] = ()
+    g: Builder, tensor: Tensor, taken: Container[Value], origins: tuple[Origin, ...] = ()
 ) -> Tensor:
-    """`tensor` as the whole of a dense value that a layer fills, and that no tensor in `taken` views."""
-    shared = any(tensor.value is other.value for other in taken)
-    if tensor.size == 0 or (tensor.is_whole and not (shared or tensor.value.has_gaps or tensor.is_constant)):
+    """`tensor` as the whole of a dense value that a layer fills, and that is not `taken`."""
+    value = tensor.value
+    is_written = value.data is None and value not in taken and not value.has_gaps
+    if tensor.size == 0 or (
+        tensor.is_whole and is_written and (value.formulas is None or value.dtype.kind == "f")
+    ):
         return tensor
     result = allocate(tensor.shape, tensor.dtype)
     g.layers.append(Map(output=result.value, expr=ex.load(tensor), origins=origins))
@@ -182,17 +225,18 @@ def lower(
     require_supported(graph)
     g, folded = Builder(), folded_of(graph)
     inputs = {name: allocate(shape, dtype) for name, (shape, dtype) in feeds.items()}
-    lowering = Lowering(g, folded, needed_nodes(graph.nodes, wanted), {**folded.initializers, **inputs})
-    while lowering.pending:
-        node = lowering.pending[0]
+    lowering = Lowering(g, folded, Cursor(Block(graph, wanted)), {**folded.initializers, **inputs})
+    while node := lowering.cursor.node:
         if lowering.waits_for_run(node):
             raise NotStaticError(f"node {node.name!r} ({node.op}) runs between plans")
         lowering.accept(lowering.attempt(node))
     outputs: dict[str, Tensor] = {}
+    taken = {tensor.value for tensor in inputs.values()}
     for name in wanted:
         if not isinstance(tensor := lowering.scope[name], Tensor):
             raise NotStaticError(f"output {name!r} is not a tensor")
-        outputs[name] = as_output(g, tensor, [*inputs.values(), *outputs.values()])
+        outputs[name] = as_output(g, tensor, taken)
+        taken.add(outputs[name].value)
     if lacking and uses_types(g.layers, lacking):
         raise NotStaticError("the model computes in a type that the device lacks")
     return Network(tuple(g.layers), inputs, outputs, lowering.computed())

@@ -9,6 +9,7 @@ from clinfer.errors import ModelError, UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import MAX_ELEMENTS, Builder
 from clinfer.ir.expr import Expr
+from clinfer.ir.extent import Extent, settled
 from clinfer.ir.tensor import DType, Shape, Tensor
 
 # Sets of NumPy's kind letters.
@@ -94,17 +95,17 @@ def valid_shape(sizes: Sequence[int]) -> Shape:
         raise ModelError(f"shape {list(sizes)} has a negative size")
     if prod(size for size in sizes if size) > MAX_ELEMENTS:
         raise UnsupportedError(f"a tensor of shape {list(sizes)} has over {MAX_ELEMENTS} elements")
-    return tuple(sizes)
+    return tuple(map(settled, sizes))
 
 
 def integers(g: Builder, source: Tensor | Sequence[int]) -> list[int]:
     """A list that steers lowering, from an attribute or an input."""
     if isinstance(source, Sequence):
-        return [int(item) for item in source]
+        return [item if isinstance(item, Extent) else int(item) for item in source]
     require_kind(INTEGERS, source)
     if source.rank > 1:
         raise ModelError(f"expected a list of integers, not a tensor of shape {list(source.shape)}")
-    return [int(item) for item in g.value(source).reshape(-1)]
+    return g.sizes(source)
 
 
 def as_scalar(tensor: Tensor) -> Tensor:
@@ -127,7 +128,11 @@ def real(g: Builder, tensor: Tensor) -> float:
 def scalar(tensor: Tensor) -> Expr:
     """A one-element input that kernels read, so that it does not steer lowering."""
     tensor = as_scalar(tensor)
-    return ex.load(tensor) if tensor.is_constant else ex.at(tensor)
+    return (
+        ex.load(tensor)
+        if tensor.is_constant or (tensor.value.formulas and tensor.dtype.kind != "f")
+        else ex.at(tensor)
+    )
 
 
 def widened(v: Expr) -> Expr:

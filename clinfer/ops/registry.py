@@ -61,7 +61,7 @@ def find(node: Node) -> Operator | None:
 
 
 def normal_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
+    if not -rank <= int(axis) < rank:
         raise ModelError(f"axis {axis} is out of range for rank {rank}")
     return int(axis) % rank
 

@@ -5,8 +5,9 @@ from math import prod
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, in_texels
 from clinfer.ir.expr import Expr
+from clinfer.ir.extent import all_same, is_free, same
 from clinfer.ir.layers import Attention, Layer, Map, MatMul, Network, Normalize
-from clinfer.ir.tensor import Tensor, allocate
+from clinfer.ir.tensor import Tensor, allocate, same_dims
 from clinfer.passes.uses import Uses, joined_origins
 from clinfer.passes.views import compose
 
@@ -58,7 +59,7 @@ def _match(second: MatMul, uses: Uses) -> tuple[list[Layer], Layer] | None:
     if not isinstance(softmax, Normalize) or uses.only_reader(softmax.output) is not second:
         return None
     zero_undefined = _softmax_form(softmax)
-    if zero_undefined is None or not second.a.is_whole or second.a.shape[-1] != softmax.length:
+    if zero_undefined is None or not second.a.is_whole or not same(second.a.shape[-1], softmax.length):
         return None
     reads = [
         n
@@ -71,9 +72,9 @@ def _match(second: MatMul, uses: Uses) -> tuple[list[Layer], Layer] | None:
     if not isinstance(first, MatMul) or uses.only_reader(first.output) is not softmax:
         return None
     q, k, v = map(_with_heads, (first.a, first.b.move_axis(first.b.rank - 1, first.b.rank - 2), second.b))
-    if q is None or k is None or v is None or q.shape[:2] != v.shape[:2] or k.shape[2] != v.shape[2]:
+    if q is None or k is None or v is None or not all_same((*q.shape[:2], k.shape[2]), v.shape[:3]):
         return None
-    if any(size % 4 or size > _LARGEST_HEAD for size in (q.shape[3], v.shape[3])):
+    if any(is_free(size) or size % 4 or size > _LARGEST_HEAD for size in (q.shape[3], v.shape[3])):
         return None
 
     (q, q_factor, q_peeled), (k, k_factor, k_peeled) = _peel(q, uses, True), _peel(k, uses, True)
@@ -115,7 +116,7 @@ def _match(second: MatMul, uses: Uses) -> tuple[list[Layer], Layer] | None:
     ):
         # Exports transpose the result to just the order in which it is stored.
         transposed = allocate(result.shape, own.dtype).permute((0, 2, 1, 3))
-        if reader.expr.payload.offset == 0 and reader.expr.payload.dims == transposed.dims:
+        if same(reader.expr.payload.offset, 0) and same_dims(reader.expr.payload.dims, transposed.dims):
             return [*g.layers, attention(reader, own)], reader
     element = ex.rewrite(second.expr, lambda node: ex.load(result) if node is own else None)
     return [

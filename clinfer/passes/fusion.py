@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import Expr
+from clinfer.ir.extent import all_same, same
 from clinfer.ir.layers import Layer, Map, Network, Normalize, Reduce
-from clinfer.ir.tensor import Tensor, Value, coalesce
+from clinfer.ir.tensor import Tensor, Value, coalesce, same_dims
 from clinfer.passes.uses import Uses, joined_origins
 
 # Larger kernels compile slowly, and run out of arguments and images.
@@ -39,8 +40,8 @@ def _substitute(layer: Layer, value: Value, replacement: Expr) -> Layer:
 
 def _same_layout(first: Value, second: Value) -> bool:
     if first.has_gaps or second.has_gaps:
-        return (first.rows, first.cols, first.pitch) == (second.rows, second.cols, second.pitch)
-    return first.size == second.size
+        return all_same((first.rows, first.cols, first.pitch), (second.rows, second.cols, second.pitch))
+    return same(first.size, second.size)
 
 
 def _inline_map(reader: Layer, writer: Layer) -> Layer | None:
@@ -72,16 +73,22 @@ def _become_stage(reader: Layer, writer: Layer) -> Layer | None:
     output, length = reader.output, writer.steps
     if isinstance(reader, Map):
         reader = Normalize(output=output, expr=reader.expr, ops=(), terms=(), length=length)
-    if not isinstance(reader, Normalize) or reader.length != length or len(reader.ops) >= _MOST_STAGES:
+    if (
+        not isinstance(reader, Normalize)
+        or not same(reader.length, length)
+        or len(reader.ops) >= _MOST_STAGES
+    ):
         return None
     dtype = writer.term.dtype
     if dtype.kind != "f" or any(term.dtype != dtype for term in reader.terms):
         return None
-    if output.size != writer.output.size * length or (output.has_gaps and output.cols != length):
+    if not same(output.size, writer.output.size * length) or (
+        output.has_gaps and not same(output.cols, length)
+    ):
         return None
     views = _views(reader, writer.output)
     spread = coalesce([*writer.output.whole().dims, (length, 0)])
-    if views is None or any(view.offset or view.dims != spread for view in views):
+    if views is None or not all(same(view.offset, 0) and same_dims(view.dims, spread) for view in views):
         return None
 
     def per_element(node: Expr) -> Expr | None:

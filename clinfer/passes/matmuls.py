@@ -35,18 +35,14 @@ def _per_column(node: Expr, rows: int, cols: int) -> Array | None:
     """The constant that `node` is in each column, if it is one."""
     if node.number is not None:
         return np.full(cols, node.number)
-    if node.op != "load" or not node.payload.is_constant:
+    if node.op != "load" or node.payload.value.data is None:
         return None
     groups = split_dims(node.payload.dims, [rows, cols])
     if groups is None or any(stride for _, stride in groups[0]):
         return None
     sizes, strides = zip((1, 0), *groups[1])
-    return (
-        Tensor(node.payload.value, sizes, strides, node.payload.offset)
-        .array()
-        .astype(np.float64)
-        .reshape(cols)
-    )
+    row = Tensor(node.payload.value, sizes, strides, node.payload.offset)
+    return row.array().astype(np.float64).reshape(cols) if row.is_constant else None
 
 
 def _affine_part(layer: Layer, cols: int) -> tuple[Expr, Array, Array]:

@@ -1,5 +1,6 @@
 """Arithmetic on views, for passes that move or remove the value beneath them."""
 
+from clinfer.ir.extent import divides
 from clinfer.ir.tensor import Tensor, dense_strides
 
 
@@ -17,7 +18,7 @@ def compose(view: Tensor, elements: Tensor) -> Tensor | None:
             strides.append(0)
             continue
         level = next((i for i, (_, unit, _) in enumerate(levels) if unit <= step), None)
-        if level is None or step % levels[level][1]:
+        if level is None or not divides(levels[level][1], step):
             return None
         reach[level] += (count - 1) * (step // levels[level][1])
         strides.append(step // levels[level][1] * levels[level][2])

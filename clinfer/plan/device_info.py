@@ -84,6 +84,11 @@ class DeviceInfo:
         return self.family not in ("cpu", "mali", "adreno")
 
     @property
+    def groups_can_meet(self) -> bool:
+        """Whether running work-groups see each other's writes. OpenCL 1.2 promises it nowhere."""
+        return self.family == "nvidia"
+
+    @property
     def default_mem(self) -> str:
         return "image" if self.family == "adreno" and self.has_images else "buffer"
 

@@ -1,13 +1,30 @@
-"""A plan: what to allocate, compile and enqueue. It holds only numbers, strings and tuples."""
+"""A plan: what to allocate, compile and enqueue. It holds only numbers, strings and tuples.
 
-from dataclasses import dataclass
+In a plan for a range of shapes, a `Register` stands for each number that depends on them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from clinfer.plan.formulas import Formulas, filled
+
+ALIGNMENT = 128  # a cache line of every device, and a multiple of every vector
+OVERREAD = 16  # elements that a vector load may run past the end; those lanes are discarded
+LARGEST_SHARED = 2**31  # bytes in an allocation of several tensors, whose bases are 32-bit counts
+
+
+def footprint(nbytes: int, itemsize: int) -> int:
+    return -(-(nbytes + OVERREAD * itemsize) // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """`role` is weights (filled once from the block named `key`), activations, image, or flags.
+    """A slot that the engine fills. `role` is one of these:
 
-    Flags start as zeros, and a successful run leaves them so. Their first word reports a failed check.
+    - weights: one constant in one layout, named `key`; `shared` if no input shape can change it.
+    - activations or image: scratch memory, which every plan in a run shares.
+    - input or output: a device tensor.
+    - flags: zeros, which a successful run leaves so. Their first word reports a failed check.
     """
 
     role: str
@@ -15,7 +32,8 @@ class Allocation:
     key: str = ""
     width: int = 0  # of an image, in texels
     height: int = 0
-    half: bool = False
+    itemsize: int = 4
+    shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,7 +61,10 @@ def vector_widths(scalars: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Launch:
-    """The kernel's arguments are `memories` (allocations by index), then 32-bit `scalars` in vectors."""
+    """The kernel's arguments are `memories` (allocations by index), then 32-bit `scalars` in vectors.
+
+    The first scalars are the bases of the buffers among `memories`, counted in elements.
+    """
 
     kernel: str
     global_size: tuple[int, ...]
@@ -83,7 +104,26 @@ class Plan:
     inputs: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
     checks: tuple[str, ...]  # the message for each value of the failure flag, counted from one
-    live_bytes: int  # the most activation memory in use at once
+    live_bytes: int  # the most activation memory in use at once, at the sizes that it was planned for
+    formulas: Formulas = Formulas()
+    layer_formulas: Formulas = Formulas()  # apart, since no run needs them
+
+    def at(self, variables: Sequence[int]) -> "Plan":
+        """With numbers for registers. It is for reports: a run fills in only what changed."""
+        if not variables:
+            return self
+        layers = filled(self.layers, self.layer_formulas.evaluate(variables))
+        plan = filled(replace(self, layers=()), self.formulas.evaluate(variables))
+        return replace(plan, layers=layers, formulas=Formulas(), layer_formulas=Formulas())
+
+    @property
+    def working_bytes(self) -> int:
+        return self.bytes_of("activations", "image", "input", "output", "flags")
 
     def bytes_of(self, *roles: str) -> int:
         return sum(allocation.nbytes for allocation in self.allocations if allocation.role in roles)
+
+
+def weight_bytes(plans: Sequence[Plan]) -> int:
+    """Counting once what several plans share."""
+    return sum({a.key: a.nbytes for plan in plans for a in plan.allocations if a.key}.values())

@@ -1,20 +1,23 @@
-"""A plan bound to device memory. A run only uploads, enqueues a flat list and downloads."""
+"""A plan's kernel objects. They own no memory, and a run sets only the arguments that have changed."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from math import prod
 
 import numpy as np
 import pyopencl as cl
 
-from clinfer.errors import DeviceError, InputError
-from clinfer.plan.plan import Allocation, Binding, Launch, Place, Plan
-from clinfer.runtime.devices import Device, driver_errors
+from clinfer.errors import DeviceError
+from clinfer.plan.plan import Launch, Plan
+from clinfer.runtime.arguments import Arguments, Sized
+from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.drivers.eventless import EventlessLaunches, status_name
-from clinfer.runtime.drivers.kernel_objects import set_scalars
+from clinfer.runtime.drivers.kernel_objects import scalar_setter
+from clinfer.runtime.lane import Lane, blame
+from clinfer.runtime.memory import LiveTensor, Memory
 from clinfer.runtime.programs import Programs
-from clinfer.runtime.transfer import Array, Transfer
-from clinfer.runtime.waiting import Waiter, abandon
+from clinfer.runtime.weights import WeightBlock
 
 
 class WorkGroupError(DeviceError):
@@ -25,171 +28,147 @@ class WorkGroupError(DeviceError):
         self.limit = limit
 
 
-class WeightBlock:
-    """A block of weights on the device."""
+class ResidentPlan:
+    """A plan whose programs and weights are on the device. They stay while it does."""
 
-    def __init__(self, device: Device, block: Array) -> None:
-        # A CPU reads the block where it lies, which for a mapped file means no copy at all.
-        source = cl.mem_flags.USE_HOST_PTR if device.info.is_cpu else cl.mem_flags.COPY_HOST_PTR
-        with driver_errors("uploading weights"):
-            self.buffer = cl.Buffer(device.context, cl.mem_flags.READ_ONLY | source, hostbuf=block)
+    def __init__(self, plan: Plan, programs: Programs, blocks: Mapping[str, WeightBlock]) -> None:
+        self.plan, self.blocks, self._programs = plan, blocks, programs
+        self._arguments = Arguments(plan, blocks)
+        self._dtypes = [np.dtype(output.dtype) for output in plan.outputs]
+        self._spare = [self._kernels()]  # made now, since a kernel may refuse its work-groups
+        self._executables: dict[int, Executable] = {}
 
-
-def _allocate(context: cl.Context, allocation: Allocation) -> cl.Buffer | cl.Image:
-    access = cl.mem_flags.READ_WRITE
-    if allocation.role == "image":
-        channel = cl.channel_type.HALF_FLOAT if allocation.half else cl.channel_type.FLOAT
-        texel = cl.ImageFormat(cl.channel_order.RGBA, channel)
-        return cl.create_image(context, access, texel, (allocation.width, allocation.height))
-    if allocation.role == "flags":
-        return cl.Buffer(context, access | cl.mem_flags.COPY_HOST_PTR, hostbuf=bytes(allocation.nbytes))
-    return cl.Buffer(context, access, allocation.nbytes)
-
-
-class Executable:
-    """`weights` gives the block for a key, so that plans can share them."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        programs: Programs,
-        queue: cl.CommandQueue,
-        weights: Callable[[str], WeightBlock],
-        power: str = "normal",
-    ) -> None:
-        self.plan, self.queue = plan, queue
-        device = programs.device
-        self._waiter = Waiter(queue, power, device.info.is_cpu)
-        self._flush_every = device.info.launches_per_flush
-        self._wants_eventless = (
-            device.info.has_costly_events and len(plan.launches) > 1 and EventlessLaunches.available()
-        )
-        self._eventless: EventlessLaunches | None = None
-        programs.prepare(plan.kernels)
-        self._weights = {a.key: weights(a.key) for a in plan.allocations if a.role == "weights"}
-        with driver_errors("allocating memory"):
-            self.memories = [
-                self._weights[a.key].buffer if a.role == "weights" else _allocate(device.context, a)
-                for a in plan.allocations
-            ]
-            pinned = not device.info.unified_memory
-            self._inputs = [Transfer(queue, binding, self.memories, pinned) for binding in plan.inputs]
-            self._outputs = [Transfer(queue, binding, self.memories, pinned) for binding in plan.outputs]
-            self._failure = None
-            if plan.checks:
-                flags = Place([a.role for a in plan.allocations].index("flags"), 0, "int32")
-                self._failure = Transfer(queue, Binding("", (1,), "int32", flags), self.memories, pinned)
-        self.steps = [
-            (self._bind(programs, launch), launch.global_size, launch.local_size) for launch in plan.launches
-        ]
-
-    def _bind(self, programs: Programs, launch: Launch) -> cl.Kernel:
-        name = self.plan.layers[launch.layer].name
+    def _kernel(self, launch: Launch) -> cl.Kernel:
+        name, handle = self.plan.layers[launch.layer].name, self._programs.device.handle
         with driver_errors(f"preparing layer {name!r}"):
-            kernel = programs.kernel(launch.kernel)
-            limit = kernel.get_work_group_info(
-                cl.kernel_work_group_info.WORK_GROUP_SIZE, programs.device.handle
-            )
+            kernel = self._programs.kernel(launch.kernel)
+            limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, handle)
             if prod(launch.local_size) > limit:
                 raise WorkGroupError(f"layer {name!r} needs work-groups above the limit of {limit}", limit)
             for index, memory in enumerate(launch.memories):
-                kernel.set_arg(index, self.memories[memory])
-            set_scalars(kernel, len(launch.memories), launch.scalars)
+                if key := self.plan.allocations[memory].key:
+                    kernel.set_arg(index, self.blocks[key].memory.handle)
         return kernel
 
-    def upload(self, feeds: Mapping[str, Array]) -> list[cl.Event]:
-        with driver_errors("uploading the inputs"):
-            return [event for port in self._inputs for event in port.upload(feeds[port.binding.name])]
+    def _kernels(self) -> list[cl.Kernel]:
+        return [self._kernel(launch) for launch in self.plan.launches]
+
+    def executable(self, lane: Lane) -> "Executable":
+        """A new one. Each lane needs its own, since kernel objects hold their arguments."""
+        try:
+            kernels = self._spare.pop()
+        except IndexError:
+            kernels = self._kernels()
+        return Executable(self.plan, self._arguments, kernels, lane)
+
+    def submit(
+        self, lane: Lane, variables: tuple[int, ...], inputs: Sequence[LiveTensor]
+    ) -> list[LiveTensor]:
+        """Enqueue a run. Its outputs can feed further plans at once; `lane.fetch` waits for them."""
+        if (executable := self._executables.get(id(lane))) is None:
+            executable = self._executables[id(lane)] = self.executable(lane)
+        plan, sized = self.plan, executable.resize(variables)
+        memories = {
+            port.place.allocation: lane.on_device(x).memory
+            for port, x in zip(plan.inputs, inputs)
+            if port.place
+        }
+        outputs = []
+        for port, shape, dtype in zip(plan.outputs, sized.shapes, self._dtypes):
+            assert port.place is not None
+            lease = lane.pool.take(sized.nbytes[port.place.allocation])
+            memories[port.place.allocation] = lease.memory
+            outputs.append(LiveTensor(shape, dtype, None, lease))
+        executable.bind(memories)
+        lane.note(plan, executable.start(), executable.waiter)
+        return outputs
+
+    def release(self) -> None:
+        """Let go of all device memory. It cannot run again."""
+        self.blocks, self._spare, self._executables = {}, [], {}
+
+
+class Executable:
+    """`resize`, `bind`, and then `start` or `enqueue`."""
+
+    def __init__(self, plan: Plan, arguments: Arguments, kernels: list[cl.Kernel], lane: Lane) -> None:
+        self.plan, self.lane, self.waiter = plan, lane, lane.new_waiter()
+        self._arguments, self._kernels = arguments, kernels
+        info = lane.device.info
+        self._flush_every = info.launches_per_flush
+        self._wants_eventless = info.has_costly_events and len(kernels) > 1 and EventlessLaunches.available()
+        self._eventless: EventlessLaunches | None = None
+        self._sized: Sized | None = None
+        self._scalars = np.zeros(arguments.vectors[-1][3] if arguments.vectors else 0, np.uint32)
+        self._setters = [
+            scalar_setter(kernels[launch], argument, self._scalars[start:end].data)
+            for launch, argument, start, end in arguments.vectors
+        ]
+        self._users: dict[int, list[tuple[cl.Kernel, int]]] = {}
+        for kernel, launch in zip(kernels, plan.launches):
+            for argument, allocation in enumerate(launch.memories):
+                self._users.setdefault(allocation, []).append((kernel, argument))
+        self._serials: dict[int, int] = {}
+        self.slots: dict[int, object] = {}  # where each scratch allocation lies in an arena
+        counts: Counter[object] = Counter()
+        for index, slot in enumerate(plan.allocations):
+            if slot.role in ("activations", "image", "flags"):
+                kind = (slot.role, slot.width, slot.itemsize if slot.width else 0)
+                self.slots[index] = (*kind, counts[kind])
+                counts[kind] += 1
+
+    @property
+    def steps(self) -> list[tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]]:
+        assert self._sized is not None
+        return [
+            (k, (grid,), x.local_size)
+            for k, grid, x in zip(self._kernels, self._sized.grids, self.plan.launches)
+        ]
+
+    def resize(self, variables: tuple[int, ...]) -> Sized:
+        sized, last = self._arguments.sized(variables), self._sized
+        if sized is not last:
+            self._sized, setters = None, self._setters  # after an interruption, all are set again
+            if last is not None and setters:
+                changed = np.logical_or.reduceat(sized.scalars != last.scalars, self._arguments.starts)
+                setters = list(compress(setters, changed.tolist()))
+            self._scalars[:] = sized.scalars
+            with driver_errors("setting the kernels' arguments"):
+                for setter in setters:
+                    setter()
+            if self._eventless:
+                self._eventless.grids[:] = sized.grids[:-1]
+            self._sized = sized
+        return sized
+
+    def bind(self, memories: dict[int, Memory]) -> None:
+        """`memories` has the inputs and outputs by allocation, and gains the arena's."""
+        assert self._sized is not None
+        take, allocations, serials = self.lane.arena.take, self.plan.allocations, self._serials
+        for index, slot in self.slots.items():
+            memories[index] = take(slot, allocations[index], self._sized.nbytes[index])
+        try:
+            for index, memory in memories.items():
+                if serials.get(index) != memory.serial:
+                    serials[index] = -1
+                    for kernel, argument in self._users.get(index, ()):
+                        kernel.set_arg(argument, memory.handle)
+                    serials[index] = memory.serial
+        except cl.Error as error:
+            raise DeviceError(f"the OpenCL driver failed while binding memory: {error}") from None
 
     def enqueue(self) -> list[cl.Event]:
         """One event for each launch of the plan."""
         events: list[cl.Event] = []
-        queue, launch, flush_every = self.queue, cl.enqueue_nd_range_kernel, self._flush_every
+        queue, launch, flush_every = self.lane.queue, cl.enqueue_nd_range_kernel, self._flush_every
         try:
             for kernel, global_size, local_size in self.steps:
                 events.append(launch(queue, kernel, global_size, local_size))
                 if flush_every and len(events) % flush_every == 0:
                     queue.flush()
         except cl.Error as error:
-            self._abandon(error)
-            raise self._blame(min(len(events), len(self.steps) - 1), error) from None
-        except BaseException as interruption:
-            self._abandon(interruption)
-            raise
+            raise blame(self.plan, min(len(events), len(self._kernels) - 1), error) from None
         return events
-
-    def _blame(self, launch: int, error: cl.Error | str) -> DeviceError:
-        layer = self.plan.layers[self.plan.launches[launch].layer]
-        return DeviceError(f"the OpenCL driver failed in layer {layer.name!r} ({layer.kernel}): {error}")
-
-    def download(
-        self, launched: Sequence[cl.Event], transfers: list[cl.Event] | None = None
-    ) -> dict[str, Array]:
-        """Wait for the run, and return arrays that the caller owns. Their events are added to `transfers`."""
-        ports = [*self._outputs, *filter(None, [self._failure])]
-        try:
-            started = [port.download() for port in ports]
-            if pending := [*launched[-1:], *(event for _, events in started for event in events)]:
-                self.wait(pending)
-        except cl.Error as error:
-            raise self._locate(launched, error) from None
-        if transfers is not None:
-            transfers += [event for _, events in started for event in events]
-        arrays = [port.deliver(array) for port, (array, _) in zip(ports, started)]
-        if self._failure and (failed := int(arrays[-1][0])):
-            with driver_errors("clearing a failed check"):
-                cl.wait_for_events(self._failure.upload(np.zeros(1, np.int32)))
-            raise InputError(self.plan.checks[failed - 1])
-        return {port.binding.name: array for port, array in zip(self._outputs, arrays)}
-
-    def wait(self, events: Sequence[cl.Event]) -> None:
-        try:
-            self._waiter.wait(events)
-        except BaseException as interruption:
-            self._abandon(interruption)
-            raise
-
-    def _abandon(self, cause: BaseException) -> None:
-        """Leave a run to finish by itself. The traceback holds its transfers, which wait when dropped."""
-        if self._failure and self._failure.memory:
-            with suppress(cl.Error):  # or its failed check would be blamed on the next run
-                cl.enqueue_fill_buffer(self.queue, self._failure.memory, np.zeros(1, np.int32), 0, 4)
-        abandon(self.queue, (cause, dict(vars(self))))
-
-    def release(self) -> None:
-        """Let go of all device memory. It cannot run again."""
-        self.memories, self.steps, self._inputs, self._outputs = [], [], [], []
-        self._weights, self._failure, self._eventless = {}, None, None
-
-    def _locate(self, launched: Sequence[cl.Event], error: cl.Error) -> DeviceError:
-        """A fault shows when waiting; the first launch that did not complete is where it arose."""
-        if 0 < len(launched) < len(self.steps):
-            return DeviceError(
-                f"the OpenCL driver failed in a repeated run, whose layers it does not track: {error}"
-            )
-        for index, event in enumerate(launched):
-            try:
-                if event.command_execution_status != cl.command_execution_status.COMPLETE:
-                    return self._blame(index, error)
-            except cl.Error:
-                return self._blame(index, error)
-        return DeviceError(f"the OpenCL driver failed while downloading the outputs: {error}")
-
-    def run_in_stages(
-        self, feeds: Mapping[str, Array], phase: Callable[[str], AbstractContextManager[None]]
-    ) -> dict[str, Array]:
-        """A run that waits after each stage, so that `phase` can time them apart."""
-        launched: list[cl.Event] = []
-        try:
-            with phase("upload"):
-                if uploads := self.upload(feeds):
-                    cl.wait_for_events(uploads)
-            if launched := self.enqueue():
-                self.wait(launched[-1:])
-        except cl.Error as error:
-            raise self._locate(launched, error) from None
-        with phase("download"), self._waiter.unrecorded():
-            return self.download(launched)
 
     def start(self) -> list[cl.Event]:
         """Enqueue a run as cheaply as possible. Returns its events, the last launch's at least.
@@ -199,19 +178,13 @@ class Executable:
         if self._eventless is None:
             events = self.enqueue()
             if self._wants_eventless:
-                self._eventless = EventlessLaunches(self.queue, self.steps[:-1])
+                self._eventless = EventlessLaunches(self.lane.queue, self.steps[:-1])
             return events
+        assert self._sized is not None
+        if failure := self._eventless.enqueue():
+            raise blame(self.plan, failure[0], status_name(failure[1]))
+        grid, group = (self._sized.grids[-1],), self.plan.launches[-1].local_size
         try:
-            if failure := self._eventless.enqueue():
-                raise self._blame(failure[0], status_name(failure[1]))
-            try:
-                return [cl.enqueue_nd_range_kernel(self.queue, *self.steps[-1])]
-            except cl.Error as error:
-                raise self._blame(len(self.steps) - 1, error) from None
-        except BaseException as interruption:
-            self._abandon(interruption)
-            raise
-
-    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        _uploading = self.upload(feeds)
-        return self.download(self.start())
+            return [cl.enqueue_nd_range_kernel(self.lane.queue, self._kernels[-1], grid, group)]
+        except cl.Error as error:
+            raise blame(self.plan, len(self._kernels) - 1, error) from None

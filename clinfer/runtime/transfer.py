@@ -1,22 +1,24 @@
-"""Moves inputs and outputs between host arrays and the device."""
+"""Moves bytes between host arrays and device buffers.
 
-from collections.abc import Sequence
+On a discrete GPU they pass through pinned memory. That is several times faster, and with ordinary memory
+NVIDIA's driver spins until the run has ended.
+"""
+
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from math import prod
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
-from clinfer.plan.plan import Binding
-from clinfer.runtime.devices import driver_errors
+from clinfer.runtime.memory import Array, Memory, size_class
 
-Array = NDArray[Any]
+Drain = Callable[[], None]  # waits for every transfer so far, and then calls `deliver`
 _CHUNK = 2 << 20  # large enough to hide a thread's wake-up, small enough to overlap with the bus
-_MOST_STAGING = 256 << 20  # a larger tensor passes through in pieces
+_LEAST_STAGING, _MOST_STAGING = 256 << 10, 256 << 20  # a larger tensor passes through in pieces
+_STAGING_ALIGNMENT = 256
 
 
 @cache
@@ -24,77 +26,92 @@ def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(4, "clinfer-copy")
 
 
-def _bytes_of(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
-
-
 def _chunks(nbytes: int) -> list[slice]:
-    return [slice(start, min(start + _CHUNK, nbytes)) for start in range(0, nbytes, _CHUNK)]
+    return [slice(start, start + _CHUNK) for start in range(0, nbytes, _CHUNK)]
 
 
-class Transfer:
-    """One input or output. On a discrete GPU it passes through pinned memory.
+class _Staging:
+    """Pinned memory, dealt out until the next wait."""
 
-    That is several times faster, and with ordinary memory NVIDIA's driver spins until the run has ended.
-    """
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self._queue, self._bytes, self.used = queue, np.empty(0, np.uint8), 0
 
-    def __init__(
-        self, queue: cl.CommandQueue, binding: Binding, memories: Sequence[cl.MemoryObject], pinned: bool
-    ) -> None:
-        self.queue, self.binding = queue, binding
-        self.nbytes = prod(binding.shape) * np.dtype(binding.dtype).itemsize if binding.place else 0
-        self.memory = memories[binding.place.allocation] if binding.place else None
-        self.offset = binding.place.offset if binding.place else 0
-        self.staging: Array | None = None
-        if pinned and self.nbytes:
-            room = min(self.nbytes, _MOST_STAGING)
-            self._pinned = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, room)
-            access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
-            self.staging = cl.enqueue_map_buffer(queue, self._pinned, access, 0, (room,), np.dtype("u1"))[0]
+    def take(self, nbytes: int, drain: Drain) -> Array:
+        if (wanted := self.used + nbytes) > len(self._bytes):
+            if self.used:
+                drain()
+            room = min(size_class(max(wanted, 3 * len(self._bytes) // 2, _LEAST_STAGING)), _MOST_STAGING)
+            if room > len(self._bytes):
+                self._pinned = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, room)
+                access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
+                self._bytes = cl.enqueue_map_buffer(
+                    self._queue, self._pinned, access, 0, (room,), np.dtype("u1")
+                )[0]
+        start = self.used
+        self.used += nbytes + -nbytes % _STAGING_ALIGNMENT
+        return self._bytes[start : start + nbytes]
 
-    def upload(self, array: Array) -> list[cl.Event]:
-        """Start sending `array`. pyopencl waits for a transfer when its event is dropped, so keep them."""
-        if self.memory is None:
-            return []
-        data, staging = _bytes_of(np.ascontiguousarray(array)), self.staging
-        if staging is None:
-            return [_enqueue_write_buffer(self.queue, self.memory, data, self.offset, None, False)]
-        if self.nbytes <= _CHUNK:
-            staging[:] = data
-            return [_enqueue_write_buffer(self.queue, self.memory, staging, self.offset, None, False)]
-        events: list[cl.Event] = []
-        for start in range(0, self.nbytes, len(staging)):
-            if events:
-                events[-1].wait()
-            piece = data[start : start + len(staging)]
-            copies = [(p, _copiers().submit(np.copyto, staging[p], piece[p])) for p in _chunks(len(piece))]
+
+class Transfers:
+    """Those of one queue. pyopencl waits for a transfer when its event is dropped, so they are kept."""
+
+    def __init__(self, queue: cl.CommandQueue, pinned: bool) -> None:
+        self._queue = queue
+        self._staging = (_Staging(queue), _Staging(queue)) if pinned else None
+        self._arrivals: list[tuple[Array, Array]] = []
+        self.uploads: list[cl.Event] = []
+        self.downloads: list[cl.Event] = []
+        self.last: cl.Event | None = None  # of any command on the queue, until it has been waited for
+
+    def _write(self, memory: Memory, data: Array, offset: int) -> None:
+        self.last = _enqueue_write_buffer(self._queue, memory.handle, data, offset, None, False)
+        self.uploads.append(self.last)
+
+    def _read(self, memory: Memory, data: Array, offset: int) -> None:
+        self.last = _enqueue_read_buffer(self._queue, memory.handle, data, offset, None, False)
+        self.downloads.append(self.last)
+
+    def upload(self, array: Array, memory: Memory, drain: Drain, offset: int = 0) -> None:
+        data, queue = np.ascontiguousarray(array).reshape(-1).view(np.uint8), self._queue
+        if self._staging is None:
+            self._write(memory, data, offset)
+            return
+        for start in range(0, len(data), _MOST_STAGING):
+            piece, at = data[start : start + _MOST_STAGING], offset + start
+            staged = self._staging[0].take(len(piece), drain)
+            if len(piece) <= _CHUNK:
+                staged[:] = piece
+                self._write(memory, staged, at)
+                continue
+            copies = [(p, _copiers().submit(np.copyto, staged[p], piece[p])) for p in _chunks(len(piece))]
             for part, copied in copies:
                 copied.result()
-                at = self.offset + start + part.start
-                events.append(_enqueue_write_buffer(self.queue, self.memory, staging[part], at, None, False))
-                self.queue.flush()
-        return events
+                self._write(memory, staged[part], at + part.start)
+                queue.flush()
 
-    def download(self) -> tuple[Array, list[cl.Event]]:
-        """Start fetching into a new array. Once the events are complete, `deliver` it."""
-        array = np.empty(self.binding.shape, self.binding.dtype)
-        if self.memory is None:
-            return array, []
-        target = _bytes_of(array) if self.staging is None else self.staging
-        return array, [_enqueue_read_buffer(self.queue, self.memory, target, self.offset, None, False)]
+    def download(self, memory: Memory, array: Array, drain: Drain) -> None:
+        """Start filling `array`, which is whole after `deliver`."""
+        data = array.reshape(-1).view(np.uint8)
+        if self._staging is None:
+            self._read(memory, data, 0)
+            return
+        for start in range(0, len(data), _MOST_STAGING):
+            piece = data[start : start + _MOST_STAGING]
+            staged = self._staging[1].take(len(piece), drain)
+            self._read(memory, staged, start)
+            self._arrivals.append((piece, staged))
 
-    def deliver(self, array: Array) -> Array:
-        data, staging = _bytes_of(array), self.staging
-        if staging is None or self.memory is None:
-            return array
-        if self.nbytes <= _CHUNK:
-            data[:] = staging
-            return array
-        for start in range(0, self.nbytes, len(staging)):
-            piece = data[start : start + len(staging)]
-            if start:
-                with driver_errors("downloading the outputs"):
-                    _enqueue_read_buffer(self.queue, self.memory, staging[: len(piece)], self.offset + start)
-            for copied in [_copiers().submit(np.copyto, piece[p], staging[p]) for p in _chunks(len(piece))]:
+    def deliver(self) -> None:
+        """Call it once the events are complete."""
+        for piece, staged in self._arrivals:
+            if len(piece) <= _CHUNK:
+                piece[:] = staged
+                continue
+            for copied in [_copiers().submit(np.copyto, piece[p], staged[p]) for p in _chunks(len(piece))]:
                 copied.result()
-        return array
+        self.forget()
+
+    def forget(self) -> None:
+        self._arrivals, self.uploads, self.downloads, self.last = [], [], [], None
+        for staging in self._staging or ():
+            staging.used = 0

@@ -12,8 +12,8 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 import pyopencl as cl
@@ -82,13 +82,6 @@ class Waiter:
                 self._sleep(events[-1], start)
         cl.wait_for_events(events)  # which also reports a failure
         self._expected = time.perf_counter() - start
-
-    @contextmanager
-    def unrecorded(self) -> Iterator[None]:
-        """For a wait that says nothing of how long a run takes."""
-        expected = self._expected
-        yield
-        self._expected = expected
 
     def _sleep(self, event: cl.Event, start: float) -> None:
         self._queue.flush()

@@ -7,6 +7,7 @@ from typing import Any
 
 from clinfer.errors import ClinferError, UnsupportedError
 from clinfer.ir.expr import FLOAT16, FLOAT32, FLOAT64, INT32
+from clinfer.ir.extent import free_factor, greatest, is_free, today
 from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import Array, DType, Value, ceil_div
 from clinfer.plan.device_info import DeviceInfo
@@ -15,9 +16,11 @@ from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.matmul_choice import Choice, Problem
 from clinfer.schedule.precision import half_values, is_kept
 from clinfer.schedule.storage import Storage, is_supported_type
-from clinfer.schedule.tuning_keys import GROUP_SIZES, group_key, is_matmul, storage_key
+from clinfer.schedule.tuning_keys import GROUP_SIZES, find_record, group_fields, is_matmul, storage_key
 
 Tuning = Mapping[str, Mapping[str, Any]]  # kernel choices by problem
+_TYPICAL_ON_CPU = 768
+_SMALLEST_CLASS = 16
 _NARROWEST_IMAGE = 8  # as a shift. One width lets most tensors share images.
 
 
@@ -39,6 +42,8 @@ class Context:
             tuned_mem = tuning.get(storage_key(network, options), {}).get("mem")
             self.mem = tuned_mem if tuned_mem in ("image", "buffer") else self.mem
         self._tuned_group_size: int | None = None
+        self._layer: Layer | None = None
+        self._steered: list[Layer] = []  # whose kernels were chosen by today's sizes
         if self.mem == "image" and not device.has_images:
             raise ClinferError(f"{device.name} has no images: use --mem buffer")
         self.device = device.under(self.mem, options.precision)
@@ -60,7 +65,7 @@ class Context:
         if self.mem == "image":
             self._crowded = {v for layer in network.layers for v in layer.sources()[device.max_read_images :]}
         for tensor in network.inputs.values():
-            self._storages[tensor.value] = Storage("activations", tensor.dtype, tensor.value.extent)
+            self._storages[tensor.value] = Storage("input", tensor.dtype, tensor.value.extent)
 
     @property
     def uses_tensor_cores(self) -> bool:
@@ -68,9 +73,11 @@ class Context:
         return self.options.tensor_cores and self.device.may_have_tensor_cores and self.mem == "buffer"
 
     def start_layer(self, layer: Layer) -> None:
-        self.report, self._tuned_group_size = Report(), None
+        self.report, self._tuned_group_size, self._layer = Report(), None, layer
         if self.tuning and not is_matmul(layer):
-            size = self.tuning.get(group_key(layer, self.options, self.mem), {}).get("group_size")
+            size = (find_record(self.tuning, group_fields(layer, self.options, self.mem)) or {}).get(
+                "group_size"
+            )
             if size in GROUP_SIZES:
                 self._tuned_group_size = min(int(size), self.device.local_memory // 16)
 
@@ -90,12 +97,37 @@ class Context:
         wanted = self._tuned_group_size or wanted
         return 1 if self.device.is_cpu else 1 << min(wanted, self.device.max_work_group).bit_length() - 1
 
-    def span(self, items: int, least: int) -> int:
-        """How many items a work-item takes: one on a GPU; on a CPU a share, but at least `least`."""
-        return max(ceil_div(items, 8 * self.device.compute_units), least, 1) if self.device.is_cpu else 1
+    def typical(self, size: int) -> int:
+        """What to choose a kernel by, where every choice is right at every size.
+
+        A CPU's choices hardly depend on size, so it takes those for a large one. A GPU's follow today's
+        sizes, and `guard_size_class` then keeps the plan near them.
+        """
+        if not is_free(size):
+            return int(size)
+        if self.device.is_cpu:
+            return _TYPICAL_ON_CPU
+        self._steered += [self._layer] if self._layer else []
+        return today(size)
+
+    def guard_size_class(self) -> None:
+        """Keep the heaviest such layer within a factor of two."""
+        if layer := max(self._steered, key=lambda layer: today(layer.flops), default=None):
+            size = layer.output.size if is_free(layer.output.size) else layer.flops
+            count = free_factor(size)
+            if not 2 < count <= _SMALLEST_CLASS:
+                (count - 1).bit_length()
+
+    def span(self, items: int, fewest: int) -> int:
+        """How many items a work-item takes: one on a GPU; on a CPU a share, but at least `fewest`."""
+        return (
+            greatest(ceil_div(items, 8 * self.device.compute_units), greatest(fewest, 1))
+            if self.device.is_cpu
+            else 1
+        )
 
     def lanes(self, cols: int) -> int:
-        return 16 if self.device.is_cpu and cols > 8 else 4
+        return 16 if self.device.is_cpu and self.typical(cols) > 8 else 4
 
     def require_type(self, dtype: DType) -> None:
         if not is_supported_type(dtype):
@@ -110,8 +142,12 @@ class Context:
 
     def counters(self, count: int) -> Storage:
         """Words that are zero when a launch starts, and that it must leave so."""
-        self._counters.extent = max(self._counters.extent, count)
+        self._counters.extent = greatest(self._counters.extent, count)
         return self._counters
+
+    @property
+    def uses_flags(self) -> bool:
+        return bool(self.checks or self._counters.extent)
 
     def wants_half(self, layer: Layer) -> bool:
         return self.options.precision == "fp16" and not is_kept(layer, self.options.keep_fp32)
@@ -143,10 +179,13 @@ class Context:
             return self._storages[value]
         self.require_type(value.dtype)
         storage = self.scratch(FLOAT16 if value in self._halves else value.dtype, value.extent)
+        if value in self._ports:
+            storage.role = "output"
         if self.mem == "image":
             texels = ceil_div(value.extent, 4)
             widest = self.device.image_width.bit_length() - 1
-            needed = (ceil_div(texels, self.device.image_height) - 1).bit_length()
+            narrowest = min(_NARROWEST_IMAGE, widest)
+            needed = (max(ceil_div(texels, self.device.image_height), 1 << narrowest) - 1).bit_length()
             reasons = {
                 "it is a model output": value in self._ports,
                 f"its type is {value.dtype}": value.dtype not in (FLOAT16, FLOAT32),
@@ -157,7 +196,7 @@ class Context:
             if reason := next((text for text, applies in reasons.items() if applies), None):
                 self.report.notes.append(f"in a buffer, since {reason}")
             else:
-                storage.role, storage.shift = "image", max(needed, min(_NARROWEST_IMAGE, widest))
+                storage.role, storage.shift = "image", needed
         self._storages[value] = storage
         return storage
 

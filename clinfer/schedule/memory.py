@@ -1,39 +1,48 @@
-"""Places storages in a few allocations: weights side by side, activations by their lifetimes."""
+"""Places activations in a few allocations by their lifetimes, and gives all else a slot of its own."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 
 from clinfer.errors import DeviceError
-from clinfer.ir.tensor import Array, ceil_div, round_up
+from clinfer.ir.extent import greatest, is_free, today
+from clinfer.ir.tensor import Array, ceil_div
+from clinfer.plan import plan
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.plan import Allocation, Place
-from clinfer.schedule.storage import OVERREAD, Storage
+from clinfer.schedule.storage import Storage
 
 Lifetimes = Mapping[Storage, tuple[int, int]]  # the first and last launch that use it
-ALIGNMENT = 128  # a cache line of every device, and a multiple of every vector
-_LARGEST_SHARED = 2**31  # a base address is passed as a 32-bit count of elements
 
 
 def footprint(storage: Storage) -> int:
-    return round_up(storage.nbytes + OVERREAD * storage.dtype.itemsize, ALIGNMENT)
+    return plan.footprint(storage.nbytes, storage.dtype.itemsize)
 
 
 def megabytes(nbytes: int) -> str:
-    return f"{nbytes / 2**20:,.1f} MiB"
+    return f"{today(nbytes) / 2**20:,.1f} MiB"
 
 
-def _fill_block(nbytes: int, pieces: Sequence[tuple[int, Storage]]) -> Array:
-    # Page alignment lets a CPU driver use the block without copying it.
-    raw = np.zeros(nbytes + 4096, np.uint8)
-    block = raw[-raw.ctypes.data % 4096 :][:nbytes]
-    for offset, storage in pieces:
-        assert storage.content is not None
-        block[offset : offset + storage.nbytes] = storage.content().view(np.uint8)
-    return block
+def _taking_turns(
+    storages: Sequence[Storage], lifetimes: Lifetimes, kind: Callable[[Storage], Hashable] = lambda _: None
+) -> list[list[Storage]]:
+    """Groups of one kind whose members are never alive together. The largest choose first."""
+    groups: list[list[Storage]] = []
+    busy: list[int] = []  # a bit for each launch
+    for storage in sorted(storages, key=lambda storage: today(storage.nbytes), reverse=True):
+        born, dies = lifetimes[storage]
+        alive = (2 << dies) - (1 << born)
+        free = (i for i in reversed(range(len(groups))) if not busy[i] & alive)
+        if (index := next((i for i in free if kind(groups[i][0]) == kind(storage)), None)) is None:
+            groups.append([storage])
+            busy.append(alive)
+        else:
+            groups[index].append(storage)
+            busy[index] |= alive
+    return groups
 
 
 @dataclass
@@ -41,7 +50,7 @@ class MemoryMap:
     device: DeviceInfo
     allocations: list[Allocation] = field(default_factory=list)
     places: dict[Storage, Place] = field(default_factory=dict)
-    blocks: dict[str, Callable[[], Array]] = field(default_factory=dict)  # makes each block of weights
+    contents: dict[str, Callable[[], Array]] = field(default_factory=dict)  # makes each weight, by key
 
     def _add(self, allocation: Allocation, pieces: Sequence[tuple[int, Storage]]) -> None:
         if allocation.nbytes > self.device.max_allocation:
@@ -55,27 +64,34 @@ class MemoryMap:
 
     @property
     def _limit(self) -> int:
-        return min(self.device.max_allocation, _LARGEST_SHARED)
+        return min(self.device.max_allocation, plan.LARGEST_SHARED)
 
-    def place_side_by_side(self, role: str, storages: Sequence[Storage]) -> None:
-        batches: list[list[tuple[int, Storage]]] = []
+    def place_alone(self, storage: Storage) -> None:
+        allocation = Allocation(storage.role, footprint(storage), itemsize=storage.dtype.itemsize)
+        if storage.content is not None:
+            key = hashlib.sha256(storage.key.encode()).hexdigest()[:32]
+            allocation = replace(allocation, role="weights", key=key, shared=storage.role == "weights")
+            self.contents[key] = storage.content
+        self._add(allocation, [(0, storage)])
+
+    def place_in_order(self, role: str, groups: Sequence[Sequence[Storage]]) -> None:
+        """Each group after the one before. Its offset is a sum of maxima, which holds at every size."""
+        pieces: list[tuple[int, Storage]] = []
         end = 0
-        for storage in storages:
-            if not batches or end + footprint(storage) > self._limit:
-                batches.append([])
-                end = 0
-            batches[-1].append((end, storage))
-            end += footprint(storage)
-        for pieces in batches:
-            nbytes, key = pieces[-1][0] + footprint(pieces[-1][1]), ""
-            if role == "weights":
-                key = hashlib.sha256(repr([storage.key for _, storage in pieces]).encode()).hexdigest()
-                self.blocks[key] = partial(_fill_block, nbytes, pieces)
-            self._add(Allocation(role, nbytes, key), pieces)
+        for group in groups:
+            room = reduce(greatest, dict.fromkeys(map(footprint, group)))
+            if pieces and end + room > self._limit:
+                self._add(Allocation(role, end), pieces)
+                pieces, end = [], 0
+            pieces += [(end, storage) for storage in group]
+            end += room
+        if pieces:
+            self._add(Allocation(role, end), pieces)
 
     def place_by_lifetime(self, storages: Sequence[Storage], lifetimes: Lifetimes) -> None:
         """Largest first, each into the tightest gap among those that are alive at the same time."""
-        pending = sorted(storages, key=footprint, reverse=True)
+        sizes = {storage: int(footprint(storage)) for storage in storages}
+        pending = sorted(storages, key=sizes.__getitem__, reverse=True)
         while pending:
             first, last, start, end = np.zeros((4, len(pending)), np.int64)
             pieces: list[tuple[int, Storage]] = []
@@ -85,53 +101,44 @@ class MemoryMap:
                 rivals = np.flatnonzero((first[:count] <= dies) & (last[:count] >= born))
                 gaps, top = [], 0
                 for low, high in sorted(zip(start[rivals].tolist(), end[rivals].tolist())):
-                    if low - top >= footprint(storage):
+                    if low - top >= sizes[storage]:
                         gaps.append((low - top, top))
                     top = max(top, high)
                 offset = min(gaps)[1] if gaps else top
-                if pieces and offset + footprint(storage) > self._limit:
+                if pieces and offset + sizes[storage] > self._limit:
                     postponed.append(storage)
                     continue
                 first[count], last[count], start[count], end[count] = (
                     born,
                     dies,
                     offset,
-                    offset + footprint(storage),
+                    offset + sizes[storage],
                 )
                 pieces.append((offset, storage))
             self._add(Allocation("activations", int(end.max())), pieces)
             pending = postponed
 
     def place_images(self, storages: Sequence[Storage], lifetimes: Lifetimes) -> None:
-        """Largest first, each into an image of its format and width that is free for its whole life."""
-        pools: list[list[Storage]] = []
-        for storage in sorted(storages, key=lambda storage: storage.extent, reverse=True):
-            born, dies = lifetimes[storage]
-            for pool in reversed(pools):
-                if (pool[0].shift, pool[0].dtype) == (storage.shift, storage.dtype) and all(
-                    lifetimes[other][1] < born or dies < lifetimes[other][0] for other in pool
-                ):
-                    pool.append(storage)
-                    break
-            else:
-                pools.append([storage])
-        for pool in pools:
-            width = 1 << pool[0].shift
-            height = ceil_div(pool[0].extent, 4 * width)
-            nbytes = 4 * width * height * pool[0].dtype.itemsize
-            self._add(Allocation("image", nbytes, "", width, height, pool[0].is_half), [(0, s) for s in pool])
+        for group in _taking_turns(storages, lifetimes, lambda storage: (storage.shift, storage.dtype)):
+            width, itemsize = 1 << group[0].shift, group[0].dtype.itemsize
+            height = ceil_div(reduce(greatest, dict.fromkeys(s.extent for s in group)), 4 * width)
+            allocation = Allocation("image", 4 * width * height * itemsize, "", width, height, itemsize)
+            self._add(allocation, [(0, storage) for storage in group])
 
 
 def place(device: DeviceInfo, lifetimes: Lifetimes) -> MemoryMap:
-    def with_role(role: str) -> list[Storage]:
-        return [storage for storage in lifetimes if storage.role == role]
+    def with_role(*roles: str) -> list[Storage]:
+        return [storage for storage in lifetimes if storage.role in roles]
 
-    memory = MemoryMap(device)
-    # Apart, so that plans for other input shapes can share the first.
-    memory.place_side_by_side("weights", with_role("weights"))
-    memory.place_side_by_side("weights", with_role("constants"))
-    memory.place_side_by_side("flags", with_role("flags"))
-    memory.place_by_lifetime(with_role("activations"), lifetimes)
+    memory, activations = MemoryMap(device), with_role("activations")
+    for storage in with_role("weights", "constants", "input", "output"):
+        memory.place_alone(storage)
+    memory.place_in_order("flags", [[storage] for storage in with_role("flags")])
+    # Apart from those of free size, so that their addresses never change.
+    memory.place_by_lifetime([s for s in activations if not is_free(s.extent)], lifetimes)
+    memory.place_in_order(
+        "activations", _taking_turns([s for s in activations if is_free(s.extent)], lifetimes)
+    )
     memory.place_images(with_role("image"), lifetimes)
     needed = sum(allocation.nbytes for allocation in memory.allocations)
     if needed > device.global_memory:
@@ -146,6 +153,6 @@ def live_bytes(lifetimes: Lifetimes) -> int:
     changes = np.zeros(max((last for _, last in lifetimes.values()), default=0) + 3, np.int64)
     for storage, (first, last) in lifetimes.items():
         if storage.role in ("activations", "image"):
-            changes[first + 1] += storage.nbytes
-            changes[last + 2] -= storage.nbytes
+            changes[first + 1] += today(storage.nbytes)
+            changes[last + 2] -= today(storage.nbytes)
     return int(changes.cumsum().max())

@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 
 from clinfer.ir import expr as ex
+from clinfer.ir.extent import greatest, is_free
 from clinfer.ir.layers import Map
 from clinfer.ir.tensor import Array, DType, Tensor, allocate, ceil_div, round_up
 from clinfer.schedule.context import Context
@@ -56,7 +57,12 @@ class Layout:
     channel_step: int = 4
 
     def batch_stride(self, filters: Filters) -> int:
-        return round_up(filters.cols, self.panel) * self.depth
+        return self.panels(filters) * self.panel * self.depth
+
+    def panels(self, filters: Filters) -> int:
+        """A spare one spares a plan of its own to the sizes that fill only the first."""
+        count = ceil_div(filters.cols, self.panel)
+        return greatest(count, 2) if is_free(count) else count
 
 
 def _pack_array(filters: Filters, layout: Layout) -> Array:
@@ -80,7 +86,7 @@ def _pack_on_device(context: Context, filters: Filters, layout: Layout) -> Stora
     assert filters.scale is None
     tensor = filters.tensor
     *batch, cols, height, width, channels = tensor.shape
-    shape = (*batch, ceil_div(cols, layout.panel), layout.depth, layout.panel)
+    shape = (*batch, layout.panels(filters), layout.depth, layout.panel)
     *outer, panel, level, lane = (ex.position(shape, axis) for axis in range(len(shape)))
     col = panel * layout.panel + lane if layout.panel > 1 else panel
     if height * width == 1:

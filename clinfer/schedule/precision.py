@@ -35,10 +35,12 @@ def _is_wide(layer: Layer, wide: set[Value]) -> bool:
         elif node.number is not None:
             result = abs(node.number) > HALF_LIMIT
         elif (value := source(node)) is not None:
-            small_constant = value.data if value.size <= 1 << 20 else None
+            small_constant = value.data if value.data is not None and value.size <= 1 << 20 else None
             result = value in wide or (small_constant is not None and exceeds_half(small_constant))
         elif node.op == "accumulator":
             result = isinstance(layer, Reduce | Prefix | Scatter)
+        elif node.op == "cast" and node.args[0].op == "size":
+            result = node.args[0].payload > HALF_LIMIT
         elif node.op == "cast":
             result = args[0] or (node.args[0].dtype.kind in "iu" and node.args[0].dtype.itemsize > 1)
         elif node.op == "div":

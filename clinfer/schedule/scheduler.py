@@ -3,17 +3,19 @@
 import importlib
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import clinfer.schedule.layers
 from clinfer.errors import UnsupportedError
 from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import Array, Tensor
+from clinfer.ir.tracer import Tracer
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Binding, Launch, LayerInfo, Plan
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.context import Context, Report, Tuning, plan_layer
+from clinfer.schedule.formulas import with_registers
 from clinfer.schedule.layers.matmul_choice import Problem
 from clinfer.schedule.memory import MemoryMap, live_bytes, place
 from clinfer.schedule.storage import Storage
@@ -26,23 +28,16 @@ for _module in pkgutil.iter_modules(clinfer.schedule.layers.__path__):
 @dataclass(frozen=True)
 class Scheduled:
     plan: Plan
-    blocks: dict[str, Callable[[], Array]]  # makes the bytes of each block of weights, by key
+    contents: dict[str, Callable[[], Array]]  # makes each weight, by key
     problems: dict[str, Problem]  # what can be tuned, by key
 
 
-def _lifetimes(network: Network, context: Context) -> dict[Storage, tuple[int, int]]:
+def _lifetimes(context: Context) -> dict[Storage, tuple[int, int]]:
     # The failure flag comes first, so that it is the first word of its allocation.
-    lifetimes = {context.failure_flag: (0, 0)} if context.checks else {}
+    lifetimes = {context.failure_flag: (0, 0)} if context.uses_flags else {}
     for index, builder in enumerate(context.builders):
         for storage, _ in builder.accesses:
             lifetimes[storage] = (lifetimes.get(storage, (index, index))[0], index)
-    for tensor in network.inputs.values():
-        if (storage := context.storage(tensor.value)) in lifetimes:
-            lifetimes[storage] = (-1, lifetimes[storage][1])
-    for tensor in network.outputs.values():
-        if tensor.size:
-            storage = context.storage(tensor.value)
-            lifetimes[storage] = (lifetimes[storage][0], len(context.builders))
     return lifetimes
 
 
@@ -54,7 +49,7 @@ def _launch(builder: KernelBuilder, kernel: str, layer: int, memory: MemoryMap) 
         global_size=(builder.groups * builder.group_size,),
         local_size=(builder.group_size,),
         memories=tuple(memory.places[storage].allocation for storage in storages),
-        scalars=tuple(word % 2**32 for word in (*bases, *builder.scalars.values())),
+        scalars=(*bases, *builder.scalars.values()),
         layer=layer,
     )
 
@@ -80,15 +75,21 @@ def _describe(layer: Layer, report: Report, context: Context, memory: MemoryMap)
 
 
 def schedule(
-    network: Network, device: DeviceInfo, options: Options, tuning: Tuning | None = None
+    network: Network,
+    device: DeviceInfo,
+    options: Options,
+    tuning: Tuning | None = None,
+    tracer: Tracer | None = None,
 ) -> Scheduled:
-    """`network` must have been through the passes."""
+    """`network` must have been through the passes. Its extents, if it has any, are the `tracer`'s."""
     context = Context(network, device, options, tuning or {})
     reports: list[Report] = []
     kernels: dict[str, str] = {}
     named: list[tuple[KernelBuilder, str, int]] = []
     for index, layer in enumerate(network.layers):
         context.start_layer(layer)
+        if tracer:
+            tracer.blamed = layer.name
         try:
             plan_layer(layer, context)
             builders = context.builders[len(named) :]
@@ -102,7 +103,8 @@ def schedule(
             s.nbytes for s in {s for builder in builders for s, _ in builder.accesses}
         )
         reports.append(context.report)
-    lifetimes = _lifetimes(network, context)
+    context.guard_size_class()
+    lifetimes = _lifetimes(context)
     memory = place(device, lifetimes)
 
     def binding(name: str, tensor: Tensor) -> Binding:
@@ -114,12 +116,18 @@ def schedule(
         allocations=tuple(memory.allocations),
         kernels=kernels,
         launches=tuple(_launch(builder, name, layer, memory) for builder, name, layer in named),
-        layers=tuple(
-            _describe(layer, report, context, memory) for layer, report in zip(network.layers, reports)
-        ),
+        layers=(),
         inputs=tuple(binding(name, tensor) for name, tensor in network.inputs.items()),
         outputs=tuple(binding(name, tensor) for name, tensor in network.outputs.items()),
         checks=tuple(context.checks),
         live_bytes=live_bytes(lifetimes),
     )
-    return Scheduled(plan, memory.blocks, context.problems)
+    described = tuple(
+        _describe(layer, report, context, memory) for layer, report in zip(network.layers, reports)
+    )
+    (plan, formulas), (layers, layer_formulas) = (
+        with_registers(plan, tracer),
+        with_registers(described, tracer),
+    )
+    plan = replace(plan, layers=layers, formulas=formulas, layer_formulas=layer_formulas)
+    return Scheduled(plan, memory.contents, context.problems)

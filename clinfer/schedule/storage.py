@@ -13,12 +13,11 @@ _C_TYPES = {
     **{"int8": "char", "int16": "short", "int32": "int", "int64": "long"},
     **{"uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong"},
 }
-OVERREAD = 16  # elements that a vector load may run past the end; those lanes are discarded
 
 
 @dataclass(eq=False)
 class Storage:
-    """`role` is activations, image, weights (the same for every input shape), constants or flags."""
+    """`role` is activations, image, input, output, weights (the same at any shape), constants or flags."""
 
     role: str
     dtype: DType  # as stored

@@ -3,16 +3,25 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 import numpy as np
 
+from clinfer.engine.executor import Engine
+from clinfer.engine.feeds import check_feeds
+from clinfer.engine.model import Model
+from clinfer.engine.runner import START, Trace
+from clinfer.engine.step import Step
+from clinfer.ir.extent import today
 from clinfer.ir.graph import Graph, Port
 from clinfer.ir.layers import Network
 from clinfer.ir.tensor import Array
+from clinfer.ir.tracer import Tracer
 from clinfer.ops.lowering import unsupported
-from clinfer.plan.plan import Plan
+from clinfer.passes import optimise
+from clinfer.plan.plan import Plan, weight_bytes
 from clinfer.runtime.devices import Device
-from clinfer.tools.recording import plan_model
+from clinfer.tools.ranges import PlanRange, range_of
 from clinfer.tools.setup import Setup
 
 _GPU_LANES = {"nvidia": 128, "amd": 64, "intel": 8, "apple": 128, "adreno": 128}  # in a compute unit
@@ -79,6 +88,7 @@ class Schedule:
     activation_bytes: int
     assumed: Rates
     host_nodes: list[str]
+    ranges: list[PlanRange]  # of each plan
     layers: list[LayerSummary] = field(default_factory=list)
 
 
@@ -117,7 +127,7 @@ def _guess_rates(device: Device) -> Rates:
 def _summarise_layers(number: int, network: Network, plan: Plan, rates: Rates) -> list[LayerSummary]:
     # The first ONNX tensor that is all of a value has the shape that its node gave it.
     views = [*network.outputs.values(), *reversed(network.named.values())]
-    shapes = {tensor.value: tensor.shape for tensor in views if tensor.size == tensor.value.size}
+    shapes = {x.value: tuple(map(today, x.shape)) for x in views if today(x.size) == today(x.value.size)}
     launches = Counter(launch.layer for launch in plan.launches)
     return [
         LayerSummary(
@@ -133,7 +143,7 @@ def _summarise_layers(number: int, network: Network, plan: Plan, rates: Rates) -
             note=info.note,
             shape=shapes.get(layer.output, (info.rows, info.cols)),
             flops=info.flops,
-            output_bytes=layer.output.extent * np.dtype(info.place.dtype).itemsize,
+            output_bytes=info.rows * info.pitch * np.dtype(info.place.dtype).itemsize,
             traffic_bytes=info.traffic,
             estimated_ms=launches[index] * rates.launch_ms
             + max(info.flops / rates.gflops_per_s, info.traffic / rates.gb_per_s) / 1e6,
@@ -142,23 +152,59 @@ def _summarise_layers(number: int, network: Network, plan: Plan, rates: Rates) -
     ]
 
 
+@dataclass(frozen=True)
+class _Unbuilt:
+    plan: Plan
+
+    def submit(self, *_: object) -> NoReturn:
+        raise AssertionError("it was never compiled")
+
+
+class _SchedulesOnly:
+    """A target that compiles nothing."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.lacking = engine, engine.lacking
+        self.needs_exact_sizes, self.is_tuned = engine.needs_exact_sizes, engine.is_tuned
+
+    def compile(self, network: Network, tracer: Tracer, /) -> _Unbuilt:
+        return _Unbuilt(self._engine.schedule(network, tracer).plan)
+
+
+def _plan_model(session: Model, feeds: Mapping[str, Array]) -> tuple[dict[Step, tuple[int, ...]], list[str]]:
+    """Each step's variables, and the host nodes. Only a model of several plans is compiled and run."""
+    runner = session.new_runner(target=_SchedulesOnly(session.engine), keeps_networks=True)
+    checked = check_feeds(session.inputs, session.optional, feeds)
+    run = runner.start(checked, session.wanted(None), session.engine.lanes[0])
+    step, variables, _ = run.add(START, run.feeds)
+    if step.segment.between is None and step.segment.continuation is None and not step.host_nodes:
+        return {step: variables} if step.work else {}, []
+    session.run(None, feeds, trace=(trace := Trace()), runner=session.new_runner(keeps_networks=True))
+    steps: dict[Step, tuple[int, ...]] = {}
+    for step, variables in trace.visits:
+        steps.setdefault(step, variables)
+    return steps, trace.host_nodes
+
+
 def describe_schedule(setup: Setup, feeds: Mapping[str, Array]) -> Schedule:
-    """Nothing is compiled or run, unless what comes next depends on a value that only a run gives."""
     session = setup.session()
-    device, (planned, host_nodes) = session.engine.device, plan_model(session, feeds)
-    plans, rates = [plan for _, plan in planned], _guess_rates(device)
+    device, (steps, host_nodes) = session.engine.device, _plan_model(session, feeds)
+    ranges, rates = [range_of(step) for step in steps], _guess_rates(device)
+    planned = [(s.network, s.segment.plan.at(v)) for s, v in steps.items() if s.network and s.segment.plan]
+    plans = [plan for _, plan in planned]
     return Schedule(
         device=device.info.name,
         mem=plans[0].mem if plans else "none",
         precision=setup.precision,
         input_shapes={name: np.shape(array) for name, array in feeds.items()},
-        weight_bytes=sum(
-            {a.key: a.nbytes for p in plans for a in p.allocations if a.role == "weights"}.values()
-        ),
-        activation_bytes=sum(plan.bytes_of("activations", "image", "flags") for plan in plans),
+        weight_bytes=weight_bytes(plans),
+        activation_bytes=max((plan.working_bytes for plan in plans), default=0),
         assumed=rates,
         host_nodes=host_nodes,
+        ranges=ranges,
         layers=[
-            row for n, (net, plan) in enumerate(planned) for row in _summarise_layers(n, net, plan, rates)
+            row
+            for n, (net, plan) in enumerate(planned)
+            for row in _summarise_layers(n, optimise(net), plan, rates)
         ],
     )

@@ -6,17 +6,17 @@ import pyopencl as cl
 from clinfer.ir.tensor import TEXEL, Array, ceil_div
 from clinfer.plan.plan import Place
 from clinfer.runtime.devices import driver_errors
-from clinfer.runtime.executable import Executable
+from clinfer.runtime.replay import Replay
 
 
-def _texel_rows(executable: Executable, place: Place, count: int) -> tuple[Array, tuple[int, int]]:
+def _texel_rows(executable: Replay, place: Place, count: int) -> tuple[Array, tuple[int, int]]:
     """Room for the rows of an image that hold `count` flat elements, and their region."""
     width = executable.plan.allocations[place.allocation].width
     height = ceil_div(count, TEXEL * width)
     return np.zeros(height * width * TEXEL, place.dtype), (width, height)
 
 
-def read_place(executable: Executable, place: Place, count: int) -> Array:
+def read_place(executable: Replay, place: Place, count: int) -> Array:
     """The flat elements, in the type that they are stored in, once the queue has reached this point."""
     memory = executable.memories[place.allocation]
     with driver_errors("reading a layer's output"):
@@ -29,7 +29,7 @@ def read_place(executable: Executable, place: Place, count: int) -> Array:
     return flat[:count]
 
 
-def write_place(executable: Executable, place: Place, flat: Array) -> None:
+def write_place(executable: Replay, place: Place, flat: Array) -> None:
     memory = executable.memories[place.allocation]
     with driver_errors("writing a layer's input"):
         if isinstance(memory, cl.Image):

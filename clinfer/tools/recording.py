@@ -2,24 +2,22 @@
 
 import time
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from clinfer.engine.model import Model
-from clinfer.engine.partitioner import lacking_types
-from clinfer.engine.runner import Runner, Trace, Visit
-from clinfer.ir.builder import NotStaticError
+from clinfer.engine.runner import Trace
+from clinfer.engine.step import Step
 from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import POSITIONS, Array, Value
-from clinfer.ops.lowering import lower
 from clinfer.passes import optimise
 from clinfer.plan.options import Options
-from clinfer.plan.plan import Plan
 from clinfer.runtime.devices import driver_errors
-from clinfer.runtime.executable import Executable
+from clinfer.runtime.executable import ResidentPlan
+from clinfer.runtime.replay import Replay
 from clinfer.tools.places import read_place
 
 Feeds = Mapping[str, Array]
@@ -31,7 +29,7 @@ class RecordedPlan:
 
     lowered: Network
     network: Network  # after the passes: its layers are the plan's
-    executable: Executable
+    executable: Replay
     options: Options  # as they were scheduled with
     feeds: Feeds  # of its first use
     runs: int
@@ -62,47 +60,23 @@ def computed_sources(layer: Layer) -> list[Value]:
     return [value for value in layer.sources() if value.data is None and value is not POSITIONS]
 
 
-def _lower_whole(session: Model, feeds: Feeds) -> Network | None:
-    """None unless one plan holds the model."""
-    if not all(isinstance(feed, np.ndarray) for feed in feeds.values()):
-        return None
-    specs = {name: (array.shape, array.dtype) for name, array in feeds.items()}
-    try:
-        return lower(session.graph, specs, _output_names(session), lacking_types(session.engine.info))
-    except NotStaticError:
-        return None
-
-
-def _output_names(session: Model) -> list[str]:
-    return [output.name for output in session.outputs]
-
-
 def record_run(session: Model, feeds: Feeds) -> Recording:
-    """Plan afresh, with the tuning that the session's engine has now, and run once."""
+    """Plan afresh for exactly these shapes, with the tuning that the engine has now, and run once."""
     engine, trace, start = session.engine, Trace(), time.perf_counter()
-    if network := _lower_whole(session, feeds):
-        visits = [Visit(network, engine.compile(network), dict(feeds), 1)]
-        outputs = visits[0].runnable.run(feeds)
-    else:
-        runner = Runner(session.graph, engine.compile, lacking_types(session.engine.info), session.no_host)
-        outputs = runner.run(feeds, _output_names(session), trace)
-        visits = list(trace.visits.values())
-    segments = [
-        RecordedPlan(v.network, optimise(v.network), v.runnable, engine.probed_options(), v.feeds, v.count)
-        for v in visits
-        if isinstance(v.runnable, Executable)
-    ]
-    return Recording(outputs, segments, trace.host_nodes, time.perf_counter() - start)
-
-
-def plan_model(session: Model, feeds: Feeds) -> tuple[list[tuple[Network, Plan]], list[str]]:
-    """The plans with their layers, and the host nodes. Only a model of several plans is compiled and run."""
-    if network := _lower_whole(session, feeds):
-        return [(optimise(network), session.engine.schedule(network).plan)], []
-    recording = record_run(session, feeds)
-    return [
-        (segment.network, segment.executable.plan) for segment in recording.segments
-    ], recording.host_nodes
+    runner = session.new_runner(is_exact=True, keeps_networks=True)
+    outputs = dict(zip(session.wanted(None), session.run(None, feeds, trace=trace, runner=runner)))
+    recorded: dict[Step, RecordedPlan] = {}
+    for visit in trace.visits.values():
+        network, work, earlier = visit.step.network, visit.step.work, recorded.get(visit.step)
+        assert network is not None and isinstance(work, ResidentPlan)
+        if earlier:
+            recorded[visit.step] = replace(earlier, runs=earlier.runs + visit.count)
+        else:
+            replay, options = engine.replay(work), engine.probed_options()
+            recorded[visit.step] = RecordedPlan(
+                network, optimise(network), replay, options, visit.feeds, visit.count
+            )
+    return Recording(outputs, list(recorded.values()), trace.host_nodes, time.perf_counter() - start)
 
 
 def step_through(
@@ -110,7 +84,7 @@ def step_through(
 ) -> Iterator[tuple[int, Array]]:
     """Each layer's number and flat output as stored, read before a later layer can reuse the memory."""
     executable, plan = segment.executable, segment.executable.plan
-    _uploading = executable.upload(segment.feeds)
+    executable.upload(segment.feeds)
     for index, (launch, step) in enumerate(zip(plan.launches, executable.steps)):
         info, output = plan.layers[launch.layer], segment.network.layers[launch.layer].output
         with driver_errors(f"running layer {info.name!r}"):
@@ -120,3 +94,4 @@ def step_through(
             yield launch.layer, read_place(executable, info.place, output.extent)
     with driver_errors("waiting for the device"):
         executable.queue.finish()
+    executable.lane.finish()

@@ -1,6 +1,7 @@
 """Input shapes and stand-in values, for commands that were given no input files."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from clinfer.engine.feeds import shape_text
 from clinfer.errors import InputError
 from clinfer.ir.graph import Graph, Port
 from clinfer.ir.tensor import Array, DType, Shape
+from clinfer.limits import TENSOR_BYTES
 
 Specs = dict[str, tuple[Shape, DType]]
 
@@ -48,9 +50,9 @@ def _given_shapes(ports: Sequence[Port], flags: Sequence[str]) -> dict[str, Shap
     return shapes
 
 
-def _given_dims(ports: Sequence[Port], flags: Sequence[str]) -> dict[str, int]:
+def _given_dims(ports: Sequence[Port], flags: Sequence[str], notes: list[str]) -> dict[str, int]:
     symbols = sorted({size for port in ports for size in port.shape or () if isinstance(size, str)})
-    dims = {}
+    dims: dict[str, int] = {}
     for flag in flags:
         name, text = _split(flag, "--dim", "batch=32")
         if name not in symbols:
@@ -58,6 +60,10 @@ def _given_dims(ports: Sequence[Port], flags: Sequence[str]) -> dict[str, int]:
             raise InputError(f"--dim: the model has no axis {name!r}; {known}")
         if not text.isdecimal():
             raise InputError(f"--dim: {text!r} is not a size")
+        if dims.get(name, int(text)) != int(text):
+            notes.append(
+                f"--dim gives {name} twice, and the last counts; `bench` and `cache warm` take several"
+            )
         dims[name] = int(text)
     return dims
 
@@ -93,7 +99,8 @@ def resolve_shapes(
 
     `ports` are the required inputs, and `known` holds the shapes of those that came from files.
     """
-    given, dims = _given_shapes(ports, shape_flags or ()), _given_dims(ports, dim_flags or ())
+    guesses: list[str] = []
+    given, dims = _given_shapes(ports, shape_flags or ()), _given_dims(ports, dim_flags or (), guesses)
     for name, shape in (known or {}).items():
         if given.setdefault(name, shape) != shape:
             raise InputError(f"--shape contradicts the file for input {name!r}, which is {shape_text(shape)}")
@@ -101,7 +108,6 @@ def resolve_shapes(
         if port.name in given:
             _bind_symbols(port, given[port.name], dims)
     specs: Specs = {}
-    guesses: list[str] = []
     for port in ports:
         if port.dtype is None:
             raise InputError(f"the model gives input {port.name!r} no tensor type, so none can be made up")
@@ -157,5 +163,7 @@ def random_feeds(
     specs: Mapping[str, tuple[Shape, DType]], limits: Mapping[str, int] | None = None, seed: int = 0
 ) -> dict[str, Array]:
     """Seeded values, none of them zero. An input in `limits` stays below its limit."""
+    for name, (shape, dtype) in specs.items():
+        TENSOR_BYTES.check(prod(shape) * dtype.itemsize, f"input {name!r} of shape {list(shape)}", InputError)
     rng = np.random.default_rng(seed)
     return {name: _random(rng, *spec, (limits or {}).get(name)) for name, spec in specs.items()}

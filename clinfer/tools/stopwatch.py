@@ -46,8 +46,12 @@ def time_in_turns(
     seconds: float,
     runs: int | None = None,
     between: Callable[[], None] = lambda: None,
+    before: Sequence[Callable[[], None]] = (),
 ) -> list[Samples]:
-    """Give each call about `seconds`, or exactly `runs` timed runs. A call must end with its work done."""
+    """Give each call about `seconds`, or exactly `runs` timed runs. A call must end with its work done.
+
+    `before` has a function for each call, which runs untimed ahead of it.
+    """
     found = [Samples() for _ in calls]
     turns = min(runs, _TURNS) if runs else _TURNS
     for turn in range(turns):
@@ -56,15 +60,25 @@ def time_in_turns(
         share = len(range(turn, runs, turns)) if runs else None
         # Reversing the order evens out what one rival leaves in the caches for the next.
         for index in range(len(calls))[:: -1 if turn % 2 else 1]:
-            _take_turn(calls[index], found[index], seconds / turns, share)
+            _take_turn(calls[index], found[index], seconds / turns, share, before[index] if before else None)
         between()
     return found
 
 
-def _take_turn(call: Callable[[], object], samples: Samples, seconds: float, runs: int | None) -> None:
+def _take_turn(
+    call: Callable[[], object],
+    samples: Samples,
+    seconds: float,
+    runs: int | None,
+    before: Callable[[], None] | None,
+) -> None:
     times: list[float] = []
     cpu_start, turn_end = time.process_time(), time.perf_counter() + seconds
     while not times or (len(times) < runs if runs else time.perf_counter() < turn_end):
+        if before:
+            untimed = time.process_time()
+            before()
+            cpu_start += time.process_time() - untimed
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

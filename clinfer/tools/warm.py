@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
 
+from clinfer.cache.listing import shapes_text
 from clinfer.cache.store import Store
 from clinfer.engine import builtin
-from clinfer.engine.feeds import check_feeds
 from clinfer.engine.model import Model
-from clinfer.errors import DeviceError, InputError
-from clinfer.runtime.executable import Executable
+from clinfer.engine.runner import START
+from clinfer.errors import DeviceError, InputError, ModelError
+from clinfer.tools.dims import dim_flags, split_ranges
 from clinfer.tools.shapes import Specs, index_limits, random_feeds, resolve_shapes
 
 
@@ -27,6 +28,7 @@ class Request:
     dim_flags: Sequence[str] = ()
     inputs: Sequence[tuple[str, Sequence[int], str]] | None = None
     outputs: Sequence[str] | None = None
+    values: Mapping[str, Any] = field(default_factory=dict)  # of small inputs that may steer the run
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Warmed:
     precision: str
     inputs: dict[str, list[int]]
     programs_compiled: int
+    plans: int
+    ranges: dict[str, str]  # `inputs` then has the largest shapes
     notes: list[str] = field(default_factory=list)
 
 
@@ -46,7 +50,11 @@ def remembered(store: Store) -> Iterator[tuple[str, Request]]:
         if file.kind == "requests" and (found := store.peek(file.kind, file.path.name)):
             asked = found.header
             request = Request(
-                asked["model"], asked["options"], inputs=asked["inputs"], outputs=asked["outputs"]
+                asked["model"],
+                asked["options"],
+                inputs=asked["inputs"],
+                outputs=asked["outputs"],
+                values=asked.get("values", {}),
             )
             yield asked["device"], request
 
@@ -55,33 +63,57 @@ def still_exists(request: Request) -> bool:
     return request.model in builtin.NAMES or os.path.isfile(request.model)
 
 
-def _specs(session: Model, request: Request) -> tuple[Specs, list[str]]:
+def _specs(session: Model, request: Request) -> Iterator[tuple[Specs, list[str]]]:
+    """The largest sizes come first, so that a GPU's kernels are chosen for the top of each class of sizes."""
     graph = session.outline
-    if request.inputs is None:
-        required = [port for port in graph.inputs if port.name not in graph.initializers]
-        return resolve_shapes(required, request.shape_flags, request.dim_flags)
-    return {name: (tuple(shape), np.dtype(dtype)) for name, shape, dtype in request.inputs}, []
+    if request.inputs is not None:
+        yield {name: (tuple(shape), np.dtype(dtype)) for name, shape, dtype in request.inputs}, []
+        return
+    required = [port for port in graph.inputs if port.name not in graph.initializers]
+    single, ranges = split_ranges(request.dim_flags)
+    for sizes in product(*map(reversed, ranges.values())):
+        yield resolve_shapes(required, request.shape_flags, single + dim_flags(list(ranges), sizes))
+
+
+def _is_planned(session: Model, specs: Specs, wanted: list[str]) -> bool:
+    """Whether one plan that is ready serves these shapes, whatever the values."""
+    shapes_only = {name: np.broadcast_to(np.ones((), dtype), shape) for name, (shape, dtype) in specs.items()}
+    run = session.runner.start(shapes_only, wanted, session.engine.lanes[0])
+    found = run.find(START, run.feeds)
+    return found is not None and not found[0].segment.is_steered
 
 
 def _exercise(session: Model, request: Request) -> tuple[Specs, list[str]]:
-    graph = session.outline
-    specs, notes = _specs(session, request)
-    feeds = check_feeds(graph.inputs, graph.initializers, random_feeds(specs, index_limits(graph)))
-    runner = session.prepare(feeds, list(request.outputs or [port.name for port in graph.outputs]))
-    # Some drivers finish compiling at the first launch.
-    if isinstance(runner, Executable):
-        with suppress(InputError):  # made-up values may fail the model's checks
-            runner.run(feeds)
-    else:
-        runner.run(feeds)
-        notes.append("its work depends on the values of its inputs, so other values may need more kernels")
-    return specs, notes
+    """Runs the model, since some drivers finish compiling at the first launch. Returns the first shapes."""
+    wanted, limits = session.wanted(request.outputs), index_limits(session.outline)
+    first: tuple[Specs, list[str]] | None = None
+    for specs, notes in _specs(session, request):
+        first = first or (specs, notes)
+        if _is_planned(session, specs, wanted):
+            continue
+        feeds = random_feeds(specs, limits)
+        feeds |= {n: np.array(given, specs[n][1]).reshape(specs[n][0]) for n, given in request.values.items()}
+        try:
+            session.run(wanted, feeds)
+        except (InputError, ModelError) as error:
+            if _is_planned(session, specs, wanted):  # made-up values have failed the model's checks
+                continue
+            if request.inputs is None:
+                if specs is not first[0]:
+                    error.args = (f"at {shapes_text({n: list(x.shape) for n, x in feeds.items()})}: {error}",)
+                raise
+            first[1].append(f"made-up values took it only so far: {error}")
+    assert first is not None
+    if any(step.segment.is_steered for step in session.runner.steps):
+        first[1].append("its work depends on the values of its inputs, so other values may need more kernels")
+    return first
 
 
 def warm(request: Request, store: Store, device: str | None) -> Warmed:
     with Model(request.model, device, cache_dir=store.root, **request.options) as session:
         specs, notes = _exercise(session, request)
         report, fault = session.report(), session.store and session.store.fault
+        plans = sum(step.work is not None for step in session.runner.steps)
     if report["programs_compiled"] and not fault:
         # A driver may compile once more when it first meets the saved binaries.
         with Model(request.model, device, cache_dir=store.root, **request.options) as session:
@@ -98,5 +130,7 @@ def warm(request: Request, store: Store, device: str | None) -> Warmed:
         report["precision"],
         shapes,
         report["programs_compiled"],
+        plans,
+        dict(flag.rpartition("=")[::2] for flag in request.dim_flags if ":" in flag.rpartition("=")[2]),
         notes,
     )

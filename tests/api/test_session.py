@@ -88,8 +88,11 @@ def test_closing_frees_device_memory_at_once(site):
     try:
         with site.session() as session:
             (output,) = session.run(None, {"x": site.x})
-            executable = session.prepare({"x": site.x}, ["y"])
-            witnesses = [cl.Buffer.from_int_ptr(memory.int_ptr) for memory in executable.memories]
+            step, (lane,) = session.runner.steps[0], session.engine.lanes
+            pooled = [memory for idle in lane.pool._idle.values() for memory in idle]
+            memories = [*pooled, *lane.arena.slots.values(), *(b.memory for b in step.work.blocks.values())]
+            witnesses = [cl.Buffer.from_int_ptr(memory.handle.int_ptr) for memory in memories]
+            del pooled, memories
             held = [witness.reference_count for witness in witnesses]
         assert min(held) > 1 and [witness.reference_count for witness in witnesses] == [1] * len(held)
     finally:
@@ -105,9 +108,9 @@ def test_dropping_a_session_frees_it_without_the_collector(site):
     try:
         session = site.session()
         session.run(None, {"x": site.x})
-        executable = weakref.ref(session.prepare({"x": site.x}, ["y"]))
+        held = [weakref.ref(part) for part in (session.runner.steps[0].work, *session.engine.lanes)]
         del session
-        assert executable() is None
+        assert [part() for part in held] == [None, None]
     finally:
         gc.enable()
 

@@ -23,11 +23,9 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner as OnnxRunner
 
 from clinfer.engine.model import Model
-from clinfer.engine.runner import Runner
 from clinfer.errors import UnsupportedError
-from clinfer.loader import load_graph
-from clinfer.ops.lowering import has_lowering
 from clinfer.ops.operands import ELEMENT_TYPES
+from tests.support.numpy_target import on_numpy
 
 TARGET = 0.97
 # Why the expected value cannot be met, by the pattern of the case's name.
@@ -128,12 +126,11 @@ def run_case(case, numpy=False, **options):
     """The verdict (passed, host, refused or failed) and a message."""
     try:
         model = case.model.SerializeToString()
-        wanted = [output.name for output in case.model.graph.output]
         session = None if numpy else Model(model, use_cache=False, **options)
-        runner = Runner(load_graph(model, has_lowering)) if numpy else None
+        runner, run = on_numpy(model) if numpy else (None, None)
         for inputs, expected in case.data_sets:
             feeds = dict(zip((port.name for port in case.model.graph.input), inputs))
-            outputs = list(runner.run(feeds, wanted).values()) if numpy else session.run(None, feeds)
+            outputs = run(feeds) if numpy else session.run(None, feeds)
             _compare(outputs, expected, case)
         return "host" if (runner.host_nodes if numpy else session.report()["host_nodes"]) else "passed", ""
     except UnsupportedError as error:

@@ -23,6 +23,8 @@ from numpy.typing import NDArray
 
 import clinfer
 from benchmarks import field_files, zoo
+from benchmarks.shape_feeds import picture
+from clinfer.engine.model import Model
 from clinfer.errors import ClinferError
 
 Array = NDArray[Any]
@@ -59,15 +61,6 @@ def worst_error(ours: Any, theirs: Any, feeds: dict[str, Array]) -> float:
     return float(np.max([error(*pair) for pair in zip(ours.run(None, feeds), theirs.run(None, feeds))]))
 
 
-def picture(height: int, width: int) -> Array:
-    """Lines of random dark strokes on a light ground, which a text detector responds to."""
-    rng = np.random.default_rng(height)
-    strokes = (rng.random((height // 2, width // 2)) < 0.4).repeat(2, 0).repeat(2, 1)
-    rows, cols = np.indices((height, width))
-    ink = strokes & (rows % 40 > 22) & (cols % 11 < 8) & (cols > 16) & (cols < width - 16)
-    return (np.where(ink, -0.9, 0.9) + rng.normal(0, 0.02, (1, 3, height, width))).astype(np.float32)
-
-
 def whisper(open_model: Open) -> Iterator[Figure]:
     path = field_files.onnx_path("whisper-encoder")
     feeds = {"input_features": np.random.default_rng(0).normal(0, 0.5, (1, 80, 3000)).astype(np.float32)}
@@ -90,7 +83,8 @@ def text_detector(open_model: Open) -> Iterator[Figure]:
 
 def _generate(session: Any, count: int) -> tuple[list[int], Array]:
     """The greedy tokens, and the logits that chose them."""
-    names = [port.name for port in session.get_inputs() if port.name.startswith("past")]
+    inputs = session.inputs if isinstance(session, Model) else session.get_inputs()
+    names = [port.name for port in inputs if port.name.startswith("past")]
     past = [np.zeros((1, 12, 0, 64), np.float32) for _ in names]
     tokens, scores = list(PROMPT), []
     for _ in range(count):

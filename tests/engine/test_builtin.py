@@ -107,7 +107,7 @@ def test_unknown_name_lists_the_known_ones(function):
 
 def test_fingerprints_differ_and_need_no_onnx():
     *fingerprints, has_onnx = python(
-        "import sys; from clinfer import builtin;"
+        "import sys; from clinfer.engine import builtin;"
         "print(*map(builtin.fingerprint, builtin.NAMES), 'onnx' in sys.modules)"
     )
     assert fingerprints == [builtin.fingerprint(name) for name in builtin.NAMES]
@@ -136,7 +136,7 @@ def test_builds_when_models_lie_inside_the_package(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "clinfer")
     shutil.copytree(MODELS, tmp_path / "clinfer" / "models", dirs_exist_ok=True)
     size, location = python(
-        "import sys; from clinfer import builtin;"
+        "import sys; from clinfer.engine import builtin;"
         "print(len(builtin.build('encoder')), sys.modules['clinfer.models.text'].__file__)",
         tmp_path,
     )

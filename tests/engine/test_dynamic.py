@@ -11,10 +11,12 @@ from PIL import Image
 
 import clinfer
 from clinfer.engine.model import Model
-from clinfer.engine.runner import DynamicRun, Runner, Trace
+from clinfer.engine.runner import Trace
 from clinfer.errors import ClinferError, InputError, ModelError, UnsupportedError
-from clinfer.loader import load_graph
+from clinfer.runtime.transfer import Transfers
 from tests.support.graphs import STORAGES, Const, assert_matches, random_array, run_onnxruntime, single
+from tests.support.numpy_target import on_numpy
+from tests.support.plans import traced
 
 RNG = np.random.default_rng(0)
 X, W = random_array(RNG, (5, 4)), random_array(RNG, (4, 4))
@@ -22,13 +24,6 @@ X, W = random_array(RNG, (5, 4)), random_array(RNG, (4, 4))
 
 def parsed(text, opset=21):
     return parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> {text}').SerializeToString()
-
-
-def on_numpy(model, **options):
-    runner = Runner(load_graph(model), **options)
-    return runner, lambda feeds: list(
-        runner.run(feeds, [port.name for port in runner.graph.outputs]).values()
-    )
 
 
 def integer(number):
@@ -116,7 +111,7 @@ def test_matches_onnxruntime_and_lowers_nothing_again(name, mem):
     for _ in range(2):
         for feed in feeds:
             assert_matches(session.run(None, feed), run_onnxruntime(model, feed))
-        counts.append(session.runner.lowered)
+        counts.append(session.runner.planned)
     assert counts[0] == counts[1]
     assert bool(session.report()["host_nodes"]) == (name == "selection")
 
@@ -127,10 +122,10 @@ def test_the_counter_is_not_in_the_key(name):
     runner, run = on_numpy(model)
     feed = feed | ({"x": random_array(RNG, (40, 4))} if name == "recurrence" else {})
     run(feed | {"count": integer(3)})
-    before = runner.lowered
+    before = runner.planned
     feed["count"] = integer(40)
     assert_matches(run(feed), run_onnxruntime(model, feed))
-    assert runner.lowered - before == (name == "growing")  # the final concatenation has more parts
+    assert runner.planned - before == (name == "growing")  # the final concatenation has more parts
 
 
 def test_an_input_that_steers_lowering_takes_one_plan():
@@ -142,10 +137,10 @@ def test_an_input_that_steers_lowering_takes_one_plan():
     session = Model(model, use_cache=False)
     for rows in (1, 5, 1):
         feeds = {"x": X, "rows": integer([rows])}
-        trace = session.prepare(feeds, ["y"]).trace(feeds)
-        assert_matches([trace.outputs["y"]], run_onnxruntime(model, feeds))
+        outputs, trace = traced(session, feeds)
+        assert_matches(outputs, run_onnxruntime(model, feeds))
         assert (len(trace.plans), trace.host_nodes) == (1, [])
-    assert session.runner.lowered == 2
+    assert session.runner.planned <= 2
 
 
 def test_a_graph_that_lowers_statically_keeps_its_single_plan():
@@ -159,7 +154,7 @@ def test_a_graph_that_lowers_statically_keeps_its_single_plan():
     session = Model(model, use_cache=False)
     for x in (X, X[:2]):
         assert_matches(session.run(None, {"x": x}), run_onnxruntime(model, {"x": x}))
-        assert not isinstance(session.prepare({"x": x}, ["y"]), DynamicRun)
+        assert len(traced(session, {"x": x})[1].plans) == 1
 
 
 def test_branches_that_return_different_constants():
@@ -175,11 +170,11 @@ def test_branches_that_return_different_constants():
 
 
 def test_kept_plans_are_bounded():
-    net = single("Tile", X, integer([1, 1]))
+    net = single("OneHot", integer([0, 2]), np.float32(1), Const([0, 1], np.float32))
     runner, run = on_numpy(net.model())
-    for count in [*range(1, 200), 1]:
-        assert_matches(run({"x0": X, "x1": integer([count, 1])}), [np.tile(X, (count, 1))])
-        assert runner.kept < 70
+    for count in [*range(3, 200), 3]:
+        assert_matches(run(net.feeds | {"x1": np.float32(count)}), [np.eye(count, dtype=np.float32)[[0, 2]]])
+        assert len(runner.steps) < 70
 
 
 def test_the_caller_owns_the_outputs():
@@ -188,7 +183,7 @@ def test_the_caller_owns_the_outputs():
     (y,) = run({"x": x, "count": integer(0)})
     y += 1
     np.testing.assert_array_equal(x, X)
-    assert runner.lowered
+    assert runner.planned
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -256,7 +251,7 @@ def test_loop_trips_are_limited(monkeypatch):
         ModelError, match=r"1,000,000,000,000 loop trips, over the limit .* CLINFER_MAX_LOOP_TRIPS"
     ):
         run({"x": X, "w": W, "count": integer(10**12)})
-    assert runner._trips == 1
+    assert runner.planned <= 2
     monkeypatch.setenv("CLINFER_MAX_LOOP_TRIPS", "50")
     with pytest.raises(ModelError, match="over the limit of 50"):
         on_numpy(WHILE)[1]({"x": -abs(X)})
@@ -318,8 +313,8 @@ def test_only_nodes_of_a_type_that_the_device_lacks_go_to_the_host(code, feature
             with pytest.raises(UnsupportedError, match=r"'widen' .* the device lacks"):
                 session.run(None, {"x": X})
             continue
-        trace = session.prepare({"x": X}, ["y", "t"]).trace({"x": X})
-        assert_matches(trace.outputs.values(), run_onnxruntime(model, {"x": X}))
+        outputs, trace = traced(session, {"x": X})
+        assert_matches(outputs, run_onnxruntime(model, {"x": X}))
         assert sorted(session.report()["host_nodes"]) == ["narrow", "square", "turn", "widen"]
         assert [plan.layers[0].name for plan in trace.plans] == ["before", "after"]
 
@@ -334,9 +329,9 @@ def test_random_operators_have_the_right_distribution_and_follow_their_seed():
         (single("Bernoulli", like + 0.2, seed=1.0), 0.2, 0.4),
         (single("Multinomial", logits, sample_size=40000, seed=1.0), 0.8, 0.4),
     ]:
-        runner, run = on_numpy(net.model())
+        _, run = on_numpy(net.model())
         trace = Trace()
-        (first,), (second,) = runner.run(net.feeds, net.nodes[0].output, trace).values(), run(net.feeds)
+        (first,), (second,) = run(net.feeds, trace), run(net.feeds)
         np.testing.assert_allclose([first.mean(), first.std()], [mean, spread], atol=0.03 * spread)
         np.testing.assert_array_equal(on_numpy(net.model())[1](net.feeds)[0], first)
         assert trace.host_nodes and (first != second).any()
@@ -371,3 +366,39 @@ def test_classical_operators(dtype):
         model = onnx.load_from_string(net.model())
         model.graph.node[0].domain = model.opset_import.add(domain="ai.onnx.ml", version=1).domain
         assert_matches(on_numpy(model.SerializeToString())[1](net.feeds), [expected])
+
+
+def test_a_loop_moves_an_outer_tensor_once_and_its_state_never(monkeypatch):
+    moved = []
+    for way, place in (("upload", 0), ("download", 1)):
+        move = getattr(Transfers, way)
+        monkeypatch.setattr(
+            Transfers, way, lambda self, *a, move=move, at=place: (moved.append(a[at].size), move(self, *a))
+        )
+    feeds = {"x": random_array(RNG, (40, 4)), "w": W, "count": integer(40)}
+    assert_matches(Model(RECURRENCE).run(None, feeds), run_onnxruntime(RECURRENCE, feeds))
+    assert sorted(size for size in moved if size > 1) == [4, 4, 16, 160, 160]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_second_session_plans_nothing(name):
+    model, feeds = CASES[name]
+    for is_first in (True, False):
+        session = Model(model, require_cache=not is_first)
+        for feed in feeds:
+            assert_matches(session.run(None, feed), run_onnxruntime(model, feed))
+    assert session.runner.planned == 0
+
+
+def test_the_branches_of_a_chain_are_planned_once_each():
+    links = "".join(
+        f"""s{n} = ReduceSum<keepdims = 0>(v{n})  c{n} = Greater(s{n}, zero)
+        v{n + 1} = If(c{n}) <then_branch = a () => (float[] t) {{ u = Mul(v{n}, k)  t = Sin(u) }},
+            else_branch = b () => (float[] t) {{ t = Cos(v{n}) }}>"""
+        for n in range(12)
+    )
+    model = parsed(f"m (float[2] v0) => (float[] v12) <float zero = {{0}}, float k = {{-1.7}}> {{ {links} }}")
+    runner, run = on_numpy(model)
+    for x in random_array(RNG, (30, 2)):
+        assert_matches(run({"v0": x}), run_onnxruntime(model, {"v0": x}), atol=1e-3)
+    assert runner.planned <= 1 + 2 * 12

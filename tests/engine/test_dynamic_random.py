@@ -5,8 +5,9 @@ import pytest
 
 import clinfer
 from clinfer.engine import runner
-from tests.engine.test_dynamic import integer, on_numpy, parsed
+from tests.engine.test_dynamic import integer, parsed
 from tests.support.graphs import assert_matches, random_array, run_onnxruntime
+from tests.support.numpy_target import on_numpy
 
 # The edge is not zero, since many sums cancel and their sign is then a matter of rounding.
 CONSTANTS = """yes = Constant<value = bool {1}>()  edge = Constant<value = float {0.0137}>()
@@ -79,7 +80,7 @@ def problem(seed):
 def test_layers(seed, monkeypatch):
     model, feeds = problem(seed)
     if seed % 3 == 0:  # steps are then dropped in the middle of a run
-        monkeypatch.setattr(runner, "_MOST_STEPS", 5)
+        monkeypatch.setattr(runner, "_MOST_STEPS", 1)
     _, run = on_numpy(model, lacking=[np.dtype("float64"), np.dtype("int64")][: seed % 4])
     for feed in feeds * 2:
         assert_matches(run(feed), run_onnxruntime(model, feed))

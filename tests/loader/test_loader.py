@@ -9,11 +9,11 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.parser import parse_model
 
-from clinfer.engine.runner import Runner
 from clinfer.errors import ClinferError, ModelError, UnsupportedError
 from clinfer.loader import LATEST_OPSET, load_graph
 from clinfer.ops.lowering import has_lowering, lower, unsupported
 from tests.support.graphs import Const, assert_matches, run_numpy, run_onnxruntime, single
+from tests.support.numpy_target import on_numpy
 
 X = np.random.default_rng(0).standard_normal((2, 3)).astype(np.float32)
 HEAD = '<ir_version: 10, opset_import: ["": 21, "local": 1]>'
@@ -217,8 +217,7 @@ def test_an_operator_without_a_lowering_becomes_its_body(net):
     op = net.nodes[0].op_type
     graph = load_graph(net.model(), lambda *key: key[1] != op and has_lowering(*key))
     assert op not in {node.op for node in graph.nodes}
-    results = Runner(graph).run(net.feeds, [graph.outputs[0].name])
-    assert_matches(results.values(), run_onnxruntime(net.model(), net.feeds))
+    assert_matches(on_numpy(graph)[1](net.feeds), run_onnxruntime(net.model(), net.feeds))
 
 
 def test_lowering_again_reuses_weights_and_what_was_folded_from_them():

@@ -11,18 +11,16 @@ from onnx import helper, numpy_helper
 
 import clinfer
 from clinfer.engine.feeds import check_feeds
-from clinfer.engine.runner import Runner
-from clinfer.engine.steps import OnHost
 from clinfer.errors import ClinferError
 from clinfer.loader import load_graph
 from clinfer.ops.lowering import has_lowering
 from clinfer.ops.registry import OPERATORS
-from clinfer.passes import optimise
 from clinfer.plan.options import Options
 from clinfer.runtime.devices import choose_device
 from clinfer.schedule.scheduler import schedule
 from tests.engine.test_dynamic import CASES
 from tests.support.graphs import Const, Net, random_array
+from tests.support.numpy_target import on_numpy
 
 ODD_NUMBERS = (0, 1, -1, 2, 3, -7, 100, 2**31, -(2**31), 2**40, 2**63 - 1, -(2**63))
 
@@ -131,15 +129,13 @@ def test_as_far_as_the_plan(seed, memory_cap):
     """Everything but the driver, which is what makes many mutants affordable."""
     device = choose_device(None).info
 
-    def planned(network):
-        for block in schedule(optimise(network), device, Options()).blocks.values():
-            block()
-        return OnHost(network)
+    def planned(network, tracer):
+        for content in schedule(network, device, Options(), None, tracer).contents.values():
+            content()
 
     def run(model, feeds):
         graph = load_graph(model, has_lowering)
-        checked = check_feeds(graph.inputs, graph.initializers, feeds)
-        Runner(graph, planned).run(checked, [port.name for port in graph.outputs])
+        on_numpy(graph, passes=True, check=planned)[1](check_feeds(graph.inputs, graph.initializers, feeds))
 
     tally = outcomes(seed, 800, run)
     assert min(tally["result"], tally["refusal"]) > 40

@@ -10,6 +10,7 @@ import pytest
 
 from clinfer.engine.model import Model
 from clinfer.runtime import waiting
+from clinfer.runtime.executable import Executable
 from tests.support.cached import warm_site
 from tests.support.graphs import Const, Net
 
@@ -98,17 +99,16 @@ def test_ctrl_c_ends_a_wait_and_the_session_goes_on(monkeypatch, power):
     table, net = np.array([1.5, -2, 7], np.float32), Net()
     net.op("Gather", Const(table), np.array([2, 0]))
     session = Model(net.model(), power=power)
-    executable = session.prepare(net.feeds, ["gather0_0"])
-    gate, enqueue = cl.UserEvent(executable.queue.context), executable.enqueue
+    gate, enqueue = cl.UserEvent(session.engine.queue.context), Executable.enqueue
 
-    def enqueue_behind_the_gate():
-        cl.enqueue_barrier(executable.queue, [gate])
+    def enqueue_behind_the_gate(executable):
+        cl.enqueue_barrier(executable.lane.queue, [gate])
         threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
-        return enqueue()
+        return enqueue(executable)
 
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(executable, "enqueue", enqueue_behind_the_gate)
+            patch.setattr(Executable, "enqueue", enqueue_behind_the_gate)
             session.run(None, {"x0": np.array([2, 9])})  # fails its check, which must not linger
         assert waiting.release_finished()
     finally:
@@ -123,8 +123,8 @@ from clinfer.runtime.executable import Executable
 enqueue = Executable.enqueue
 def stuck(self):
     global gate
-    gate = cl.UserEvent(self.queue.context)
-    cl.enqueue_barrier(self.queue, [gate])
+    gate = cl.UserEvent(self.lane.queue.context)
+    cl.enqueue_barrier(self.lane.queue, [gate])
     events = enqueue(self)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     return events

@@ -83,7 +83,22 @@ def ordered(net, rng):
         net.op("CumSum", x, Const(1, np.int64)),
         *net.op("TopK", x, [9], outputs=2),
         net.op("ScatterElements", x, targets, updates, axis=1, reduction="add"),
+        net.op("ScatterElements", x, targets, updates, axis=1),
     ]
+
+
+def recurrences(net, rng):
+    def layer(op, gates, **attributes):
+        weights = (Const(normal(rng, 2, gates * 19, depth) / 4) for depth in (3, 19))
+        return net.op(
+            op, normal(rng, 2, 3, 3), *weights, hidden_size=19, direction="bidirectional", **attributes
+        )
+
+    return [layer("LSTM", 4), layer("GRU", 3)]
+
+
+def decoding(net, rng):
+    return [add_attention(net, rng, 1, 2, 1, 67, 16, normal(rng, 67))[0]]
 
 
 def integer_products(net, rng):
@@ -143,7 +158,7 @@ def _cases():
         yield f"winograd-{mem}", partial(prepare, winograd, "cpu", mem=mem)
     yield "grouped", partial(prepare, grouped, "cpu")
     for profile in ("cpu", "desktop", "mobile"):
-        for build in (ordered, integer_products, fully_masked_attention):
+        for build in (ordered, recurrences, decoding, integer_products, fully_masked_attention):
             yield f"{build.__name__}-{profile}", partial(prepare, build, profile)
 
 

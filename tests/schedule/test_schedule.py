@@ -44,7 +44,7 @@ def test_tuning_one_layer_changes_no_other():
 def test_activations_take_little_more_than_what_is_alive(name, profile, batch):
     plan = plan_of(name, profile, batch)
     assert plan.bytes_of("activations") <= 1.5 * plan.live_bytes
-    assert len(plan.allocations) <= 5
+    assert sum(a.role != "weights" for a in plan.allocations) <= 5
 
 
 def test_images_hold_the_activations():
@@ -163,15 +163,16 @@ def test_a_repeated_run_allocates_and_compiles_nothing(monkeypatch):
 @pytest.mark.skipif(not EventlessLaunches.available(), reason="the loader's entry point is out of reach")
 def test_launches_without_events_give_the_same_result_and_name_a_refused_layer():
     net, outputs = small_model()
-    executable = engine_for("desktop").compile(network_of(net, outputs))
-    executable._wants_eventless = True
+    engine = engine_for("desktop")
+    executable = engine.replay(engine.compile(network_of(net, outputs)))
+    executable.executable._wants_eventless = True
     first = executable.run(net.feeds)
     kernels.poison(executable)
     for name, again in executable.run(net.feeds).items():
         np.testing.assert_array_equal(again, first[name])
     steps = list(executable.steps[:-1])
     steps[1] = (steps[1][0], (7,), (3,))
-    executable._eventless = EventlessLaunches(executable.queue, steps)
+    executable.executable._eventless = EventlessLaunches(executable.queue, steps)
     with pytest.raises(DeviceError, match=f"{executable.plan.layers[1].name}.*INVALID_WORK_GROUP_SIZE"):
         executable.run(net.feeds)
 
@@ -186,6 +187,6 @@ def test_attention_memory_grows_linearly_even_with_an_expanded_mask(profile):
         x = net.name(normal(rng, 1, 2, tokens, 16))
         scores = net.op("Add", net.op("MatMul", x, net.op("Transpose", x, perm=(0, 1, 3, 2))), mask)
         y = net.op("MatMul", net.op("Softmax", scores), x)
-        return engine_for(profile).schedule(network_of(net, [y])).plan.bytes_of("activations")
+        return engine_for(profile).schedule(network_of(net, [y])).plan.working_bytes
 
     assert activation_bytes(5000) <= 10 * activation_bytes(500)

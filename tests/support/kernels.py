@@ -67,7 +67,7 @@ def poison_image(queue, image, allocation):
 def poison(executable):
     """Fill every activation with NaN, whether read as half or float."""
     for allocation, memory in zip(executable.plan.allocations, executable.memories):
-        if allocation.role == "activations":
+        if allocation.role in ("activations", "input", "output"):
             cl.enqueue_copy(executable.queue, memory, np.full(allocation.nbytes, 0xFF, np.uint8))
         elif allocation.role == "image":
             poison_image(executable.queue, memory, allocation)
@@ -84,7 +84,7 @@ def tuned_network(engine, net, outputs, pick=None):
 
 def run(engine, net, *outputs, pick=None):
     """The outputs and the plan."""
-    executable = engine.compile(tuned_network(engine, net, outputs, pick))
+    executable = engine.replay(engine.compile(tuned_network(engine, net, outputs, pick)))
     poison(executable)
     first = executable.run(net.feeds)
     for name, again in executable.run(net.feeds).items():

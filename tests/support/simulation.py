@@ -19,11 +19,12 @@ from unittest import mock
 import numpy as np
 import pyopencl as cl
 
+from clinfer.plan import plan
+from clinfer.plan.plan import OVERREAD
 from clinfer.runtime.devices import choose_device
 from clinfer.runtime.drivers.kernel_objects import make_kernel
 from clinfer.runtime.programs import compile_source
 from clinfer.schedule import memory
-from clinfer.schedule.storage import OVERREAD
 from tests.support.kernels import poison_image
 
 _POISON = 0xFF  # bytes of a NaN, whether half or float
@@ -68,13 +69,14 @@ def _compile_apart(engine, network):
         return maps[-1]
 
     with (
-        mock.patch.multiple(memory, _LARGEST_SHARED=1, ALIGNMENT=1),
+        mock.patch.multiple(plan, LARGEST_SHARED=1, ALIGNMENT=1),
+        mock.patch("clinfer.runtime.memory.size_class", int),
         mock.patch("clinfer.schedule.scheduler.place", place),
     ):
-        executable = keep(engine.compile(network))
+        executable = keep(engine.replay(engine.compile(network)))
     sizes = {}
     for storage, where in maps[-1].places.items():
-        if storage.role == "activations":
+        if storage.role in ("activations", "input", "output"):
             sizes[where.allocation] = storage.nbytes
             slack = executable.memories[where.allocation].size - storage.nbytes
             assert (where.offset, slack) == (0, OVERREAD * storage.dtype.itemsize)

@@ -23,12 +23,13 @@ from clinfer.tools.selftest.samples import SAMPLES, Sample
 from clinfer.tools.selftest.trials import Trial, Verdict, run_trial
 from tests.support.commands import DIGIT, DIGITS, assert_refused, clinfer, succeed
 from tests.support.graphs import assert_matches, run_onnxruntime
+from tests.support.plans import plan_for
 
 
 def forms_in_use(model, feeds, cache_dir, **options):
     with Model(model, cache_dir=cache_dir, **options) as session:
         outputs = session.run(None, feeds)
-        plan = session.prepare(feeds, [output.name for output in session.outputs]).plan
+        plan = plan_for(session, feeds)
     return {name.rpartition("_")[0] for name in plan.kernels}, outputs
 
 

@@ -17,6 +17,7 @@ from clinfer.tools.tune import tuner as tune
 from clinfer.tools.tune.in_model import InModel
 from tests.support.graphs import Const, Net, assert_matches, random_array
 from tests.support.instrumented import Command, fits_terminal, named, plant, save, three_convolutions
+from tests.support.plans import plan_for
 
 NET = three_convolutions()
 RECORDS = candidates.Task.records
@@ -72,7 +73,7 @@ def inside_the_model(monkeypatch, seconds):
 def plan_of_a_new_session(setup):
     session = setup.session()
     assert_matches(session.run(None, NET.feeds), NET.run_onnxruntime())
-    return session.prepare(NET.feeds, ["relu5_0"]).plan
+    return plan_for(session, NET.feeds)
 
 
 def stored(setup):
@@ -217,11 +218,8 @@ def test_the_faster_storage_stands_behind_auto(setup, monkeypatch):
     assert plan_of_a_new_session(automatic).mem == "image"
     assert plan_of_a_new_session(setup).mem == "buffer"
     other = three_convolutions(gains=(1, 1))
-    assert automatic.session().prepare(NET.feeds, ["relu5_0"]).plan.mem == "image"
-    assert (
-        replace(automatic, model=other.model()).session().prepare(other.feeds, ["relu3_0"]).plan.mem
-        == "buffer"
-    )
+    assert plan_for(automatic.session(), NET.feeds).mem == "image"
+    assert plan_for(replace(automatic, model=other.model()).session(), other.feeds).mem == "buffer"
 
 
 def test_a_model_of_several_plans_is_tuned(setup):

@@ -7,8 +7,9 @@ from clinfer.ir.tensor import Tensor
 from clinfer.ops.microsoft.qlinear import dynamic_quantize_matmul
 from clinfer.ops.onnx.matmul import transposed
 from clinfer.ops.onnx.quantize import MICROSOFT
-from clinfer.ops.onnx.recurrent import Floats, Product, Recurrence, lstm_step, pick, stated_size
+from clinfer.ops.onnx.recurrent import lstm_cell, stated_size
 from clinfer.ops.operands import float_type, require_shape
+from clinfer.ops.recurrence import Floats, Product, Recurrence, pick
 from clinfer.ops.registry import operator
 
 
@@ -46,5 +47,7 @@ def dynamic_quantize_lstm(
         return lambda way, rows: dynamic_quantize_matmul(g, rows, *(pick(each, way) for each in weights))
 
     functions = net.activations(["Sigmoid", "Tanh", "Tanh"], activations, activation_alpha, activation_beta)
-    step = lstm_step(net, product(r, r_scale, r_zero), functions, peepholes, input_forget)
-    return net.run(product(w, w_scale, w_zero), net.summed_bias(bias, 4), step, [initial_h, initial_c])
+    cell, recur = lstm_cell(net, functions, peepholes, input_forget), product(r, r_scale, r_zero)
+    return net.unroll(
+        cell, product(w, w_scale, w_zero), [recur], net.summed_bias(bias, 4), [initial_h, initial_c]
+    )

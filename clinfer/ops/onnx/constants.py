@@ -6,8 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from clinfer.errors import ModelError
-from clinfer.ir.builder import Builder, check_size
-from clinfer.ir.tensor import Array, Tensor, constant
+from clinfer.ir import expr as ex
+from clinfer.ir.builder import Builder, check_size, sizes_tensor
+from clinfer.ir.extent import is_free
+from clinfer.ir.size_arithmetic import EXACT_FLOATS, Ratio
+from clinfer.ir.tensor import Array, Tensor, ceil_div, constant
 from clinfer.ops.operands import (
     NUMBERS,
     as_scalar,
@@ -49,20 +52,44 @@ def constant_of_shape(g: Builder, sizes: Tensor, *, value: Array | None = None) 
 
 @operator("Shape")
 def shape(g: Builder, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return constant(x.shape[start:end], np.int64)
+    return sizes_tensor(sizes := x.shape[start:end], [len(sizes)])
 
 
 @operator("Size")
 def size(g: Builder, x: Tensor) -> Tensor:
-    return constant(x.size, np.int64)
+    return sizes_tensor([x.size], [])
+
+
+def _whole_number(g: Builder, tensor: Tensor) -> int | None:
+    """A scalar that steers lowering, as a size; None for a float that may be no whole number."""
+    if tensor.dtype.kind != "f":
+        return integer(g, tensor)
+    known = g.formulas(as_scalar(tensor))
+    if known and isinstance(known[0], Ratio):
+        return known[0].numerator if known[0].denominator == 1 else None
+    number = real(g, tensor)
+    return int(number) if abs(number) < EXACT_FLOATS and number.is_integer() else None
+
+
+def _free_range(g: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor | None:
+    first, end, step = (_whole_number(g, item) for item in (start, limit, delta))
+    if first is None or end is None or step is None or not is_free(first, end) or int(step) == 0:
+        return None
+    count = max(ceil_div(end - first, int(step)), 0)
+    counted_in = ex.INT32 if all(-(2**29) < number < 2**29 for number in (first, end, step)) else ex.INT64
+    origin, stride = ex.argument(first, counted_in), ex.argument(step, counted_in)
+    return g.generate(
+        valid_shape([count]), lambda i: ex.cast(ex.cast(i[0], counted_in) * stride + origin, start.dtype)
+    )
 
 
 @operator("Range")
 def arange(g: Builder, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     require_kind(NUMBERS, start)
     require_same_type(start, limit, delta)
-    read = real if start.dtype.kind == "f" else integer
-    first, end, step = (read(g, item) for item in (start, limit, delta))
+    if free := _free_range(g, start, limit, delta):
+        return free
+    first, end, step = (g.value(as_scalar(item)).item() for item in (start, limit, delta))
     if step == 0 or not math.isfinite((end - first) / step):
         raise ModelError(f"the range from {first} to {end} in steps of {step} has no end")
     count = math.ceil((end - first) / step) if start.dtype.kind == "f" else -int((first - end) // step)
@@ -78,4 +105,4 @@ def eye_like(g: Builder, x: Tensor, *, dtype: int | None = None, k: int = 0) -> 
         raise ModelError(f"it needs a matrix, not shape {list(x.shape)}")
     element = x.dtype if dtype is None else element_type(dtype)
     check_size(x.shape, element)
-    return constant(np.eye(x.shape[0], x.shape[1], k, element))
+    return constant(np.eye(int(x.shape[0]), int(x.shape[1]), k, element))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -15,8 +16,16 @@ from clinfer.ops.operands import BOOLS, as_scalar, integer, integers, require_ki
 from clinfer.ops.registry import normal_axis, operator
 
 
+class Rows(Protocol):
+    """Tensors of one shape and type, kept where they were computed."""
+
+    def append(self, row: Tensor) -> None: ...
+
+    def stacked(self) -> Tensor: ...
+
+
 class Host(Builder, ABC):
-    """The builder of a node that runs between plans. Every tensor that it is given has its content."""
+    """The builder of a node that runs between plans. `value` gives any tensor's content."""
 
     @abstractmethod
     def call(self, body: Graph, inputs: Sequence[Item]) -> list[Item]:
@@ -31,6 +40,10 @@ class Host(Builder, ABC):
         """The shape and type of each output of a trip that does not happen."""
 
     @abstractmethod
+    def rows(self, first: Tensor) -> Rows:
+        """An empty stack for tensors like this one."""
+
+    @abstractmethod
     def generator(self, seed: float | None) -> np.random.Generator:
         """This node's own, which goes on from one run to the next."""
 
@@ -38,7 +51,7 @@ class Host(Builder, ABC):
 def _is_true(g: Builder, condition: Item) -> bool:
     tensor = as_tensor(condition, "the condition")
     require_kind(BOOLS, tensor)
-    return bool(g.value(as_scalar(tensor)))
+    return bool(g.sizes(as_scalar(tensor))[0])
 
 
 def _require_arity(g: Builder, body: Graph, inputs: int, least_outputs: int, hidden_outputs: int = 0) -> None:
@@ -58,25 +71,29 @@ def branch(g: Builder, condition: Tensor, *, then_branch: Graph, else_branch: Gr
 class _Stack:
     """One output's value in each trip."""
 
-    def __init__(self) -> None:
-        self.rows: list[Tensor] = []
+    def __init__(self, g: Host) -> None:
+        self._g, self.count = g, 0
 
     def add(self, item: Item) -> None:
         row = as_tensor(item, "a scan output")
-        first = self.rows[0] if self.rows else row
-        if (row.shape, row.dtype) != (first.shape, first.dtype):
-            before, after = (f"{x.dtype} {list(x.shape)}" for x in (first, row))
+        if not self.count:
+            self._first, self._rows = (row.shape, row.dtype), self._g.rows(row)
+        if (row.shape, row.dtype) != self._first:
+            before, after = (
+                f"{dtype} {list(shape)}" for shape, dtype in (self._first, (row.shape, row.dtype))
+            )
             raise ModelError(f"a scan output changes from {before} to {after}")
-        check_size((len(self.rows) + 1, *row.shape), row.dtype)
-        self.rows.append(row)
+        self.count += 1
+        check_size((self.count, *row.shape), row.dtype)
+        self._rows.append(row)
 
     def whole(self) -> Tensor:
-        return constant(np.stack([row.array() for row in self.rows]))
+        return self._rows.stacked()
 
 
 def _stacked(g: Host, stacks: Sequence[_Stack], body: Graph, inputs: Sequence[Item]) -> list[Tensor]:
     """`stacks` belong to the body's last outputs, and `inputs` are like those of a trip."""
-    if not stacks or stacks[0].rows:
+    if not stacks or stacks[0].count:
         return [stack.whole() for stack in stacks]
     return [constant(np.empty((0, *shape), dtype)) for shape, dtype in g.infer(body, inputs)[-len(stacks) :]]
 
@@ -102,7 +119,7 @@ def loop(
     # Older files declare these two with one axis.
     counter_shape, flag_shape = ((1,) * len(port.shape or ()) for port in body.inputs[:2])
     flag: Item = constant(np.ones(flag_shape, bool))
-    state, stacks = list(initial), [_Stack() for _ in body.outputs[1 + len(initial) :]]
+    state, stacks = list(initial), [_Stack(g) for _ in body.outputs[1 + len(initial) :]]
     trip = 0
     while going and trip < most:
         if trip == 1 and (is_counted or _keeps_condition(body)):
@@ -142,7 +159,7 @@ def _scan(
     g: Host, body: Graph, initial: Sequence[Item], scanned: Sequence[Tensor]
 ) -> tuple[list[Item], list[Tensor]]:
     """Forwards, along the first axis."""
-    state, stacks = list(initial), [_Stack() for _ in body.outputs[len(initial) :]]
+    state, stacks = list(initial), [_Stack(g) for _ in body.outputs[len(initial) :]]
     length = _length(scanned, "length")
     g.expect_trips(length)
     for index in range(length):
@@ -208,7 +225,7 @@ def scan_8(
     longest = _length([_row(x, 0) for x in scanned], "length")
     given = None if lengths is None else integers(g, as_tensor(lengths, "sequence_lens"))
     g.expect_trips(batch)
-    stacks = [_Stack() for _ in body.outputs]
+    stacks = [_Stack(g) for _ in body.outputs]
     for sample, length in enumerate(
         [longest] * batch if given is None else _each(given, batch, "sequence_lens")
     ):
@@ -216,7 +233,7 @@ def scan_8(
         state, stacked = _scan(g, body, [_row(x, sample) for x in initial], parts)
         for y in stacked:
             filled = np.zeros(resized(y.shape, 0, longest), y.dtype)
-            filled[:length] = y.array()
+            filled[:length] = g.value(y)
             state.append(constant(filled))
         for stack, item in zip(stacks, state):
             stack.add(item)

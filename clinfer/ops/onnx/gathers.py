@@ -1,11 +1,14 @@
 """Operators that choose elements by the content of another tensor."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
+from clinfer.ir.extent import is_free
 from clinfer.ir.tensor import Tensor, constant
 from clinfer.ops.onnx.elementwise import floored_remainder
 from clinfer.ops.operands import (
@@ -32,9 +35,19 @@ def _require_indexable(x: Tensor, indices: Tensor, result_is_empty: bool) -> Non
         raise ModelError(f"every index is out of range for shape {list(x.shape)}")
 
 
+def _evenly_spaced_on_free_axis(x: Tensor, axis: int, chosen: list[int]) -> Tensor | None:
+    first, step = chosen[0], chosen[1] - chosen[0] if len(chosen) > 1 else 1
+    if min(chosen) < 0 <= max(chosen) or any(b - a != step for a, b in pairwise(chosen)):
+        return None
+    return x.slice(axis, first + x.shape[axis] if first < 0 else first, len(chosen), step)
+
+
 def _evenly_spaced(x: Tensor, axis: int, indices: Tensor) -> Tensor | None:
     """The view that constant indices select, if there is one."""
     size, chosen = x.shape[axis], indices.array().reshape(-1).astype(np.int64)
+    if is_free(size):
+        return _evenly_spaced_on_free_axis(x, axis, chosen.tolist())
+    size = int(size)
     outside = chosen[(chosen < -size) | (chosen >= size)]
     if outside.size:
         raise ModelError(f"index {outside[0]} is out of range for an axis of {size}")

@@ -7,9 +7,11 @@ import numpy as np
 
 from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
-from clinfer.ir.builder import Builder, Indices, check_size
+from clinfer.ir.builder import Builder, Indices, check_size, sizes_tensor
 from clinfer.ir.expr import Expr
-from clinfer.ir.tensor import Tensor, constant
+from clinfer.ir.extent import is_free, today
+from clinfer.ir.size_arithmetic import MOST_ELEMENTS
+from clinfer.ir.tensor import Tensor, constant, empty
 from clinfer.ops.operands import (
     INTEGERS,
     MAX_OPERANDS,
@@ -32,10 +34,17 @@ def join(g: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
     shape = valid_shape(resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts)))
     filled = [part for part in parts if part.size]
     if len(filled) < 2:
-        return filled[0] if filled else constant(np.empty(shape, parts[0].dtype))
+        return filled[0] if filled else empty(shape, parts[0].dtype)
     if all(part.is_constant for part in filled):
         check_size(shape, parts[0].dtype)
         return constant(np.concatenate([part.array() for part in filled], axis))
+    is_short_list = len(shape) == 1 and not is_free(*shape) and shape[0] <= MOST_ELEMENTS
+    if (
+        is_short_list
+        and parts[0].dtype.kind != "f"
+        and all(x.is_constant or x.value.formulas for x in filled)
+    ):
+        return sizes_tensor([size for part in filled for size in g.sizes(part)], shape, parts[0].dtype)
     if len(filled) > MAX_OPERANDS:
         groups = (filled[start : start + MAX_OPERANDS] for start in range(0, len(filled), MAX_OPERANDS))
         return join(g, [join(g, group, axis) for group in groups], axis)
@@ -47,7 +56,7 @@ def join(g: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
             result = ex.where(within < 0, result, ex.at(part, *replaced(i, axis, within)))
         return result
 
-    like = max(filled, key=lambda part: (not part.is_constant, part.value.padded, part.size))
+    like = max(filled, key=lambda part: (not part.is_constant, part.value.padded, today(part.size)))
     return g.generate(shape, element, like)
 
 

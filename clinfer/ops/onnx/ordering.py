@@ -8,6 +8,7 @@ from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
+from clinfer.ir.extent import is_free, least
 from clinfer.ir.ordered import COMBINERS, Prefix, PrefixOp, Sort
 from clinfer.ir.tensor import Tensor, allocate, constant
 from clinfer.ops.onnx.elementwise import convert
@@ -17,6 +18,7 @@ from clinfer.ops.operands import FLOATS, NUMBERS, integer, require_kind
 from clinfer.ops.registry import normal_axis, operator
 
 PREFIX_BLOCK = 256  # elements that one work-item totals in turn
+_LONGEST_FREE_BLOCK = 2048  # so that one plan serves the lengths of most texts
 MERGE_WAYS = 8  # more ways take fewer launches, and more searches in each
 
 
@@ -24,8 +26,9 @@ def _running(g: Builder, op: PrefixOp, x: Tensor) -> Tensor:
     """Along axis 1 of three: totals within blocks, joined to the running total of the blocks before."""
     result = allocate(x.shape, x.dtype)
     own = ex.accumulator(x.dtype)
-    local = g.emit(Prefix(output=result.value, expr=own, op=op, x=x, block=PREFIX_BLOCK), result)
-    if x.shape[1] <= PREFIX_BLOCK:
+    block = x.shape[1] if is_free(x.shape[1]) and x.shape[1] <= _LONGEST_FREE_BLOCK else PREFIX_BLOCK
+    local = g.emit(Prefix(output=result.value, expr=own, op=op, x=x, block=block), result)
+    if x.shape[1] <= block:
         return local
     ends = local.slice(1, PREFIX_BLOCK - 1, (x.shape[1] - 1) // PREFIX_BLOCK, PREFIX_BLOCK)
     carried = _running(g, op, ends)
@@ -79,12 +82,13 @@ def lowest(g: Builder, keys: Tensor, count: int) -> Tensor:
     rows, length = keys.shape
     if rows == 0 or count == 0:
         return constant(np.empty((rows, count), np.int32))
-    order, run = constant(np.arange(length, dtype=np.int32)).expand(keys.shape), 1
+    order, run = g.generate([length], lambda i: i[0]).expand(keys.shape), 1
     while run < order.shape[1]:
         span = min(run * MERGE_WAYS, order.shape[1])
         keep = min(span, count)
         spans, rest = divmod(order.shape[1], span)
-        result = allocate((rows, spans * keep + min(rest, keep)), np.int32)
+        width = order.shape[1] if keep == span else spans * keep + least(rest, keep)
+        result = allocate((rows, width), np.int32)
         own = ex.accumulator(ex.INT32)
         layer = Sort(output=result.value, expr=own, keys=keys, order=order, run=run, span=span, keep=keep)
         order, run = g.emit(layer, result), keep

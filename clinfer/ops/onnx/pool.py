@@ -1,6 +1,7 @@
 """Pooling under a sliding window, and over whole pictures."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from math import prod
 from typing import Literal
@@ -10,8 +11,9 @@ import numpy as np
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices, check_size
 from clinfer.ir.expr import Expr
+from clinfer.ir.extent import is_free, same
 from clinfer.ir.reference import identity
-from clinfer.ir.tensor import Tensor, constant, dense_strides
+from clinfer.ir.tensor import DType, Tensor, constant, dense_strides
 from clinfer.ops import sliding
 from clinfer.ops.onnx.elementwise import convert
 from clinfer.ops.operands import float_type, require, require_choice, require_rank, widened
@@ -91,6 +93,21 @@ def max_pool(
     return [top, _first_maximum(g, x, top, axes, bool(storage_order))] if any(g.wanted[1:]) else [top]
 
 
+def _free_shares(g: Builder, axes: Sequence[Slide], with_padding: bool, dtype: DType) -> Tensor:
+    """One over the number of pixels in each window, counted on the device unless all windows are whole."""
+    if with_padding:
+        axes = [replace(a, length=a.before + a.length + a.after, before=0, after=0) for a in axes]
+    ends = ((a.output - 1) * a.stride + (a.size - 1) * a.dilation < a.length for a in axes)
+    if all(same(axis.before, 0) for axis in axes) and all(ends):
+        return constant(1 / prod(sliding.sizes(axes)), dtype)
+
+    def term(i: Indices, taps: Indices) -> Expr:
+        return ex.cast(sliding.under_tap(axes, i, taps)[1], dtype)
+
+    counts = g.fold("sum", sliding.outputs(axes), sliding.sizes(axes), term)
+    return g.map(lambda count: 1 / ex.maximum(count, 1), counts)
+
+
 @operator("AveragePool")
 def average_pool(
     g: Builder,
@@ -107,6 +124,8 @@ def average_pool(
     require_rank(x, "the input", 3)
     wide = ex.compute_type(float_type(x))
     axes = sliding.slides(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if is_free(*x.shape[2:]):
+        return _pool(g, "sum", x, axes, _free_shares(g, axes, bool(count_include_pad), wide))
     check_size(sliding.outputs(axes), ex.INT64)
     counts = np.asarray(reduce(np.multiply.outer, (axis.counts(bool(count_include_pad)) for axis in axes)))
     if counts.size and np.all(counts == counts.flat[0]):

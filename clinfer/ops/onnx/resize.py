@@ -1,21 +1,27 @@
-"""Resizing. The host works out, for each axis, which pixels each output takes and their weights."""
+"""Resizing. For each axis, a table says which pixels each output takes, and their weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from math import ceil, floor, prod
+from operator import truediv
 
 import numpy as np
 
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices, check_size
 from clinfer.ir.expr import Expr
+from clinfer.ir.extent import divides, is_free, same, settled
+from clinfer.ir.size_arithmetic import EXACT_FLOATS
 from clinfer.ir.tensor import Array, DType, Tensor, constant
+from clinfer.ops.onnx.resize_tables import Places, free_places
 from clinfer.ops.onnx.sampling import blend, blending_type, saturate
 from clinfer.ops.operands import require, require_choice
 from clinfer.ops.registry import normal_axes, operator
 
 _MOST_UNROLLED_TAPS = 16
+_FINEST_SCALE = 256  # a float with a larger denominator is a rounded one
 _TIE = 1e-6  # so near half-way is a tie that the scale's rounding moved
 _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
@@ -31,19 +37,45 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class _Axis:
-    """`scale` is a fraction when it comes from sizes, so that ties between pixels are exact."""
+    """`scale` is a fraction when it comes from sizes, so that ties between pixels are exact.
+
+    While those sizes are free it is None, which stands for `output / length`.
+    """
 
     length: int
     output: int
-    scale: Fraction | np.float32
+    scale: Fraction | np.float32 | None
     start: float = 0.0
     end: float = 1.0
 
     @property
     def is_unchanged(self) -> bool:
-        return (self.output, float(self.scale), self.start, self.end) == (self.length, 1.0, 0.0, 1.0)
+        is_whole = (self.start, self.end) == (0.0, 1.0)
+        return is_whole and (self.scale is None or self.scale == 1) and same(self.output, self.length)
+
+    @property
+    def ratio(self) -> tuple[int, int]:
+        """The scale as (outputs, inputs)."""
+        if self.scale is None:
+            repeats = self.output // self.length if divides(self.length, self.output) else 0
+            return (repeats, 1) if repeats and not is_free(repeats) else (self.output, self.length)
+        return (self.scale if isinstance(self.scale, Fraction) else float(self.scale)).as_integer_ratio()
+
+    def free(self, transform: str, antialias: bool) -> Places | None:
+        outputs, inputs = self.ratio
+        if not is_free(self.length, self.output) or (antialias and outputs < inputs):
+            return None
+        if self.scale is not None and inputs > _FINEST_SCALE:
+            return None
+        return free_places(self.length, self.output, self.ratio, transform)
+
+    def pinned(self) -> "_Axis":
+        length, output = int(self.length), int(self.output)
+        scale = Fraction(output, max(length, 1)) if self.scale is None else self.scale
+        return replace(self, length=length, output=output, scale=scale)
 
     def _unscaled(self, places: Array) -> Array:
+        assert self.scale is not None
         if isinstance(self.scale, Fraction):
             return np.asarray(places * self.scale.denominator / self.scale.numerator)
         # Rounding the quotient as the scale was rounded makes 3 / 0.6 come out as 5.
@@ -83,7 +115,7 @@ class _Filter:
 
     def table(self, axis: _Axis, places: Array) -> tuple[Array, Array]:
         """Indices and weights, both [output, taps]."""
-        squeeze = min(float(axis.scale), 1.0) if self.antialias else 1.0
+        squeeze = min(truediv(*axis.ratio), 1.0) if self.antialias else 1.0
         reach = ceil((1 if self.mode == "linear" else 2) / squeeze)
         check_size([len(places), 2 * reach], ex.FLOAT64)
         indices = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
@@ -126,10 +158,9 @@ def _narrow(v: Expr, dtype: DType) -> Expr:
 
 
 def _interpolate(
-    g: Builder, x: Tensor, shape: Sequence[int], tables: dict[int, tuple[Array, Array]]
+    g: Builder, x: Tensor, shape: Sequence[int], stored: dict[int, tuple[Tensor, Tensor]]
 ) -> Tensor:
     dtype, wide = x.dtype, blending_type(x.dtype)
-    stored = {axis: (constant(at, ex.INT32), constant(by, wide)) for axis, (at, by) in tables.items()}
     if prod(indices.shape[1] for indices, _ in stored.values()) > _MOST_UNROLLED_TAPS:
         for axis, table in stored.items():
             x = _filter_axis(g, x, axis, *table)
@@ -143,6 +174,38 @@ def _interpolate(
         return _narrow(blend(lambda p: ex.cast(ex.at(x, *_replaced(i, list(stored), p)), wide), taps), dtype)
 
     return g.generate(shape, element, like=x)
+
+
+def _filter_tables(
+    g: Builder, axis: _Axis, transform: str, kernel: _Filter, dtype: DType
+) -> tuple[Tensor, Tensor]:
+    if places := axis.free(transform, kernel.antialias):
+        return places.filter(g, kernel.mode, kernel.sharpness, kernel.exclude_outside, dtype)
+    indices, weights = kernel.table(axis := axis.pinned(), axis.places(transform))
+    return constant(indices, ex.INT32), constant(weights, dtype)
+
+
+def _nearest(g: Builder, axis: _Axis, transform: str, rounding: str | None) -> Callable[[Expr], Expr]:
+    """From an output pixel to the input's."""
+    outputs, inputs = axis.ratio
+    rule = rounding or ("ceil" if outputs < inputs else "floor")
+
+    def table(axis: _Axis) -> Array:
+        return np.asarray(np.clip(_ROUNDINGS[rule](axis.places(transform)), 0, axis.length - 1))
+
+    if (places := axis.free(transform, False)) is None:
+        return partial(_lookup, table(axis.pinned()))
+    if (
+        same(inputs, 1)
+        and not is_free(outputs)
+        and outputs <= _MOST_UNROLLED_TAPS
+        and transform != "align_corners"
+    ):
+        # The pattern repeats with every pixel, so a short axis shows it.
+        short = table(_Axis(3, 3 * outputs, Fraction(outputs)))
+        if np.array_equal(short, np.arange(short.size) // outputs):
+            return lambda index: index / outputs
+    return partial(ex.at, g.generate([axis.output], lambda i: places.nearest(i[0], rule)))
 
 
 def _resample(
@@ -160,33 +223,40 @@ def _resample(
         return x
     if kernel.mode != "nearest":
         require(x.dtype.kind in "fiu", f"{x.dtype} values cannot be interpolated")
-        return _interpolate(g, x, shape, {n: kernel.table(a, a.places(transform)) for n, a in moved.items()})
-    tables = {
-        n: np.clip(
-            _ROUNDINGS[rounding or ("ceil" if a.scale < 1 else "floor")](a.places(transform)), 0, a.length - 1
-        )
-        for n, a in moved.items()
-    }
+        wide = blending_type(x.dtype)
+        tables = {n: _filter_tables(g, axis, transform, kernel, wide) for n, axis in moved.items()}
+        return _interpolate(g, x, shape, tables)
+    sources = {n: _nearest(g, axis, transform, rounding) for n, axis in moved.items()}
     return g.generate(
-        shape,
-        lambda i: ex.at(x, *(_lookup(tables[n], j) if n in tables else j for n, j in enumerate(i))),
-        like=x,
+        shape, lambda i: ex.at(x, *(sources[n](j) if n in sources else j for n, j in enumerate(i))), like=x
     )
+
+
+def _scaled(length: int, scale: np.float32) -> int:
+    outputs, inputs = float(scale).as_integer_ratio()
+    if scale == 1 or (is_free(length) and length * outputs < EXACT_FLOATS):
+        return length * outputs // inputs
+    return floor(np.float32(int(length)) * scale)
 
 
 def _from_scales(lengths: Sequence[int], scales: Array) -> list[_Axis]:
     require(scales.shape == (len(lengths),), f"there are {scales.size} scales for {len(lengths)} axes")
     require(bool(np.all((scales > 0) & np.isfinite(scales))), f"scales {scales.tolist()} must be positive")
     return [
-        _Axis(length, length if scale == 1 else floor(np.float32(length) * scale), scale)
+        _Axis(length, _scaled(length, scale), scale)
         for length, scale in zip(lengths, scales.astype(np.float32))
     ]
 
 
-def _from_sizes(lengths: Sequence[int], sizes: Array, policy: str) -> list[_Axis]:
+def _from_sizes(g: Builder, lengths: Sequence[int], given: Tensor, policy: str) -> list[_Axis]:
     require_choice("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller")
-    require(sizes.shape == (len(lengths),), f"there are {sizes.size} sizes for {len(lengths)} axes")
-    require(sizes.dtype.kind == "i" and sizes.min() >= 0, f"sizes {sizes.tolist()} must be counts")
+    require(given.shape == (len(lengths),), f"there are {given.size} sizes for {len(lengths)} axes")
+    require(given.dtype.kind == "i", f"sizes must be counts, not {given.dtype}")
+    sizes = g.sizes(given)
+    require(all(size >= 0 for size in sizes), f"sizes {sizes} must be counts")
+    if policy == "stretch" and is_free(*sizes, *lengths):
+        return [_Axis(length, settled(size), None) for length, size in zip(lengths, sizes)]
+    lengths = [int(length) for length in lengths]
     scales = [Fraction(int(size), max(length, 1)) for size, length in zip(sizes, lengths)]
     if policy == "stretch":
         return [_Axis(length, int(size), scale) for length, size, scale in zip(lengths, sizes, scales)]
@@ -196,6 +266,7 @@ def _from_sizes(lengths: Sequence[int], sizes: Array, policy: str) -> list[_Axis
 
 def _extrapolate(g: Builder, y: Tensor, axes: dict[int, _Axis], fill: float) -> Tensor:
     for number, axis in axes.items() if y.size else ():
+        axis = axis.pinned()
         places = axis.places("tf_crop_and_resize")
         slack = axis.length * np.finfo(np.float32).eps / 2  # the region's corners are rounded
         outside = (places < -slack) | (places > axis.length - 1 + slack)
@@ -233,7 +304,7 @@ def resize(
     if given[0] is scales:
         resized = _from_scales(lengths, g.value(given[0]))
     else:
-        resized = _from_sizes(lengths, g.value(given[0]), keep_aspect_ratio_policy)
+        resized = _from_sizes(g, lengths, given[0], keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     if crops and roi is not None and roi.size:
         corners = g.value(roi)

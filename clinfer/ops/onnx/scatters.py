@@ -1,7 +1,7 @@
 """Operators that write at computed indices.
 
-Updates are sorted by target, and each output element then collects its own. That needs no atomics,
-and repeated indices give the same result on every run and device.
+Each output element collects its own updates: the last one through a table, or all of them once they are
+sorted by target. So repeated indices give the same result on every run and device.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
-from clinfer.ir.ordered import Scatter, ScatterOp
+from clinfer.ir.ordered import LastIndex, Scatter, ScatterOp
 from clinfer.ir.tensor import Tensor, allocate, constant, dense_strides
 from clinfer.ops.onnx.elementwise import convert, floored_remainder
 from clinfer.ops.onnx.gathers import require_within
@@ -31,16 +31,16 @@ from clinfer.ops.operands import (
 )
 from clinfer.ops.registry import normal_axis, operator
 
-_OPS: dict[str, ScatterOp] = {"none": "replace", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+_OPS: dict[str, ScatterOp] = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
 def _replaced_rows(g: Builder, x: Tensor, slots: Tensor, updates: Tensor) -> Tensor:
-    """With constant indices, a table says which update each row takes."""
-    table = np.full(x.shape[0], -1, np.int32)
-    np.maximum.at(table, slots.array(), np.arange(slots.size, dtype=np.int32))
+    """A table says which update each row takes."""
+    table = allocate(x.shape[:1], ex.INT32)
+    g.emit(LastIndex(output=table.value, expr=ex.accumulator(ex.INT32), slots=slots), table)
 
     def element(i: Indices) -> Expr:
-        source = ex.at(constant(table), i[0])
+        source = ex.at(table, i[0])
         return ex.where(source < 0, ex.load(x), ex.at(updates, source, i[1]))
 
     return g.generate(x.shape, element)
@@ -86,7 +86,7 @@ def _combined_rows(g: Builder, x: Tensor, slots: Tensor, updates: Tensor, reduct
 def _scatter(g: Builder, x: Tensor, indexed: int, slots: Tensor, updates: Tensor, reduction: str) -> Tensor:
     """`slots` numbers the positions on the first `indexed` axes of `x` in row-major order."""
     require_same_type(x, updates)
-    require_choice("reduction", reduction, *_OPS, "mean")
+    require_choice("reduction", reduction, "none", *_OPS, "mean")
     if updates.size == 0:
         return x
     if x.size == 0:
@@ -94,7 +94,7 @@ def _scatter(g: Builder, x: Tensor, indexed: int, slots: Tensor, updates: Tensor
     inner = prod(x.shape[indexed:])
     rows, updates = g.reshape(x, (x.size // inner, inner)), g.reshape(updates, (slots.size, inner))
     slots = g.reshape(slots, [slots.size])
-    if slots.is_constant and reduction == "none":
+    if reduction == "none":
         return _replaced_rows(g, rows, slots, updates).viewed(x.shape)
     return _combined_rows(g, rows, slots, updates, reduction).viewed(x.shape)
 

@@ -115,7 +115,7 @@ def _moving_slice(
     shape, firsts = list(x.shape), {}
     for place, (axis, step) in enumerate(zip(named, strides)):
         first, last = clamped(starts, place, 0), clamped(ends, place, 0 if step > 0 else -1)
-        shape[axis] = max(ceil_div(int(g.value(g.map(lambda a, b: b - a, first, last))[0]), step), 0)
+        shape[axis] = max(ceil_div(g.sizes(g.map(lambda a, b: b - a, first, last))[0], step), 0)
         firsts[axis] = first, step if shape[axis] > 1 else 0
 
     def moved(axis: int, index: Expr) -> Expr:
@@ -136,7 +136,11 @@ def sliced(
     axes: Integers | None = None,
     steps: Integers | None = None,
 ) -> Tensor:
-    if isinstance(starts, Tensor) and isinstance(ends, Tensor) and not starts.is_constant:
+    if (
+        isinstance(starts, Tensor)
+        and isinstance(ends, Tensor)
+        and not (starts.is_constant or starts.value.formulas)
+    ):
         return _moving_slice(g, x, starts, ends, axes, steps)
     firsts, lasts = integers(g, starts), integers(g, ends)
     named = normal_axes(range(len(firsts)) if axes is None else integers(g, axes), x.rank)

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from clinfer.runtime.drivers.direct import entry_point
@@ -23,19 +24,20 @@ class EventlessLaunches:
     def __init__(self, queue: cl.CommandQueue, steps: Sequence[Step]) -> None:
         self._owners = (queue, list(steps))  # the calls hold only their handles
         handle = ctypes.c_void_p(queue.int_ptr)
+        self.grids = np.array([grid[0] for _, grid, _ in steps], np.uintp)  # the calls point into it
         self._calls = [
             (
                 handle,
                 ctypes.c_void_p(kernel.int_ptr),
                 len(grid),
                 None,
-                _sizes(grid),
+                ctypes.c_void_p(self.grids.ctypes.data + index * self.grids.itemsize),
                 _sizes(group),
                 0,
                 None,
                 None,
             )
-            for kernel, grid, group in steps
+            for index, (kernel, grid, group) in enumerate(steps)
         ]
 
     @staticmethod

@@ -5,17 +5,14 @@ longer than all the rest of a warm start's binding, and clinfer sets arguments o
 """
 
 import importlib
-import struct
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, cast
 
 import pyopencl as cl
 from pyopencl._cl import _Program
-
-from clinfer.plan.plan import vector_widths
 
 _making = threading.local()
 
@@ -48,8 +45,6 @@ def make_kernel(program: _Program, name: str) -> cl.Kernel:
         _making.ours = False
 
 
-def set_scalars(kernel: cl.Kernel, first_index: int, scalars: Sequence[int]) -> None:
-    packed = struct.pack(f"{len(scalars)}I64x", *scalars)
-    for index, width in enumerate(vector_widths(len(scalars))):
-        # `Kernel.set_arg` would first try every other kind of argument, each by a C++ exception.
-        cast(Any, kernel)._set_arg_buf(first_index + index, packed[64 * index :][: 4 * width])
+def scalar_setter(kernel: cl.Kernel, index: int, content: memoryview) -> Callable[[], None]:
+    """`Kernel.set_arg` would first try every other kind of argument, each by a C++ exception."""
+    return partial(cast(Any, kernel)._set_arg_buf, index, content)

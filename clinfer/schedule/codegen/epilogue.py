@@ -1,6 +1,7 @@
 """Generates `epilogue`, which every kernel calls to apply the layer's expression and store the result."""
 
 from clinfer.ir.expr import BOOL, FLOAT32
+from clinfer.ir.extent import divides
 from clinfer.ir.layers import Layer
 from clinfer.ir.tensor import DType
 from clinfer.schedule.codegen.expression import Space, add_function, write_expression
@@ -51,10 +52,12 @@ def write_epilogue(
     are not whole texels, the output is a buffer whatever was asked for.
     """
     output = layer.output
-    assert cols == output.cols or not output.has_gaps
+    assert not output.has_gaps or cols == output.cols
     pitch = output.pitch if output.has_gaps else cols
     space = Space({"row": output.size // cols, "col": cols}, "col", lanes)
-    access = builder.access(context.place_output(output, in_texels=lanes > 1 and pitch % 4 == 0), writes=True)
+    access = builder.access(
+        context.place_output(output, in_texels=lanes > 1 and divides(4, pitch)), writes=True
+    )
     write_expression(context, builder, "element", layer.expr, space, own, statistics)
 
     result_type = value_type(output.dtype, lanes)
@@ -73,7 +76,7 @@ def write_epilogue(
             if mask_type := _MASK_TYPES.get(value_type(output.dtype).removeprefix("u")):
                 mask = f"convert_{mask_type}{lanes}({mask})"
             lines.append(f"result = {mask} ? result : ({result_type})0;")
-        ragged = pitch % lanes != 0
+        ragged = not divides(lanes, pitch)
         if access.storage.is_image:
             lines += _store_texels(access, lanes, ragged)
         elif output.dtype == BOOL:
@@ -83,7 +86,7 @@ def write_epilogue(
         else:
             tail = (
                 _store_texels(access, lanes, True)
-                if pitch % 4 == 0
+                if divides(4, pitch)
                 else _store_lanes(access, output.dtype, lanes)
             )
             lines += [

@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 
 from clinfer.ir.expr import BOOL, FLOAT16, FLOAT32, INT32, Expr, compute_type, walk
+from clinfer.ir.extent import divides
 from clinfer.ir.tensor import POSITIONS, Dims, Tensor, split_dims
 from clinfer.schedule.codegen.c_syntax import c_literal, c_operation, repeats_arguments
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
@@ -30,7 +31,7 @@ class Space:
 
     @property
     def is_ragged(self) -> bool:
-        return self.coordinates[self.along] % self.lanes != 0
+        return not divides(self.lanes, self.coordinates[self.along])
 
 
 class Spread(Enum):
@@ -59,14 +60,14 @@ def _lane_stride(tensor: Tensor, space: Space) -> int | None:
     dims = groups[space.along]
     if not dims:
         return 0
-    return dims[-1][1] if len(dims) == 1 or dims[-1][0] % space.lanes == 0 else None
+    return dims[-1][1] if len(dims) == 1 or divides(space.lanes, dims[-1][0]) else None
 
 
 def _is_aligned(tensor: Tensor, space: Space) -> bool:
     groups = _groups(tensor, space)
     assert groups is not None
     outer = [s for name, dims in groups.items() for _, s in (dims[:-1] if name == space.along else dims)]
-    return all(stride % 4 == 0 for stride in (tensor.offset, *outer))
+    return all(divides(4, stride) for stride in (tensor.offset, *outer))
 
 
 def _spreads(root: Expr, space: Space) -> dict[Expr, Spread] | None:
@@ -77,7 +78,7 @@ def _spreads(root: Expr, space: Space) -> dict[Expr, Spread] | None:
         spread = Spread.UNIFORM if all(arg is Spread.UNIFORM for arg in args) else Spread.VARYING
         if space.lanes == 1:
             pass
-        elif node.op == "accumulator":
+        elif node.op in ("accumulator", "operand"):
             spread = Spread.VARYING
         elif node.op == "load" and (stride := _lane_stride(node.payload, space)) != 0:
             spread = Spread.LINEAR if stride == 1 and node.payload.value is POSITIONS else Spread.VARYING
@@ -124,7 +125,9 @@ class _Body:
         if node in self._named:
             return self._named[node]
         text = self._source(node)
-        if node.op not in ("literal", "argument") and (self._uses[node] > 1 or len(text) > _LONGEST_INLINE):
+        if node.op not in ("literal", "argument", "size") and (
+            self._uses[node] > 1 or len(text) > _LONGEST_INLINE
+        ):
             text = self._named[node] = self._declare(value_type(node.dtype, self._lanes(node)), text)
         return text
 
@@ -152,8 +155,12 @@ class _Body:
                 return c_literal(node.payload.item(), node.dtype)
             case "argument":
                 return self._argument(node)
+            case "size":
+                return self.builder.scalar_argument(node.payload)
             case "accumulator":
                 return "own"
+            case "operand":
+                return f"operands[{node.payload}]"
             case "statistic":
                 return f"statistics[{node.payload}]"
             case "load":
@@ -274,6 +281,7 @@ def write_expression(
     space: Space,
     own: np.dtype[np.generic] | None = None,
     statistics: np.dtype[np.generic] | None = None,
+    has_operands: bool = False,
 ) -> None:
     """Define `name(ARGUMENTS, coordinates..., own or statistics)`. Lanes past the end hold anything."""
     lanes = space.lanes
@@ -282,6 +290,7 @@ def write_expression(
     )
     head += "" if own is None else f", {value_type(own, lanes)} own"
     head += "" if statistics is None else f", const {value_type(statistics)} *statistics"
+    head += f", const {value_type(root.dtype, lanes)} *operands" if has_operands else ""
     root = with_shortcuts(root)
     spreads = _spreads(root, space)
     if spreads is not None:
@@ -289,6 +298,7 @@ def write_expression(
         result = body.vector(root)
         add_function(builder, head + ")", [*body.lines, f"return {result};"])
         return
+    assert not has_operands
     write_expression(
         context, builder, f"{name}_lane", root, Space(space.coordinates, space.along, 1), own, statistics
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
 from clinfer.errors import UnsupportedError
+from clinfer.ir.extent import is_free, plain
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.plan import vector_widths
 from clinfer.resources import resource_folder
@@ -60,7 +61,7 @@ class KernelBuilder:
         for name, value in extents.items():
             if not -(2**31) <= value < 2**31:
                 raise UnsupportedError(f"its {name.replace('_', ' ')}, {value}, does not fit in 32 bits")
-            self.scalars[name] = int(value)
+            self.scalars[name] = plain(value) if is_free(value) else int(value)
 
     def scalar_argument(self, value: int) -> str:
         """An unnamed int argument."""
@@ -116,8 +117,8 @@ class KernelBuilder:
             raise UnsupportedError(
                 f"it needs {nbytes} bytes of arguments; the limit is {self.device.max_parameters}"
             )
-        packed = parameters + [f"int{width} words{index}" for index, width in enumerate(widths)]
-        unpacking = "".join(f" const {s} = words{i // 16}.s{i % 16:x};" for i, s in enumerate(scalars))
+        packed = parameters + [f"int{width} scalars{index}" for index, width in enumerate(widths)]
+        unpacking = "".join(f" const {s} = scalars{i // 16}.s{i % 16:x};" for i, s in enumerate(scalars))
         parameters += scalars
         macros["PARAMETERS"] = ", ".join(parameters)
         macros["ARGUMENTS"] = ", ".join(parameter.split()[-1] for parameter in parameters)

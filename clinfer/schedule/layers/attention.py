@@ -1,12 +1,15 @@
 """Plans Attention layers."""
 
 from clinfer.ir.expr import FLOAT32
+from clinfer.ir.extent import divides
 from clinfer.ir.layers import Attention
 from clinfer.ir.tensor import ceil_div
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import Space, use_vector_math, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.context import Context, plan_layer
+
+_FEW_QUERIES = 3
 
 
 def _start(layer: Attention, context: Context, template: str, score_lanes: int, lanes: int) -> KernelBuilder:
@@ -38,7 +41,7 @@ def _fits_tensor_cores(layer: Attention, context: Context) -> bool:
         return False
     types = {context.storage(tensor.value).dtype for tensor in operands}
     steps = [step for tensor in operands for step in (tensor.offset, *tensor.strides[:3])]
-    return len(types) == 1 and all(step * dtype.itemsize % 16 == 0 for step in steps for dtype in types)
+    return len(types) == 1 and all(divides(16, step * dtype.itemsize) for step in steps for dtype in types)
 
 
 def _fits_local_memory(layer: Attention, context: Context) -> bool:
@@ -52,9 +55,18 @@ def _fits_local_memory(layer: Attention, context: Context) -> bool:
 def plan_attention(layer: Attention, context: Context) -> None:
     batch, heads, queries, size = layer.q.shape
     device = context.device
-    if device.is_cpu and "attention_panel" not in device.avoided:
-        vectors = 1 if device.vector_width < 16 or queries <= 16 else 4
-        lanes = 4 if size % 16 or layer.v.shape[3] % 16 else 16
+    lanes = 4 if size % 16 or layer.v.shape[3] % 16 else 16
+    if (
+        device.is_cpu
+        and context.typical(queries) <= _FEW_QUERIES
+        and lanes == 16
+        and "attention_row" not in device.avoided
+    ):
+        builder = _start(layer, context, "attention_row", 1, lanes)
+        use_vector_math(builder, 16)
+        builder.grid(batch * heads * queries, 1)
+    elif device.is_cpu and "attention_panel" not in device.avoided:
+        vectors = 1 if device.vector_width < 16 or context.typical(queries) <= 16 else 4
         builder = _start(layer, context, "attention_panel", 16, lanes)
         use_vector_math(builder, 16)
         builder.define(VECTORS=vectors)
@@ -70,13 +82,17 @@ def plan_attention(layer: Attention, context: Context) -> None:
     elif _fits_local_memory(layer, context) and "attention_tiled" not in device.avoided:
         groups = batch * heads * ceil_div(queries, 32)
         # With few groups, more work-items in each hide the waits.
-        item_queries = 2 if groups < 4 * device.compute_units and device.max_work_group >= 128 else 4
+        item_queries = (
+            2 if context.typical(groups) < 4 * device.compute_units and device.max_work_group >= 128 else 4
+        )
         builder = _start(layer, context, "attention_tiled", 1, 4)
         builder.define(ITEM_QUERIES=item_queries)
         builder.grid(groups, 8 * 32 // item_queries)
     else:
         group_size = context.group_size(min(128, device.local_memory // 16))
-        team = min(8, group_size) if batch * heads * queries < 128 * device.compute_units else 1
+        team = (
+            min(8, group_size) if context.typical(batch * heads * queries) < 128 * device.compute_units else 1
+        )
         builder = _start(layer, context, "attention_register", 1, 4)
         builder.define(TEAM=team)
         builder.grid(batch * heads * ceil_div(queries, group_size // team), group_size)

@@ -1,9 +1,11 @@
 """Plans Map, Reduce and Normalize layers."""
 
 from collections.abc import Sequence
-from math import gcd, prod
+from functools import reduce
+from math import prod
 
 from clinfer.ir.expr import BOOL, FLOAT32, Expr, compute_type, rewrite, walk
+from clinfer.ir.extent import common_factor, is_free, today
 from clinfer.ir.layers import Layer, Map, Normalize, Reduce
 from clinfer.ir.reference import identity
 from clinfer.ir.tensor import POSITIONS, DType, Tensor, ceil_div, split_dims
@@ -29,14 +31,14 @@ def _row_length(layer: Layer, steps: int = 1, term: Expr | None = None) -> int:
     runs = [tensor.dims for tensor in _loads(layer.expr)]
     for tensor in _loads(term) if term is not None else []:
         runs.append((split_dims(tensor.dims, [size, steps]) or [[]])[0])
-    return gcd(size, *(dims[-1][0] for dims in runs if dims))
+    return reduce(common_factor, (dims[-1][0] for dims in runs if dims), size)
 
 
 @plan_layer.register
 def plan_map(layer: Map, context: Context) -> None:
     cols = _row_length(layer)
     is_narrow = layer.output.dtype.itemsize <= 4 and layer.output.dtype != BOOL
-    lanes = context.lanes(cols) if is_narrow and (cols > 2 or layer.output.has_gaps) else 1
+    lanes = context.lanes(cols) if is_narrow and (is_free(cols) or cols > 2 or layer.output.has_gaps) else 1
     row_items = ceil_div(cols, lanes)
     items = layer.output.size // cols * row_items
     span, group_size = context.span(items, _LEAST_CPU_WORK // lanes), context.group_size(128)
@@ -72,7 +74,7 @@ def _write_combiners(builder: KernelBuilder, ops: Sequence[str], dtype: DType, l
 
 def _team(context: Context, work: int, teams: int, group_size: int) -> int:
     """How many work-items share `work` turns: enough to fill the device, and to read whole cache lines."""
-    team = 1
+    team, work, teams = 1, context.typical(work), context.typical(teams)
     while (
         team < group_size
         and team < work
@@ -134,12 +136,12 @@ def plan_normalize(layer: Normalize, context: Context) -> None:
 
 def _runs_along_steps(layer: Reduce) -> bool:
     """Whether the term reads memory in order as the step advances."""
-    if layer.output.has_gaps or layer.steps < 8:
+    if layer.output.has_gaps or (not is_free(layer.steps) and layer.steps < 8):
         return False
     tensors = [tensor for tensor in _loads(layer.term) if tensor.value is not POSITIONS and tensor.dims]
     if not tensors:
         return layer.output.size < layer.steps // 16
-    widest = max(tensors, key=lambda tensor: prod(size for size, stride in tensor.dims if stride))
+    widest = max(tensors, key=lambda tensor: prod(today(size) for size, stride in tensor.dims if stride))
     return widest.dims[-1][1] == 1 or layer.output.size == 1
 
 
@@ -152,12 +154,16 @@ def plan_reduce(layer: Reduce, context: Context) -> None:
         write_epilogue(context, builder, layer, 1, 1, dtype)
         return
     cols = _row_length(layer, layer.steps, layer.term)
-    lanes = context.lanes(cols) if dtype == FLOAT32 and (cols > 2 or layer.output.has_gaps) else 1
+    lanes = (
+        context.lanes(cols)
+        if dtype == FLOAT32 and (is_free(cols) or cols > 2 or layer.output.has_gaps)
+        else 1
+    )
     row_items = ceil_div(cols, lanes)
     items = layer.output.size // cols * row_items
     group_size = context.group_size(min(256, context.device.local_memory // 16))
-    team = 1
-    while team < min(group_size, layer.steps // 4) and items * team < 512 * context.device.compute_units:
+    team, most = 1, min(group_size, context.typical(layer.steps) // 4)
+    while team < most and context.typical(items) * team < 512 * context.device.compute_units:
         team *= 2
     span = context.span(items, _LEAST_CPU_WORK // (lanes * layer.steps))
     builder = context.start_kernel("reduce_columns")

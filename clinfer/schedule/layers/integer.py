@@ -11,7 +11,8 @@ from clinfer.ir.tensor import TEXEL, Array, ceil_div, round_up
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.context import Context, plan_layer
-from clinfer.schedule.layers.matmul import Left, cpu_blocks, describe_left, left_of_conv
+from clinfer.schedule.layers.cpu_blocks import cpu_blocks
+from clinfer.schedule.layers.matmul import Left, describe_left, left_of_conv
 from clinfer.schedule.layers.matmul_choice import GPU_PANEL, Problem, candidates
 from clinfer.schedule.storage import Storage, stored_type
 
@@ -67,7 +68,7 @@ def _define_reader(
 
 def _plan_cpu(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
     """The float kernel is the fastest that a CPU has, and exact while its blocks are short."""
-    choice = candidates(problem, context.device)[0]
+    choice = candidates(problem.sized_by(context.typical), context.device)[0]
     choice = replace(choice, tile_depth=min(choice.tile_depth, EXACT_FLOAT_TERMS))
     builder, packed = _start(context, "gemm_panel", layer, left, problem, choice.item_cols)
     builder.define(INTEGER_SUMS=True, STAGE_A=True, STAGE_B=True, ITEM_ROWS=choice.item_rows)
@@ -91,7 +92,10 @@ def _plan_gpu(context: Context, layer: IntegerConv, left: Left, problem: Problem
     tiles = layer.groups * ceil_div(problem.rows, _GPU_ITEM_ROWS) * ceil_div(problem.cols, 4)
     most_slices = min(group_size // 8, problem.depth // 32)
     slices = 1
-    while 2 * slices <= most_slices and tiles * slices < _BUSY_ITEMS * context.device.compute_units:
+    while (
+        2 * slices <= most_slices
+        and context.typical(tiles) * slices < _BUSY_ITEMS * context.device.compute_units
+    ):
         slices *= 2
     builder.define(ITEM_ROWS=_GPU_ITEM_ROWS, SLICES=slices)
     builder.grid(ceil_div(tiles * slices, group_size), group_size)

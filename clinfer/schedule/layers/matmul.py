@@ -5,11 +5,13 @@ from math import prod
 
 from clinfer.errors import UnsupportedError
 from clinfer.ir.expr import FLOAT16, FLOAT32, walk
+from clinfer.ir.extent import all_same, divides, is_free, today
 from clinfer.ir.layers import Conv, MatMul, Window
 from clinfer.ir.tensor import Tensor, ceil_div, coalesce, round_up
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.context import Context, plan_layer
+from clinfer.schedule.layers.cpu_blocks import cpu_blocks
 from clinfer.schedule.layers.grouped import plan_grouped, suits_grouped
 from clinfer.schedule.layers.matmul_choice import (
     GPU_DEPTH_STEP,
@@ -24,7 +26,7 @@ from clinfer.schedule.layers.window import plan_window
 from clinfer.schedule.layers.winograd import plan_winograd, suits_winograd
 from clinfer.schedule.packing import Filters, Layout, pack
 from clinfer.schedule.storage import Storage
-from clinfer.schedule.tuning_keys import matmul_key
+from clinfer.schedule.tuning_keys import find_record, matmul_fields
 
 _MOST_PATCH_BYTES = 32 << 20
 
@@ -134,7 +136,7 @@ class _Launcher:
 
     def epilogue(self, builder: KernelBuilder, lanes: int) -> None:
         problem = self.problem
-        if problem.is_conv and problem.batches > 1 and problem.cols % lanes:
+        if problem.is_conv and problem.batches > 1 and not divides(lanes, problem.cols):
             lanes = 4  # a vector must not run into the next group
         cols = problem.cols * (problem.batches if problem.is_conv else 1)
         write_epilogue(self.context, builder, self.operands.layer, cols, lanes)
@@ -197,7 +199,8 @@ class _Launcher:
         builder.define(TILE_ROWS=choice.tile_rows, TILE_COLS=choice.tile_cols, STAGES=choice.stages)
         builder.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, SPLIT=choice.splits > 1)
         builder.define(
-            HALF=problem.half, NARROW_A=problem.half and any(s % 8 for s in [*left.steps, problem.depth])
+            HALF=problem.half,
+            NARROW_A=problem.half and not all(divides(8, s) for s in [*left.steps, problem.depth]),
         )
         builder.sizes(split_depth=split_depth(problem, choice), splits=choice.splits)
         builder.pointer("A", left.storage)
@@ -236,23 +239,6 @@ class _Launcher:
         builder.grid(blocks, 1)
 
 
-def cpu_blocks(problem: Problem, choice: Choice, cores: int) -> tuple[int, int, int]:
-    """Rows and panels in a block, and the number of blocks: as large as allows the cores to end together."""
-    row_tiles, panels = ceil_div(problem.rows, choice.item_rows), ceil_div(problem.cols, choice.item_cols)
-    fewest_down = ceil_div(row_tiles, choice.tile_rows // choice.item_rows)
-    fewest_across = ceil_div(panels, choice.tile_cols // choice.item_cols)
-    options = []
-    for down in range(fewest_down, fewest_down + 2 * cores):
-        for across in range(fewest_across, fewest_across + 2 * cores):
-            tiles, width = ceil_div(row_tiles, down), ceil_div(panels, across)
-            blocks = problem.batches * ceil_div(row_tiles, tiles) * ceil_div(panels, width)
-            # Beyond its sums, a block pays for fetching its rows of A and its panels of B.
-            time = ceil_div(blocks, cores) * (tiles * width + 0.3 * tiles + 1.5 * width)
-            options.append((time, blocks, tiles * choice.item_rows, width))
-    _, blocks, block_rows, block_panels = min(options)
-    return block_rows, block_panels, blocks
-
-
 def _layout(context: Context, operands: Operands, problem: Problem, choice: Choice) -> Layout:
     right = operands.filters.tensor
     if choice.variant == "tensor":
@@ -277,9 +263,10 @@ def _plan_im2col(launcher: _Launcher) -> None:
     budget = min(_MOST_PATCH_BYTES, context.device.max_allocation // 2) // (
         row_elements * left.storage.dtype.itemsize
     )
-    slice_rows = ceil_div(left.rows, ceil_div(left.rows, max(budget, 1)))
+    slice_rows = ceil_div(left.rows, int(ceil_div(left.rows, max(budget, 1))))
     patches = context.scratch(left.storage.dtype, slice_rows * row_elements)
-    for first in range(0, left.rows, slice_rows):
+    first = 0
+    while first < left.rows:
         rows = min(slice_rows, left.rows - first)
         builder, items = context.start_kernel("im2col", "gemm_operands"), rows * row_elements // 4
         span, group_size = context.span(items, 4096), context.group_size(128)
@@ -294,16 +281,18 @@ def _plan_im2col(launcher: _Launcher) -> None:
         operands = replace(
             launcher.operands, left=Left(patches, rows, 0, problem.depth, row_elements, first_row=first)
         )
-        getattr(
-            replace(launcher, operands=operands, problem=replace(problem, rows=rows)), launcher.choice.variant
-        )()
+        sliced = replace(launcher, operands=operands, problem=replace(problem, rows=rows))
+        getattr(sliced, launcher.choice.variant)()
+        first += slice_rows
 
 
 def _plan_matmul(context: Context, operands: Operands) -> None:
     problem = operands.problem(context)
     context.problems[problem.key] = problem
     conv = context.options.conv
-    tuned = context.tuning.get(matmul_key(problem, conv), context.tuning.get(problem.key))
+    tuned = find_record(context.tuning, matmul_fields(problem, conv)) or find_record(
+        context.tuning, problem.fields
+    )
     layer = operands.layer
     if conv == "auto" and not tuned and isinstance(layer, Conv):
         for suits, plan in ((suits_winograd, plan_winograd), (suits_grouped, plan_grouped)):
@@ -314,10 +303,13 @@ def _plan_matmul(context: Context, operands: Operands) -> None:
     structure = (problem.taps > 0, problem.half, *(node.op for node in walk([operands.layer.expr])))
     compiled = context.compiled_choices.setdefault(structure, set())
     # Only defaults count as compiled, so that tuning one layer changes no other.
-    choice = choose(problem, context.device, None, conv, compiled)
+    typical = problem.sized_by(context.typical)
+    choice = choose(typical, context.device, None, conv, compiled)
     compiled.add(choice.kernel)
     if tuned:
-        choice = choose(problem, context.device, tuned, conv, compiled)
+        choice = choose(problem.sized_by(today), context.device, tuned, conv, compiled)
+    if is_free(problem.depth):  # at another depth, some share might be empty
+        choice = replace(choice, splits=1)
     context.report.kernel, context.report.problem = str(choice), problem.key
     layout = _layout(context, operands, problem, choice)
     launcher = _Launcher(context, operands, problem, choice, layout, pack(context, operands.filters, layout))
@@ -348,8 +340,8 @@ def left_of_conv(context: Context, x: Tensor, window: Window, groups: int) -> Le
     channels = x.shape[3] // groups
     left = Left(context.storage(x.value), x.shape[0] * prod(window.output), x.offset, channels * (groups > 1))
     pixel_dims = coalesce(zip(x.shape[:3], x.strides))
-    is_pointwise = window.taps == 1 and window.strides == (1, 1) and window.pads == (0, 0)
-    if is_pointwise and window.output == x.shape[1:3] and len(pixel_dims) <= 1:
+    is_pointwise = window.taps == 1 and window.strides == (1, 1) and all_same(window.pads, (0, 0))
+    if is_pointwise and all_same(window.output, x.shape[1:3]) and len(pixel_dims) <= 1:
         return replace(left, row_stride=pixel_dims[0][1] if pixel_dims else 0)
     return replace(left, image=x.slice(3, 0, channels), window=window)
 

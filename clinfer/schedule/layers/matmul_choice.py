@@ -1,7 +1,7 @@
 """Which kernel variant, with which tiles, computes a matrix product or a convolution."""
 
 import json
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import asdict, dataclass, replace
 from functools import cache, lru_cache
 from math import inf
@@ -34,11 +34,19 @@ class Problem:
     image: bool
     tensor_cores: bool  # whether they may be used
 
+    def sized_by(self, change: Callable[[int], int]) -> "Problem":
+        sizes = {name: change(getattr(self, name)) for name in ("batches", "rows", "cols", "depth", "taps")}
+        return replace(self, **sizes)  # type: ignore[arg-type]
+
     @property
     def key(self) -> str:
+        return "".join(map(str, self.fields))
+
+    @property
+    def fields(self) -> tuple[str | int, ...]:
         traits = [f"conv{self.taps}" if self.is_conv else "matmul", "fp16" if self.half else "fp32"]
         traits.append("image" if self.image else "tensor" if self.tensor_cores else "buffer")
-        return f"{'/'.join(traits)}/{self.batches}x{self.rows}x{self.cols}x{self.depth}"
+        return "/".join(traits) + "/", self.batches, "x", self.rows, "x", self.cols, "x", self.depth
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
-"""Plans Prefix, Sort and Scatter layers."""
+"""Plans Prefix, Sort, LastIndex and Scatter layers."""
 
 from clinfer.ir import expr as ex
-from clinfer.ir.ordered import COMBINERS, Prefix, Scatter, Sort
+from clinfer.ir.extent import least
+from clinfer.ir.layers import Map
+from clinfer.ir.ordered import COMBINERS, LastIndex, Prefix, Scatter, Sort
 from clinfer.ir.tensor import DType, Tensor, ceil_div
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import Space, write_expression
@@ -35,7 +37,7 @@ def _write_combiner(context: Context, builder: KernelBuilder, op: str, dtype: DT
 def plan_prefix(layer: Prefix, context: Context) -> None:
     outer, length, inner = layer.x.shape
     blocks = ceil_div(length, layer.block)
-    builder = _start(context, "prefix", outer * blocks * inner, 16384 // min(length, layer.block))
+    builder = _start(context, "prefix", outer * blocks * inner, 16384 // least(length, layer.block))
     builder.sizes(length=length, inner=inner, block=layer.block, blocks=blocks)
     _write_reader(context, builder, "input", layer.x)
     _write_combiner(context, builder, layer.op, layer.x.dtype)
@@ -51,6 +53,16 @@ def plan_sort(layer: Sort, context: Context) -> None:
     _write_reader(context, builder, "key_of", layer.keys)
     _write_reader(context, builder, "index_at", layer.order)
     write_epilogue(context, builder, layer, layer.output.size // rows, 1, ex.INT32)
+
+
+@plan_layer.register
+def plan_last_index(layer: LastIndex, context: Context) -> None:
+    plan_layer(Map(output=layer.output, expr=ex.argument(-1)), context)
+    builder = _start(context, "last_index", layer.slots.size, 16384)
+    context.report.kernel = "last_index"
+    builder.sizes(slots=layer.output.size)
+    builder.pointer("TABLE", context.storage(layer.output), writes=True)
+    _write_reader(context, builder, "slot_at", layer.slots)
 
 
 @plan_layer.register

@@ -34,8 +34,10 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
     is_small = window.taps <= 49 and (window.size[1] - 1) * window.dilations[1] < 8 and window.strides[1] <= 2
     if device.is_cpu and weights is None:
         is_small = False  # unrolled pooling takes most of a second to compile, and saves microseconds
-    is_large_grid = device.is_cpu or lines * window.output[1] * pixel_items > 2048 * device.compute_units
-    pixels = 4 if is_small and is_large_grid and window.output[1] >= 4 else 1
+    is_large_grid = (
+        device.is_cpu or context.typical(lines * window.output[1] * pixel_items) > 2048 * device.compute_units
+    )
+    pixels = 4 if is_small and is_large_grid and context.typical(window.output[1]) >= 4 else 1
 
     builder = context.start_kernel("slide_window")
     context.report.kernel = "pool" if weights is None else "depthwise"

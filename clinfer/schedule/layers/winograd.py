@@ -3,6 +3,7 @@
 import numpy as np
 
 from clinfer.ir.expr import FLOAT32
+from clinfer.ir.extent import greatest, is_free, least
 from clinfer.ir.layers import Conv
 from clinfer.ir.tensor import ceil_div, constant, round_up
 from clinfer.schedule.codegen.epilogue import write_epilogue
@@ -31,12 +32,12 @@ def suits_winograd(layer: Conv, context: Context) -> bool:
         and device.vector_width >= 8
         and "conv_winograd" not in device.avoided
         and (window.size, window.strides, window.dilations, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
-        and min(window.output) >= 7
-        and _tiles(layer) >= _FEWEST_TILES
-        and layer.x.shape[3] in _CHANNELS
+        and int(layer.x.shape[3]) in _CHANNELS
         and layer.weight.shape[0] >= 16
         and layer.weight.is_constant
         and context.storage(layer.x.value).dtype == FLOAT32
+        and all(size >= 7 for size in window.output)  # last, since these two leave guards
+        and _tiles(layer) >= _FEWEST_TILES
     )
 
 
@@ -57,10 +58,10 @@ def plan_winograd(layer: Conv, context: Context) -> None:
 
     # With too few tiles for every core, the cores share out the filters and each transforms the patches.
     fewest_blocks, panels = ceil_div(tiles, _MOST_TILES), ceil_div(cols, panel)
-    shares = min(panels, max(device.compute_units // fewest_blocks, 1))
+    shares = least(panels, greatest(device.compute_units // fewest_blocks, 1))
     block_cols = ceil_div(panels, shares) * panel
-    block_tiles = ceil_div(tiles, round_up(fewest_blocks, device.compute_units // shares))
-    item_tiles = min((5, 4), key=lambda count: round_up(block_tiles, count))
+    block_tiles = ceil_div(tiles, round_up(fewest_blocks, greatest(device.compute_units // shares, 1)))
+    item_tiles = 5 if is_free(block_tiles) else min((5, 4), key=lambda count: round_up(block_tiles, count))
     block_tiles = round_up(block_tiles, item_tiles)
     builder = context.start_kernel("conv_winograd")
     context.report.kernel = f"winograd by {item_tiles}x{panel}"

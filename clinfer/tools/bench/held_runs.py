@@ -16,8 +16,8 @@ from pyopencl._cl import _Program
 from clinfer.ir.tensor import Array
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.kernel_objects import make_kernel
-from clinfer.runtime.executable import Executable
 from clinfer.runtime.programs import compile_source
+from clinfer.runtime.replay import Replay
 from clinfer.schedule.codegen.kernel_builder import kernel_file
 
 _HOLD_MS_A_LAUNCH = 0.025  # twice what a slow host takes to enqueue one
@@ -65,14 +65,14 @@ class HeldRuns:
 
     def _run(
         self,
-        executable: Executable,
+        executable: Replay,
         feeds: Mapping[str, Array],
         launch: Callable[[], list[cl.Event]],
         is_held: bool,
     ) -> tuple[Array, float]:
         """The milliseconds from each event's end to the next one's, and those that `launch` took."""
         hold_ms = min(_HOLD_MS_A_LAUNCH * len(executable.steps), _LONGEST_HOLD_MS) * is_held
-        _uploading = executable.upload(feeds)
+        executable.upload(feeds)
         with driver_errors("timing kernels"):
             origin = self._hold(int(hold_ms * self._rounds_a_ms))
             start = time.perf_counter()
@@ -81,11 +81,11 @@ class HeldRuns:
             executable.download(events)
             return np.diff([event.profile.end for event in (origin, *events)]) / 1e6, enqueue_ms
 
-    def stamped_ms(self, executable: Executable, feeds: Mapping[str, Array]) -> Array:
+    def stamped_ms(self, executable: Replay, feeds: Mapping[str, Array]) -> Array:
         """Each launch's time, its timestamps included."""
         return self._run(executable, feeds, executable.enqueue, is_held=True)[0]
 
-    def kernel_times(self, executable: Executable, feeds: Mapping[str, Array]) -> KernelTimes:
+    def kernel_times(self, executable: Replay, feeds: Mapping[str, Array]) -> KernelTimes:
         """An executable's first times are too long, since its first start makes every event."""
         if not len(stamped := self.stamped_ms(executable, feeds)):
             return KernelTimes(stamped, 0, 0)

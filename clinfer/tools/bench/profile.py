@@ -13,18 +13,23 @@ import pyopencl as cl
 
 from clinfer.engine.executor import Engine
 from clinfer.engine.model import Model
+from clinfer.engine.runner import Trace
 from clinfer.errors import DeviceError
 from clinfer.ir.tensor import Array
 from clinfer.plan.plan import LayerInfo, Plan
 from clinfer.runtime.devices import driver_errors
-from clinfer.runtime.executable import Executable
+from clinfer.runtime.executable import ResidentPlan
+from clinfer.runtime.lane import Lane
+from clinfer.runtime.replay import Replay
 from clinfer.runtime.waiting import open_queue
 from clinfer.tools.bench.held_runs import HeldRuns, KernelTimes
 
 _MOST_RUNS = 200
 UPLOAD, DOWNLOAD = -1, -2
 
-Use = tuple[Executable, Mapping[str, Array], int]  # with its inputs, and how often it runs
+Use = tuple[
+    ResidentPlan, tuple[int, ...], Mapping[str, Array], int
+]  # with its sizes, inputs, and how often it runs
 
 
 @dataclass(frozen=True)
@@ -55,11 +60,11 @@ class Profile:
 
 def uses_of_a_run(session: Model, feeds: Mapping[str, Array]) -> list[Use]:
     """What a run of the session asks of the device."""
-    prepared = session.prepare(feeds)
-    if isinstance(prepared, Executable):
-        return [(prepared, feeds, 1)]
-    visits = prepared.trace(feeds).visits.values()
-    return [(v.runnable, v.feeds, v.count) for v in visits if isinstance(v.runnable, Executable)]
+    session.run(None, feeds, trace=(trace := Trace()))
+    visits = trace.visits.values()
+    return [
+        (v.step.work, v.variables, v.feeds, v.count) for v in visits if isinstance(v.step.work, ResidentPlan)
+    ]
 
 
 @dataclass(frozen=True)
@@ -80,17 +85,16 @@ class Profiler:
         with driver_errors("opening a profiling queue"):
             queue = open_queue(engine.device, engine.power, True)
         self._held = HeldRuns(engine.device, queue) if engine.device.info.has_costly_events else None
-        weights = engine.resident_weights()
-        self._calls: list[tuple[Executable, Mapping[str, Array]]] = []
+        self._calls: list[tuple[Replay, Mapping[str, Array]]] = []
         self._layers: list[LayerInfo] = []
         self._repeats: list[int] = []
-        self._owners: dict[Executable, list[int]] = {}  # each launch's layer, counted over all plans
-        for used, feeds, count in uses:
-            twin = Executable(used.plan, engine.programs, queue, weights.__getitem__, engine.power)
+        self._owners: dict[Replay, list[int]] = {}  # each launch's layer, counted over all plans
+        for used, variables, feeds, count in uses:
+            twin = Replay(used, Lane(engine.device, queue, engine.power), variables)
             self._calls += [(twin, feeds)] * count
-            self._owners[twin] = [len(self._layers) + launch.layer for launch in used.plan.launches]
-            self._layers += used.plan.layers
-            self._repeats += [count] * len(used.plan.layers)
+            self._owners[twin] = [len(self._layers) + launch.layer for launch in twin.plan.launches]
+            self._layers += twin.plan.layers
+            self._repeats += [count] * len(twin.plan.layers)
         self._launch_owners = np.array([n for twin, _ in self._calls for n in self._owners[twin]], int)
         self._runs: list[list[_Run]] = []
 
@@ -108,7 +112,7 @@ class Profiler:
             runs = [replace(run, kernels=held.kernel_times(*call)) for run, call in zip(runs, self._calls)]
         self._runs = [*self._runs[-_MOST_RUNS:], runs]
 
-    def _stamped_run(self, executable: Executable, feeds: Mapping[str, Array]) -> _Run:
+    def _stamped_run(self, executable: Replay, feeds: Mapping[str, Array]) -> _Run:
         uploads = executable.upload(feeds)
         start = time.perf_counter()
         launches = executable.enqueue()

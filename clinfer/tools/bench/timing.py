@@ -4,16 +4,17 @@ import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from clinfer.errors import ClinferError, InputError
 from clinfer.ir.tensor import Array
+from clinfer.plan.plan import weight_bytes
 from clinfer.runtime.devices import all_devices, choose_device
 from clinfer.tools.agreement import Tolerance, compare_values
 from clinfer.tools.bench.profile import Profile, Profiler, uses_of_a_run
+from clinfer.tools.bench.sizes import ChangingSizes
 from clinfer.tools.bench.startup import Starts, time_starts
 from clinfer.tools.setup import Setup, uses_halves
 from clinfer.tools.stopwatch import Samples, is_faster, time_in_turns
@@ -57,6 +58,7 @@ class Result:
     noisy: bool
     profile: Profile
     samples: Samples
+    dims: dict[str, str] = field(default_factory=dict)  # the values of --dim that tell rows apart
     agrees: bool = True  # with the first setup's outputs
     relative_error: float | None = None
     notes: list[str] = field(default_factory=list)
@@ -105,14 +107,25 @@ def diagnose(median_ms: float, profile: Profile) -> tuple[str, str]:
 
 
 class _Contestant:
-    def __init__(self, setup: Setup, feeds: Mapping[str, Array], effort: Effort) -> None:
-        self.setup, self.session = setup, setup.session()
-        self.run = partial(self.session.run, None, feeds)
+    def __init__(
+        self, setup: Setup, feeds: Mapping[str, Array], effort: Effort, sizes: ChangingSizes | None
+    ) -> None:
+        self.setup, self.session, self._feeds, self._sizes = setup, setup.session(), feeds, sizes
+        self._rng = np.random.default_rng(0)  # every setup meets the same sizes
         self.outputs = dict(zip((output.name for output in self.session.outputs), self.run()))
         self.profiler = Profiler(self.session.engine, uses_of_a_run(self.session, feeds))
         self.starts = time_starts(setup, feeds, effort.cold) if effort.starts else Starts()
 
+    def run(self) -> list[Any]:
+        return self.session.run(None, self._feeds)
+
+    def draw(self) -> None:
+        if self._sizes:
+            self._feeds = self._sizes.drawn(self._rng)
+
     def warm_up(self, runs: int) -> None:
+        for feeds in self._sizes.spread() if self._sizes else ():
+            self.session.run(None, feeds)
         # A GPU takes some time under load to raise its clocks.
         until, done = time.perf_counter() + 0.05 * (runs > 0), 0
         while done < runs or time.perf_counter() < until:
@@ -124,12 +137,12 @@ class _Contestant:
     def result(self, feeds: Mapping[str, Array], samples: Samples) -> Result:
         report, profile, times = self.session.report(), self.profiler.profile(), samples.times
         plans = self.profiler.plans
-        weights = sum({a.key: a.nbytes for p in plans for a in p.allocations if a.role == "weights"}.values())
+        weights = weight_bytes(plans)
         bound_by, diagnosis = diagnose(samples.median * 1e3, profile)
         notes = {
             diagnosis: bool(diagnosis),
             f"too noisy to compare: the middle half of the runs spans {samples.spread:.0%} of the median": (
-                samples.is_noisy
+                samples.is_noisy and not self._sizes
             ),
             f"only {len(times)} runs: raise --seconds before trusting p90 or p99": len(times) < _FEW_RUNS,
             f"{len(report['host_nodes'])} nodes run on the host": bool(report["host_nodes"]),
@@ -150,13 +163,13 @@ class _Contestant:
             spread=samples.spread,
             runs_per_s=len(times) / sum(times),
             host_cpu_percent=100 * samples.cpu_seconds / sum(times),
-            memory_bytes=weights + sum(plan.bytes_of("activations", "image", "flags") for plan in plans),
+            memory_bytes=weights + max((plan.working_bytes for plan in plans), default=0),
             weight_bytes=weights,
             host_nodes=list(report["host_nodes"]),
             cold_start_ms=self.starts.cold_ms,
             warm_start_ms=self.starts.warm_ms,
             bound_by=bound_by,
-            noisy=samples.is_noisy,
+            noisy=samples.is_noisy and not self._sizes,
             profile=profile,
             samples=samples,
             notes=[note for note, applies in notes.items() if applies],
@@ -184,10 +197,12 @@ def bench(
     effort: Effort | None = None,
     progress: Callable[[str], None] = lambda message: None,
     after_turn: Callable[[], None] = lambda: None,
+    sizes: ChangingSizes | None = None,
 ) -> list[Result]:
     """A result for each setup of one model. The times are those of `Model.run` itself.
 
-    `after_turn` lets a caller time something else under the same conditions.
+    `after_turn` lets a caller time something else under the same conditions. With `sizes`, each timed run has
+    other inputs, and `feeds` serve only the profile and the comparison of outputs.
     """
     effort = effort or Effort()
     if (
@@ -199,7 +214,7 @@ def bench(
     contestants = []
     for number, setup in enumerate(setups, 1):
         progress(f"{setup.title}: preparing" + f" {number} of {len(setups)}" * (len(setups) > 1))
-        contestants.append(_Contestant(setup, feeds, effort))
+        contestants.append(_Contestant(setup, feeds, effort, sizes))
     progress(f"{setups[0].title}: timing")
     for contestant in contestants:
         contestant.warm_up(effort.warmup)
@@ -213,7 +228,13 @@ def bench(
             while time.perf_counter() < until:
                 contestant.profiler.run()
 
-    timed = time_in_turns([c.run for c in contestants], effort.seconds, effort.runs, between=between_turns)
+    timed = time_in_turns(
+        [c.run for c in contestants],
+        effort.seconds,
+        effort.runs,
+        between=between_turns,
+        before=[c.draw for c in contestants if sizes],
+    )
     results = [contestant.result(feeds, samples) for contestant, samples in zip(contestants, timed)]
     for result, contestant in zip(results[1:], contestants[1:]):
         _check_agreement(result, contestant, contestants[0])

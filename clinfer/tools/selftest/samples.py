@@ -1,6 +1,7 @@
 """A small model of odd sizes and seeded values for each kernel variant, named like its `cl/` file."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -107,12 +108,19 @@ def _columns(m: Sample) -> None:
     m.output(m.op("ReduceMean", m.normal(3, 150, 22), m.constant(np.array([1]))))
 
 
-def _attention(m: Sample) -> None:
+def _attention(m: Sample, queries: int = 37) -> None:
     # Unlike inputs, these may lie in images and be made of halves.
-    queries, keys, values = (m.op("Tanh", m.normal(1, 3, tokens, 32)) for tokens in (37, 70, 70))
-    scores = m.op("MatMul", queries, m.op("Transpose", keys, perm=[0, 1, 3, 2]))
+    asking, keys, values = (m.op("Tanh", m.normal(1, 3, tokens, 32)) for tokens in (queries, 70, 70))
+    scores = m.op("MatMul", asking, m.op("Transpose", keys, perm=[0, 1, 3, 2]))
     shares = m.op("Softmax", m.op("Mul", scores, m.constant(np.array(0.2, np.float32))))
     m.output(m.op("MatMul", shares, values))
+
+
+def _recurrence(m: Sample) -> None:
+    # Wide enough for several cores or work-groups to share it.
+    m.output(
+        m.op("LSTM", m.normal(9, 1, 5), m.weight(1, 4 * 130, 5), m.weight(1, 4 * 130, 130), hidden_size=130)
+    )
 
 
 def _prefix(m: Sample) -> None:
@@ -128,6 +136,11 @@ def _scatter(m: Sample) -> None:
     m.output(m.op("ScatterElements", m.normal(9, 5), rows, m.normal(2, 5), reduction="add"))
 
 
+def _replacement(m: Sample) -> None:
+    rows = m.feed(np.array([[4, 0, 8, 2, 2], [1, 7, 3, 6, 2]], np.int32))
+    m.output(m.op("ScatterElements", m.normal(9, 5), rows, m.normal(2, 5)))
+
+
 # Map comes first, since the others use it to lay out their inputs; im2col follows the products it needs.
 SAMPLES: dict[str, Callable[[Sample], None]] = {
     "map": _map,
@@ -137,6 +150,7 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "prefix": _prefix,
     "merge_runs": _sort,
     "scatter": _scatter,
+    "last_index": _replacement,
     "gemm_panel": _products,
     "gemm_register": _products,
     "gemm_tiled": _products,
@@ -146,6 +160,9 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "im2col": _convolution,
     "conv_winograd": _wide_convolution,
     "conv_grouped": _grouped_convolution,
+    "recurrent_panel": _recurrence,
+    "recurrent_tiled": _recurrence,
+    "attention_row": partial(_attention, queries=2),
     "attention_panel": _attention,
     "attention_register": _attention,
     "attention_tiled": _attention,

@@ -47,7 +47,7 @@ def trials_for(device: DeviceInfo) -> list[Trial]:
         for variant in SAMPLES
         for mem in ("buffer", "image")[: 1 + device.has_images]
         for precision in _TOLERANCES
-        if (device.is_cpu or not variant.endswith("_panel"))
+        if (device.is_cpu or not variant.endswith(("_panel", "_row")))
         and ((device.is_cpu and precision == "fp32") or not variant.startswith("conv_"))
         and (mem == "buffer" or variant != "conv_grouped")
         and ((device.may_have_tensor_cores and mem == "buffer") or not variant.endswith("_tensor"))
@@ -65,13 +65,15 @@ def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdi
 
     family = trial.variant.partition("_")[0]
     rivals = [
-        f for f in SAMPLES if family in ("gemm", "attention") and f.startswith(family) and f != trial.variant
+        f
+        for f in SAMPLES
+        if family in ("gemm", "attention", "recurrent") and f.startswith(family) and f != trial.variant
     ]
     try:
         conv = {"im2col": "im2col", "conv": "auto"}.get(family, "direct")
         engine = Engine(device, Options(trial.mem, trial.precision, conv=conv))
         engine.info = replace(device.info, avoided=(*failed, *rivals))
-        executable = engine.compile(network)
+        executable = engine.replay(engine.compile(network))
         if not any(name.startswith(f"{trial.variant}_") for name in executable.plan.kernels):
             return Verdict(trial, "unused", "the plan has no such kernel")
         results = executable.run(model.feeds)

@@ -15,10 +15,10 @@ from clinfer.ir.tensor import Array, Tensor, Value, allocate
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Place, Plan
 from clinfer.runtime.devices import driver_errors
-from clinfer.runtime.executable import Executable
+from clinfer.runtime.replay import Replay
 from clinfer.schedule.layers.matmul_choice import Problem, candidates
 from clinfer.schedule.scheduler import Scheduled, schedule
-from clinfer.schedule.tuning_keys import GROUP_SIZES, group_key, is_matmul, matmul_key
+from clinfer.schedule.tuning_keys import GROUP_SIZES, group_fields, is_matmul, key_text, matmul_fields
 from clinfer.tools.agreement import Tolerance, compare
 from clinfer.tools.places import read_place, write_place
 from clinfer.tools.recording import RecordedPlan, computed_sources, step_through
@@ -108,7 +108,9 @@ def find_tasks(segments: list[RecordedPlan], engine: Engine) -> list[Task]:
             problem = problems.get(info.problem) if is_matmul(layer) else None
             if problem is None and (engine.info.is_cpu or is_matmul(layer)):
                 continue  # a CPU runs each work-item as a group of its own
-            key = matmul_key(problem, options.conv) if problem else group_key(layer, options, plan.mem)
+            key = key_text(
+                matmul_fields(problem, options.conv) if problem else group_fields(layer, options, plan.mem)
+            )
             if key not in tasks:
                 tasks[key] = Task(key, layer, problem, options, _isolate(layer, plain))
                 fresh.append(tasks[key])
@@ -136,8 +138,8 @@ class Candidate:
         launches = tuple(launch for launch in plan.launches if launch.layer == index)
         kernels = {launch.kernel: plan.kernels[launch.kernel] for launch in launches}
         self.plan = replace(plan, launches=launches, kernels=kernels, inputs=(), outputs=())
-        self._blocks = whole.blocks
-        self._executable: Executable | None = None
+        self._contents = whole.contents
+        self._executable: Replay | None = None
         self._repeats = 1
 
     def _find_places(self, whole: Scheduled) -> Iterator[tuple[Value, Place]]:
@@ -149,7 +151,7 @@ class Candidate:
 
     def bind(self, engine: Engine) -> Array:
         """Run it once, and return its output."""
-        self._executable = executable = engine.bind(self.plan, self._blocks)
+        self._executable = executable = engine.replay(engine.load(self.plan, self._contents))
         for value in computed_sources(self.task.layer):
             write_place(executable, self._places[value], self.task.data[value])
         extent = self.task.layer.output.extent

@@ -23,13 +23,15 @@ class InModel:
         """`segments` were planned with `tuning`. A timing takes about `seconds`."""
         self._engine, self._segments, self._seconds = engine, segments, seconds
         self._tuning = dict(tuning)
-        self._default = Profiler(engine, [(s.executable, s.feeds, s.runs) for s in segments])
+        self._default = Profiler(engine, [(s.executable.resident, (), s.feeds, s.runs) for s in segments])
         self._rival = self._default
 
     def plan(self, records: Mapping[str, Record]) -> None:
         engine, self._rival = self._engine, self._default  # the last rival's memory is freed first
         engine.tuning = {**self._tuning, **records}
-        self._rival = Profiler(engine, [(engine.compile(s.lowered), s.feeds, s.runs) for s in self._segments])
+        self._rival = Profiler(
+            engine, [(engine.compile(s.lowered), (), s.feeds, s.runs) for s in self._segments]
+        )
         self._rival.time_layers()
 
     def time(self, tasks: Sequence[Task]) -> list[tuple[Samples, Samples]]:

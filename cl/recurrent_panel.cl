@@ -1,0 +1,86 @@
+// A recurrent layer for CPUs. A work-item holds ITEM_ROWS x GATES sums of 16 units in vector registers,
+// each in PARTS so that additions need not wait for one another.
+//
+// With TEAM, `members` work-items share a chain, so that each one's weights stay in its core's cache. A member
+// claims its own share of a tick, then any that nobody has claimed, and waits only for shares that are under
+// way. So one member alone finishes the work, if the others never start.
+#define LINE 32  // counters in a cache line or two
+#define CLAIMED(share) (counters + (share) * LINE)
+#define DONE(share) (CLAIMED(share) + 1)
+#define LEFT (counters + 2)
+#define PATIENCE (1L << 36)
+#ifdef __clang__
+#define FENCE() __sync_synchronize()
+#else
+#define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
+#endif
+
+INLINE void compute_share(PARAMETERS, int chain, int tick, int share) {
+    const int panels = (size + 15) / 16, first = share * panels / members, count = (share + 1) * panels / members - first;
+    const Moment now = moment_of(ARGUMENTS, chain, tick);
+    for (int turn = 0; turn < count; turn++) {
+        // Back and forth, so that the weights read last are found in the cache.
+        const int panel = first + (tick & 1 ? turn : count - 1 - turn);
+        if (tick == 0) {
+            for (int row = 0; row < ITEM_ROWS; row++) set_state(ARGUMENTS, chain, row, panel * 16);
+            continue;
+        }
+        __global const float *weights[GATES], *vector = STATE(chain, 0, tick & 1);
+        float16 sums[PARTS][ITEM_ROWS][GATES], kept[ITEM_ROWS][GATES];
+        UNROLL for (int gate = 0; gate < GATES; gate++) {
+            weights[gate] = WEIGHTS_OF(now, gate, panel, 16);
+            UNROLL for (int at = 0; at < PARTS * ITEM_ROWS; at++) sums[at / ITEM_ROWS][at % ITEM_ROWS][gate] = 0.0f;
+        }
+#define ADD_LEVEL(level, into) \
+    UNROLL for (int gate = 0; gate < GATES; gate++) { \
+        const float16 weight = LOAD_FLOATS(16, __global, weights[gate] + (level) * 16); \
+        UNROLL for (int row = 0; row < ITEM_ROWS; row++) sums[into][row][gate] += vector[row * 4 * state_pitch + (level)] * weight; \
+    }
+        long level = 0;
+        NO_UNROLL for (; level + PARTS <= size; level += PARTS)
+            UNROLL for (int at = 0; at < PARTS; at++) ADD_LEVEL(level + at, at)
+        NO_UNROLL for (; level < size; level++) ADD_LEVEL(level, 0)
+        UNROLL for (int row = 0; row < ITEM_ROWS; row++)
+            UNROLL for (int gate = 0; gate < GATES; gate++) {
+                kept[row][gate] = sums[0][row][gate];
+                UNROLL for (int at = 1; at < PARTS; at++) kept[row][gate] += sums[at][row][gate];
+            }
+        NO_UNROLL for (int row = 0; row < LEAST(ITEM_ROWS, batch - now.first_sample); row++) {
+            float16 operands[OPERANDS];
+            gather_operands(ARGUMENTS, chain, tick, now, row, panel * 16, operands);
+            UNROLL for (int gate = 0; gate < GATES; gate++) operands[gate] = kept[row][gate];
+            advance_unit(ARGUMENTS, chain, tick, now, row, panel * 16, operands);
+        }
+    }
+}
+
+KERNEL(1) void recurrent_panel(PARAMETERS) {
+    const int chain = get_global_id(0) / members, me = get_global_id(0) % members;
+#if TEAM
+    volatile __global int *counters = COUNTER_POINTER + chain * members * LINE;
+#endif
+    for (int tick = 0; tick < TICKS; tick++) {
+        for (int turn = 0; turn < members; turn++) {
+            const int share = (me + turn) % members;
+#if TEAM
+            if (*CLAIMED(share) != tick || atomic_cmpxchg(CLAIMED(share), tick, tick + 1) != tick) continue;
+#endif
+            compute_share(ARGUMENTS, chain, tick, share);
+#if TEAM
+            FENCE();
+            *DONE(share) = tick + 1;
+#endif
+        }
+#if TEAM
+        for (int share = 0; share < members; share++)
+            for (long spins = 0; *DONE(share) <= tick; spins++)
+                if (spins == PATIENCE) return REPORT_STALL;
+        FENCE();
+#endif
+    }
+#if TEAM
+    if (atomic_inc(LEFT) < members - 1) return;
+    for (int share = 0; share < members; share++) *CLAIMED(share) = *DONE(share) = 0;
+    *LEFT = 0;
+#endif
+}

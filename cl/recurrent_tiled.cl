@@ -1,0 +1,111 @@
+// A recurrent layer for GPUs. A tile is UNITS units of every gate. A work-item holds CHUNK weights of one of
+// its columns in registers, and keeps them from tick to tick if its group has only that tile.
+//
+// With TEAM, up to `groups` work-groups share a chain, and meet after every tick. OpenCL does not promise that
+// they run together, so the first to start counts those that have, and only these take part.
+#define COLUMNS (GATES * UNITS)
+#define CHUNK_DEPTH (SLICES * CHUNK)
+#define ARRIVED (counters + 0)
+#define MEMBERS (counters + 1)
+#define MET (counters + 2)
+#define LEFT (counters + 3)
+#define PATIENCE (1 << 28)
+#ifdef __NV_CL_C_VERSION
+#define FENCE() asm volatile("membar.gl;" ::: "memory")
+#else
+#define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
+#endif
+
+#if TEAM
+// Whether the counter reached `target`. They are compared by their difference, so they may wrap.
+INLINE int reaches(volatile __global int *counter, uint target, int patience) {
+    for (int spins = 0; (int)((uint)*counter - target) < 0; spins++)
+        if (spins == patience) return 0;
+    return 1;
+}
+#endif
+
+KERNEL(GROUP_SIZE) void recurrent_tiled(PARAMETERS) {
+    __local float4 vectors[ITEM_ROWS][CHUNK_DEPTH / 4];
+    __local float shares[SLICES][ITEM_ROWS][COLUMNS];
+    const int chain = get_group_id(0) / groups, me = get_local_id(0), tiles = (size + UNITS - 1) / UNITS;
+    const int column = me % COLUMNS, slice = me / COLUMNS, my_row = me / UNITS;
+#if TEAM
+    __local int team[2];
+    volatile __global int *counters = COUNTER_POINTER + chain * 32;
+    if (me == 0) {
+        team[0] = atomic_inc(ARRIVED);
+        if (team[0] == 0) {
+            // About as long as an earlier chain takes to make room.
+            reaches(ARRIVED, groups, 64 + 16 * LEAST(TICKS, 1 << 16));
+            atomic_xchg(MEMBERS, *ARRIVED);
+        }
+        if (!reaches(MEMBERS, 1, PATIENCE)) REPORT_STALL;
+        team[1] = *MEMBERS;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const int member = team[0], members = team[1];
+    int patience = PATIENCE;
+#else
+    const int member = 0, members = 1;
+#endif
+
+    float4 weights[CHUNK / 4];
+    int held = -1;
+    for (int tick = 0; tick < (member < members ? TICKS : 0); tick++) {
+        const Moment now = moment_of(ARGUMENTS, chain, tick);
+        for (int tile = member; tile < tiles; tile += members) {
+            const int unit = tile * UNITS + me % UNITS, has_unit = my_row < ITEM_ROWS && unit < size;
+            float operands[OPERANDS], sums[ITEM_ROWS];
+            if (has_unit && tick == 0) set_state(ARGUMENTS, chain, my_row, unit);
+            if (has_unit && tick > 0) gather_operands(ARGUMENTS, chain, tick, now, my_row, unit, operands);
+            UNROLL for (int row = 0; row < ITEM_ROWS; row++) sums[row] = 0.0f;
+            for (int first = 0; first < (tick > 0 ? size : 0); first += CHUNK_DEPTH) {
+                const int wanted = (now.phase * tiles + tile) * packed_depth + first;
+                if (held != wanted) {
+                    __global const float *from = WEIGHTS_OF(now, column / UNITS, tile, UNITS) + column % UNITS;
+                    UNROLL for (int at = 0; at < CHUNK / 4; at++) {
+                        const int level = (first + 4 * (at * SLICES + slice)) * UNITS;
+                        weights[at] = (float4)(from[level], from[level + UNITS], from[level + 2 * UNITS], from[level + 3 * UNITS]);
+                    }
+                    held = wanted;
+                }
+                UNROLL for (int turn = 0; turn < (ITEM_ROWS * CHUNK_DEPTH + GROUP_SIZE - 1) / GROUP_SIZE; turn++) {
+                    const int at = turn * GROUP_SIZE + me, row = at / CHUNK_DEPTH, level = first + at % CHUNK_DEPTH;
+                    if (row < ITEM_ROWS)
+                        ((__local float *)vectors)[at] = level < size ? LOAD_STATE(STATE(chain, row, tick & 1) + level) : 0.0f;
+                }
+                barrier(CLK_LOCAL_MEM_FENCE);
+                UNROLL for (int row = 0; row < ITEM_ROWS; row++) {
+                    float4 parts = 0.0f;
+                    UNROLL for (int at = 0; at < CHUNK / 4; at++) parts += vectors[row][at * SLICES + slice] * weights[at];
+                    sums[row] += (parts.x + parts.y) + (parts.z + parts.w);
+                }
+                barrier(CLK_LOCAL_MEM_FENCE);
+            }
+            UNROLL for (int row = 0; row < ITEM_ROWS; row++) shares[slice][row][column] = sums[row];
+            barrier(CLK_LOCAL_MEM_FENCE);
+            if (has_unit && tick > 0) {
+                UNROLL for (int gate = 0; gate < GATES; gate++) {
+                    operands[gate] = 0.0f;
+                    UNROLL for (int other = 0; other < SLICES; other++)
+                        operands[gate] += shares[other][my_row][gate * UNITS + me % UNITS];
+                }
+                advance_unit(ARGUMENTS, chain, tick, now, my_row, unit, operands);
+            }
+            barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+        }
+#if TEAM
+        if (me == 0) {
+            FENCE();
+            atomic_inc(MET);
+            if (!reaches(MET, (uint)(tick + 1) * members, patience)) REPORT_STALL, patience = 0;
+            FENCE();
+        }
+        barrier(CLK_GLOBAL_MEM_FENCE);
+#endif
+    }
+#if TEAM
+    if (me == 0 && atomic_inc(LEFT) == groups - 1) *ARRIVED = *MEMBERS = *MET = *LEFT = 0;
+#endif
+}

@@ -1,0 +1,199 @@
+"""Tensors that stay on a device between runs, in the image of ONNX Runtime's `OrtValue`."""
+
+import threading
+from collections.abc import Sequence
+from functools import cache
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from clinfer.api.compat import DEVICE_TYPE, tensor_type
+from clinfer.errors import ClinferError, InputError
+from clinfer.ir.tensor import Array
+from clinfer.limits import TENSOR_BYTES
+from clinfer.runtime.process import require_unforked
+
+if TYPE_CHECKING:
+    from clinfer.runtime.devices import Device
+    from clinfer.runtime.lane import Lane
+    from clinfer.runtime.memory import LiveTensor
+
+# By their numbers in TensorProto.DataType.
+_ELEMENT_TYPES = {
+    1: "f4",
+    2: "u1",
+    3: "i1",
+    4: "u2",
+    5: "i2",
+    6: "i4",
+    7: "i8",
+    9: "?",
+    10: "f2",
+    11: "f8",
+    12: "u4",
+    13: "u8",
+}
+
+
+def element_dtype(element_type: DTypeLike | int) -> np.dtype[Any]:
+    try:
+        dtype = np.dtype(_ELEMENT_TYPES[element_type] if isinstance(element_type, int) else element_type)
+    except (KeyError, TypeError):
+        raise InputError(f"{element_type!r} is no element type of a device value") from None
+    if dtype.kind not in "biuf":
+        raise InputError(f"a device value holds numbers, not {dtype}")
+    return dtype.newbyteorder("=")
+
+
+def is_on_device(device_type: str) -> bool:
+    if device_type not in ("cpu", DEVICE_TYPE):
+        raise ClinferError(f"the device type is 'cpu' for the host or {DEVICE_TYPE!r}, not {device_type!r}")
+    return device_type == DEVICE_TYPE
+
+
+class _Courier:
+    """Moves the values of one device outside any run."""
+
+    def __init__(self, device: "Device") -> None:
+        from clinfer.runtime.devices import driver_errors
+        from clinfer.runtime.lane import Lane
+        from clinfer.runtime.waiting import open_queue
+
+        with driver_errors(f"opening {device.info.name}"):
+            self._lane = Lane(device, open_queue(device, "normal", False))
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> "Lane":
+        require_unforked()
+        self._lock.acquire()
+        return self._lane
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            if error:
+                self._lane.abandon(error)
+            self._lane.pool.trim()
+        finally:
+            self._lock.release()
+
+
+_courier = cache(_Courier)
+
+
+class OrtValue:
+    """Make one with `ortvalue_from_numpy` or `ortvalue_from_shape_and_type`, or get one from a run."""
+
+    def __init__(self, content: "Array | LiveTensor", device: "Device | None" = None) -> None:
+        self._content: Array | LiveTensor | None = content
+        self._device, self._shape, self._dtype = device, content.shape, content.dtype
+
+    @classmethod
+    def ortvalue_from_numpy(
+        cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int | str | None = None
+    ) -> "OrtValue":
+        """On the host the value shares the array's memory. `device_id` is a session's `device`."""
+        if not isinstance(numpy_obj, np.ndarray):
+            raise InputError(f"a value is made from a NumPy array, not {type(numpy_obj).__name__}")
+        if not is_on_device(device_type):
+            return cls(numpy_obj)
+        value = cls._allocated(numpy_obj.shape, element_dtype(numpy_obj.dtype), device_id)
+        value.update_inplace(numpy_obj)
+        return value
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls,
+        shape: Sequence[int],
+        element_type: DTypeLike | int,
+        device_type: str = "cpu",
+        device_id: int | str | None = None,
+    ) -> "OrtValue":
+        """It holds zeros."""
+        dtype = element_dtype(element_type)
+        if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+            raise InputError(f"{list(shape)} is not a shape")
+        TENSOR_BYTES.check(
+            prod(map(int, shape)) * dtype.itemsize, f"a value of shape {list(shape)}", InputError
+        )
+        return cls.ortvalue_from_numpy(np.zeros(shape, dtype), device_type, device_id)
+
+    @classmethod
+    def _allocated(
+        cls, shape: tuple[int, ...], dtype: np.dtype[Any], device_id: int | str | None
+    ) -> "OrtValue":
+        from clinfer.runtime.devices import choose_device
+
+        require_unforked()
+        with _courier(device := choose_device(device_id)) as lane:
+            return cls(lane.allocate(shape, dtype), device)
+
+    def _held(self) -> "Array | LiveTensor":
+        if self._content is None:
+            raise ClinferError("the value is gone: the session that computed it is closed")
+        return self._content
+
+    def _feed(self, device: "Device", name: str) -> "Array | LiveTensor":
+        if self._device not in (None, device):
+            assert self._device is not None
+            raise InputError(
+                f"{name} is a value on device {self._device.index} ({self._device.info.name}), "
+                f"and the session is on device {device.index} ({device.info.name})"
+            )
+        return self._held()
+
+    def _release(self) -> None:
+        self._content = None
+
+    def numpy(self) -> Array:
+        """A copy of a value on a device; the array itself of one on the host."""
+        if isinstance(content := self._held(), np.ndarray):
+            return content
+        with _courier(self._device) as lane:
+            lane.fetch([copy := content.reshaped(content.shape)])
+        assert copy.host is not None
+        return copy.host
+
+    def update_inplace(self, data: "Array | OrtValue") -> None:
+        """Overwrite the content with another of the same shape and type."""
+        from clinfer.runtime.memory import LiveTensor
+
+        content = self._held()
+        source: object = data
+        if isinstance(source, OrtValue):
+            source = source._held() if source._device is self._device else source.numpy()
+        if not isinstance(source, np.ndarray | LiveTensor):
+            raise InputError(f"a value is updated from an array or a value, not {type(data).__name__}")
+        if (source.shape, source.dtype.newbyteorder("=")) != (self._shape, self._dtype.newbyteorder("=")):
+            given = f"{source.dtype} {list(source.shape)}"
+            raise InputError(f"the value holds {self._dtype} {self.shape()}, and cannot take {given}")
+        if isinstance(content, np.ndarray):
+            content[...] = source
+        elif source is not content:
+            if isinstance(source, np.ndarray):
+                source = LiveTensor(self._shape, self._dtype, source.astype(self._dtype, copy=False))
+            with _courier(self._device) as lane:
+                lane.copy(source, lane.on_device(content).memory)
+                lane.finish()
+
+    def shape(self) -> list[int]:
+        return list(self._shape)
+
+    def data_type(self) -> str:
+        return tensor_type(self._dtype)
+
+    def element_type(self) -> int:
+        return next((code for code, name in _ELEMENT_TYPES.items() if self._dtype == name), 8)
+
+    def device_name(self) -> str:
+        return "cpu" if self._device is None else DEVICE_TYPE
+
+    def tensor_size_in_bytes(self) -> int:
+        return prod(self._shape) * self._dtype.itemsize
+
+    def is_tensor(self) -> bool:
+        return True
+
+    def has_value(self) -> bool:
+        return self._content is not None

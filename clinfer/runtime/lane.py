@@ -1,0 +1,168 @@
+"""All that one run in flight has to itself: a queue, an arena, pooled buffers and staging memory.
+
+Commands are only enqueued. The host waits when it needs a value, so lanes overlap each other's transfers.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from math import prod
+
+import numpy as np
+import pyopencl as cl
+from pyopencl._cl import _enqueue_copy_buffer
+
+from clinfer.errors import ClinferError, DeviceError, InputError
+from clinfer.plan.plan import Plan, footprint
+from clinfer.runtime.devices import Device, driver_errors
+from clinfer.runtime.memory import Arena, Array, Lease, LiveTensor, Memory, Pool
+from clinfer.runtime.transfer import Transfers
+from clinfer.runtime.waiting import Waiter, abandon
+
+FLAGS = ("flags", 0, 0, 0)  # their slot in the arena
+_MOST_PENDING = 128  # plans; a longer queue holds memory, and is deaf to Ctrl-C
+
+
+def blame(plan: Plan, launch: int, error: object) -> DeviceError:
+    layer = plan.layers[plan.launches[launch].layer]
+    return DeviceError(f"the OpenCL driver failed in layer {layer.name!r} ({layer.kernel}): {error}")
+
+
+def _is_complete(event: cl.Event) -> bool:
+    try:
+        return bool(event.command_execution_status == cl.command_execution_status.COMPLETE)
+    except cl.Error:
+        return False
+
+
+class Lane:
+    def __init__(self, device: Device, queue: cl.CommandQueue, power: str = "normal") -> None:
+        self.device, self.queue, self.power = device, queue, power
+        self.arena, self.pool = Arena(device), Pool(device)
+        self.transfers = Transfers(queue, pinned=not device.info.unified_memory)
+        self._waiter = self._transfer_waiter = self.new_waiter()
+        self._pending: list[tuple[Plan, Sequence[cl.Event]]] = []
+        self._checks: list[tuple[Plan, Array]] = []
+
+    @property
+    def has_checks(self) -> bool:
+        return bool(self._checks)
+
+    def new_waiter(self) -> Waiter:
+        return Waiter(self.queue, self.power, self.device.info.is_cpu)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> LiveTensor:
+        """Its content is not set."""
+        return LiveTensor(
+            shape, dtype, lease=self.pool.take(footprint(prod(shape) * dtype.itemsize, dtype.itemsize))
+        )
+
+    def on_device(self, tensor: LiveTensor) -> Lease:
+        """Uploads it, if this run has not yet."""
+        if tensor.lease is None:
+            lease = self.pool.take(footprint(tensor.nbytes, tensor.dtype.itemsize))
+            self.copy(tensor, lease.memory)
+            tensor.lease = lease
+        return tensor.lease
+
+    def copy(
+        self, source: LiveTensor, target: Memory, offset: int = 0, skip: int = 0, nbytes: int = 0
+    ) -> None:
+        """All of `source`, to `offset` in `target`; or from the device, `nbytes` of it after `skip`."""
+        if not (nbytes := nbytes or source.nbytes):
+            return
+        try:
+            if source.lease is not None:
+                from_buffer = source.lease.memory.handle
+                self.transfers.last = _enqueue_copy_buffer(
+                    self.queue, from_buffer, target.handle, nbytes, skip, offset
+                )
+            else:
+                assert source.host is not None and not skip
+                self.transfers.upload(source.host, target, self.finish, offset)
+        except cl.Error as error:
+            raise DeviceError(f"the OpenCL driver failed while sending a tensor: {error}") from None
+
+    def fetch(self, tensors: Iterable[LiveTensor]) -> None:
+        """Wait for all work so far, and give each tensor its content on the host."""
+        arrays = {x: np.empty(x.shape, x.dtype) for x in tensors if x.host is None}
+        for tensor, array in arrays.items():
+            if array.size:
+                assert tensor.lease is not None
+                self._download(tensor.lease.memory, array)
+        self.finish()
+        for tensor, array in arrays.items():
+            tensor.host, tensor.is_private = array, True
+
+    def _download(self, memory: Memory, array: Array) -> None:
+        try:
+            self.transfers.download(memory, array, self.finish)
+        except cl.Error as error:
+            raise self._locate(error) from None
+
+    def note(self, plan: Plan, events: Sequence[cl.Event], waiter: Waiter) -> None:
+        """A plan was enqueued. `events` are those of all its launches, or of the last."""
+        self._pending.append((plan, events))
+        self._waiter = waiter
+        if events:
+            self.transfers.last = events[-1]
+        if plan.checks:
+            self._download(self.arena.slots[FLAGS], code := np.zeros(1, np.int32))
+            self._checks.append((plan, code))
+        if len(self._pending) >= _MOST_PENDING:
+            self.finish()
+
+    def finish(self) -> None:
+        """Wait for all work so far, and report its first failure."""
+        if self.transfers.last is None:
+            return
+        launched = [events[-1] for _, events in self._pending if events]
+        try:
+            self._waiter.wait([*launched, self.transfers.last])
+        except cl.Error as error:
+            raise self._locate(error) from None
+        self.transfers.deliver()
+        checks = self._checks
+        self._forget()
+        for plan, code in checks:
+            if code[0]:
+                with driver_errors("clearing a failed check"):
+                    self._clear_flags()
+                raise InputError(plan.checks[code[0] - 1])
+
+    def _forget(self) -> None:
+        self._pending, self._checks, self._waiter = [], [], self._transfer_waiter
+
+    def _clear_flags(self) -> None:
+        if flags := self.arena.slots.get(FLAGS):
+            cl.enqueue_fill_buffer(self.queue, flags.handle, np.zeros(1, np.int32), 0, flags.capacity)
+
+    def _locate(self, error: cl.Error) -> DeviceError:
+        """A fault shows when waiting; the first launch that did not complete is where it arose."""
+        for plan, events in self._pending:
+            if (index := next((i for i, e in enumerate(events) if not _is_complete(e)), None)) is None:
+                continue
+            if len(events) == len(plan.launches):
+                return blame(plan, index, error)
+            return DeviceError(
+                f"the OpenCL driver failed in a repeated run, whose layers it does not track: {error}"
+            )
+        return DeviceError(f"the OpenCL driver failed while moving a tensor: {error}")
+
+    def abandon(self, cause: BaseException) -> None:
+        """Leave a run to finish by itself. The traceback may hold transfers, which wait when dropped."""
+        if (
+            self.transfers.last is not None
+            or not isinstance(cause, ClinferError)
+            or isinstance(cause, DeviceError)
+        ):
+            with suppress(cl.Error):  # or its failed check would be blamed on the next run
+                self._clear_flags()
+            abandon(self.queue, (cause, dict(vars(self.transfers)), dict(self.arena.slots)))
+        self.transfers.forget()
+        self._forget()
+
+    def release(self) -> None:
+        """Let go of all device memory."""
+        self.arena.slots.clear()
+        self.pool.clear()
+        self.transfers = Transfers(self.queue, pinned=not self.device.info.unified_memory)

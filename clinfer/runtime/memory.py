@@ -1,0 +1,149 @@
+"""Device memory that outlives a plan: scratch arenas, and pooled buffers for tensors."""
+
+import itertools
+from math import prod
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from clinfer.plan.plan import Allocation
+from clinfer.runtime.devices import Device, driver_errors
+
+Array = NDArray[Any]
+_MOST_IDLE_BYTES = 32 << 20
+_MOST_IDLE_BUFFERS = 8192  # of one size
+_serials = itertools.count()
+
+
+class Memory:
+    """A buffer or an image. Kernels remember its serial number, which does not keep it alive."""
+
+    __slots__ = ("capacity", "handle", "serial")
+
+    def __init__(self, handle: cl.Buffer | cl.Image, capacity: int) -> None:
+        self.handle, self.capacity, self.serial = handle, capacity, next(_serials)
+
+
+def size_class(nbytes: int) -> int:
+    """With room to grow: up to a half more for a small buffer, and an eighth for a large one."""
+    step = 1 << max(nbytes.bit_length() - (2 if nbytes < 16 << 20 else 4), 8)
+    return -(-nbytes // step) * step
+
+
+def _buffer(device: Device, needed: int, wanted: int) -> Memory:
+    nbytes = max(min(wanted, device.info.max_allocation), needed)
+    with driver_errors("allocating memory"):
+        return Memory(cl.Buffer(device.context, cl.mem_flags.READ_WRITE, nbytes), nbytes)
+
+
+class Arena:
+    """The scratch memory of one run in flight. Every plan uses it, so it grows to the largest need."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.slots: dict[object, Memory] = {}
+
+    def take(self, slot: object, allocation: Allocation, nbytes: int) -> Memory:
+        """A first allocation is exact, since most programs repeat their shapes."""
+        if (memory := self.slots.get(slot)) is None or memory.capacity < nbytes:
+            wanted = nbytes if memory is None else size_class(nbytes)
+            del memory  # so that the old and the new are not held together
+            self.slots.pop(slot, None)
+            memory = self.slots[slot] = self._allocate(allocation, nbytes, wanted)
+        return memory
+
+    def _allocate(self, allocation: Allocation, needed: int, wanted: int) -> Memory:
+        device, access = self._device, cl.mem_flags.READ_WRITE
+        if allocation.role == "activations":
+            return _buffer(device, needed, wanted)
+        with driver_errors("allocating memory"):
+            if allocation.role == "flags":
+                zeros = bytes(wanted)
+                return Memory(
+                    cl.Buffer(device.context, access | cl.mem_flags.COPY_HOST_PTR, hostbuf=zeros), wanted
+                )
+            channel = cl.channel_type.HALF_FLOAT if allocation.itemsize == 2 else cl.channel_type.FLOAT
+            texel, row = (
+                cl.ImageFormat(cl.channel_order.RGBA, channel),
+                4 * allocation.width * allocation.itemsize,
+            )
+            height = max(min(wanted // row, device.info.image_height), needed // row)
+            return Memory(
+                cl.create_image(device.context, access, texel, (allocation.width, height)), height * row
+            )
+
+
+class Lease:
+    """A pool's buffer, which goes back when the last tensor in it is dropped."""
+
+    __slots__ = ("_idle", "memory")
+
+    def __init__(self, memory: Memory, idle: list[Memory]) -> None:
+        self.memory, self._idle = memory, idle
+
+    def __del__(self) -> None:
+        self._idle.append(self.memory)
+
+
+class Pool:
+    """Serves one queue, whose order makes it safe to reuse a buffer that earlier commands still read."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._idle: dict[int, list[Memory]] = {}
+        self._used: set[int] = set()
+        self._has_grown = False
+
+    def take(self, nbytes: int) -> Lease:
+        size = size_class(nbytes)
+        idle = self._idle.setdefault(size, [])
+        self._used.add(size)
+        if idle and idle[-1].capacity >= nbytes:
+            return Lease(idle.pop(), idle)
+        self._has_grown = True
+        return Lease(_buffer(self._device, nbytes, size), idle)
+
+    def trim(self) -> None:
+        """After a run that allocated, free the sizes that it had no use for."""
+        if self._has_grown:
+            unused = self._idle.keys() - self._used
+            if sum(size * len(self._idle[size]) for size in unused) > _MOST_IDLE_BYTES:
+                for size in unused:
+                    self._idle.pop(size).clear()
+            for idle in self._idle.values():
+                del idle[_MOST_IDLE_BUFFERS:]
+        self._used, self._has_grown = set(), False
+
+    def clear(self) -> None:
+        for idle in self._idle.values():
+            idle.clear()
+        self._idle.clear()
+
+
+class LiveTensor:
+    """A dense tensor of a run in progress: on the host, on the device, or both. Nothing writes to it."""
+
+    __slots__ = ("dtype", "host", "is_private", "lease", "origin", "shape")
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        host: Array | None = None,
+        lease: Lease | None = None,
+        origin: object = None,
+    ) -> None:
+        self.shape, self.dtype, self.host, self.lease = shape, dtype, host, lease
+        self.origin = origin  # what planning may know of it
+        self.is_private = False  # `host` was downloaded for it, and nobody else has that array
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def reshaped(self, shape: tuple[int, ...], origin: object = None) -> "LiveTensor":
+        return LiveTensor(
+            shape, self.dtype, None if self.host is None else self.host.reshape(shape), self.lease, origin
+        )

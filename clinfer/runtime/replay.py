@@ -1,0 +1,70 @@
+"""One plan at one size, with memory of its own, in steps that a tool can time or look between."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyopencl as cl
+
+from clinfer.runtime.executable import ResidentPlan
+from clinfer.runtime.lane import Lane
+from clinfer.runtime.memory import Array, LiveTensor
+
+
+class Replay:
+    def __init__(self, resident: ResidentPlan, lane: Lane, variables: tuple[int, ...] = ()) -> None:
+        self.resident, self.lane, self.queue = resident, lane, lane.queue
+        self.plan, self.executable = resident.plan.at(variables), resident.executable(lane)
+        allocations = list(enumerate(self.plan.allocations))
+        self._leases = {i: lane.pool.take(a.nbytes) for i, a in allocations if a.role in ("input", "output")}
+        bound = {index: lease.memory for index, lease in self._leases.items()}
+        self.executable.resize(variables)
+        self.executable.bind(bound)
+        self.memories = [
+            (resident.blocks[a.key].memory if a.key else bound[i]).handle for i, a in allocations
+        ]
+        self.steps, self.enqueue, self.start = (
+            self.executable.steps,
+            self.executable.enqueue,
+            self.executable.start,
+        )
+
+    def upload(self, feeds: Mapping[str, Array]) -> list[cl.Event]:
+        for port in self.plan.inputs:
+            if port.place:
+                array = feeds[port.name]
+                self.lane.copy(
+                    LiveTensor(array.shape, array.dtype, array), self._leases[port.place.allocation].memory
+                )
+        return list(self.lane.transfers.uploads)
+
+    def wait(self, launched: Sequence[cl.Event] = ()) -> None:
+        self.lane.note(self.plan, launched, self.executable.waiter)
+        self.lane.finish()
+
+    def download(
+        self, launched: Sequence[cl.Event], transfers: list[cl.Event] | None = None
+    ) -> dict[str, Array]:
+        """Wait for the run, and return arrays that the caller owns. Their events are added to `transfers`."""
+        outputs = {
+            port.name: LiveTensor(
+                port.shape,
+                np.dtype(port.dtype),
+                None,
+                self._leases[port.place.allocation] if port.place else None,
+            )
+            for port in self.plan.outputs
+        }
+        events = self.lane.transfers.downloads
+        try:
+            self.lane.note(self.plan, launched, self.executable.waiter)
+            self.lane.fetch(outputs.values())
+        except BaseException as interruption:
+            self.lane.abandon(interruption)
+            raise
+        if transfers is not None:
+            transfers += events
+        return {name: x.host for name, x in outputs.items() if x.host is not None}
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        self.upload(feeds)
+        return self.download(self.start())

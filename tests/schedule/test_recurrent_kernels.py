@@ -1,0 +1,78 @@
+"""The recurrent kernels against ONNX Runtime: every attribute, and widths that cores or work-groups share."""
+
+import numpy as np
+import pytest
+
+from clinfer.engine.model import Model
+from clinfer.errors import InputError
+from tests.ops.test_attention import RECURRENT, random_recurrent
+from tests.support import kernels
+from tests.support.free_graphs import with_free_axes
+from tests.support.graphs import Const, assert_matches, run_onnxruntime, single
+from tests.support.kernels import STORAGES, assert_close, engine_for, normal
+from tests.support.plans import plan_for
+
+# With no tensor cores, NVIDIA's plan is portable code. Its work-groups meet on a CPU's threads too.
+PROFILES = {
+    "cpu": ("cpu", {}),
+    "narrow cpu": ("narrow cpu", {}),
+    "desktop": ("desktop", {}),
+    "small groups": ("mobile", {"max_work_group": 32, "local_memory": 1024}),
+    "teams": ("desktop", {"vendor": "NVIDIA", "compute_units": 8}),
+}
+
+
+def wide(op, size, batch, steps=7, **attributes):
+    rng, ways = np.random.default_rng(size), 2 if attributes.get("direction") == "bidirectional" else 1
+    rows = RECURRENT[op][0] * size
+    weights = [Const(normal(rng, ways, rows, depth) / depth**0.5, np.float32) for depth in (5, size)]
+    lengths = rng.integers(1, steps + 1, batch).astype(np.int32)
+    operands = (normal(rng, steps, batch, 5), *weights, Const(normal(rng, ways, 2 * rows)), lengths)
+    return single(op, *operands, normal(rng, ways, batch, size), outputs=2, hidden_size=size, **attributes)
+
+
+def check(engine, net, limit):
+    results, plan = kernels.run(engine, net)
+    assert sum(layer.kind == "Recurrent" for layer in plan.layers) == 1
+    assert_close(results, net.run_onnxruntime(), limit)
+
+
+@pytest.mark.parametrize("profile", ["cpu", "desktop"])
+@pytest.mark.parametrize("op", RECURRENT)
+@pytest.mark.parametrize("seed", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 24))])
+def test_every_attribute(profile, op, seed):
+    mem, precision = STORAGES[(seed + len(op)) % 4]
+    check(
+        engine_for(profile, mem=mem, precision=precision),
+        random_recurrent(op, seed),
+        kernels.LIMITS[precision],
+    )
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize(
+    ("op", "size", "batch", "attributes"),
+    [
+        ("LSTM", 140, 1, {}),
+        ("GRU", 150, 3, {"direction": "reverse"}),
+        pytest.param("LSTM", 256, 11, {"direction": "bidirectional"}, marks=pytest.mark.slow),
+        pytest.param("GRU", 67, 33, {"linear_before_reset": 1}, marks=pytest.mark.slow),
+        pytest.param("RNN", 1100, 2, {"direction": "bidirectional"}, marks=pytest.mark.slow),
+    ],
+)
+def test_wide_layers(profile, op, size, batch, attributes):
+    check(engine_for(*PROFILES[profile], tensor_cores=False), wide(op, size, batch, **attributes), 1e-5)
+
+
+def test_the_plan_does_not_grow_with_the_sequence():
+    net, rng = wide("LSTM", 140, 2), np.random.default_rng(0)
+    model = with_free_axes(net.model(), {"x0": ["steps"]})
+    session, launches = Model(model), set()
+    for steps in (7, 8, 300):
+        feeds = net.feeds | {"x0": normal(rng, steps, 2, 5), "x1": np.int32([steps, steps // 2])}
+        assert_matches(session.run(None, feeds), run_onnxruntime(model, feeds))
+        launches.add(len(plan_for(session, feeds).launches))
+    assert max(launches) <= 8
+    with pytest.raises(InputError, match="a sequence length is out of range"):
+        session.run(None, feeds | {"x1": np.int32([301, 1])})
+    assert_matches(session.run(None, feeds), run_onnxruntime(model, feeds))
