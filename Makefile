@@ -2,68 +2,82 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SLOW = $(BIN)/pytest -q -m slow $(ARGS)
 
-.PHONY: run test test-memory bench-startup test-install test-check bench-job test-starts bench-tuning test-expressions test-networks lint bench
-
-run: $(VENV)/.runtime
+run: $(VENV)/.runtime ## Classify a handwritten digit
 	$(BIN)/clinfer run models/digits.onnx models/digit.npy --top 3
 
-test: $(VENV)/.dev
+help: ## List the targets; pass options to one as ARGS='...'
+	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+test: $(VENV)/.dev ## The default suite
 	$(BIN)/pytest -q -n 2
 
-test-expressions: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/ops/test_on_profiles.py
-
-test-starts: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/tools/test_bench_inspect.py
-
-# Exporting the models needs PyTorch once. Pass options as ARGS='--seeded --budget 10'.
-bench-tuning: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.tuning $(ARGS)
-
-# Installs from a built wheel and from the last commit, into fresh environments.
-test-install: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/cli/test_install.py
-
-test-check: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/tools/test_selftest.py
-
-# Pass options as ARGS='--files 500 --no-memory'.
-bench-job: $(VENV)/.runtime
-	$(BIN)/python -m benchmarks.folder_job $(ARGS)
-
-include tests/drivers.mk
-
-# The comparisons export their models with PyTorch, once. Pass options as ARGS='--seeded resnet50'.
-bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.cpu $(ARGS)
-	if $(BIN)/clinfer devices | grep -q NVIDIA; then $(BIN)/python -m benchmarks.gpu --portable $(ARGS); fi
-
-test-accuracy: $(VENV)/.bench
-	$(BIN)/python -m tests.checks.accuracy $(ARGS)
-
-bench-scaling: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.scaling $(ARGS)
-
-$(VENV)/.bench: $(VENV)/.dev
-	$(BIN)/pip install -q -e '.[bench]'
-	touch $@
-
-test-memory: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/api/test_session.py
-
-bench-startup: $(VENV)/.bench
-	$(BIN)/pip install -q 'tinygrad==0.14.*'
-	$(BIN)/python -m benchmarks.startup $(ARGS)
-
-test-networks: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow $(addprefix tests/ops/test_,sweep.py quantize.py normalization.py)
-
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev ## ruff, mypy and the import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+conformance: $(VENV)/.dev ## All of onnx's node cases
+	$(BIN)/python -m tests.checks.conformance --jobs 2 $(ARGS)
+
+models: $(VENV)/.bench ## Whisper, DistilGPT2, DETR, PP-OCR, Silero VAD and quantised models; fetches them
+	$(BIN)/python -m tests.checks.field_models $(ARGS)
+
+test-accuracy: $(VENV)/.bench ## The five reference models from each exporter; fetches them
+	$(BIN)/python -m tests.checks.accuracy $(ARGS)
+
+test-expressions: $(VENV)/.dev ## Generated code for every type
+	$(SLOW) tests/ops/test_on_profiles.py
+
+test-networks: $(VENV)/.dev ## Random layers
+	$(SLOW) $(addprefix tests/ops/test_,sweep.py quantize.py normalization.py)
+
+test-graphs: $(VENV)/.dev ## Random and damaged graphs
+	$(SLOW) tests/models tests/loader/test_model_mutations.py tests/engine/test_dynamic_random.py
+
+test-ranges: $(VENV)/.dev ## Random graphs, and every operator, at many shapes
+	$(SLOW) -n 2 tests/engine/test_ranges.py
+
+test-install: $(VENV)/.dev ## A wheel and a git URL, each in a fresh environment
+	$(SLOW) tests/cli/test_install.py
+
+test-memory: $(VENV)/.dev ## 10,000 runs and 200 sessions
+	$(SLOW) tests/api/test_session.py
+
+test-check: $(VENV)/.dev ## The whole self-test
+	$(SLOW) tests/tools/test_selftest.py
+
+test-starts: $(VENV)/.dev ## How `clinfer bench` times a start
+	$(SLOW) tests/tools/test_bench_inspect.py
+
+include tests/drivers.mk
+
+bench: $(VENV)/.bench ## Fixed shapes beside ONNX Runtime, and beside PyTorch on an NVIDIA GPU
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
+	if $(BIN)/clinfer devices | grep -q NVIDIA; then $(BIN)/python -m benchmarks.gpu --portable $(ARGS); fi
+
+bench-shapes: $(VENV)/.bench ## Programs whose shapes change, beside ONNX Runtime
+	$(BIN)/python -m benchmarks.shapes $(ARGS)
+
+bench-startup: $(VENV)/.bench ## Warm and cold starts, and the power modes
+	$(BIN)/pip install -q 'tinygrad==0.14.*'
+	$(BIN)/python -m benchmarks.startup $(ARGS)
+
+bench-scaling: $(VENV)/.dev ## How time and memory grow with the work
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+bench-tuning: $(VENV)/.bench ## Storage, method and the gains of `clinfer tune`
+	$(BIN)/python -m benchmarks.tuning $(ARGS)
+
+bench-job: $(VENV)/.runtime ## Folder jobs
+	$(BIN)/python -m benchmarks.folder_job $(ARGS)
+
+operator-table: $(VENV)/.dev ## Rewrite the table in docs/operators.md
+	$(BIN)/python -m generators.operator_table
+
+.PHONY: $(shell awk -F: '/^[a-z-]+:/ {print $$1}' $(MAKEFILE_LIST))
 
 $(VENV)/.runtime: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -74,17 +88,6 @@ $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@
 
-.PHONY: conformance test-graphs models operator-table
-
-conformance: $(VENV)/.dev
-	$(BIN)/python -m tests.checks.conformance --jobs 2 $(ARGS)
-
-test-graphs: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow tests/models/test_light_models.py tests/models/test_fault_kinds.py \
-		tests/loader/test_model_mutations.py tests/engine/test_dynamic_random.py
-
-models: $(VENV)/.bench
-	$(BIN)/python -m tests.checks.field_models $(ARGS)
-
-operator-table: $(VENV)/.dev
-	$(BIN)/python -m generators.operator_table
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/pip install -q -e '.[bench]'
+	touch $@

@@ -1,7 +1,7 @@
 """Times every GPU tile on a spread of products, and fits the costs that choose among them.
 
 python -m generators.tiles measure times.json     on the GPU; about a minute with 16 cores
-python -m generators.tiles fit times.json         rewrites clinfer/schedule/layers/tiles.json
+python -m generators.tiles fit times.json         rewrites clinfer/schedule/tiles.json
 """
 
 import argparse
@@ -22,7 +22,7 @@ from clinfer.ir.tensor import allocate, constant
 from clinfer.passes.fusion import fuse_into_producers
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
-from clinfer.schedule.layers.matmul_choice import TILE_TABLE, Choice, Problem, candidates, cost_terms
+from clinfer.schedule.matmul_choice import TILE_TABLE, Choice, Problem, candidates, cost_terms
 from clinfer.schedule.scheduler import schedule
 
 BATCHES = (1, 4, 32)

@@ -11,20 +11,18 @@ ON_DRIVER = mkdir -p $(ICDS)/$(1) && echo $(2) > $(ICDS)/$(1)/driver.icd && \
 	export OCL_ICD_VENDORS=$(ICDS)/$(1) CLINFER_DEVICE=0 && unset OCL_ICD_FILENAMES && \
 	$(BIN)/python -m tests.support.require_driver $(1)
 
-.PHONY: test-kernels test-gpu test-debian-pocl test-intel test-oclgrind
-
-test-kernels: $(VENV)/.dev
+test-kernels: $(VENV)/.dev ## Every tile of every kernel variant, on the default device
 	$(KERNEL_PYTEST) -m '' $(KERNEL_TESTS)
 
-test-gpu: $(VENV)/.dev
+test-gpu: $(VENV)/.dev ## The same on the GPU
 	CLINFER_DEVICE=gpu $(KERNEL_PYTEST) -m '' $(KERNEL_TESTS)
 
 # The library alone, since pocl-opencl-icd would add a device for every program on the machine.
-test-debian-pocl: $(VENV)/.dev
+test-debian-pocl: $(VENV)/.dev ## The kernel tests on Debian's PoCL
 	$(call APT_INSTALL,libpocl2)
 	$(call ON_DRIVER,debian,libpocl.so.2) && $(KERNEL_PYTEST) $(KERNEL_TESTS)
 
-test-intel: $(VENV)/.dev $(INTEL)/.installed
+test-intel: $(VENV)/.dev $(INTEL)/.installed ## The kernel tests on Intel's CPU runtime
 	$(call ON_DRIVER,Intel,$(INTEL)/lib/libintelocl.so) && $(KERNEL_PYTEST) $(KERNEL_TESTS)
 
 $(INTEL)/.installed: | $(VENV)/.dev
@@ -32,7 +30,7 @@ $(INTEL)/.installed: | $(VENV)/.dev
 	touch $@
 
 # Oclgrind 21.10 cannot simulate some instructions that optimising and inlining produce.
-test-oclgrind: $(VENV)/.dev
+test-oclgrind: $(VENV)/.dev ## Every portable kernel, for bounds, races and uninitialised reads
 	$(call APT_INSTALL,oclgrind)
 	$(call ON_DRIVER,Oclgrind,$$(find /usr/lib -name liboclgrind-rt-icd.so)) && \
 	export OCLGRIND_BUILD_OPTIONS="-cl-opt-disable -DINLINE=static" && \

@@ -41,8 +41,16 @@ class Planner:
         self._scope, self._read, self._target = scope, read, target
         self._tracer = Tracer()  # of the latest attempt
         self._pins: dict[str, str] = {}
+        self._attempts: list[StandIns] = []
 
     def plan(self, freedom: Freedom) -> Step:
+        try:
+            return self._free_or_exact(freedom)
+        finally:
+            for stand_ins in self._attempts:
+                stand_ins.release()
+
+    def _free_or_exact(self, freedom: Freedom) -> Step:
         """Where free sizes fail, exact ones give either a right plan or the model's own error."""
         if not freedom.is_exact:
             try:
@@ -63,6 +71,7 @@ class Planner:
         opened = first.inputs[0] if first and first.op == "ConcatFromSequence" else None
         stand_ins = StandIns(self._graph, self._scope, self._read, freedom, opened)
         self._tracer = stand_ins.tracer
+        self._attempts.append(stand_ins)
         return Partitioner(folded_of(self._graph), cursor, stand_ins, self._target.lacking).cut()
 
     def _widest(self, freedom: Freedom) -> Partition:

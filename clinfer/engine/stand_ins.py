@@ -50,13 +50,8 @@ class StandIns(dict[str, Item]):
         self.taken: dict[str, Item] = {}  # what came from earlier segments
         self.size_labels: set[str] = set()  # of the sizes that are variables
         self.fixed_sizes: dict[str, int] = {}  # and of those that are not
-        self._graph, self._scope, self._read, self._freedom, self._opened = (
-            graph,
-            scope,
-            read,
-            freedom,
-            opened,
-        )
+        self._graph, self._scope, self._read = graph, scope, read
+        self._freedom, self._opened = freedom, opened
         self._operands: list[Operand | _Input] = []
         self._sizes: dict[tuple[str, int], tuple[Number, int]] = {}
 
@@ -142,6 +137,11 @@ class StandIns(dict[str, Item]):
         element = self.element(value, index)
         element = element.numerator if isinstance(element, Ratio) else element
         return int(element) if isinstance(element, Extent) else element
+
+    def release(self) -> None:
+        """Lowering leaves reference cycles, which must not keep a run's tensors from their pool."""
+        self.clear()
+        vars(self).clear()
 
     def operands(self) -> tuple[Operand, ...]:
         def written(found: _Input) -> Operand:

@@ -1,7 +1,7 @@
 """The source of the kernel that shows whether tensor cores work."""
 
 from clinfer.schedule.codegen.kernel_builder import kernel_file, shared_header
-from clinfer.schedule.layers.matmul_choice import TENSOR_LOCAL_BYTES
+from clinfer.schedule.matmul_choice import TENSOR_LOCAL_BYTES
 
 
 def tensor_probe_source() -> tuple[str, str]:

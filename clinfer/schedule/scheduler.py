@@ -13,10 +13,10 @@ from clinfer.ir.tracer import Tracer
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Binding, Launch, LayerInfo, Plan
+from clinfer.schedule.codegen.context import Context, Report, Tuning, plan_layer
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.context import Context, Report, Tuning, plan_layer
 from clinfer.schedule.formulas import with_registers
-from clinfer.schedule.layers.matmul_choice import Problem
+from clinfer.schedule.matmul_choice import Problem
 from clinfer.schedule.memory import MemoryMap, live_bytes, place
 from clinfer.schedule.storage import Storage
 

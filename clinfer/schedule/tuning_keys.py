@@ -8,7 +8,7 @@ from typing import Any
 from clinfer.ir.extent import is_free
 from clinfer.ir.layers import Conv, Layer, MatMul, Network
 from clinfer.plan.options import Options
-from clinfer.schedule.layers.matmul_choice import Problem
+from clinfer.schedule.matmul_choice import Problem
 
 Fields = tuple[str | int, ...]  # a key in pieces, with its sizes apart
 GROUP_SIZES = (64, 256, 32, 128)

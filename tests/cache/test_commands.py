@@ -31,6 +31,21 @@ def test_warm_covers_each_chosen_shape_and_precision(tmp_path):
     assert cache(site, "warm", site.model, *flags)["programs_compiled"] == 0
 
 
+def test_warm_covers_lists_and_ranges_with_few_plans(tmp_path):
+    site = Site(tmp_path)
+    (ranged, single) = cache(site, "warm", site.model, "--dim", "batch=1:300,1000", "--json")["results"]
+    assert ranged["ranges"] == {"batch": "1:300"} and ranged["plans"] <= 12
+    assert single["inputs"] == {"x": [1000, 24]}
+    for batch in (1, 2, 3, 17, 64, 65, 300, 1000):
+        assert_warm(site, np.random.default_rng(batch).standard_normal((batch, 24), np.float32))
+
+
+@pytest.mark.parametrize("sizes", ["9:2", "1:", "1:9:0", "1:2:3:4", "-1:4", "2,,3", "a:b"])
+def test_a_bad_list_or_range_is_refused(tmp_path, sizes):
+    site = warm_site(tmp_path)
+    assert "--dim" in cache(site, "warm", site.model, "--dim", f"batch={sizes}", status=2)
+
+
 def test_a_symbolic_batch_is_warmed_at_one(tmp_path):
     site = warm_site(tmp_path)
     assert "guessed batch=1" in cache(site, "warm", site.model)

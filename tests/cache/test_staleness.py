@@ -55,14 +55,19 @@ def test_a_warm_process_does_no_cold_work_and_gives_the_same_bits(tmp_path):
     site.x = np.tile(site.x, (3, 1))
     np.save(site.input, site.x)
     site.run(**how)
+    assert "onnx" not in imported(site, *cold_only)
+
+    site.x = site.x[:1]  # a size of 1 has its own plan
+    np.save(site.input, site.x)
+    site.run(**how)
     assert imported(site, "onnx", "clinfer.schedule") == ["clinfer.schedule"]
 
 
-def test_a_new_shape_shares_binaries_and_packed_weights(site):
+def test_a_new_shape_shares_the_plan_and_packed_weights(site):
     site.start(np.tile(site.x, (48, 1)))
     weights = site.files("weights")
-    started = site.start(np.tile(site.x, (72, 1)))
-    assert started.planned and started.compiled == 0
+    started = site.start(np.tile(site.x, (55, 1)))
+    assert not started.planned and started.compiled == 0
     assert site.files("weights") == weights
 
 

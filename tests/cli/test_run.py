@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from typer.main import get_command
 
-from clinfer import InferenceSession, limits
+from clinfer import limits
 from clinfer.cli import app
+from clinfer.engine.model import Model
 from clinfer.files import load_arrays, saving
 from clinfer.tools import summary
 from tests.support.commands import (
@@ -178,7 +179,7 @@ def test_a_failed_run_leaves_the_old_file(tmp_path, monkeypatch):
     def exhaust(*_):
         raise MemoryError
 
-    monkeypatch.setattr(InferenceSession, "run", exhaust)
+    monkeypatch.setattr(Model, "run", exhaust)
     (tmp_path / "out.npy").write_bytes(b"earlier")
     assert_refused(clinfer("run", DIGITS, DIGIT, "-o", tmp_path / "out.npy"), "memory", status=3)
     assert (tmp_path / "out.npy").read_bytes() == b"earlier"

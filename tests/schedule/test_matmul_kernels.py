@@ -5,7 +5,7 @@ import pytest
 
 from clinfer.ir.tensor import ceil_div
 from clinfer.schedule.layers import matmul as product
-from clinfer.schedule.layers.matmul_choice import Problem, candidates
+from clinfer.schedule.matmul_choice import Problem, candidates
 from tests.support import kernels
 from tests.support.graphs import Const, Net
 from tests.support.kernels import LIMITS, STORAGES, assert_close, convolve, engine_for, normal
@@ -73,7 +73,7 @@ def check(engine, net, cases, precision, pick=None):
 
 @pytest.mark.parametrize(("mem", "precision"), STORAGES)
 @pytest.mark.parametrize("conv", ["direct", "im2col"])
-@pytest.mark.parametrize(("profile", "form"), VARIANTS)
+@pytest.mark.parametrize(("profile", "variant"), VARIANTS)
 def test_convolution(profile, variant, conv, mem, precision):
     net, rng = Net(), np.random.default_rng(1)
     cases = random_convs(net, rng, 5, 2 if variant == "vector" else 9)
@@ -87,7 +87,7 @@ def test_convolution(profile, variant, conv, mem, precision):
 
 
 @pytest.mark.parametrize(("mem", "precision"), STORAGES)
-@pytest.mark.parametrize(("profile", "form"), [*VARIANTS, ("narrow cpu", "panel")])
+@pytest.mark.parametrize(("profile", "variant"), [*VARIANTS, ("narrow cpu", "panel")])
 def test_matmul(profile, variant, mem, precision):
     net, rng, cases = Net(), np.random.default_rng(2), []
     for batch_a, batch_b, is_constant in [

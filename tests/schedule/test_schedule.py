@@ -11,7 +11,7 @@ from clinfer.errors import DeviceError, UnsupportedError
 from clinfer.loader import load_graph
 from clinfer.ops.lowering import lower
 from clinfer.runtime.drivers.eventless import EventlessLaunches
-from clinfer.schedule.layers.matmul_choice import candidates
+from clinfer.schedule.matmul_choice import candidates
 from tests.passes.test_passes import random_net
 from tests.schedule.test_row_kernels import add_attention
 from tests.support import kernels

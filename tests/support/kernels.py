@@ -12,7 +12,7 @@ from clinfer.loader import load_graph
 from clinfer.ops.lowering import lower
 from clinfer.plan.options import Options
 from clinfer.runtime.devices import choose_device
-from clinfer.schedule.layers.matmul_choice import candidates
+from clinfer.schedule.matmul_choice import candidates
 from tests.support.graphs import Const
 
 # What the scheduler is told of the device. The plans run on whichever device is the default.

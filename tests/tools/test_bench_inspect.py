@@ -4,11 +4,12 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from clinfer.api.session import InferenceSession
+from clinfer.engine.model import Model
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.tools.bench.held_runs import HeldRuns, without_stamps
 from clinfer.tools.bench.timing import Effort, bench
 from clinfer.tools.setup import Setup
+from tests.support.cached import Site
 from tests.support.graphs import Const, Net
 from tests.support.instrumented import Command, fits_terminal, named, plant, save, three_convolutions
 
@@ -46,6 +47,19 @@ def test_a_comparison_has_a_row_for_each_variant_and_a_trace(cli, files, tmp_pat
         assert [span["name"] for span in spans] == ["upload", *(x["name"] for x in row["layers"]), "download"]
 
 
+def test_each_size_and_range_of_dim_gets_a_row(cli, tmp_path):
+    flags = ["--dim", "batch=16", "--dim", "batch=128,2:40", "--runs", 6]
+    status, report = cli.json("bench", Site(tmp_path).model, *flags)
+    assert status == 0 and [row["dims"]["batch"] for row in report["results"]] == ["16", "128", "2:40"]
+    assert all(row["runs"] == 6 and row["median_ms"] > 0 for row in report["results"])
+
+
+def test_inspect_shows_the_range_of_a_plan(cli, tmp_path):
+    status, report = cli.json("inspect", Site(tmp_path).model, "--dim", "batch=40")
+    ((size,),) = (plan["sizes"] for plan in report["ranges"])
+    assert status == 0 and size["name"] == "batch" and size["low"] < 40 < size["high"]
+
+
 def test_costly_timestamps_are_left_out_of_the_layers(files, monkeypatch):
     """The held runs are real. Their clock is made up: a kernel takes 1 ms, and its event 2 ms more."""
     monkeypatch.setattr(DeviceInfo, "has_costly_events", True)
@@ -70,8 +84,8 @@ def test_a_stall_makes_no_layer_time_negative():
 
 
 def test_the_timed_call_is_the_sessions_own_run(files, monkeypatch):
-    calls, run = [], InferenceSession.run
-    monkeypatch.setattr(InferenceSession, "run", lambda *arguments: calls.append(1) or run(*arguments))
+    calls, run = [], Model.run
+    monkeypatch.setattr(Model, "run", lambda *arguments: calls.append(1) or run(*arguments))
     effort = Effort(runs=7, warmup=0, starts=False)
     (result,) = bench([Setup(files[0])], three_convolutions().feeds, effort)
     assert (result.runs, len(calls)) == (7, 8)

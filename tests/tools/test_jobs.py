@@ -12,7 +12,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from clinfer import InferenceSession
+from clinfer.engine.model import Model
 from clinfer.files import load_arrays, saving
 from clinfer.runtime.devices import choose_device
 from clinfer.tools.jobs.job import Job
@@ -45,13 +45,13 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def run_sizes(monkeypatch):
     """The rows in each run of a session."""
-    sizes, run = [], InferenceSession.run
+    sizes, run = [], Model.run
 
     def spy(session, names, feeds):
         sizes.append(len(next(iter(feeds.values()))))
         return run(session, names, feeds)
 
-    monkeypatch.setattr(InferenceSession, "run", spy)
+    monkeypatch.setattr(Model, "run", spy)
     return sizes
 
 
@@ -198,8 +198,8 @@ def test_top_prints_a_line_for_each_file_even_when_resuming(tmp_path):
 
 
 def test_a_list_of_devices_shares_the_files(tmp_path, monkeypatch):
-    sessions, run = set(), InferenceSession.run
-    monkeypatch.setattr(InferenceSession, "run", lambda s, *given: sessions.add(s) or run(s, *given))
+    sessions, run = set(), Model.run
+    monkeypatch.setattr(Model, "run", lambda s, *given: sessions.add(s) or run(s, *given))
     expected, index = digit_folder(tmp_path / "in", 200), choose_device().index
     report = job("--device", f"{index},{index}", "--batch", 8)
     assert len(report["devices"]) == len(sessions) == 2 and report["files"]["done"] == 200

@@ -17,7 +17,7 @@ from clinfer.errors import UnsupportedError
 from clinfer.resources import resource_folder
 from clinfer.runtime.devices import choose_device
 from clinfer.schedule.codegen import kernel_builder
-from clinfer.schedule.layers.matmul_choice import Problem, choose
+from clinfer.schedule.matmul_choice import Problem, choose
 from clinfer.tools.selftest import supervisor, trials
 from clinfer.tools.selftest.samples import SAMPLES, Sample
 from clinfer.tools.selftest.trials import Trial, Verdict, run_trial
@@ -104,7 +104,7 @@ def test_a_crash_or_a_hang_fails_one_trial_only():
     assert worked.detail == "crashes/buffer/fp32 hangs/buffer/fp32"
 
 
-@pytest.mark.parametrize("form", ["attention_register", "gemm_integer"])
+@pytest.mark.parametrize("variant", ["attention_register", "gemm_integer"])
 def test_a_substitute_gives_the_right_answer(variant, tmp_path):
     preferred = ["attention_panel", "attention_tensor", "attention_tiled", "gemm_panel"]
     save_avoided(tmp_path, choose_device().info, [f"{name}/buffer/fp32" for name in preferred])

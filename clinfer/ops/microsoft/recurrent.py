@@ -7,9 +7,9 @@ from clinfer.ir.tensor import Tensor
 from clinfer.ops.microsoft.qlinear import dynamic_quantize_matmul
 from clinfer.ops.onnx.matmul import transposed
 from clinfer.ops.onnx.quantize import MICROSOFT
+from clinfer.ops.onnx.recurrence import Floats, Product, Recurrence, pick
 from clinfer.ops.onnx.recurrent import lstm_cell, stated_size
 from clinfer.ops.operands import float_type, require_shape
-from clinfer.ops.recurrence import Floats, Product, Recurrence, pick
 from clinfer.ops.registry import operator
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from clinfer.ir.builder import Builder
 from clinfer.ir.expr import Expr
 from clinfer.ir.tensor import Tensor, constant
+from clinfer.ops.onnx.recurrence import Activation, Cell, Floats, Recurrence, Unit
 from clinfer.ops.operands import float_type, require_rank, require_shape
-from clinfer.ops.recurrence import Activation, Cell, Floats, Recurrence, Unit
 from clinfer.ops.registry import operator
 
 

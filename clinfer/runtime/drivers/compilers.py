@@ -11,16 +11,18 @@ from io import BufferedIOBase
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import pyopencl as cl
 from pyopencl import _cl
 
-from clinfer.runtime.devices import Device
 from clinfer.runtime.drivers import compiler_process
 from clinfer.runtime.drivers.compiler_process import receive, send
 from clinfer.runtime.drivers.direct import entry_point
 from clinfer.runtime.process import usable_cores
+
+if TYPE_CHECKING:
+    from clinfer.runtime.devices import Device
 
 _MOST_PROCESSES = 4
 _MEMORY_A_PROCESS = 4 << 30  # each opens a context, which takes some hundred MiB of the device's memory
@@ -29,7 +31,7 @@ Answer = tuple[int, bytes | None]
 _Job = tuple[int, str, SimpleQueue[Answer]]
 
 
-def useful_processes(device: Device) -> int:
+def useful_processes(device: "Device") -> int:
     # In a program that embeds Python, `sys.executable` may be that program.
     is_python = Path(sys.executable or "").name.lower().startswith("python")
     if device.info.family != "nvidia" or not is_python or entry_point("clBuildProgram") is None:
@@ -40,7 +42,7 @@ def useful_processes(device: Device) -> int:
 class Compilers:
     """Call `close` when there is no more to compile."""
 
-    def __init__(self, device: Device, options: bytes, count: int) -> None:
+    def __init__(self, device: "Device", options: bytes, count: int) -> None:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
         platform = device.handle.platform

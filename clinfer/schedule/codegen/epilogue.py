@@ -4,9 +4,9 @@ from clinfer.ir.expr import BOOL, FLOAT32
 from clinfer.ir.extent import divides
 from clinfer.ir.layers import Layer
 from clinfer.ir.tensor import DType
+from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.expression import Space, add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.context import Context
 from clinfer.schedule.storage import Access, value_type
 
 _MASK_TYPES = {"char": "char", "short": "short", "long": "long", "double": "long"}

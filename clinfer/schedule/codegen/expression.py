@@ -12,9 +12,9 @@ from clinfer.ir.expr import BOOL, FLOAT16, FLOAT32, INT32, Expr, compute_type, w
 from clinfer.ir.extent import divides
 from clinfer.ir.tensor import POSITIONS, Dims, Tensor, split_dims
 from clinfer.schedule.codegen.c_syntax import c_literal, c_operation, repeats_arguments
+from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.shortcuts import with_shortcuts
-from clinfer.schedule.context import Context
 from clinfer.schedule.storage import value_type
 
 _LONGEST_INLINE = 200  # characters; compilers limit how deeply brackets nest

@@ -4,10 +4,10 @@ from clinfer.ir.expr import FLOAT32
 from clinfer.ir.extent import divides
 from clinfer.ir.layers import Attention
 from clinfer.ir.tensor import ceil_div
+from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import Space, use_vector_math, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.context import Context, plan_layer
 
 _FEW_QUERIES = 3
 

@@ -5,7 +5,7 @@ from math import gcd
 
 from clinfer.ir.extent import exceeds, is_free, least, select
 from clinfer.ir.tensor import ceil_div, round_up
-from clinfer.schedule.layers.matmul_choice import Choice, Problem
+from clinfer.schedule.matmul_choice import Choice, Problem
 
 
 def _cuts(down: int, across: int, cores: int, are_free: bool) -> Iterator[tuple[int, int]]:

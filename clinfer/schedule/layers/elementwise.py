@@ -10,10 +10,10 @@ from clinfer.ir.layers import Layer, Map, Normalize, Reduce
 from clinfer.ir.reference import identity
 from clinfer.ir.tensor import POSITIONS, DType, Tensor, ceil_div, split_dims
 from clinfer.schedule.codegen.c_syntax import c_extreme, c_literal
+from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import Space, add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.context import Context, plan_layer
 from clinfer.schedule.storage import value_type
 
 _LEAST_CPU_WORK = 16384  # elements that are worth waking another core for

@@ -7,10 +7,10 @@ import numpy as np
 from clinfer.ir.expr import FLOAT32
 from clinfer.ir.layers import Conv
 from clinfer.ir.tensor import ceil_div
+from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.epilogue import write_epilogue
-from clinfer.schedule.context import Context
+from clinfer.schedule.layers.packing import Filters, Layout, pack
 from clinfer.schedule.layers.window import describe_picture
-from clinfer.schedule.packing import Filters, Layout, pack
 
 _PANEL, _ITEM_ROWS, _BLOCK_ROWS = 16, 5, 50
 _MOST_TAPS = 25

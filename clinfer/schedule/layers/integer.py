@@ -8,12 +8,12 @@ import numpy as np
 from clinfer.ir.expr import INT32
 from clinfer.ir.integer import EXACT_FLOAT_TERMS, IntegerConv
 from clinfer.ir.tensor import TEXEL, Array, ceil_div, round_up
+from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.context import Context, plan_layer
 from clinfer.schedule.layers.cpu_blocks import cpu_blocks
 from clinfer.schedule.layers.matmul import Left, describe_left, left_of_conv
-from clinfer.schedule.layers.matmul_choice import GPU_PANEL, Problem, candidates
+from clinfer.schedule.matmul_choice import GPU_PANEL, Problem, candidates
 from clinfer.schedule.storage import Storage, stored_type
 
 _GPU_ITEM_ROWS = 4

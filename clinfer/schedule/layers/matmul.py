@@ -8,12 +8,15 @@ from clinfer.ir.expr import FLOAT16, FLOAT32, walk
 from clinfer.ir.extent import all_same, divides, is_free, today
 from clinfer.ir.layers import Conv, MatMul, Window
 from clinfer.ir.tensor import Tensor, ceil_div, coalesce, round_up
+from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.context import Context, plan_layer
 from clinfer.schedule.layers.cpu_blocks import cpu_blocks
 from clinfer.schedule.layers.grouped import plan_grouped, suits_grouped
-from clinfer.schedule.layers.matmul_choice import (
+from clinfer.schedule.layers.packing import Filters, Layout, pack
+from clinfer.schedule.layers.window import plan_window
+from clinfer.schedule.layers.winograd import plan_winograd, suits_winograd
+from clinfer.schedule.matmul_choice import (
     GPU_DEPTH_STEP,
     GPU_PANEL,
     Choice,
@@ -22,9 +25,6 @@ from clinfer.schedule.layers.matmul_choice import (
     split_depth,
     tile_count,
 )
-from clinfer.schedule.layers.window import plan_window
-from clinfer.schedule.layers.winograd import plan_winograd, suits_winograd
-from clinfer.schedule.packing import Filters, Layout, pack
 from clinfer.schedule.storage import Storage
 from clinfer.schedule.tuning_keys import find_record, matmul_fields
 

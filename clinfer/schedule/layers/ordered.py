@@ -5,10 +5,10 @@ from clinfer.ir.extent import least
 from clinfer.ir.layers import Map
 from clinfer.ir.ordered import COMBINERS, LastIndex, Prefix, Scatter, Sort
 from clinfer.ir.tensor import DType, Tensor, ceil_div
+from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import Space, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.context import Context, plan_layer
 from clinfer.schedule.storage import value_type
 
 

@@ -6,11 +6,11 @@ from clinfer.ir.expr import FLOAT32
 from clinfer.ir.extent import greatest, least, same
 from clinfer.ir.recurrent import Recurrent
 from clinfer.ir.tensor import Tensor, ceil_div, round_up
+from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import Space, add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.context import Context, plan_layer
-from clinfer.schedule.packing import Filters, Layout, pack
+from clinfer.schedule.layers.packing import Filters, Layout, pack
 
 _LEAST_SHARE_BYTES = 96 << 10  # of weights; with fewer, cores would spend their time meeting
 _COUNTERS = 32  # for each member on a CPU, and each chain on a GPU

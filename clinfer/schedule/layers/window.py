@@ -3,10 +3,10 @@
 from clinfer.ir.expr import FLOAT16, FLOAT32
 from clinfer.ir.layers import Conv, Pool, Window
 from clinfer.ir.tensor import Tensor, ceil_div, round_up
+from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.context import Context, plan_layer
-from clinfer.schedule.packing import Filters, Layout, pack
+from clinfer.schedule.layers.packing import Filters, Layout, pack
 
 
 def describe_picture(builder: KernelBuilder, x: Tensor, window: Window) -> None:

@@ -6,10 +6,10 @@ from clinfer.ir.expr import FLOAT32
 from clinfer.ir.extent import greatest, is_free, least
 from clinfer.ir.layers import Conv
 from clinfer.ir.tensor import ceil_div, constant, round_up
+from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.epilogue import write_epilogue
-from clinfer.schedule.context import Context
+from clinfer.schedule.layers.packing import Filters, Layout, pack
 from clinfer.schedule.layers.window import describe_picture
-from clinfer.schedule.packing import Filters, Layout, pack
 
 _MOST_TILES = 25  # in one block
 # The transformed weights are four times as large, so they pay only when enough tiles share them.

@@ -16,7 +16,7 @@ from clinfer.plan.options import Options
 from clinfer.plan.plan import Place, Plan
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.replay import Replay
-from clinfer.schedule.layers.matmul_choice import Problem, candidates
+from clinfer.schedule.matmul_choice import Problem, candidates
 from clinfer.schedule.scheduler import Scheduled, schedule
 from clinfer.schedule.tuning_keys import GROUP_SIZES, group_fields, is_matmul, key_text, matmul_fields
 from clinfer.tools.agreement import Tolerance, compare

@@ -39,7 +39,7 @@ def _run_onnxruntime(source: Path | bytes, feeds: Mapping[str, Any], wanted: Seq
     give_same_signs(model)
     outputs = {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted if name not in outputs)
-    session = onnxruntime.Model(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     return list(session.run(list(wanted), dict(feeds)))
 
 

@@ -13,7 +13,7 @@ from clinfer.ir.tensor import Array, DType, Value, ceil_div
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.layers.matmul_choice import Choice, Problem
+from clinfer.schedule.matmul_choice import Choice, Problem
 from clinfer.schedule.precision import half_values, is_kept
 from clinfer.schedule.storage import Storage, is_supported_type
 from clinfer.schedule.tuning_keys import GROUP_SIZES, find_record, group_fields, is_matmul, storage_key

@@ -12,7 +12,7 @@ from clinfer.ir.tensor import ceil_div, round_up
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.resources import PACKAGE
 
-TILE_TABLE = PACKAGE / "schedule" / "layers" / "tiles.json"  # fitted by generators/tiles.py
+TILE_TABLE = PACKAGE / "schedule" / "tiles.json"  # fitted by generators/tiles.py
 GPU_PANEL = 32
 GPU_DEPTH_STEP = 64  # packed depths are multiples of it, and it is one of every tile's depth
 TENSOR_LOCAL_BYTES = 96 << 10  # more than NVIDIA's driver reports; the probe confirms it

@@ -10,7 +10,7 @@ from clinfer.ir import expr as ex
 from clinfer.ir.extent import greatest, is_free
 from clinfer.ir.layers import Map
 from clinfer.ir.tensor import Array, DType, Tensor, allocate, ceil_div, round_up
-from clinfer.schedule.context import Context
+from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.layers.elementwise import plan_map
 from clinfer.schedule.precision import HALF_LIMIT
 from clinfer.schedule.storage import Storage
