@@ -13,6 +13,7 @@ import pyopencl as cl
 
 from clinfer.errors import ClinferError, DeviceError
 from clinfer.plan.device_info import DeviceInfo
+from clinfer.runtime.drivers.after_fork import shield_children
 from clinfer.runtime.drivers.direct import open_context, start_drivers
 from clinfer.runtime.drivers.embedded_pocl import name_the_processor
 from clinfer.runtime.process import before_drivers_start
@@ -95,6 +96,7 @@ def _round_down(nbytes: int) -> int:
 @cache
 def all_devices() -> tuple[Device, ...]:
     before_drivers_start()
+    shield_children()
     start_drivers()
     try:
         platforms = cl.get_platforms()

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -113,39 +112,6 @@ def test_dropping_a_session_frees_it_without_the_collector(site):
         assert [part() for part in held] == [None, None]
     finally:
         gc.enable()
-
-
-FORK = """
-import os, sys, numpy, clinfer
-def attempt(action):
-    if (child := os.fork()) == 0:
-        try:
-            action()
-            print("ran")
-        except clinfer.ClinferError as error:
-            print(error)
-        sys.exit()
-    assert os.waitpid(child, 0)[1] == 0
-def start():
-    return clinfer.InferenceSession("model.onnx", cache_dir="cache")
-feeds = {"x": numpy.load("x.npy")}
-attempt(lambda: start().run(None, feeds))
-session = start()
-(first,) = session.run(None, feeds)
-attempt(lambda: session.run(None, feeds))
-attempt(start)
-attempt(session.close)
-assert (start().run(None, feeds)[0] == first).all() and (session.run(None, feeds)[0] == first).all()
-"""
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_use_after_a_fork_is_a_clear_error(site):
-    command = [sys.executable, "-u", "-W", "ignore", "-c", FORK]
-    done = subprocess.run(command, cwd=site.folder, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-    before, inherited, new, closing = done.stdout.splitlines()
-    assert before == closing == "ran" and inherited == new and "after a fork" in new
 
 
 def test_mobilenet_makes_few_device_allocations(tmp_path):

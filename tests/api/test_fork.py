@@ -1,0 +1,72 @@
+"""A forked child is refused, ends with its own status, and leaves its parent's sessions alone."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.cached import warm_site
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+PRELUDE = """
+import gc, os, signal, sys, numpy, clinfer
+def attempt(action, leave=sys.exit):
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        try:
+            action()
+            print("ran")
+        except clinfer.ClinferError as error:
+            print(error)
+        leave(7)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+def start():
+    return clinfer.InferenceSession("model.onnx", cache_dir="cache")
+feeds = {"x": numpy.load("x.npy")}
+"""
+
+
+def lines_of(script, site):
+    command = [sys.executable, "-u", "-W", "ignore", "-c", PRELUDE + script]
+    done = subprocess.run(command, cwd=site.folder, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and not done.stderr, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_use_after_a_fork_is_a_clear_error(tmp_path):
+    script = """
+attempt(lambda: start().run(None, feeds))
+session = start()
+(first,) = session.run(None, feeds)
+value = clinfer.OrtValue.ortvalue_from_numpy(first, "opencl")
+def drop():
+    global session, value
+    del session, value
+    gc.collect()
+for scale, (action, leave) in enumerate([
+    (int, sys.exit), (int, os._exit), (session.close, sys.exit), (drop, sys.exit),
+    (lambda: session.run(None, feeds), sys.exit), (start, sys.exit), (value.numpy, sys.exit),
+], 1):
+    attempt(action, leave)
+    assert (session.run(None, {"x": feeds["x"] * 2**scale})[0] == first * 2**scale).all()
+assert (start().run(None, feeds)[0] == first).all() and (value.numpy() == first).all()
+"""
+    lines = lines_of(script, warm_site(tmp_path))
+    assert lines[:5] == ["ran"] * 5 and len(lines) == 8 and all("after a fork" in line for line in lines[5:])
+
+
+def test_a_child_releases_no_object_of_the_driver(tmp_path):
+    script = """
+import pyopencl
+from clinfer.runtime.devices import choose_device
+buffer = pyopencl.Buffer(choose_device().context, pyopencl.mem_flags.READ_WRITE, 64)
+copies = [pyopencl.Buffer.from_int_ptr(buffer.int_ptr) for _ in range(3)]
+def drop():
+    copies.pop()
+    print(buffer.reference_count)
+attempt(drop)
+drop()
+"""
+    assert lines_of(script, warm_site(tmp_path)) == ["4", "ran", "3"]
