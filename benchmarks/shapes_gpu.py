@@ -2,7 +2,7 @@
 
 python -m benchmarks.shapes_gpu [--seeded] [minilm] [lstm]
 
-Times go from a host array to a host array, in fp32 with TF32 off.
+Times are in fp32. cuDNN runs under CUDA graphs, with TF32 off unless `--tf32`.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from benchmarks import shape_feeds, zoo
+from benchmarks.gpu import Graphed
 from benchmarks.timing import launches_alone, median_ms, print_header, print_row, relative_error
 from clinfer.engine.model import Model
 
@@ -57,7 +58,7 @@ class Sequence(nn.LSTM):
         return super().forward(x)[0]
 
 
-def lstm(_: argparse.Namespace) -> None:
+def lstm(options: argparse.Namespace) -> None:
     torch.manual_seed(0)
     model, file = Sequence(WIDTH, WIDTH, num_layers=2, bidirectional=True).eval(), io.BytesIO()
     names = {"input_names": ["x"], "dynamic_axes": {"x": {0: "steps", 1: "batch"}}}
@@ -67,18 +68,17 @@ def lstm(_: argparse.Namespace) -> None:
     print_header(["LSTM batch", *sides, "Error"])
     for batch in (1, 8, 32):
         feeds = shape_feeds.frames(STEPS, batch, WIDTH)
-        x = torch.from_numpy(feeds["x"])
-        on_device = x.cuda()
+        graphed = Graphed(model, feeds, half=False)
         runs = [
             partial(session.run, None, feeds),
-            lambda x=x: model(x.cuda()).cpu().numpy(),
+            graphed.host,
             launches_alone(session, feeds),
-            lambda x=on_device: (model(x), torch.cuda.synchronize()),
+            graphed.device,
         ]
         error, times = relative_error(runs[0]()[0], runs[1]()), median_ms(runs, 0.5)
         cells = [f"{t:.2f}" for ours, theirs in (times[:2], times[2:]) for t in (ours, theirs, ours / theirs)]
         print_row([batch, *cells, f"{error:.0e}"])
-        if not error <= 1e-4:
+        if not error <= (1e-2 if options.tf32 else 1e-4):
             sys.exit("the answers differ")
     print(f"\nclinfer ran on {session.report()['device']}; cuDNN on {torch.cuda.get_device_name()}.")
 
@@ -89,10 +89,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: both")
     parser.add_argument("--seeded", action="store_true", help="random weights; needs no network")
+    parser.add_argument("--tf32", action="store_true", help="let cuDNN round its operands")
     options = parser.parse_args()
     if unknown := [part for part in options.parts if part not in parts]:
         parser.error(f"no part {unknown[0]!r}; choose from {', '.join(parts)}")
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = options.tf32
     for part in options.parts or parts:
         parts[part](options)
 

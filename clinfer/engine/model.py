@@ -8,6 +8,8 @@ import threading
 import time
 import weakref
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
 from clinfer.cache import drivers
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from clinfer.engine.executor import Engine
     from clinfer.engine.runner import Runner, Trace
 
+_NEEDED_TO_RUN = ("clinfer.engine.runner", "clinfer.engine.plan_cache")
 _POWER_MODES = ("normal", "low", "high")
 
 
@@ -80,8 +83,10 @@ class Model:
             from clinfer.engine.tunings import load_tunings
             from clinfer.runtime.devices import choose_device
 
-        with self.timings.phase("device_start"):
+        with self.timings.phase("device_start"), ThreadPoolExecutor(1, "clinfer-import") as importer:
             drivers.settle(self.store)
+            for module in _NEEDED_TO_RUN:  # while the driver starts; a failure shows at the real import
+                importer.submit(import_module, module)
             device = choose_device(wanted)
             if options.mem == "image" and not device.info.has_images:
                 raise ClinferError(f"{device.info.name} has no images: use --mem buffer")

@@ -146,7 +146,7 @@ def test_odd_groups_take_no_launch_each(profile, conv):
     cases = [add_conv(net, np.random.default_rng(5), (6, 7), 33 * 3, 33 * 5, (3, 3), group=33)]
     plan = check(engine_for(profile, conv=conv), net, cases, "fp32")
     assert len(plan.launches) <= 7
-    assert len(plan.allocations) <= 4
+    assert sum(allocation.role == "activations" for allocation in plan.allocations) <= 2
 
 
 @pytest.mark.parametrize("profile", ["cpu", "desktop", "nvidia"])

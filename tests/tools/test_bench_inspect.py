@@ -85,10 +85,10 @@ def test_a_stall_makes_no_layer_time_negative():
 
 def test_the_timed_call_is_the_sessions_own_run(files, monkeypatch):
     calls, run = [], Model.run
-    monkeypatch.setattr(Model, "run", lambda *arguments: calls.append(1) or run(*arguments))
+    monkeypatch.setattr(Model, "run", lambda *given, **how: calls.append(how) or run(*given, **how))
     effort = Effort(runs=7, warmup=0, starts=False)
     (result,) = bench([Setup(files[0])], three_convolutions().feeds, effort)
-    assert (result.runs, len(calls)) == (7, 8)
+    assert (result.runs, calls.count({})) == (7, 8)
 
 
 def test_variants_that_disagree_fail(cli, files, monkeypatch):

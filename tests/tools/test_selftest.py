@@ -44,7 +44,7 @@ def miscompiling(variant, device, trial, failed):
 
     def shortened(launch):
         if launch.template == variant:
-            launch.words["depth"] -= 4
+            launch.scalars["depth"] -= 4
         return source(launch)
 
     kernel_builder.KernelBuilder.source = shortened
