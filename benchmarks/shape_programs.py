@@ -4,10 +4,11 @@ python -m benchmarks.shape_programs RUNTIME DEVICE PROGRAM MODEL COUNT
 """
 
 import json
-import resource
+import re
 import sys
 import time
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 
@@ -32,7 +33,8 @@ def decode(session, count: int) -> dict:
         tokens.append(int(logits[0, -1].argmax()))
         moments.append(time.perf_counter())
     times = 1e3 * np.diff(moments)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    # getrusage would give the parent's peak, if that is higher.
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
     return {"tokens": tokens, "prompt_ms": times[0], "token_ms": times[1:].mean(), "peak_mb": peak}
 
 

@@ -155,6 +155,17 @@ def encoder_feeds(tokens):
     return {"input_ids": np.arange(tokens)[None], "attention_mask": np.ones((1, tokens), np.int64)}
 
 
+def test_one_plan_convolves_pictures_of_any_size_on_a_cpu():
+    rng = np.random.default_rng(0)
+    net = single("Conv", normal(rng, 1, 24, 40, 40), Const(normal(rng, 16, 24, 3, 3)), pads=[1] * 4)
+    model = with_free_axes(net.model(), {"x0": (1, 24, "height", "width")})
+    session = Model(model, "cpu", use_cache=False)
+    for size in [(40, 40), (2, 2), (3, 9), (5, 4), (17, 2), (101, 33)]:
+        feeds = {"x0": normal(rng, 1, 24, *size)}
+        assert_matches(session.run(None, feeds), run_onnxruntime(model, feeds), atol=1e-3)
+    assert session.runner.planned == 1
+
+
 def test_a_size_outside_the_guards_gets_the_models_own_error():
     runner, run = on_numpy(builtin.build("encoder"))
     for tokens in (9, 512, 2):

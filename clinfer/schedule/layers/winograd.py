@@ -36,8 +36,8 @@ def suits_winograd(layer: Conv, context: Context) -> bool:
         and layer.weight.shape[0] >= 16
         and layer.weight.is_constant
         and context.storage(layer.x.value).dtype == FLOAT32
-        and all(size >= 7 for size in window.output)  # last, since these two leave guards
-        and _tiles(layer) >= _FEWEST_TILES
+        and all(context.typical(size) >= 7 for size in window.output)
+        and context.typical(_tiles(layer)) >= _FEWEST_TILES
     )
 
 
