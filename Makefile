@@ -28,6 +28,9 @@ models: $(VENV)/.bench ## Whisper, DistilGPT2, DETR, PP-OCR, Silero VAD and quan
 test-accuracy: $(VENV)/.bench ## The five reference models from each exporter; fetches them
 	$(BIN)/python -m tests.checks.accuracy $(ARGS)
 
+test-gpu-accuracy: $(VENV)/.bench ## The fp32 error on an NVIDIA GPU, beside PyTorch's
+	$(BIN)/python -m tests.checks.gpu_accuracy $(ARGS)
+
 test-expressions: $(VENV)/.dev ## Generated code for every type
 	$(SLOW) tests/ops/test_on_profiles.py
 

@@ -73,40 +73,37 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
         UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] = 0.0f;
     const uint a_fragment = SWIZZLED(warp_top + lane % 16, lane / 16);
     const uint b_fragment = SWIZZLED(TILE_ROWS + warp_left + lane / 16 * 8 + lane % 8, lane / 8 % 2);
-#define COLUMNS(j) ((j) % 2 ? b[(j) / 2].zw : b[(j) / 2].xy)
     int reading = 0, writing = STAGES - 1;
     for (int slice = 0; slice < slices; slice++) {
         AWAIT_COPIES(STAGES - 2);
         barrier(CLK_LOCAL_MEM_FENCE);
         const uint base = shared + reading * STAGE_BYTES;
-#if !HALF
-        // Tensor cores truncate as they add. Short chains, added up in ordinary fp32, keep that bias small.
-        float4 recent[DOWN][ACROSS];
-#endif
+#define FRAGMENT(side, part, index) load_matrices(base + (side##_fragment ^ ((part) << 5)) + (index) * 2048)
+#define COPY_AHEAD() { if (slice + STAGES - 1 < slices) COPY_SLICE(writing) COMMIT_COPIES(); }
+#if HALF
         UNROLL for (int part = 0; part < 4; part++) {
             uint4 a[DOWN], b[ACROSS / 2];
-            UNROLL for (int i = 0; i < DOWN; i++) a[i] = load_matrices(base + (a_fragment ^ (part << 5)) + i * 2048);
-            UNROLL for (int j = 0; j < ACROSS / 2; j++)
-                b[j] = load_matrices(base + (b_fragment ^ (part << 5)) + j * 2048);
-            if (part == 0) {
-                if (slice + STAGES - 1 < slices) COPY_SLICE(writing)
-                COMMIT_COPIES();
-            }
-#if HALF
+            UNROLL for (int i = 0; i < DOWN; i++) a[i] = FRAGMENT(a, part, i);
+            UNROLL for (int j = 0; j < ACROSS / 2; j++) b[j] = FRAGMENT(b, part, j);
+            if (part == 0) COPY_AHEAD()
             UNROLL for (int i = 0; i < DOWN; i++)
-                UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] = multiply_fp16(a[i], COLUMNS(j), sums[i][j]);
-#else
-            SplitB columns[ACROSS];
-            UNROLL for (int j = 0; j < ACROSS; j++) columns[j] = split_b(COLUMNS(j));
-            UNROLL for (int i = 0; i < DOWN; i++) {
-                const SplitA band_of_a = split_a(a[i]);
-                UNROLL for (int j = 0; j < ACROSS; j++) {
-                    recent[i][j] = multiply_split(band_of_a, columns[j], part ? recent[i][j] : 0.0f);
-                    if (part == 3) sums[i][j] += recent[i][j];
-                }
-            }
-#endif
+                UNROLL for (int j = 0; j < ACROSS; j++)
+                    sums[i][j] = multiply_fp16(a[i], j % 2 ? b[j / 2].zw : b[j / 2].xy, sums[i][j]);
         }
+#else
+        UNROLL for (int part = 0; part < 4; part += 2) {
+            PairB columns[ACROSS];
+            UNROLL for (int j = 0; j < ACROSS / 2; j++) {
+                const uint4 near = FRAGMENT(b, part, j), far = FRAGMENT(b, part + 1, j);
+                columns[2 * j] = pair_b(near.xy, far.xy), columns[2 * j + 1] = pair_b(near.zw, far.zw);
+            }
+            if (part == 0) COPY_AHEAD()
+            UNROLL for (int i = 0; i < DOWN; i++) {
+                const PairA band_of_a = pair_a(FRAGMENT(a, part, i), FRAGMENT(a, part + 1, i));
+                UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] += multiply_pairs(band_of_a, columns[j]);
+            }
+        }
+#endif
         writing = reading;
         reading = reading + 1 == STAGES ? 0 : reading + 1;
     }

@@ -46,26 +46,60 @@ MATRIX_INSTRUCTION(multiply_tf32, "m16n8k8", "tf32")
 typedef struct { uint4 high, pairs; } SplitA;
 typedef struct { uint2 high, pairs; } SplitB;
 
-INLINE uint upper_halves(uint first, uint second) {
+INLINE uint two_bfloats(uint first, uint second) {
     uint both;
-    asm("prmt.b32 %0, %1, %2, 0x7632;" : "=r"(both) : "r"(first), "r"(second));
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(as_float(first)), "f"(as_float(second)));
     return both;
+}
+INLINE uint2 two_bfloats2(uint2 first, uint2 second) {
+    return (uint2)(two_bfloats(first.x, second.x), two_bfloats(first.y, second.y));
+}
+INLINE uint4 two_bfloats4(uint4 first, uint4 second) {
+    return (uint4)(two_bfloats2(first.xy, second.xy), two_bfloats2(first.zw, second.zw));
 }
 #define HIGH_PART(bits) (((bits) + 0x1000u) & 0xffffe000u)
 
 INLINE SplitA split_a(uint4 a) {
     const uint4 high = HIGH_PART(a), low = as_uint4(as_float4(a) - as_float4(high));
-    const SplitA parts = {high, (uint4)(upper_halves(low.x, a.x), upper_halves(low.y, a.y),
-                                        upper_halves(low.z, a.z), upper_halves(low.w, a.w))};
+    const SplitA parts = {high, two_bfloats4(low, a)};
     return parts;
 }
 INLINE SplitB split_b(uint2 b) {
     const uint2 high = HIGH_PART(b), low = as_uint2(as_float2(b) - as_float2(high));
-    const SplitB parts = {high, (uint2)(upper_halves(b.x, low.x), upper_halves(b.y, low.y))};
+    const SplitB parts = {high, two_bfloats2(b, low)};
     return parts;
 }
 INLINE float4 multiply_split(SplitA a, SplitB b, float4 sums) {
     return multiply_tf32(a.high, b.high, multiply_bf16(a.pairs, b.pairs, sums));
+}
+
+// For weights, whose errors do not average out over a picture: five instructions for two fragments, from
+//     a b = a_high b_high + a_high b_low + a_low b.
+// Only the last product is in bfloat16, and both fragments share its instruction.
+typedef struct { uint4 high[2], lows; } PairA;
+typedef struct { uint2 high[2], low[2], wholes; } PairB;
+
+INLINE PairA pair_a(uint4 first, uint4 second) {
+    PairA pair;
+    pair.high[0] = HIGH_PART(first), pair.high[1] = HIGH_PART(second);
+    pair.lows = two_bfloats4(as_uint4(as_float4(first) - as_float4(pair.high[0])),
+                             as_uint4(as_float4(second) - as_float4(pair.high[1])));
+    return pair;
+}
+INLINE PairB pair_b(uint2 first, uint2 second) {
+    PairB pair;
+    pair.high[0] = HIGH_PART(first), pair.high[1] = HIGH_PART(second);
+    pair.low[0] = as_uint2(as_float2(first) - as_float2(pair.high[0]));
+    pair.low[1] = as_uint2(as_float2(second) - as_float2(pair.high[1]));
+    pair.wholes = two_bfloats2(first, second);
+    return pair;
+}
+// Tensor cores truncate as they add, so the small terms go first, and the caller adds up in ordinary fp32.
+INLINE float4 multiply_pairs(PairA a, PairB b) {
+    float4 sums = multiply_bf16(a.lows, b.wholes, 0.0f);
+    UNROLL for (int part = 0; part < 2; part++) sums = multiply_tf32(a.high[part], b.low[part], sums);
+    UNROLL for (int part = 0; part < 2; part++) sums = multiply_tf32(a.high[part], b.high[part], sums);
+    return sums;
 }
 
 INLINE float from_lane_xor(float value, int mask) {
