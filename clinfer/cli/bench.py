@@ -137,6 +137,9 @@ def bench(
     Example: clinfer bench resnet18 --mem all --dim batch=4 --profile
     """
     from clinfer.engine.builtin import QUICK
+    from clinfer.engine.source import model_files
+    from clinfer.files.inputs import files_read
+    from clinfer.files.saving import refuse_overwriting
     from clinfer.tools.bench import timing as library
     from clinfer.tools.bench.profile import write_trace
     from clinfer.tools.bench.sizes import ChangingSizes
@@ -155,6 +158,9 @@ def bench(
         setup = Setup(model, device, mem, precision, *settings, require_cache, no_host)
         variants, skipped = library.expand(setup)
         graph = variants[0].outline()
+        if trace is not None:
+            sources = [*model_files(model, graph), *files_read(paths, named or (), graph.inputs)]
+            refuse_overwriting("--trace", trace, sources)
         symbols = {size for port in graph.inputs for size in port.shape or ()}
         # Among several models, a --dim may be meant for the others.
         foreign = [flag for flag in dim or () if len(chosen) > 1 and flag.rpartition("=")[0] not in symbols]

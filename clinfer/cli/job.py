@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -16,6 +17,7 @@ from clinfer.files.labels import Labels
 from clinfer.files.preprocessing import Preprocessing
 from clinfer.tools import summary
 from clinfer.tools.jobs.job import Job, Listing
+from clinfer.tools.jobs.overwrites import refuse_overwrites
 
 _MOST_NOTES = 100
 
@@ -45,6 +47,10 @@ def run_job(
     listing = Listing(job)
     if not (total := sum(1 for _ in listing)):
         raise InputError(f"{job.source} holds no .npy, .npz, .pb or picture file")
+    # A name may hold `=` too, so every reading of NAME=FILE counts.
+    named = [text[at + 1 :] for text in job.named for at, letter in enumerate(text) if letter == "="]
+    others = [Path(os.path.expanduser(file)) for file in (job.model, *named)]
+    refuse_overwrites(job, listing, others + ([labels.path] if labels else []))
     job.destination.mkdir(parents=True, exist_ok=True)
     # Whichever of these outlasts the job belongs to a killed one, and to none that runs beside it.
     leftovers = list(job.destination.glob(partial_pattern()))

@@ -81,10 +81,10 @@ def run(
     started = time.perf_counter()
     from clinfer.files import load_feeds
     from clinfer.files.arrays import is_data_set
-    from clinfer.files.inputs import is_preprocessing_note
+    from clinfer.files.inputs import files_read, is_preprocessing_note
     from clinfer.files.labels import load_labels
     from clinfer.files.preprocessing import Preprocessing, parse_preprocessing
-    from clinfer.files.saving import check_destination, flatten, save_outputs
+    from clinfer.files.saving import check_destination, flatten, refuse_overwriting, save_outputs
     from clinfer.tools import summary
 
     paths = inputs or []
@@ -123,6 +123,7 @@ def run(
     if batch or scheduler:
         raise ClinferError("--batch and --scheduler need a folder as INPUT")
     from clinfer.engine.model import Model
+    from clinfer.engine.source import model_files
 
     importing = time.perf_counter() - started
     with Model(model, device, **session_options) as session:
@@ -131,6 +132,8 @@ def run(
         ports, optional, names = graph.inputs, graph.initializers, [port.name for port in graph.outputs]
         if output is not None:
             check_destination(output, names)
+            sources = [*model_files(model, graph), *files_read(paths, named or (), ports)]
+            refuse_overwriting("-o", output, sources + ([labels] if labels else []))
         if paths or named:
             feeds, notes = load_feeds(ports, paths, named, optional=optional, preprocessing=preprocessing)
             if shape or dim:

@@ -174,3 +174,9 @@ class ModelSource:
             self._store.write("graphs", key, {"model": self.name, "graph": stored}, arrays)
             self._store.write("notes", own, graph.external_files)
             self.key = key
+
+
+def model_files(model: str, graph: Graph) -> list[Path]:
+    """Where its bytes may lie: external data is beside the model, or beside what that links to."""
+    folders = {Path(model).parent, Path(os.path.realpath(model)).parent}
+    return [Path(model), *(folder / name for folder in folders for name in graph.external_files)]

@@ -45,6 +45,12 @@ def split_named(named: Sequence[str], names: Sequence[str]) -> list[tuple[str, P
     return pairs
 
 
+def files_read(paths: Sequence[Path], named: Sequence[str], ports: Sequence[Port]) -> list[Path]:
+    """Those that `Feeder` would open."""
+    given = [*paths, *(path for _, path in split_named(named, [port.name for port in ports]))]
+    return [file for path in given for file in (numbered_tensors(path, "input") if path.is_dir() else [path])]
+
+
 @dataclass
 class Feeder:
     """Collects the arrays of one run. An `optional` input has a default, and is given only by name."""

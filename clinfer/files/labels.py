@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,11 +42,20 @@ def _decode(data: bytes) -> tuple[str, list[str]]:
     return text, notes
 
 
-def _from_json(text: str) -> list[str] | None:
+def _name(entry: object) -> str:
+    entry = entry[-1] if isinstance(entry, list) and entry else entry
+    if isinstance(entry, list | dict):
+        raise InputError(f"{json.dumps(entry)[:60]} is no class name")
+    return "" if entry is None else entry if isinstance(entry, str) else json.dumps(entry)
+
+
+def _from_json(text: str, must_be: bool) -> list[str] | None:
     """A list of names, or names by number, as in a Hugging Face config or Keras's class index."""
     try:
         table = json.loads(text)
-    except ValueError:
+    except ValueError as error:
+        if must_be:
+            raise InputError(f"this is not valid JSON: {error}") from None
         return None
     if isinstance(table, dict):
         table = table.get("id2label", table)
@@ -53,8 +63,10 @@ def _from_json(text: str) -> list[str] | None:
             raise InputError("JSON labels must be a list, or be keyed by every class number from 0")
         table = [table[str(number)] for number in range(len(table))]
     if not isinstance(table, list):
+        if must_be:
+            raise InputError("JSON labels must be a list, or be keyed by every class number from 0")
         return None
-    return [str(entry[-1] if isinstance(entry, list) and entry else entry) for entry in table]
+    return [_name(entry) for entry in table]
 
 
 def load_labels(path: Path) -> tuple[Labels, list[str]]:
@@ -67,5 +79,7 @@ def load_labels(path: Path) -> tuple[Labels, list[str]]:
         text, notes = _decode(data)
         # Not `splitlines`, which also breaks at characters that a name may hold.
         plain_lines = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").rstrip().split("\n")
-        lines = _from_json(text) or [line.strip().lstrip("\ufeff") for line in plain_lines]
+        is_json = path.suffix.lower() == ".json" or bool(re.match(r'\s*[\[{]\s*"', text))
+        if (lines := _from_json(text, is_json)) is None:
+            lines = [line.strip().lstrip("\ufeff") for line in plain_lines]
     return Labels(path, lines), [f"{path}: {note}" for note in notes]

@@ -41,12 +41,15 @@ def _target(port: Port) -> _Target:
     raise InputError(f"input {port.name!r} has shape {shape_text(port.shape)}, which takes no picture")
 
 
-def _to_eight_bits(picture: Image.Image) -> Image.Image:
+def _to_eight_bits(picture: Image.Image, bits: int) -> Image.Image:
     """Pillow's own conversion clips at 255, which would turn nearly everything white."""
     values = np.asarray(picture)
-    if picture.mode == "F" or values.min() < 0 or values.max() > 65535:
-        raise InputError("its pixels are floats or 32-bit integers, whose range is unknown; save it as .npy")
-    grey = Image.fromarray(((values.astype(np.uint32) + 128) // 257).astype(np.uint8))
+    if picture.mode == "F" or (picture.mode == "I" and picture.format == "TIFF"):
+        raise InputError(
+            "its pixels are floats, signed or of 32 bits, so their range is unknown; save it as .npy"
+        )
+    white = 2**bits - 1
+    grey = Image.fromarray(((values.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8))
     if isinstance(clear := picture.info.get("transparency"), int):
         grey.putalpha(Image.fromarray(np.where(values == clear, 0, 255).astype(np.uint8)))
     return grey
@@ -70,8 +73,12 @@ def _decode(path: Path, mode: str) -> tuple[Image.Image, list[str]]:
         ImageOps.exif_transpose(opened, in_place=True)
     picture: Image.Image = opened
     if picture.mode[0] in "IF":
-        picture = _to_eight_bits(picture)
-        changes.append("reduced 16 bits to 8")
+        bits = getattr(opened, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+        is_dark = 0 < np.asarray(picture).max() <= 255
+        picture = _to_eight_bits(picture, bits)
+        changes.append(
+            f"reduced {bits} bits to 8" + ", and it is nearly black: no value is above 255" * bool(is_dark)
+        )
     if picture.has_transparency_data and mode != "RGBA":
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA")).convert(mode)

@@ -1,9 +1,12 @@
 """Writes results whole or not at all."""
 
+import errno
+import os
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from types import SimpleNamespace
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -33,7 +36,8 @@ def _write_npy(file: IO[bytes], array: Array) -> None:
         array = array.astype(str)
     elif array.dtype.isbuiltin == 2:  # bfloat16 and the like, which the format cannot name
         array = array.view(f"V{array.itemsize}")
-    np.lib.format.write_array(file, array, allow_pickle=False)
+    # Given a real file, NumPy writes it itself, and drops the reason for a failure.
+    np.lib.format.write_array(cast(IO[bytes], SimpleNamespace(write=file.write)), array, allow_pickle=False)
 
 
 def write_npz(file: IO[bytes], arrays: Mapping[str, Array], comment: bytes = b"") -> None:
@@ -49,8 +53,24 @@ def write_npz(file: IO[bytes], arrays: Mapping[str, Array], comment: bytes = b""
                 _write_npy(stream, array)
 
 
+def refuse_link_loop(flag: str, path: Path) -> None:
+    try:
+        path.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise ClinferError(f"{flag}: {path} is a loop of links") from None
+
+
+def refuse_overwriting(flag: str, path: Path, sources: Iterable[Path]) -> None:
+    """Under any name: a link, a hard link or another spelling."""
+    for source in sources if os.path.exists(path) else ():
+        if os.path.exists(source) and os.path.samefile(path, source):
+            raise ClinferError(f"{flag}: {path} would overwrite {source}, which this command reads")
+
+
 def check_destination(path: Path, names: Sequence[str]) -> None:
     """Refuses before the run what could not be saved after it."""
+    refuse_link_loop("-o", path)
     if path.is_dir():
         raise ClinferError(f"-o: {path} is a folder; name an .npz or .npy file")
     if path.suffix.lower() not in (".npy", ".npz"):

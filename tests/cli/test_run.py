@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from clinfer import limits
 from clinfer.cli import app
 from clinfer.engine.model import Model
 from clinfer.files import load_arrays, saving
-from clinfer.tools import summary
+from clinfer.tools import shapes, summary
 from tests.support.commands import (
     DIGIT,
     DIGITS,
@@ -221,6 +222,60 @@ def test_labels_name_the_classes(kind, tmp_path):
     out = succeed("run", DIGITS, DIGIT, "--labels", tmp_path / "labels", "--top", 99).out
     assert out.splitlines()[1].startswith("  class 2 (två): ")
     assert all(f"class {index} ({name}): " in out for index, name in enumerate(NAMES))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.json", '["a",\n"b",\n]'), ("a.txt", '{"0": "a",}'), ("a.json", "[{}]"), ("a.json", "7")],
+)
+def test_damaged_json_labels_are_refused(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    result = clinfer("run", DIGITS, DIGIT, "--labels", tmp_path / name)
+    assert_refused(result, name, "class name" if "{}" in text else "JSON")
+
+
+def test_a_null_label_is_a_class_without_a_name(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([*"ab", None, *"defghij"]))
+    out = succeed("run", DIGITS, DIGIT, "--labels", tmp_path / "a.json", "--top", 1).out
+    assert "class 2" in out and "None" not in out and "null" not in out
+
+
+@pytest.mark.parametrize("way", ["same", "named", "link", "hard link", "model", "trace"])
+def test_no_output_replaces_what_is_read(tmp_path, way):
+    model, x, output = tmp_path / "m.npz", tmp_path / "x.npy", tmp_path / "y.npy"
+    model.write_bytes(DIGITS.read_bytes())
+    x.write_bytes(DIGIT.read_bytes())
+    (os.symlink if way == "link" else os.link)(x, output)
+    output = model if way == "model" else output if "link" in way else x
+    given = ["-i", f"image={x}"] if way == "named" else [x]
+    verb, flag = ("bench", "--trace") if way == "trace" else ("run", "-o")
+    assert_refused(clinfer(verb, model, *given, flag, output), "would overwrite")
+    assert (model.read_bytes(), x.read_bytes()) == (DIGITS.read_bytes(), DIGIT.read_bytes())
+
+
+def test_made_up_inputs_meet_the_limit_before_they_are_made(tmp_path, monkeypatch):
+    ports = {"x": (np.float32, ["N"])}, {"y": (np.float32, ["N"])}
+    model = save_model(tmp_path / "m.onnx", [("Relu", ["x"], "y")], *ports)
+    monkeypatch.setenv("CLINFER_MAX_TENSOR_BYTES", "1000000")
+    monkeypatch.setattr(shapes, "_random", None)
+    assert_refused(clinfer("run", model, "--dim", "N=250000000"), "CLINFER_MAX_TENSOR_BYTES")
+
+
+def test_a_loop_of_links_is_named(tmp_path):
+    os.symlink("y.npy", tmp_path / "y.npy")
+    assert_refused(clinfer("run", DIGITS, DIGIT, "-o", tmp_path / "y.npy"), "y.npy is a loop of links")
+
+
+def test_a_write_that_is_cut_short_names_the_file_and_the_cause(tmp_path):
+    script = """import resource, sys, numpy, pathlib
+from clinfer.cli.failures import exit_status
+from clinfer.files.saving import save_outputs
+resource.setrlimit(resource.RLIMIT_FSIZE, (100000, 100000))
+sys.exit(exit_status(lambda: save_outputs(pathlib.Path("y.npy"), {"y": numpy.ones(50000)})))"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=60
+    )
+    assert done.returncode == 3 and "y.npy: File too large" in done.stderr and not list(tmp_path.iterdir())
 
 
 def test_labels_of_another_count_are_refused_before_saving(tmp_path):

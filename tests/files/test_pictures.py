@@ -175,3 +175,12 @@ def test_run_takes_a_picture_and_prints_the_preprocessing(tmp_path):
     result = succeed("run", DIGITS, saved(tmp_path, grey), "--mean", 1, "--std", -1, "-o", tmp_path / "y.npy")
     assert_near(np.load(tmp_path / "y.npy"), digit_scores(1 - tensor(grey)[:, :1]))
     assert "resize to 8x8; grey from 0 to 1; mean 1; std -1" in result.err
+
+
+def test_the_range_of_32_bit_pixels_is_not_guessed(tmp_path):
+    with pytest.raises(InputError, match="range is unknown"):
+        load(saved(tmp_path, GREY.astype(np.int32), "p.tiff"))
+
+
+def test_16_bit_pixels_that_fit_in_8_get_a_note(tmp_path):
+    assert "nearly black" in load(saved(tmp_path, GREY.astype(np.uint16), "p.tiff"))[1]

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import zipfile
 
 import numpy as np
 import onnx
@@ -130,16 +131,51 @@ def test_a_first_axis_that_is_no_batch_axis_is_not_batched(node, alone, tmp_path
         assert_near(load_arrays(f"out/{index}.npy.npz")["y"], alone(row))
 
 
-def test_a_batch_of_copies_proves_nothing_about_the_next(tmp_path):
+def scaled_by_the_largest(tmp_path):
     nodes = [("ReduceMax", ["x"], "most"), ("Div", ["x", "most"], "y")]
-    model = save_model(tmp_path / "m.onnx", nodes, {"x": ROWS}, {"y": ROWS})
-    os.mkdir("out")
-    for name, most in zip("abcd", (4, 4, 8, 16)):
+    for name, most in zip("abcd", (16, 4, 8, 16)):  # the first and the last agree with lone runs
         np.save(f"in/{name}.npy", np.float32([[1, 2, 3, most]]))
-    work = Job(str(model), tmp_path / "in", tmp_path / "out", batch=2)
-    with pytest.warns(UserWarning, match="depends on the others"):
+    return save_model(tmp_path / "m.onnx", nodes, {"x": ROWS}, {"y": ROWS})
+
+
+def test_files_that_agree_by_chance_prove_nothing(tmp_path):
+    os.mkdir("out")
+    work = Job(str(scaled_by_the_largest(tmp_path)), tmp_path / "in", tmp_path / "out", batch=4)
+    with pytest.warns(UserWarning, match="may mix the files"):
         list(run_locally(work, [f"{name}.npy" for name in "abcd"], [None], {}))
     assert [load_arrays(f"out/{name}.npy.npz")["y"][0, 3] for name in "abcd"] == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_results_of_version_1_are_redone_only_if_they_may_be_mixed(tmp_path, mixes):
+    model = scaled_by_the_largest(tmp_path) if mixes else digit_folder(tmp_path / "in", 4) and DIGITS
+    job("--batch", 1, model=model)
+    for result in (tmp_path / "out").iterdir():
+        with zipfile.ZipFile(result, "a") as archive:
+            archive.comment = archive.comment.replace(b'{"version": 2, "job"', b'{"version": 1, "job"')
+    assert job("--batch", 1, model=model)["files"]["done"] == 4 * mixes
+    assert job(model=model)["files"]["up_to_date"] == 4
+
+
+@pytest.mark.parametrize("way", ["nested", "linked input", "linked folder", "shared input", "loop"])
+def test_no_result_lands_on_what_the_job_reads(tmp_path, way):
+    ports = {"x": ROWS, "gain": ROWS}, {"y": ROWS}
+    model = save_model(tmp_path / "m.onnx", [("Mul", ["x", "gain"], "y")], *ports)
+    os.makedirs("in/in")
+    os.mkdir("out")
+    for name in ("in/in/a.npy", "gain.npy"):
+        np.save(name, np.ones((1, 4), np.float32))
+    if way in ("linked input", "shared input"):
+        os.mkdir("out/in")
+    victim = tmp_path / ("out/in/a.npy.npz" if os.path.isdir("out/in") else "in/a.npy.npz")
+    np.savez(victim, np.full((1, 4), 3, np.float32))
+    links = {"linked input": (victim, "in/b.npz"), "linked folder": ("../in", "out/in"), "loop": ("o", "o")}
+    if way in links:
+        os.symlink(*links[way])
+    before, gain = victim.read_bytes(), victim if way == "shared input" else "gain.npy"
+    output = {"nested": ".", "loop": "o"}.get(way, "out")
+    assert_refused(clinfer("run", model, "in", "-i", f"gain={gain}", "-o", output), "-o: ")
+    assert victim.read_bytes() == before
 
 
 def test_files_of_several_shapes_with_a_shared_input(tmp_path):

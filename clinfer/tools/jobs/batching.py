@@ -47,11 +47,34 @@ def _agree(together: Mapping[str, Array], alone: Mapping[str, Array], tolerance:
 
 
 class Batcher:
-    """A free first axis need not be a batch axis, so each shape's first batch is compared with lone runs."""
+    """A free first axis need not be a batch axis, so `prove` must accept each shape.
 
-    def __init__(self, run: Callable[[Arrays], Arrays], size: int, tolerance: float) -> None:
-        self._run, self.size, self._tolerance = run, size, tolerance
-        self._proven: dict[tuple[object, ...], bool] = {}  # False: only on copies of one file, so far
+    A model may also lower differently for one file, so each shape's first batch is compared with lone runs.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[Arrays], Arrays],
+        prove: Callable[[Arrays, int], None],
+        size: int,
+        tolerance: float,
+    ) -> None:
+        self._run, self._prove, self.size, self._tolerance = run, prove, size, tolerance
+        self._objections: dict[tuple[object, ...], str] = {}  # "" for a shape that is proved
+        self._witnessed: set[tuple[object, ...]] = set()
+
+    def objection(self, sample: Sample) -> str:
+        """Why files like this one may not run together; empty if they may."""
+        if (found := self._objections.get(sample.shapes)) is None:
+            try:
+                self._prove(sample.feeds, max(self.capacity(sample), 2))
+                found = ""
+            except ClinferError as error:
+                found = str(error)
+            if len(self._objections) >= _MOST_SHAPES_REMEMBERED:
+                self._objections, self._witnessed = {}, set()
+            self._objections[sample.shapes] = found
+        return found
 
     def capacity(self, sample: Sample) -> int:
         """How many files like this one make a batch. A file may hold several rows itself."""
@@ -73,7 +96,7 @@ class Batcher:
     def run(self, group: Sequence[Sample]) -> Sequence[Arrays | ClinferError]:
         """Only two sizes are ever planned: a full batch, padded if need be, and one file."""
         capacity = self.capacity(group[0])
-        is_worth_padding = 2 * len(group) > capacity and group[0].shapes in self._proven
+        is_worth_padding = 2 * len(group) > capacity and group[0].shapes in self._witnessed
         if len(group) > 1 and (len(group) == capacity or (is_worth_padding and len(group) < capacity)):
             try:
                 return self._together(group, capacity)
@@ -81,7 +104,9 @@ class Batcher:
                 pass  # a bad value in some file; lone runs will tell which
             except ClinferError as error:
                 self.size = 1
-                warnings.warn(f"running files one at a time, since a batch fails: {error}", stacklevel=1)
+                warnings.warn(
+                    f"running files one at a time, since they cannot share a run: {error}", stacklevel=1
+                )
         return [self._alone(sample) for sample in group]
 
     def _alone(self, sample: Sample) -> Arrays | ClinferError:
@@ -94,9 +119,11 @@ class Batcher:
 
     def _together(self, group: Sequence[Sample], capacity: int) -> list[Arrays]:
         first, shapes = group[0], group[0].shapes
-        other = next((i for i in reversed(range(len(group))) if group[i].stamp != first.stamp), 0)
-        is_proven = shapes in self._proven and (self._proven[shapes] or not other)
-        witnesses = {} if is_proven else {i: self._alone(group[i]) for i in {0, other}}
+        if objection := self.objection(first):
+            raise ClinferError(objection)
+        witnesses = (
+            {} if shapes in self._witnessed else {i: self._alone(group[i]) for i in (0, len(group) - 1)}
+        )
         if any(isinstance(witness, ClinferError) for witness in witnesses.values()):
             raise InputError("a file fails alone")
         padded = [*group, *[group[-1]] * (capacity - len(group))]
@@ -111,8 +138,5 @@ class Batcher:
         for index, witness in witnesses.items():
             if isinstance(witness, dict) and not _agree(results[index], witness, self._tolerance):
                 raise ClinferError("a file's result depends on the others in its batch")
-        if witnesses:
-            if len(self._proven) >= _MOST_SHAPES_REMEMBERED:
-                self._proven.clear()
-            self._proven[shapes] = bool(other)
+        self._witnessed.add(shapes)
         return results

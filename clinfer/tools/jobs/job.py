@@ -9,6 +9,7 @@ from typing import Any, Literal
 from clinfer.errors import ClinferError
 from clinfer.files.arrays import SUFFIXES, is_data_set
 from clinfer.files.preprocessing import PICTURE_SUFFIXES, Preprocessing
+from clinfer.files.saving import refuse_link_loop
 
 _INPUT_SUFFIXES = (*SUFFIXES, *PICTURE_SUFFIXES)
 
@@ -26,6 +27,7 @@ class Job:
     key: str = field(default_factory=lambda: os.urandom(8).hex())  # tells this job from any other
 
     def __post_init__(self) -> None:
+        refuse_link_loop("-o", self.destination)
         if self.source.resolve() == self.destination.resolve():
             raise ClinferError("-o must not be the input folder, where results would be taken for inputs")
         if self.destination.exists() and not self.destination.is_dir():

@@ -17,7 +17,7 @@ from clinfer.ir.graph import Graph
 from clinfer.tools.jobs.job import Job
 from clinfer.version import __version__
 
-_VERSION = 1
+_VERSION = 2  # 1 has the same fields, and its batches were not proved independent
 _SHAPING_OPTIONS = ("mem", "precision", "keep_fp32", "conv", "tensor_cores")
 
 
@@ -57,10 +57,14 @@ def stamp(job: str, source: Path) -> bytes:
     return json.dumps({"version": _VERSION, "job": job, "input": content}).encode()
 
 
-def is_up_to_date(result: Path, wanted: bytes) -> bool:
-    """Checks the sums too: results are not synced to disk, so a power cut may have left one hollow."""
+def as_version_1(stamped: bytes) -> bytes:
+    return json.dumps({**json.loads(stamped), "version": 1}).encode()
+
+
+def stamp_of(result: Path, *wanted: bytes) -> bytes | None:
+    """Which of these it has. Checks the sums too: results are not synced, so a power cut may hollow one."""
     try:
         with zipfile.ZipFile(result) as archive:
-            return archive.comment == wanted and archive.testzip() is None
+            return archive.comment if archive.comment in wanted and archive.testzip() is None else None
     except Exception:  # whatever is wrong with it, it is made again
-        return False
+        return None

@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from clinfer.atomic_file import partial_in, replacing
 from clinfer.engine import builtin
 from clinfer.engine.model import Model
@@ -16,7 +18,7 @@ from clinfer.files.inputs import Feeder
 from clinfer.files.saving import flatten, write_npz
 from clinfer.tools.jobs.batching import Arrays, Batcher, Sample, declares_batches
 from clinfer.tools.jobs.job import Job, Outcome
-from clinfer.tools.jobs.stamps import is_up_to_date, job_digest, model_digest, stamp
+from clinfer.tools.jobs.stamps import as_version_1, job_digest, model_digest, stamp, stamp_of
 
 _CPU_BATCH, _GPU_BATCH = 8, 32
 _MOST_READERS = 16
@@ -47,9 +49,8 @@ class JobWorker:
         is_cpu = self.session.engine.info.is_cpu
         size = job.batch or (_CPU_BATCH if is_cpu else _GPU_BATCH)
         tolerance = 1e-2 if job.session_options.get("precision") == "fp16" else 1e-4
-        self._batcher = Batcher(
-            self._run, size if declares_batches([*shared.waiting, *outputs]) else 1, tolerance
-        )
+        self._may_batch = declares_batches([*shared.waiting, *outputs])
+        self._batcher = Batcher(self._run, self._prove, size if self._may_batch else 1, tolerance)
         cores = os.cpu_count() or 1
         # A CPU device needs the cores itself.
         self._readers = ThreadPoolExecutor(min(cores // 4 + 1 if is_cpu else cores, _MOST_READERS))
@@ -89,6 +90,15 @@ class JobWorker:
     def _run(self, feeds: Arrays) -> Arrays:
         return flatten(dict(zip(self._outputs, self.session.run(None, feeds | self._shared.feeds))))
 
+    def _prove(self, feeds: Arrays, count: int) -> None:
+        from clinfer.tools.jobs.independence import prove_independent
+
+        given = (*feeds.values(), *self._shared.feeds.values())
+        if not all(isinstance(x, np.ndarray) for x in given) or not all(x.ndim for x in feeds.values()):
+            raise ClinferError("an input has no batch axis")
+        with self.session.runner.lock:
+            prove_independent(self.session.graph, feeds, self._shared.feeds, count)
+
     def _read_ahead(self, names: Iterable[str]) -> Iterator[Sample | Outcome]:
         reading: deque[Future[Sample | Outcome]] = deque()
         ahead = 2  # until the size of a file is known
@@ -110,11 +120,13 @@ class JobWorker:
         try:
             # Stamped first: if the file changes meanwhile, the next run sees that.
             stamped = stamp(self._digest, path)
-            if is_up_to_date(self.job.result(name), stamped):
+            found = stamp_of(self.job.result(name), stamped, as_version_1(stamped))
+            if found == stamped or (found and not self._may_batch):
                 return Outcome(name, "up_to_date")
             feeder = Feeder(self._ports, self._optional, self.job.preprocessing)
             feeder.add(path)
-            return Sample(name, stamped, feeder.finish(), (*self._shared.notes, *feeder.notes))
+            sample = Sample(name, stamped, feeder.finish(), (*self._shared.notes, *feeder.notes))
+            return Outcome(name, "up_to_date") if found and not self._batcher.objection(sample) else sample
         except DeviceError:
             raise
         except (ClinferError, MemoryError) as error:
