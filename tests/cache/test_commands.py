@@ -1,8 +1,10 @@
 """`clinfer cache`."""
 
 import json
+import shutil
 
 import numpy as np
+import onnx.parser
 import pytest
 
 from clinfer.engine import builtin
@@ -61,6 +63,23 @@ def test_warm_alone_repeats_what_the_cache_remembers(tmp_path, monkeypatch):
     site.save(weights_for(3))
     assert f"skipping {tmp_path / 'model.onnx'}" in cache(site, "warm")
     assert_warm(site, conv="direct")
+
+
+def test_warm_alone_takes_the_branch_that_was_served(tmp_path):
+    site = Site(tmp_path)
+    text = """<ir_version: 9, opset_import: ["" : 18]> m (float[n] x, int64 rate) => (float[] y) {
+        usual = Constant<value = int64 {16000}>()  fits = Equal(rate, usual)
+        y = If(fits) <then_branch = a () => (float[] t) { t = Sin(x) },
+            else_branch = b () => (float[] t) {
+                s = Constant<value = int64[1] {7}>()  t = Reshape(x, s) }> }"""
+    onnx.save(onnx.parser.parse_model(text), site.model)
+    feeds = {"x": site.x[0], "rate": np.array(16000)}
+    site.session().run(None, feeds)
+    shutil.rmtree(site.cache / "entries-v1" / "programs")
+    cache(site, "warm")
+    np.testing.assert_allclose(
+        site.session(require_cache=True).run(None, feeds)[0], np.sin(site.x[0]), atol=1e-6
+    )
 
 
 def test_warm_goes_past_a_bad_model(tmp_path):

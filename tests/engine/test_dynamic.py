@@ -14,7 +14,14 @@ from clinfer.engine.model import Model
 from clinfer.engine.runner import Trace
 from clinfer.errors import ClinferError, InputError, ModelError, UnsupportedError
 from clinfer.runtime.transfer import Transfers
-from tests.support.graphs import STORAGES, Const, assert_matches, random_array, run_onnxruntime, single
+from tests.support.graphs import (
+    STORAGES,
+    Const,
+    assert_matches,
+    random_array,
+    run_onnxruntime,
+    single,
+)
 from tests.support.numpy_target import on_numpy
 from tests.support.plans import traced
 
@@ -255,6 +262,34 @@ def test_loop_trips_are_limited(monkeypatch):
     monkeypatch.setenv("CLINFER_MAX_LOOP_TRIPS", "50")
     with pytest.raises(ModelError, match="over the limit of 50"):
         on_numpy(WHILE)[1]({"x": -abs(X)})
+
+
+@pytest.mark.parametrize(
+    ("update", "condition"),
+    [("Neg(s)", "Less(top, limit)"), ("Sub(s, s)", "Less(top, limit)"), ("Add(s, x)", "Less(zero, limit)")],
+)
+def test_a_computed_condition_that_cannot_change_is_refused_at_once(update, condition):
+    model = parsed(f"""m (float[5, 4] x, bool go, float limit, float zero) => (float[] y) {{
+        y = Loop(, go, x) <body = b (int64 i, bool c, float[] s) => (bool d, float[] t) {{
+            t = {update}  top = ReduceMax<keepdims = 0>(t)  d = {condition} }}> }}""")
+    feeds = {"x": X, "go": np.array(True), "limit": np.float32(100), "zero": np.float32(0)}
+    with pytest.raises(ModelError, match="9,223,372,036,854,775,807 loop trips"):
+        on_numpy(model)[1](feeds)
+
+
+def test_a_long_loop_whose_state_rests_is_not_taken_for_endless():
+    model = parsed("""m (float[5, 4] x, bool go, int64 last) => (float[] y) {
+        y = Loop(, go, x) <body = b (int64 i, bool c, float[] s) => (bool d, float[] t) {
+            t = Neg(s)  d = Less(i, last) }> }""")
+    assert_matches(on_numpy(model)[1]({"x": X, "go": np.array(True), "last": integer(140)}), [-X])
+
+
+def test_unrolled_steps_meet_their_limit_before_they_are_lowered():
+    rng = np.random.default_rng(0)
+    weights = [Const(random_array(rng, (1, 1, 1), np.float64)) for _ in "wr"]
+    net = single("RNN", np.ones((2_000_000, 1, 1)), *weights, hidden_size=1)
+    with pytest.raises(ModelError, match="CLINFER_MAX_NODES"):
+        net.run_numpy()
 
 
 def test_a_failure_in_a_body_names_both_nodes_and_leaves_the_session_usable():

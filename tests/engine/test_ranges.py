@@ -158,7 +158,7 @@ def encoder_feeds(tokens):
 def test_one_plan_convolves_pictures_of_any_size_on_a_cpu():
     rng = np.random.default_rng(0)
     net = single("Conv", normal(rng, 1, 24, 40, 40), Const(normal(rng, 16, 24, 3, 3)), pads=[1] * 4)
-    model = with_free_axes(net.model(), {"x0": (1, 24, "height", "width")})
+    model = with_free_axes(net.model(), {"x0": (None, None, "height", "width")})
     session = Model(model, "cpu", use_cache=False)
     for size in [(40, 40), (2, 2), (3, 9), (5, 4), (17, 2), (101, 33)]:
         feeds = {"x0": normal(rng, 1, 24, *size)}
@@ -223,7 +223,7 @@ def test_each_weight_is_held_once_whatever_the_shapes():
     y = net.op("Conv", normal(rng, 1, 32, 1, 1), Const(normal(rng, 32, 32, 3, 3)), pads=[1] * 4)
     net.op("Conv", y, Const(normal(rng, 512, 32, 1, 1)))
     session = Model(with_free_axes(net.model(), {"x0": (None, None, "h", "w")}), use_cache=False)
-    plans = [plan_for(session, {"x0": normal(rng, 1, 32, side, side)}) for side in (1, 4, 24)]
+    plans = [plan_for(session, {"x0": normal(rng, 1, 32, *size)}) for size in ((1, 1), (1, 4), (24, 24))]
     needed = {a.key: a.nbytes for plan in plans for a in plan.allocations if a.key}
     assert session.runner.planned == 3 and len(session.engine.lanes) == 1
     assert sum(block.memory.capacity for block in set(session.engine.weights.values())) == sum(

@@ -11,6 +11,7 @@ from clinfer.ir.builder import Builder, check_size
 from clinfer.ir.graph import Graph
 from clinfer.ir.tensor import DType, Shape, Tensor, constant
 from clinfer.ir.values import Item, Items, as_items, as_tensor
+from clinfer.ops.onnx.repetition import Repetition
 from clinfer.ops.onnx.sequences import gathered
 from clinfer.ops.operands import BOOLS, as_scalar, integer, integers, require_kind, resized
 from clinfer.ops.registry import normal_axis, operator
@@ -98,16 +99,6 @@ def _stacked(g: Host, stacks: Sequence[_Stack], body: Graph, inputs: Sequence[It
     return [constant(np.empty((0, *shape), dtype)) for shape, dtype in g.infer(body, inputs)[-len(stacks) :]]
 
 
-def _keeps_condition(body: Graph) -> bool:
-    """Whether every trip gives the condition that the first one gives."""
-    name, makers = body.outputs[0].name, {name: node for node in body.nodes for name in node.outputs}
-    while name in makers and makers[name].op == "Identity":
-        name = makers[name].inputs[0]
-    if name in makers:
-        return makers[name].op == "Constant"
-    return name == body.inputs[1].name or all(name != port.name for port in body.inputs)
-
-
 @operator("Loop", role="loop")
 def loop(
     g: Host, trips: Item | None = None, condition: Item | None = None, *initial: Item, body: Graph
@@ -120,10 +111,10 @@ def loop(
     counter_shape, flag_shape = ((1,) * len(port.shape or ()) for port in body.inputs[:2])
     flag: Item = constant(np.ones(flag_shape, bool))
     state, stacks = list(initial), [_Stack(g) for _ in body.outputs[1 + len(initial) :]]
-    trip = 0
+    trip, repetition = 0, Repetition(g, body)
     while going and trip < most:
-        if trip == 1 and (is_counted or _keeps_condition(body)):
-            g.expect_trips(most - 1)
+        if (trip == 1) if is_counted else repetition.is_endless(trip, state):
+            g.expect_trips(most - trip)
         flag, *results = g.call(body, [constant(np.full(counter_shape, trip, np.int64)), flag, *state])
         going, state, trip = is_counted or _is_true(g, flag), results[: len(state)], trip + 1
         for stack, row in zip(stacks, results[len(state) :]):
