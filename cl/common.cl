@@ -6,6 +6,8 @@
 #define NO_UNROLL _Pragma("unroll 1")
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define MOST(a, b) ((a) < (b) ? (b) : (a))
+#define JOINED(name, lanes) name##lanes
+#define WITH_LANES(name, lanes) JOINED(name, lanes)
 
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -62,6 +64,10 @@ INLINE void store_halves8(float8 v, __global half *to) {
 #define store_halves4(value, to) vstorea_half4(value, 0, to)
 #define store_halves8(value, to) vstorea_half8(value, 0, to)
 #endif
+
+// Generated expressions are not contracted. These are, where the device can; `fma` may be emulated.
+#define MULTIPLY_ADD(type) INLINE type multiply_add_##type(type a, type b, type c) { return a * b + c; }
+MULTIPLY_ADD(float) MULTIPLY_ADD(float4) MULTIPLY_ADD(float8) MULTIPLY_ADD(float16)
 
 #define LANE_NUMBERS4 ((int4)(0, 1, 2, 3))
 #define LANE_NUMBERS8 ((int8)(0, 1, 2, 3, 4, 5, 6, 7))

@@ -1,5 +1,12 @@
 // exp, erf and tanh from operators alone, for CPU drivers whose built-ins are calls or scalar loops.
-// FLOATS and INTS are the kernel's vector types. The polynomials are least-squares fits at Chebyshev nodes.
+// The polynomials are least-squares fits at Chebyshev nodes.
+#ifndef MATH_LANES
+#define MATH_LANES 4
+#endif
+#define FLOATS WITH_LANES(float, MATH_LANES)
+#define INTS WITH_LANES(int, MATH_LANES)
+#define AS_FLOATS WITH_LANES(as_float, MATH_LANES)
+#define AS_INTS WITH_LANES(as_int, MATH_LANES)
 
 INLINE FLOATS vector_exp(FLOATS x) {
     x = x < -104.0f ? (FLOATS)(-104.0f) : x;

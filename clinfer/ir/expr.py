@@ -249,6 +249,11 @@ def power(base: Expr, exponent: Operand) -> Expr:
     return Expr("pow", base.dtype, (base, exponent))
 
 
+def multiply_add(a: Expr, b: Operand, c: Operand) -> Expr:
+    """For float32. It may round only once, so the product must be no value of the model."""
+    return Expr("multiply_add", a.dtype, (*_pair(a, b), _pair(a, c)[1]))
+
+
 def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     if condition.dtype != BOOL:
         raise ModelError(f"a condition must be bool, not {condition.dtype}")

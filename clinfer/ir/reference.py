@@ -29,7 +29,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"min": np.minimum, "max": np.maximum, "neg": np.negative, "abs": np.abs, "pow": np.power},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{"shl": np.left_shift, "shr": np.right_shift, "erf": _erf, "where": np.where},
-    **{"lt": np.less, "le": np.less_equal, "eq": np.equal},
+    **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "multiply_add": lambda a, b, c: a * b + c},
 }
 COMBINE: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 

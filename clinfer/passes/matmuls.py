@@ -14,6 +14,8 @@ from clinfer.ir.tensor import Array, Tensor, Value, allocate, coalesce, constant
 from clinfer.passes.uses import Uses, joined_origins
 from clinfer.passes.views import compose
 
+_COARSE_BIAS = 256  # adding it rounds to multiples of 3e-5
+
 
 def prepare_matmuls(network: Network) -> list[Layer]:
     """Leave each left side in texels with one batch stride, and as one tall matrix if B is shared."""
@@ -45,6 +47,14 @@ def _per_column(node: Expr, rows: int, cols: int) -> Array | None:
     return row.array().astype(np.float64).reshape(cols) if row.is_constant else None
 
 
+def _cancels(before: Array, after: Array) -> bool:
+    """Whether a bias is taken away again, as in `(v + 12582912) - 12582912`, which is there to round `v`."""
+    was, is_now = np.abs(before), np.abs(after)
+    return bool(
+        ((was >= _COARSE_BIAS) & (is_now < was / 2)).any() or (was.any() and (is_now <= was / 256).all())
+    )
+
+
 def _affine_part(layer: Layer, cols: int) -> tuple[Expr, Array, Array]:
     """The largest `scale * accumulator + bias` through which the whole epilogue sees the accumulator."""
     nodes = ex.walk([layer.expr])
@@ -59,7 +69,10 @@ def _affine_part(layer: Layer, cols: int) -> tuple[Expr, Array, Array]:
         if other is None or not np.isfinite(other).all() or (parent.op == "div" and not other.all()):
             break
         if parent.op in ("add", "sub"):
-            bias = bias + other if parent.op == "add" else bias - other
+            total = bias + other if parent.op == "add" else bias - other
+            if _cancels(bias, total):
+                break
+            bias = total
         else:
             factor = other if parent.op == "mul" else 1 / other
             scale, bias = scale * factor, bias * factor

@@ -1,14 +1,18 @@
 """Decides which float32 values are stored as halves under fp16."""
 
 from collections.abc import Collection, Sequence
+from math import inf
 
 from clinfer.ir.expr import FLOAT32, Expr, source, walk
-from clinfer.ir.layers import Layer, Normalize, Reduce
+from clinfer.ir.layers import Layer, Normalize, Pool, Reduce
 from clinfer.ir.ordered import Prefix, Scatter
 from clinfer.ir.tensor import Array, Value
+from clinfer.schedule.sensitivity import sensitive_values
 
-HALF_LIMIT = 65504.0
+HALF_LIMIT, _LEAST_NORMAL_HALF = 65504.0, 2.0**-14
+_LARGEST_SEARCHED = 1 << 20  # elements of a constant
 _GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan")
+_KEEPING_SIZE = ("add", "mul", "max", "min", "where", "sqrt", "abs", "neg", "cast")
 _BOUNDED = ("tanh", "erf", "sin", "cos", "asin", "acos", "atan", "log", "log1p")
 
 
@@ -16,14 +20,42 @@ def exceeds_half(data: Array) -> bool:
     return bool(data.size) and data.dtype.kind == "f" and bool(max(data.max(), -data.min()) > HALF_LIMIT)
 
 
+def _constant_size(node: Expr) -> float:
+    """The largest magnitude in a constant that is not all zeros; else infinity."""
+    if node.number is not None:
+        return abs(node.number) or inf
+    value = source(node)
+    if value is None or value.data is None or not 0 < value.size <= _LARGEST_SEARCHED:
+        return inf
+    return float(abs(value.extremes).max()) or inf
+
+
+def _note_guards(layer: Layer, guards: dict[Expr | Value | None, float]) -> None:
+    """How small a node may be, if a constant that a half would lose keeps it from zero."""
+    for node in walk([layer.expr]):
+        if node.dtype.kind != "f":
+            continue
+        least = guards.get(source(node), _constant_size(node))
+        if node.op in _KEEPING_SIZE:
+            least = min(guards.get(arg, inf) for arg in node.args) ** (0.5 if node.op == "sqrt" else 1)
+        elif node.op == "accumulator" and isinstance(layer, Pool):
+            least = guards.get(layer.x.value, inf)
+        if least < _LEAST_NORMAL_HALF:
+            guards[node] = least
+        else:
+            guards.pop(node, None)  # all accumulators are one node
+    if layer.expr in guards:
+        guards[layer.output] = guards[layer.expr]
+
+
 def is_kept(layer: Layer, keep_fp32: Collection[str]) -> bool:
     return any(origin.name in keep_fp32 or origin.op in keep_fp32 for origin in layer.origins)
 
 
-def _is_wide(layer: Layer, wide: set[Value]) -> bool:
+def _is_wide(layer: Layer, wide: set[Value], guarded: Collection[object]) -> bool:
     """Whether the output may need more range than a half has, although the model's activations do not.
 
-    Masks built from huge constants, squares, exponentials, sums and converted integers are of that kind.
+    What huge or tiny constants go into, squares, exponentials, sums and converted integers are of that kind.
     """
     if isinstance(layer, Normalize):
         return False
@@ -32,10 +64,14 @@ def _is_wide(layer: Layer, wide: set[Value]) -> bool:
         args = [found[arg] for arg in node.args]
         if node.dtype.kind != "f" or node.op in _BOUNDED:
             result = False
+        elif node in guarded:
+            result = True
         elif node.number is not None:
             result = abs(node.number) > HALF_LIMIT
         elif (value := source(node)) is not None:
-            small_constant = value.data if value.data is not None and value.size <= 1 << 20 else None
+            small_constant = (
+                value.data if value.data is not None and value.size <= _LARGEST_SEARCHED else None
+            )
             result = value in wide or (small_constant is not None and exceeds_half(small_constant))
         elif node.op == "accumulator":
             result = isinstance(layer, Reduce | Prefix | Scatter)
@@ -44,7 +80,7 @@ def _is_wide(layer: Layer, wide: set[Value]) -> bool:
         elif node.op == "cast":
             result = args[0] or (node.args[0].dtype.kind in "iu" and node.args[0].dtype.itemsize > 1)
         elif node.op == "div":
-            result = args[0] and not args[1]
+            result = (args[0] and not args[1]) or node.args[1] in guarded
         elif node.op in ("min", "max"):
             result = any(is_wide for is_wide, arg in zip(args, node.args) if arg.number is None)
         else:
@@ -55,9 +91,11 @@ def _is_wide(layer: Layer, wide: set[Value]) -> bool:
 
 def half_values(layers: Sequence[Layer], keep_fp32: Collection[str]) -> set[Value]:
     wide: set[Value] = set()
-    kept: set[Value] = set()
+    guards: dict[Expr | Value | None, float] = {}
+    kept = sensitive_values(layers)
     for layer in layers:
-        if _is_wide(layer, wide):
+        _note_guards(layer, guards)
+        if _is_wide(layer, wide, guards):
             wide.add(layer.output)
         if is_kept(layer, keep_fp32):
             kept.update([layer.output, *layer.sources()])

@@ -1,12 +1,11 @@
-"""Seeded random graphs for each kind of fault in `../shared/cases`, checked against onnxruntime."""
+"""Seeded random graphs for kinds of fault that other runtimes have had, checked against onnxruntime."""
 
 import itertools
 
 import numpy as np
 import pytest
 
-from tests.models.test_shared_cases import LIMITS, assert_within
-from tests.support.graphs import STORAGES, Const, Net, random_array
+from tests.support.graphs import L2_LIMITS, STORAGES, Const, Net, assert_within, random_array
 
 KINDS = []
 
@@ -172,7 +171,7 @@ def slice_bounds_at_run_time(net, rng):
 
 def cases():
     """By default each kind runs once, in one of the four settings."""
-    settings = list(itertools.product(STORAGES, LIMITS))
+    settings = list(itertools.product(STORAGES, L2_LIMITS))
     for (place, build), seed, setting in itertools.product(enumerate(KINDS), range(3), settings):
         is_default = seed == 0 and setting == settings[place % 4]
         name = "-".join([build.__name__, str(seed), *setting])

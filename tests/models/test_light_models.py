@@ -10,8 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import clinfer
-from tests.models.test_shared_cases import assert_within
-from tests.support.graphs import run_onnxruntime
+from tests.support.graphs import assert_within, run_onnxruntime
 
 FOLDER = Path(onnx.backend.test.__file__).parent / "data" / "light"
 LARGE = (

@@ -11,6 +11,7 @@ from clinfer.loader import load_graph
 from clinfer.ops.lowering import lower
 
 STORAGES = ("buffer", "image")
+L2_LIMITS = {"fp32": 1e-4, "fp16": 1e-2}
 FLOATS = (np.float16, np.float32, np.float64)
 SIGNED = (np.int8, np.int16, np.int32, np.int64)
 UNSIGNED = (np.uint8, np.uint16, np.uint32, np.uint64)
@@ -155,3 +156,13 @@ def check_device(net, *outputs, expected=None, **tolerances):
     expected = net.run_onnxruntime(*outputs) if expected is None else expected
     for mem in STORAGES:
         assert_matches(net.run_device(*outputs, mem=mem), expected, **tolerances)
+
+
+def assert_within(actual, expected, precision):
+    """Integers are exact, and floats are within a relative L2 error."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind == "f":
+        wide = expected.astype(np.float64)
+        assert np.linalg.norm(actual - wide) <= L2_LIMITS[precision] * np.linalg.norm(wide)
+    else:
+        np.testing.assert_array_equal(actual, expected)

@@ -86,6 +86,8 @@ def c_operation(node: Expr, args: list[str], lanes: int) -> str:
         return _bitcast(args[0], node.args[0].dtype, dtype)
     if op == "where":
         return f"({args[0]} ? {args[1]} : {args[2]})"
+    if op == "multiply_add":
+        return f"multiply_add_{value_type(dtype, lanes)}({', '.join(args)})"
     if op in FLOAT_FUNCTIONS or op == "pow" or (op == "rem" and dtype.kind == "f"):
         return f"{'fmod' if op == 'rem' else op}({', '.join(args)})"
     if dtype.kind in "iu" and (text := _integer(node, args, lanes)):

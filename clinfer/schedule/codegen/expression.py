@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from clinfer.ir.expr import BOOL, FLOAT16, FLOAT32, INT32, Expr, compute_type, walk
+from clinfer.ir.expr import BOOL, FLOAT16, FLOAT32, FLOAT_FUNCTIONS, INT32, Expr, compute_type, walk
 from clinfer.ir.extent import divides
 from clinfer.ir.tensor import POSITIONS, Dims, Tensor, split_dims
 from clinfer.schedule.codegen.c_syntax import c_literal, c_operation, repeats_arguments
@@ -19,6 +19,9 @@ from clinfer.schedule.storage import value_type
 
 _LONGEST_INLINE = 200  # characters; compilers limit how deeply brackets nest
 _OWN_VECTOR_MATH = ("exp", "erf", "tanh")
+_APPROXIMATE = FLOAT_FUNCTIONS - {"floor", "ceil", "rint", "trunc"} | {"pow"}
+# Fused, a product would have other bits in a sum than where it is compared or computed again.
+_NO_CONTRACTION = "#pragma OPENCL FP_CONTRACT OFF"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Space:
     coordinates: dict[str, int]
     along: str
     lanes: int
+    agrees_with: int = 1  # scalars must get the bits that another function's vectors of this width do
 
     @property
     def is_ragged(self) -> bool:
@@ -176,9 +180,17 @@ class _Body:
         args = (
             [self._as(arg, lanes) for arg in node.args] if node.op != "where" else self._choice(node, lanes)
         )
-        if node.op in _OWN_VECTOR_MATH and lanes > 1 and self.builder.device.is_cpu:
-            use_vector_math(self.builder, lanes)
-            return f"vector_{node.op}({args[0]})"
+        if self.builder.device.is_cpu and value_type(node.dtype) == "float":
+            # A driver's scalar and vector functions may differ in the last bit.
+            if node.op in _OWN_VECTOR_MATH:
+                use_vector_math(self.builder, lanes)
+                return (
+                    f"vector_{node.op}({args[0]})"
+                    if lanes > 1
+                    else f"vector_{node.op}((FLOATS)({args[0]})).s0"
+                )
+            if node.op in _APPROXIMATE and lanes < (width := self.space.agrees_with):
+                return c_operation(node, [f"(float{width})({arg})" for arg in args], width) + ".s0"
         return c_operation(node, args, lanes)
 
     def _as(self, node: Expr, lanes: int) -> str:
@@ -261,10 +273,10 @@ def from_lanes(element: str, dtype: np.dtype[np.generic], lanes: int) -> str:
 
 
 def use_vector_math(builder: KernelBuilder, lanes: int) -> None:
-    assert builder.macros.get("INTS", f"int{lanes}") == f"int{lanes}"
-    builder.define(
-        FLOATS=f"float{lanes}", INTS=f"int{lanes}", AS_FLOATS=f"as_float{lanes}", AS_INTS=f"as_int{lanes}"
-    )
+    """A scalar goes through vectors of the kernel's width, or of four if it has no others."""
+    if lanes > 1:
+        assert builder.macros.get("MATH_LANES", str(lanes)) == str(lanes)
+        builder.define(MATH_LANES=lanes)
     if "vector_math" not in builder.includes:
         builder.includes.append("vector_math")
 
@@ -296,12 +308,11 @@ def write_expression(
     if spreads is not None:
         body = _Body(context, builder, space, spreads)
         result = body.vector(root)
-        add_function(builder, head + ")", [*body.lines, f"return {result};"])
+        add_function(builder, head + ")", [_NO_CONTRACTION, *body.lines, f"return {result};"])
         return
     assert not has_operands
-    write_expression(
-        context, builder, f"{name}_lane", root, Space(space.coordinates, space.along, 1), own, statistics
-    )
+    one_lane = Space(space.coordinates, space.along, 1, 1 if statistics is None else lanes)
+    write_expression(context, builder, f"{name}_lane", root, one_lane, own, statistics)
     moved = f"LEAST({space.along} + lane, {builder.scalar_argument(space.coordinates[space.along] - 1)})"
     arguments = ["ARGUMENTS", *(moved if c == space.along else c for c in space.coordinates)]
     lines = [f"{value_type(root.dtype)} results[{lanes}];"]

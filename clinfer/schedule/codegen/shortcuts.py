@@ -21,10 +21,10 @@ _LOG_ERFC = (
 def _one_plus_erf(x: Expr) -> Expr:
     """The sum in GELU needs only absolute accuracy, which takes half the work of erf itself."""
     size = abs(x)
-    series = size * _LOG_ERFC[0]
+    series = ex.literal(_LOG_ERFC[0], x.dtype)
     for coefficient in _LOG_ERFC[1:]:
-        series = (series + coefficient) * size
-    tail = ex.where(size > 4, 0, ex.call("exp", series))
+        series = ex.multiply_add(series, size, coefficient)
+    tail = ex.where(size > 4, 0, ex.call("exp", series * size))
     return ex.where(x > 0, 2 - tail, tail)
 
 

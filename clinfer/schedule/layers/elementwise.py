@@ -1,6 +1,7 @@
 """Plans Map, Reduce and Normalize layers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from math import prod
 
@@ -17,6 +18,7 @@ from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.storage import value_type
 
 _LEAST_CPU_WORK = 16384  # elements that are worth waking another core for
+_STEPPED = ("rint", "floor", "ceil", "trunc", "rem", "lt", "le", "eq")
 
 
 def _loads(root: Expr) -> list[Tensor]:
@@ -123,14 +125,28 @@ def _multiply_by_reciprocal(node: Expr) -> Expr | None:
     )
 
 
+def _may_round_twice(layer: Normalize) -> bool:
+    """Not where a quotient's last bit shows: if it is compared, is in a term too, or is by a maximum."""
+    nodes, in_terms = walk([layer.expr]), set(walk(layer.terms))
+    quotients = [node for node in nodes if _multiply_by_reciprocal(node) is not None]
+    stages = {n.payload for n in walk(node.args[1] for node in quotients) if n.op == "statistic"}
+    is_stepped = any(
+        (node.op in _STEPPED or (node.op == "cast" and node.dtype.kind != "f"))
+        and any(part in quotients for part in walk(node.args))
+        and not (node.op == "eq" and node.args[0] is node.args[1])
+        for node in nodes
+    )
+    return not is_stepped and in_terms.isdisjoint(quotients) and all(layer.ops[s] == "sum" for s in stages)
+
+
 @plan_layer.register
 def plan_normalize(layer: Normalize, context: Context) -> None:
     builder, lanes = _plan_rows(
         context, layer.ops, layer.terms, layer.output.size // layer.length, layer.length
     )
     builder.define(ONE_RESULT=False)
-    if not any(node.op in ("rint", "floor", "ceil", "trunc") for node in walk([layer.expr])):
-        layer = layer.transform(lambda root: rewrite(root, _multiply_by_reciprocal))
+    if _may_round_twice(layer):
+        layer = replace(layer, expr=rewrite(layer.expr, _multiply_by_reciprocal))
     write_epilogue(context, builder, layer, layer.length, lanes, None, compute_type(layer.terms[0].dtype))
 
 
