@@ -38,8 +38,7 @@ class _Staging:
 
     def take(self, nbytes: int, drain: Drain) -> Array:
         if (wanted := self.used + nbytes) > len(self._bytes):
-            if self.used:
-                drain()
+            drain()  # mapping would wait for the queue too, but deaf to Ctrl-C
             room = min(size_class(max(wanted, 3 * len(self._bytes) // 2, _LEAST_STAGING)), _MOST_STAGING)
             if room > len(self._bytes):
                 self._pinned = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, room)

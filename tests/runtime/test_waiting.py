@@ -1,5 +1,6 @@
 """Power modes and Ctrl-C. A made-up clock stands in for a GPU, so that nothing here is timed."""
 
+import functools
 import signal
 import threading
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import pytest
 from clinfer.engine.model import Model
 from clinfer.runtime import waiting
 from clinfer.runtime.executable import Executable
+from clinfer.runtime.transfer import Transfers
 from tests.support.cached import warm_site
 from tests.support.graphs import Const, Net
 
@@ -99,6 +101,7 @@ def test_ctrl_c_ends_a_wait_and_the_session_goes_on(monkeypatch, power):
     table, net = np.array([1.5, -2, 7], np.float32), Net()
     net.op("Gather", Const(table), np.array([2, 0]))
     session = Model(net.model(), power=power)
+    session.engine.lanes[0].transfers = Transfers(session.engine.queue, pinned=True)  # as on a discrete GPU
     gate, enqueue = cl.UserEvent(session.engine.queue.context), Executable.enqueue
 
     def enqueue_behind_the_gate(executable):
@@ -106,13 +109,16 @@ def test_ctrl_c_ends_a_wait_and_the_session_goes_on(monkeypatch, power):
         threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
         return enqueue(executable)
 
+    open_gate = functools.cache(lambda: gate.set_status(cl.command_execution_status.COMPLETE))
+    (rescue := threading.Timer(60, open_gate)).start()  # a deaf wait then fails the test, and does not hang
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(Executable, "enqueue", enqueue_behind_the_gate)
             session.run(None, {"x0": np.array([2, 9])})  # fails its check, which must not linger
         assert waiting.release_finished()
     finally:
-        gate.set_status(cl.command_execution_status.COMPLETE)
+        rescue.cancel()
+        open_gate()
     np.testing.assert_array_equal(session.run(None, net.feeds)[0], table[[2, 0]])
     assert not waiting.release_finished()
 

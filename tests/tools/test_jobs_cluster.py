@@ -21,6 +21,8 @@ from tests.support.commands import (
     wait_until,
 )
 
+pytest.importorskip("distributed")
+
 # A worker that meets a file named `*.trap.npy` kills itself, if it is the first to claim the trap.
 PRELOAD = """
 import os, signal
