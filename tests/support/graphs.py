@@ -71,10 +71,10 @@ class Net:
         self.feeds[name] = np.asarray(operand)
         return name
 
-    def op(self, op, *operands, outputs=1, **attributes):
+    def op(self, op, *operands, outputs=1, domain="", **attributes):
         """The output's name, or a list of names when there are several. None omits an attribute."""
         names = [f"{op.lower()}{len(self.nodes)}_{index}" for index in range(outputs)]
-        node = helper.make_node(op, [self.name(operand) for operand in operands], names)
+        node = helper.make_node(op, [self.name(operand) for operand in operands], names, domain=domain)
         for key, value in attributes.items():
             if isinstance(value, np.ndarray):
                 value = numpy_helper.from_array(value)
@@ -92,7 +92,8 @@ class Net:
         ]
         results = [helper.make_empty_tensor_value_info(name) for name in outputs or self.nodes[-1].output]
         graph = helper.make_graph(self.nodes, "test", inputs, results, self.initializers)
-        opsets = [helper.make_opsetid("", self.opset)]
+        others = sorted({node.domain for node in self.nodes} - {""})
+        opsets = [helper.make_opsetid("", self.opset), *(helper.make_opsetid(name, 1) for name in others)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
     def run_numpy(self, *outputs):
@@ -116,6 +117,11 @@ def single(op, *operands, opset=21, outputs=1, **attributes):
     net = Net(opset)
     net.op(op, *operands, outputs=outputs, **attributes)
     return net
+
+
+def microsoft(op, *operands, **attributes):
+    """A Net of one of ONNX Runtime's own nodes."""
+    return single(op, *operands, domain="com.microsoft", **attributes)
 
 
 def run_numpy(model, feeds):

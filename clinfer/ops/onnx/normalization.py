@@ -7,14 +7,15 @@ import numpy as np
 
 from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
-from clinfer.ir.builder import Builder, Indices
+from clinfer.ir.builder import Builder, Indices, Term
 from clinfer.ir.expr import Expr
 from clinfer.ir.tensor import DType, Tensor
 from clinfer.ops.operands import float_type, require, require_choice, require_rank, require_shape
 from clinfer.ops.registry import normal_axes, normal_axis, operator
 from clinfer.ops.sliding import per_channel
 
-_STASH_TYPES: dict[int, DType] = {1: ex.FLOAT32, 10: ex.FLOAT16, 11: ex.FLOAT64}
+# 0 names no type. Some exporters write it, and ONNX Runtime reads it as the default.
+_STASH_TYPES: dict[int, DType] = {0: ex.FLOAT32, 1: ex.FLOAT32, 10: ex.FLOAT16, 11: ex.FLOAT64}
 _BFLOAT16 = 16
 
 
@@ -58,6 +59,12 @@ def _affine(g: Builder, x: Tensor, scale: Tensor, bias: Tensor | None, dtype: DT
         return ex.cast(scaled if shift is None else scaled + ex.cast(shift, v.dtype), dtype)
 
     return g.map(element, x, *operands)
+
+
+def _stashed(g: Builder, statistic: Tensor, stash_type: int, function: Term = lambda v: v) -> Tensor:
+    if stash_type == _BFLOAT16:
+        raise UnsupportedError("its statistics would be bfloat16")
+    return g.map(lambda v: ex.cast(function(v), _STASH_TYPES[stash_type]), statistic)
 
 
 @operator("BatchNormalization")
@@ -114,15 +121,14 @@ def layer_normalization(
 ) -> list[Tensor]:
     wide = _working_type(x, stash_type)
     axes = list(range(normal_axis(axis, x.rank), x.rank))
-    y = _affine(g, _standardize(g, x, axes, epsilon, wide), scale, bias, float_type(x, scale, bias))
+    # Before opset 17 the operator is ONNX Runtime's own, and its result has the type of the scale.
+    dtype = float_type(scale, bias) if g.opset < 17 else float_type(x, scale, bias)
+    y = _affine(g, _standardize(g, x, axes, epsilon, wide), scale, bias, dtype)
     if not any(g.wanted[1:]):
         return [y]
-    if stash_type == _BFLOAT16:
-        raise UnsupportedError("its statistics would be bfloat16")
-    stash = _STASH_TYPES[stash_type]
     mean, variance = _moments(g, x, axes, wide)
-    inverse = g.map(lambda v: ex.cast(1 / ex.call("sqrt", v + epsilon), stash), variance)
-    return [y, g.map(lambda v: ex.cast(v, stash), mean), inverse]
+    inverse = _stashed(g, variance, stash_type, lambda v: 1 / ex.call("sqrt", v + epsilon))
+    return [y, _stashed(g, mean, stash_type), inverse]
 
 
 @operator("RMSNormalization")
@@ -139,6 +145,21 @@ def rms_normalization(
         lambda v, squares: ex.cast(v, wide) * (1 / ex.call("sqrt", squares / count + epsilon)),
     )
     return _affine(g, unit, scale, None, float_type(scale))
+
+
+@operator("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    g: Builder, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    """ONNX Runtime's RMSNormalization, which it keeps in the default domain."""
+    y = rms_normalization(g, x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    if not any(g.wanted[1:]):
+        return [y]
+    wide = _working_type(x, stash_type)
+    axes = list(range(normal_axis(axis, x.rank), x.rank))
+    count = _count(x, axes, wide)
+    squares = g.reduce("sum", x, axes, term=lambda v: ex.power(ex.cast(v, wide), 2))
+    return [y, _stashed(g, squares, stash_type, lambda v: 1 / ex.call("sqrt", v / count + epsilon))]
 
 
 @operator("InstanceNormalization")
