@@ -1,9 +1,18 @@
 // The operands of every attention kernel. A `head` counts over (batch, head); HEAD_SIZE and VALUE_SIZE
-// are multiples of four. The softmax is taken block by block against a running maximum, so memory does
-// not grow with the square of the length.
+// are multiples of four, and `k_sharing` heads share one of the keys'. The softmax is taken block by block
+// against a running maximum, so memory does not grow with the square of the length.
 #define ROW_OF(name, head, token) \
-    (name##_offset + (head) / heads * name##_batch_stride + (head) % heads * name##_head_stride + \
+    (name##_offset + (head) / heads * name##_batch_stride + (head) % heads / name##_sharing * name##_head_stride + \
      (token) * name##_token_stride)
+
+// Keys outside these score minus infinity. Neither falls from one query to the next.
+#if SPANNED
+#define FIRST_KEY(head, query) clamp_address(first_key(ARGUMENTS, head, query), keys - 1)
+#define KEY_END(head, query) clamp_address(key_end(ARGUMENTS, head, query), keys)
+#else
+#define FIRST_KEY(head, query) 0
+#define KEY_END(head, query) keys
+#endif
 
 // While every score so far is minus infinity, subtracting the maximum would give NaN.
 #define SAFE_MAXIMUM(top) ((top) == -INFINITY ? 0.0f : (top))

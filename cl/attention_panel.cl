@@ -23,8 +23,9 @@ KERNEL(1) void attention_panel(PARAMETERS) {
     for (int at = 0; at < VALUE_SIZE; at++) EACH_VECTOR sums[at][j] = 0.0f;
     EACH_VECTOR top[j] = -INFINITY, total[j] = 0.0f;
 
-    for (int first = 0; first < keys; first += BLOCK) {
-        const int count = LEAST(BLOCK, keys - first);
+    const int end = KEY_END(head, LEAST(first_query + VECTORS * 16, queries) - 1);
+    for (int first = FIRST_KEY(head, first_query); first < end; first += BLOCK) {
+        const int count = LEAST(BLOCK, end - first);
         for (int i = 0; i < ((count + 3) & ~3); i++) {
             const int key = LEAST(first + i, keys - 1);
             for (int at = 0; at < HEAD_SIZE; at += LANES)

@@ -13,7 +13,8 @@ KERNEL(GROUP_SIZE) void attention_register(PARAMETERS) {
     UNROLL for (int at = 0; at < HEAD_SIZE / 4; at++) q[at] = LOAD_Q(ROW_OF(q, head, query) + 4 * at);
     UNROLL for (int at = 0; at < VALUE_SIZE / 4; at++) sums[at] = 0.0f;
     float top = -INFINITY, total = 0.0f;
-    for (int first = member * BLOCK; first < keys; first += TEAM * BLOCK) {
+    const int end = KEY_END(head, query);
+    for (int first = FIRST_KEY(head, query) + member * BLOCK; first < end; first += TEAM * BLOCK) {
         float scores[BLOCK], new_top = top;
         UNROLL for (int i = 0; i < BLOCK; i++) {
             const int key = LEAST(first + i, keys - 1);

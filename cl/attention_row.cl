@@ -1,48 +1,104 @@
-// Attention for CPUs when there are very few queries, as in decoding. A work-item takes one query of one
-// head. Vector lanes run along the head, and in the softmax along the keys.
-#define BLOCK 64  // keys between updates of the maximum
+// Attention for CPUs when there are very few queries, as in decoding. A work-item takes one query's HEADS
+// heads, a block of keys at a time, so that heads which share keys find them in the cache. `splits`
+// work-items share a query's keys, and the one that ends last joins their results in a fixed order.
+#define BLOCK 32  // keys between updates of the maximum
+#define HEAD_VECTORS (HEAD_SIZE / 16)
+#define VALUE_VECTORS (VALUE_SIZE / 16)
+#define EACH_HEAD NO_UNROLL for (int h = 0; h < HEADS; h++)
+#define EACH_VALUE UNROLL for (int at = 0; at < VALUE_VECTORS; at++)
+#define SHARE (HEADS * (VALUE_SIZE + 16))  // floats that a split leaves: each head's sums, top and total
 
-INLINE float sum_of_lanes(RESULT all) {
-    const float4 four = ((float4)(all.s0, all.s1, all.s2, all.s3) + (float4)(all.s4, all.s5, all.s6, all.s7)) +
-                        ((float4)(all.s8, all.s9, all.sa, all.sb) + (float4)(all.sc, all.sd, all.se, all.sf));
+// Halves both vectors by adding neighbours. A tree of these sums each of 16 vectors into a lane.
+INLINE float16 folded(float16 a, float16 b) { return (float16)(a.even, b.even) + (float16)(a.odd, b.odd); }
+INLINE float sum_of_lanes(float16 all) {
+    const float8 eight = all.lo + all.hi;
+    const float4 four = eight.lo + eight.hi;
     return (four.x + four.z) + (four.y + four.w);
 }
+INLINE float most_of_lanes(float16 all) {
+    const float8 eight = MOST(all.lo, all.hi);
+    const float4 four = MOST(eight.lo, eight.hi);
+    return MOST(MOST(four.x, four.z), MOST(four.y, four.w));
+}
+INLINE float exp_of(float x) { return vector_exp((float16)x).s0; }
 
 KERNEL(1) void attention_row(PARAMETERS) {
-    const int head = get_global_id(0) / queries, query = get_global_id(0) % queries;
-    const int k_start = ROW_OF(k, head, 0), v_start = ROW_OF(v, head, 0);
-    RESULT q[HEAD_SIZE / LANES], sums[VALUE_SIZE / LANES];
-    UNROLL for (int at = 0; at < HEAD_SIZE / LANES; at++) q[at] = LOAD_Q(ROW_OF(q, head, query) + at * LANES);
-    UNROLL for (int at = 0; at < VALUE_SIZE / LANES; at++) sums[at] = 0.0f;
-    float top = -INFINITY, total = 0.0f;
-
-    for (int first = 0; first < keys; first += BLOCK) {
-        const int count = LEAST(BLOCK, keys - first);
-        float weights[BLOCK], new_top = top;
-        for (int key = 0; key < count; key++) {
-            RESULT products = 0.0f;
-            UNROLL for (int at = 0; at < HEAD_SIZE / LANES; at++)
-                products += q[at] * LOAD_K(k_start + (first + key) * k_token_stride + at * LANES);
-            weights[key] = score(ARGUMENTS, head, query, first + key, sum_of_lanes(products));
-            new_top = MOST(new_top, weights[key]);
-        }
-        for (int key = count; key < ((count + 15) & ~15); key++) weights[key] = -INFINITY;
-        const float base = SAFE_MAXIMUM(new_top), decay = vector_exp((float16)(top - base)).s0;
-        for (int key = 0; key < count; key += 16) {
-            const float16 gap = FROM_ARRAY(16, weights + key) - base;
-            // Subnormal weights count for nothing, and are very slow on some processors.
-            const int16 negligible = gap < -80.0f;
-            TO_ARRAY(16, weights + key, negligible ? 0.0f : vector_exp(negligible ? 0.0f : gap));
-        }
-        float added = 0.0f;
-        UNROLL for (int at = 0; at < VALUE_SIZE / LANES; at++) sums[at] *= decay;
-        for (int key = 0; key < count; key++) {
-            added += weights[key];
-            UNROLL for (int at = 0; at < VALUE_SIZE / LANES; at++)
-                sums[at] += weights[key] * LOAD_V(v_start + (first + key) * v_token_stride + at * LANES);
-        }
-        top = new_top;
-        total = total * decay + added;
+    const int task = get_global_id(0) / splits, split = get_global_id(0) % splits;
+    const int first_head = task / queries * HEADS, query = task % queries;
+    const int begin = FIRST_KEY(first_head, query), whole_end = KEY_END(first_head, query);
+    const int each = ((MOST(whole_end - begin, 0) + splits - 1) / splits + 15) & ~15;
+    const int end = LEAST(begin + (split + 1) * each, whole_end);
+    float16 q[HEADS][HEAD_VECTORS], sums[HEADS][VALUE_VECTORS], totals[HEADS];
+    float top[HEADS], total[HEADS];
+    EACH_HEAD {
+        UNROLL for (int at = 0; at < HEAD_VECTORS; at++) q[h][at] = LOAD_Q(ROW_OF(q, first_head + h, query) + at * 16);
+        EACH_VALUE sums[h][at] = 0.0f;
+        top[h] = -INFINITY, totals[h] = 0.0f;
     }
-    NO_UNROLL for (int at = 0; at < VALUE_SIZE / LANES; at++) EPILOGUE(head, query, at * LANES, NORMALIZED(sums[at], total));
+
+    NO_UNROLL for (int first = begin + split * each; first < end; first += BLOCK) {
+        const int count = LEAST(BLOCK, end - first);
+        EACH_HEAD {
+            const int head = first_head + h, k_start = ROW_OF(k, head, first), v_start = ROW_OF(v, head, first);
+            float16 weights[BLOCK / 16], highest = top[h];
+            NO_UNROLL for (int key = 0; key < count; key += 16) {
+                float16 products[16];
+                UNROLL for (int i = 0; i < 16; i++) {
+                    const int k_at = k_start + LEAST(key + i, count - 1) * k_token_stride;
+                    products[i] = q[h][0] * LOAD_K(k_at);
+                    UNROLL for (int at = 1; at < HEAD_VECTORS; at++) products[i] += q[h][at] * LOAD_K(k_at + at * 16);
+                }
+                UNROLL for (int width = 8; width > 0; width /= 2)
+                    UNROLL for (int i = 0; i < 8; i++)
+                        if (i < width) products[i] = folded(products[2 * i], products[2 * i + 1]);
+                const float16 scores = score(ARGUMENTS, head, query, first + key, products[0]);
+                weights[key / 16] = LANE_NUMBERS16 < count - key ? scores : -INFINITY;
+                highest = MOST(highest, weights[key / 16]);
+            }
+            const float new_top = most_of_lanes(highest), base = SAFE_MAXIMUM(new_top), decay = exp_of(top[h] - base);
+            top[h] = new_top, totals[h] *= decay;
+            NO_UNROLL for (int key = 0; key < count; key += 16) {
+                const float16 gap = weights[key / 16] - base;
+                // Subnormal weights count for nothing, and are very slow on some processors.
+                const int16 negligible = gap < -80.0f;
+                totals[h] += weights[key / 16] = negligible ? 0.0f : vector_exp(negligible ? 0.0f : gap);
+            }
+            float16 parts[VALUE_VECTORS];
+            EACH_VALUE parts[at] = sums[h][at] * decay;
+            NO_UNROLL for (int key = 0; key < count; key++) {
+                // The heads that share a row each fetch a part of its successor in the next block.
+                for (int at = h % k_sharing; at < HEAD_VECTORS; at += k_sharing) PREFETCH_K(k_start + (key + BLOCK) * k_token_stride + at * 16);
+                for (int at = h % v_sharing; at < VALUE_VECTORS; at += v_sharing) PREFETCH_V(v_start + (key + BLOCK) * v_token_stride + at * 16);
+                EACH_VALUE parts[at] += ((float *)weights)[key] * LOAD_V(v_start + key * v_token_stride + at * 16);
+            }
+            EACH_VALUE sums[h][at] = parts[at];
+        }
+    }
+    EACH_HEAD total[h] = sum_of_lanes(totals[h]);
+
+    if (splits > 1) {
+        volatile __global float *shares = PARTIAL_POINTER + task * splits * SHARE;
+        EACH_HEAD {
+            volatile __global float *mine = shares + split * SHARE + h * (VALUE_SIZE + 16);
+            EACH_VALUE ((volatile __global float16 *)mine)[at] = sums[h][at];
+            mine[VALUE_SIZE] = top[h], mine[VALUE_SIZE + 1] = total[h];
+        }
+        GLOBAL_FENCE();
+        if (atomic_inc(COUNTER_POINTER + task) != splits - 1) return;
+        GLOBAL_FENCE();
+        COUNTER_POINTER[task] = 0;
+        EACH_HEAD {
+            float base = -INFINITY;
+            for (int other = 0; other < splits; other++) base = MOST(base, shares[other * SHARE + h * (VALUE_SIZE + 16) + VALUE_SIZE]);
+            total[h] = 0.0f;
+            EACH_VALUE sums[h][at] = 0.0f;
+            NO_UNROLL for (int other = 0; other < splits; other++) {
+                volatile __global float *theirs = shares + other * SHARE + h * (VALUE_SIZE + 16);
+                const float decay = exp_of(theirs[VALUE_SIZE] - SAFE_MAXIMUM(base));
+                total[h] += theirs[VALUE_SIZE + 1] * decay;
+                EACH_VALUE sums[h][at] += ((volatile __global float16 *)theirs)[at] * decay;
+            }
+        }
+    }
+    EACH_HEAD NO_UNROLL for (int at = 0; at < VALUE_VECTORS; at++) EPILOGUE(first_head + h, query, at * 16, NORMALIZED(sums[h][at], total[h]));
 }

@@ -39,7 +39,8 @@ KERNEL(GROUP_SIZE) void attention_tensor(PARAMETERS) {
 
     // The queries pass through the second buffer on their way to registers.
     COPY_ROWS(shared + STAGE_BYTES, Q_POINTER, q, first_query, GROUP_QUERIES, queries)
-    COPY_BLOCK(0, 0)
+    const int begin = FIRST_KEY(head, first_query), end = KEY_END(head, LEAST(first_query + GROUP_QUERIES, queries) - 1);
+    COPY_BLOCK(0, begin)
     COMMIT_COPIES();
     AWAIT_COPIES(0);
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -51,10 +52,10 @@ KERNEL(GROUP_SIZE) void attention_tensor(PARAMETERS) {
     UNROLL for (int at = 0; at < HEAD_SIZE / 8; at++) sums[at] = 0.0f;
     float2 top = -INFINITY, total = 0.0f;
     const int upper = LEAST(my_query, queries - 1), lower = LEAST(my_query + 8, queries - 1);
-    for (int first = 0, stage = 0; first < keys; first += BLOCK, stage ^= 1) {
+    for (int first = begin, stage = 0; first < end; first += BLOCK, stage ^= 1) {
         AWAIT_COPIES(0);
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (first + BLOCK < keys) { COPY_BLOCK(stage ^ 1, first + BLOCK) }
+        if (first + BLOCK < end) { COPY_BLOCK(stage ^ 1, first + BLOCK) }
         COMMIT_COPIES();
         if (warp_query >= queries) continue;
         const uint k_tile = shared + stage * STAGE_BYTES, v_tile = k_tile + BLOCK * PITCH;

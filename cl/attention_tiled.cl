@@ -33,7 +33,8 @@ KERNEL(GROUP_SIZE) void attention_tiled(PARAMETERS) {
         UNROLL for (int j = 0; j < MY_QUADS; j++) sums[i][j] = 0.0f;
     }
     STAGE(q_tile, LOAD_Q, q, first_query, queries, HEAD_QUADS)
-    for (int first = 0; first < keys; first += TILE) {
+    const int end = KEY_END(head, LEAST(first_query + TILE, queries) - 1);
+    for (int first = FIRST_KEY(head, first_query); first < end; first += TILE) {
         STAGE(kv_tile, LOAD_K, k, first, keys, HEAD_QUADS)
         barrier(CLK_LOCAL_MEM_FENCE);
         float scores[ITEM_QUERIES][4];

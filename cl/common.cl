@@ -29,10 +29,15 @@ typedef float16 __attribute__((aligned(4))) loose_float16;
 #define LOAD_FLOATS(lanes, space, pointer) vload##lanes(0, pointer)
 #define STORE_FLOATS(lanes, space, pointer, value) vstore##lanes(value, 0, pointer)
 #define HIGH_PRODUCT(a, b) mul_hi((uint)(a), (uint)(b))
+#ifdef __NV_CL_C_VERSION
+#define PREFETCH(pointer) asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer))
+#else
 #define PREFETCH(pointer)
 #endif
-// These two expand `lanes` first, so that it may be a macro.
+#endif
+// These expand `lanes` first, so that it may be a macro.
 #define FROM_ARRAY(lanes, array) LOAD_FLOATS(lanes, __private, array)
+#define FROM_GLOBAL(lanes, pointer) LOAD_FLOATS(lanes, __global, pointer)
 #define TO_ARRAY(lanes, array, value) STORE_FLOATS(lanes, __private, array, value)
 
 #ifdef __NV_CL_C_VERSION
@@ -53,6 +58,12 @@ INLINE float4 load_halves4(__global const half *from) {
     const uint2 bits = *(__global const uint2 *)from;
     return (float4)(unpack_halves(bits.x), unpack_halves(bits.y));
 }
+INLINE float8 load_halves8(__global const half *from) {
+    const uint4 bits = *(__global const uint4 *)from;
+    return (float8)(unpack_halves(bits.x), unpack_halves(bits.y), unpack_halves(bits.z), unpack_halves(bits.w));
+}
+INLINE float4 round_to_halves4(float4 v) { return (float4)(unpack_halves(pack_halves(v.s01)), unpack_halves(pack_halves(v.s23))); }
+INLINE float8 round_to_halves8(float8 v) { return (float8)(round_to_halves4(v.lo), round_to_halves4(v.hi)); }
 INLINE void store_halves4(float4 v, __global half *to) {
     *(__global uint2 *)to = (uint2)(pack_halves(v.s01), pack_halves(v.s23));
 }
@@ -61,8 +72,24 @@ INLINE void store_halves8(float8 v, __global half *to) {
 }
 #else
 #define load_halves4(from) vloada_half4(0, from)
+#define load_halves8(from) vloada_half8(0, from)
+#define ROUND_TO_HALVES(lanes) INLINE float##lanes round_to_halves##lanes(float##lanes v) { \
+    ushort bits[lanes]; \
+    vstore_half##lanes(v, 0, (half *)bits); \
+    return vload_half##lanes(0, (const half *)bits); \
+}
+ROUND_TO_HALVES(4) ROUND_TO_HALVES(8) ROUND_TO_HALVES(16)
 #define store_halves4(value, to) vstorea_half4(value, 0, to)
 #define store_halves8(value, to) vstorea_half8(value, 0, to)
+#endif
+
+// Orders a work-item's reads and writes for other groups, on the devices where they can meet.
+#ifdef __NV_CL_C_VERSION
+#define GLOBAL_FENCE() asm volatile("membar.gl;" ::: "memory")
+#elif DEVICE_IS_CPU && defined(__clang__)
+#define GLOBAL_FENCE() __sync_synchronize()
+#else
+#define GLOBAL_FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
 #endif
 
 // Generated expressions are not contracted. These are, where the device can; `fma` may be emulated.

@@ -2,7 +2,7 @@
 //
 // A is a matrix or, with GATHER, the windows of an image, its depth running over (tap, channel).
 // `depth` is a multiple of four. B is packed in panels of PANEL columns, [panel, packed_depth, PANEL],
-// and is zero beyond `depth` and `cols`. A convolution's groups are its batches.
+// and is finite beyond `depth` and `cols`. A convolution's groups are its batches.
 
 typedef struct { int at, y, x; } RowOfA;    // the address of its first element, and of which pixel that is
 typedef struct { int tap, channel; } Depth;  // a position along the depth

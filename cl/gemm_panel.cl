@@ -73,7 +73,18 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
         for (int panel = 0; panel < my_panels; panel++) {
             const int left = (first_panel + panel) * PANEL, b_at = COLUMN_OF_B(batch, left) + k * PANEL;
 #if STAGE_B
+#if PACKED && SCALE_BLOCK % PER_WORD == 0
+            NO_UNROLL for (int level = 0; level < count; level += PER_WORD)
+                UNROLL for (int j = 0; j < VECTORS; j++) {
+                    const uint flat = b_at / PANEL + level, block = flat / SCALE_BLOCK * PANEL + 16 * j;
+                    const uint16 words = WORDS_AT(B_POINTER + flat / PER_WORD * PANEL + 16 * j);
+                    const float16 zeros = zeros_of(PACKED_B, block), scales = scales_of(PACKED_B, block);
+                    UNROLL for (int index = 0; index < PER_WORD; index++)
+                        staged_b[(level + index) * VECTORS + j] = (raised_codes(words, index) - (RAISE + zeros)) * scales;
+                }
+#else
             for (int at = 0; at < count * VECTORS; at++) staged_b[at] = LOAD_B(b_at + at * 16);
+#endif
 #if INTEGER_SUMS
             UNROLL for (int j = 0; j < VECTORS; j++) {
                 const float16 zero = LOAD_B(b_at + (depth - k) * PANEL + j * 16);

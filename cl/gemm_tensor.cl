@@ -16,6 +16,35 @@
 #define RUN (4 * LANES)
 #define COLUMN_IN_TILE(slot) ((slot) / RUN * RUN + (slot) % 8 / 2 * LANES + (slot) % RUN / 8 * 2 + (slot) % 2)
 
+#if PACKED
+typedef struct { uint2 words; float scale, zero; } PackedChunk;
+
+// CHUNK levels of one column, from the address that the first would have in a panel of floats.
+INLINE PackedChunk fetch_chunk(Packed b, uint at) {
+    const uint level = at / PANEL, col = at % PANEL, block = level / SCALE_BLOCK * PANEL + col;
+    __global const uint *word = b.words + level / PER_WORD * PANEL + col, *zeros = b.words + b.zeros_at;
+    PackedChunk chunk;
+    chunk.words = (uint2)(word[0] >> level % PER_WORD * BITS, CHUNK > PER_WORD ? word[PANEL] : 0u);
+    chunk.scale = HALF_SCALES ? vload_half(block, (__global const half *)(b.words + b.scales_at)) : as_float(b.words[b.scales_at + block]);
+#if ZERO_BYTES
+    chunk.zero = ZERO_BYTES == 1 ? (float)((__global const uchar *)zeros)[block] : as_float(zeros[block]);
+#else
+    chunk.zero = ZERO;
+#endif
+    return chunk;
+}
+
+INLINE uint4 decoded_chunk(PackedChunk chunk) {
+    float weights[8];
+    UNROLL for (int i = 0; i < CHUNK; i++) {
+        const uint word = i < PER_WORD ? chunk.words.x : chunk.words.y;
+        weights[i] = (raised_codes((uint4)word, i % PER_WORD).x - (RAISE + chunk.zero)) * chunk.scale;
+    }
+    if (!HALF) return as_uint4(vload4(0, weights));
+    return (uint4)(pack_halves(vload2(0, weights)), pack_halves(vload2(1, weights)), pack_halves(vload2(2, weights)), pack_halves(vload2(3, weights)));
+}
+#endif
+
 KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
     __local uint4 tiles[STAGES * STAGE_BYTES / 16] __attribute__((aligned(128)));
     const uint across = (cols + TILE_COLS - 1) / TILE_COLS, down = (rows + TILE_ROWS - 1) / TILE_ROWS;
@@ -55,11 +84,22 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
 #else
 #define COPY_TILE_A(to) COPY_A(copy_16_bytes, to, position)
 #endif
+#if PACKED  // A chunk is decoded on its way. Its codes were fetched during the slice before.
+    PackedChunk chunks[B_LOADS];
+#define FETCH_CHUNKS(level) UNROLL for (int i = 0; i < B_LOADS; i++) chunks[i] = fetch_chunk(PACKED_B, b_rows[i] + (level) * PANEL);
+    FETCH_CHUNKS(level)
+#define COPY_TILE_B(to) \
+    UNROLL for (int i = 0; i < B_LOADS; i++) tiles[((to) - shared) / 16 + (TILE_ROWS + i * ROWS_PER_PASS) * 8] = decoded_chunk(chunks[i]); \
+    FETCH_CHUNKS(LEAST(level + SLICE, packed_depth - CHUNK))
+#else
+#define COPY_TILE_B(to) \
+    UNROLL for (int i = 0; i < B_LOADS; i++) \
+        copy_16_bytes((to) + (TILE_ROWS + i * ROWS_PER_PASS) * 128, B_POINTER + (b_rows[i] + level), 1);
+#endif
 #define COPY_SLICE(stage) { \
     const uint to = my_chunk + (stage) * STAGE_BYTES; \
     COPY_TILE_A(to) \
-    UNROLL for (int i = 0; i < B_LOADS; i++) \
-        copy_16_bytes(to + (TILE_ROWS + i * ROWS_PER_PASS) * 128, B_POINTER + (b_rows[i] + level), 1); \
+    COPY_TILE_B(to) \
     position = advance(ARGUMENTS, position, step); \
     level += SLICE; \
 }

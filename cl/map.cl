@@ -1,16 +1,24 @@
-// Evaluates the layer's expression. An item is LANES neighbours in a row; a work-item takes `span` items.
-KERNEL(GROUP_SIZE) void map(PARAMETERS) {
-    int item = get_global_id(0) * span;
-    const int end = LEAST(item + span, items);
-    int row = (uint)item / (uint)row_items;
-    int first = item - row * row_items;
+// Evaluates the layer's expression. An item is `lanes` neighbours in a row; a work-item takes `span` items.
+// Independent layers may share a launch: MAPS gives each its own groups, and its own `suffix` to every name.
 #if DEVICE_IS_CPU
-    for (; item < end; row++, first = 0) {
-        const int count = LEAST(row_items - first, end - item);
-        for (int at = first; at < first + count; at++) epilogue(ARGUMENTS, row, at * LANES);
-        item += count;
+#define MAP_ITEMS(suffix, lanes) \
+    for (; item < end; row++, first = 0) { \
+        const int count = LEAST(row_items##suffix - first, end - item); \
+        for (int at = first; at < first + count; at++) epilogue##suffix(ARGUMENTS, row, at * lanes); \
+        item += count; \
     }
 #else
-    if (item < end) epilogue(ARGUMENTS, row, first * LANES);
+#define MAP_ITEMS(suffix, lanes) if (item < end) epilogue##suffix(ARGUMENTS, row, first * lanes);
 #endif
+
+#define MAP(suffix, lanes, first_group) { \
+    int item = ((int)get_global_id(0) - (first_group) * GROUP_SIZE) * span##suffix; \
+    const int end = LEAST(item + span##suffix, items##suffix); \
+    int row = (uint)item / (uint)row_items##suffix; \
+    int first = item - row * row_items##suffix; \
+    MAP_ITEMS(suffix, lanes) \
+}
+
+KERNEL(GROUP_SIZE) void map(PARAMETERS) {
+    MAPS
 }

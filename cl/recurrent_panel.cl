@@ -9,11 +9,6 @@
 #define DONE(share) (CLAIMED(share) + 1)
 #define LEFT (counters + 2)
 #define PATIENCE (1L << 36)
-#ifdef __clang__
-#define FENCE() __sync_synchronize()
-#else
-#define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
-#endif
 
 INLINE void compute_share(PARAMETERS, int chain, int tick, int share) {
     const int panels = (size + 15) / 16, first = share * panels / members, count = (share + 1) * panels / members - first;
@@ -67,7 +62,7 @@ KERNEL(1) void recurrent_panel(PARAMETERS) {
 #endif
             compute_share(ARGUMENTS, chain, tick, share);
 #if TEAM
-            FENCE();
+            GLOBAL_FENCE();
             *DONE(share) = tick + 1;
 #endif
         }
@@ -75,7 +70,7 @@ KERNEL(1) void recurrent_panel(PARAMETERS) {
         for (int share = 0; share < members; share++)
             for (long spins = 0; *DONE(share) <= tick; spins++)
                 if (spins == PATIENCE) return REPORT_STALL;
-        FENCE();
+        GLOBAL_FENCE();
 #endif
     }
 #if TEAM

@@ -10,11 +10,6 @@
 #define MET (counters + 2)
 #define LEFT (counters + 3)
 #define PATIENCE (1 << 28)
-#ifdef __NV_CL_C_VERSION
-#define FENCE() asm volatile("membar.gl;" ::: "memory")
-#else
-#define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
-#endif
 
 #if TEAM
 // Whether the counter reached `target`. They are compared by their difference, so they may wrap.
@@ -97,10 +92,10 @@ KERNEL(GROUP_SIZE) void recurrent_tiled(PARAMETERS) {
         }
 #if TEAM
         if (me == 0) {
-            FENCE();
+            GLOBAL_FENCE();
             atomic_inc(MET);
             if (!reaches(MET, (uint)(tick + 1) * members, patience)) REPORT_STALL, patience = 0;
-            FENCE();
+            GLOBAL_FENCE();
         }
         barrier(CLK_GLOBAL_MEM_FENCE);
 #endif

@@ -23,3 +23,7 @@ class DeviceError(ClinferError):
     """The driver, the device or the system failed."""
 
     exit_status = 3
+
+
+class NotInPlaceError(UnsupportedError):
+    """A decoder does more to a cache than append to it. The engine then passes the cache from run to run."""

@@ -7,8 +7,9 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,13 +20,16 @@ from clinfer.engine.feeds import check_feeds
 from clinfer.engine.source import ModelSource, Origin
 from clinfer.engine.timings import Timings
 from clinfer.errors import ClinferError
-from clinfer.ir.graph import Graph, all_nodes
+from clinfer.ir.graph import Graph, Port, all_nodes
 from clinfer.plan.options import Options
 from clinfer.runtime.process import is_forked, require_unforked
 
 if TYPE_CHECKING:
     from clinfer.engine.executor import Engine
+    from clinfer.engine.plan_cache import PlanCache
     from clinfer.engine.runner import Runner, Trace
+    from clinfer.runtime.lane import Lane
+    from clinfer.runtime.state import StateSlots
 
 _NEEDED_TO_RUN = ("clinfer.engine.runner", "clinfer.engine.plan_cache")
 _POWER_MODES = ("normal", "low", "high")
@@ -66,7 +70,9 @@ class Model:
         with self.timings.phase("load"):
             self._take_outline(self.source.open(self.engine.start_probe))
         self._runner: Runner | None = None
-        self._starting = threading.Lock()
+        self._runners: list[Runner] = []  # all that use the cache
+        self._plan_cache: PlanCache | None = None
+        self._starting = threading.RLock()
         self._has_run = self.is_closed = False
 
     def _start(
@@ -128,16 +134,40 @@ class Model:
     @property
     def runner(self) -> "Runner":
         if self._runner is None:
-            with self._starting, self.timings.phase("import"):
-                from clinfer.engine.plan_cache import PlanCache
-
-                if self._runner is None:
-                    cache = None
-                    if self.store and self.source.key:
-                        cache = PlanCache(self.store, self.engine, self.source.key, self.source.name)
-                        self.engine.block_cache = weakref.proxy(cache)
-                    self._runner = self.new_runner(cache=cache)
+            with self._starting:
+                source = self.source
+                self._runner = self._runner or self.runner_of(lambda: source.graph, self.inputs)
         return self._runner
+
+    def runner_of(self, graph: Callable[[], Graph], inputs: Sequence[Port]) -> "Runner":
+        """For a graph that is made from the model's. Its inputs' and outputs' names tell its plans apart."""
+        with self._starting, self.timings.phase("import"):
+            from clinfer.engine.plan_cache import PlanCache
+            from clinfer.engine.runner import Runner
+
+            if self._plan_cache is None and self.store and self.source.key:
+                self._plan_cache = PlanCache(self.store, self.engine, self.source.key, self.source.name)
+                self.engine.block_cache = weakref.proxy(self._plan_cache)
+            runner = Runner(
+                graph, inputs, self.engine, no_host=self.no_host, cache=self._plan_cache, timings=self.timings
+            )
+            self._runners.append(runner)
+        return runner
+
+    @contextmanager
+    def lane(self, state: "StateSlots | None" = None) -> Iterator["Lane"]:
+        """For one run or several. Whoever takes it must wait for their end."""
+        require_unforked()
+        lane = self.engine.take_lane()
+        try:
+            lane.state = state
+            yield lane
+        except BaseException as interruption:
+            lane.abandon(interruption)
+            raise
+        finally:
+            lane.state = None
+            self.engine.give_back(lane)
 
     def wanted(self, names: Sequence[str] | None) -> list[str]:
         if unknown := [name for name in names or () if name not in self._output_names]:
@@ -158,8 +188,7 @@ class Model:
         """The named outputs, or all of them: the caller's own arrays, or for `on_device`, live tensors."""
         require_unforked()  # before any lock, which a thread of the parent may have held
         wanted, feeds = self.wanted(names), check_feeds(self.inputs, self.optional, given)
-        lane = self.engine.take_lane()
-        try:
+        with self.lane() as lane:
             run = (runner or self.runner).start(feeds, wanted, lane, trace)
             if not self._has_run:
                 with self.timings.phase("run"):
@@ -170,11 +199,6 @@ class Model:
             outputs = run.outputs(on_device)
             seconds["run"] += max(time.perf_counter() - sum(seconds.values()) - start, 0)
             return outputs
-        except BaseException as interruption:
-            lane.abandon(interruption)
-            raise
-        finally:
-            self.engine.give_back(lane)
 
     def close(self) -> None:
         """Free the device's memory and the model's, once the runs in progress have ended."""
@@ -182,8 +206,8 @@ class Model:
             return
         self.is_closed = True
         self.engine.stop()
-        if self._runner:
-            self._runner.release()
+        for runner in self._runners:
+            runner.release()
         self.engine.release()
         self.source.close()
 
@@ -198,10 +222,10 @@ class Model:
         info, options = self.engine.info, self.engine.options
         return {
             "device": info.name,
-            "mem": (self._runner and self._runner.mem)
+            "mem": next((runner.mem for runner in self._runners if runner.mem), None)
             or (info.default_mem if options.mem == "auto" else options.mem),
             "precision": options.precision,
             "programs_compiled": self.engine.programs.compiled,
-            "host_nodes": list(self._runner.host_nodes) if self._runner else [],
+            "host_nodes": [name for runner in self._runners for name in runner.host_nodes],
             "timings_ms": self.timings.milliseconds(),
         }

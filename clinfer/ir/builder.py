@@ -13,7 +13,7 @@ from clinfer.errors import ModelError, UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import Extent, divides, is_free, same, settled
-from clinfer.ir.integer import Quantized
+from clinfer.ir.integer import Blocks, Quantized
 from clinfer.ir.layers import Conv, Layer, Map, MatMul, Normalize, Origin, Pool, Reduce, ReduceOp, Window
 from clinfer.ir.reference import evaluate, identity
 from clinfer.ir.size_arithmetic import Element, NoFormulaError, Ratio, addresses, evaluate_sizes, is_small
@@ -135,6 +135,9 @@ class Builder:
         self.wanted: tuple[bool, ...] = ()  # which of that node's outputs have a name
         self.folds = True  # off while an operator expands weights that should stay small on the device
         self.dequantized: dict[Tensor, Quantized] = {}  # lets a product use the integers behind its floats
+        self.packed: dict[Value, tuple[Tensor, Blocks]] = {}  # the same, for weights that stay packed
+        self.negated: dict[Value, tuple[Tensor, Tensor]] = {}  # each result, and its operand
+        self.states: dict[str, tuple[Tensor, int]] = {}  # by slot: all that it holds, and the axis that grows
 
     def value(self, tensor: Tensor) -> Array:
         """The content of a tensor that steers lowering, such as a shape or a list of axes."""

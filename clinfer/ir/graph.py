@@ -7,6 +7,8 @@ from typing import Any
 
 from clinfer.ir.tensor import Array, DType
 
+GENERATION_DOMAIN = "\udc80"  # of the nodes that the engine adds; it is no UTF-8, so no file can name it
+
 
 @dataclass(frozen=True)
 class Port:

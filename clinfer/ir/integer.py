@@ -23,6 +23,20 @@ class Quantized:
     zero: Tensor
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """A constant matrix of narrow integers, as the file types them. It stands for (data - zero) × scale.
+
+    `scale` and `zero` have an entry for every `size` elements along `axis`, and broadcast along the other.
+    """
+
+    data: Tensor
+    scale: Tensor
+    zero: Tensor
+    axis: int
+    size: int
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class IntegerConv(Layer):
     """Conv of bytes, each less its zero point, summed in int32. Padding adds nothing.

@@ -186,13 +186,16 @@ class Pool(Layer):
 class Attention(Layer):
     """softmax(score(q · k)) · v over [batch, heads, tokens, size], stored as [batch, tokens, heads, size].
 
-    `score` ranges over (batch, head, query, key), and its accumulator is q · k.
+    `score` ranges over (batch, head, query, key), and its accumulator is q · k. Neighbouring heads may share
+    a head of `k` or `v`. A `span` over (batch, head, query) gives the first key and one past the last whose
+    score may be above minus infinity, so that kernels skip the rest.
     """
 
     q: Tensor
     k: Tensor
     v: Tensor
     score: Expr
+    span: tuple[Expr, ...] = ()
     zero_undefined: bool = False  # a softmax row that would be NaN counts as zeros
 
     @property

@@ -152,13 +152,14 @@ def _pool(layer: Pool, memory: Memory) -> Array:
 
 @own_result.register
 def _attention(layer: Attention, memory: Memory) -> Array:
-    products = fetch(layer.q, memory) @ fetch(layer.k, memory).swapaxes(2, 3)
+    k, v = (fetch(x, memory).repeat(layer.q.shape[1] // x.shape[1], axis=1) for x in (layer.k, layer.v))
+    products = fetch(layer.q, memory) @ k.swapaxes(2, 3)
     scores = evaluate_expr(layer.score, products.size, memory, products.reshape(-1)).reshape(products.shape)
     weights = np.exp(scores - scores.max(axis=3, keepdims=True))
     weights /= weights.sum(axis=3, keepdims=True)
     if layer.zero_undefined:
         weights[np.isnan(weights)] = 0
-    return np.asarray(weights @ fetch(layer.v, memory)).swapaxes(1, 2)
+    return np.asarray(weights @ v).swapaxes(1, 2)
 
 
 def evaluate(layer: Layer, memory: Memory) -> Array:

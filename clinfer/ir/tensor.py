@@ -73,6 +73,14 @@ def split_dims(dims: Dims, sizes: Sequence[int]) -> list[Dims] | None:
     return [coalesce(rest), *groups] if sizes else []
 
 
+@dataclass(frozen=True)
+class State:
+    """A place in memory that outlives the run: `start` elements into the slot of that name."""
+
+    slot: str
+    start: int
+
+
 @dataclass(eq=False)
 class Value:
     """A block of memory: `rows` runs of `cols` elements.
@@ -89,6 +97,7 @@ class Value:
     formulas: list[Any] | None = None  # flat; set for a few numbers that follow from free sizes
     from_sizes: bool = False  # no input's content has a say in it
     live: object = None  # between plans, what holds its content
+    state: State | None = None
 
     @property
     def pitch(self) -> int:

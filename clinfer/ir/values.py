@@ -33,7 +33,9 @@ def is_known(item: Item) -> bool:
     """Whether lowering has its whole content."""
     if isinstance(item, Items):
         return all(map(is_known, item.tensors))
-    return item.is_constant or item.size == 0 if isinstance(item, Tensor) else isinstance(item, Nothing)
+    if isinstance(item, Tensor):
+        return item.value.state is None and (item.is_constant or item.size == 0)
+    return isinstance(item, Nothing)
 
 
 def as_tensor(item: Item | None, role: str) -> Tensor:

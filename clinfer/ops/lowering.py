@@ -84,7 +84,8 @@ def _apply(g: Builder, node: Node, inputs: Sequence[Item | None]) -> Results:
         if isinstance(tensor, Tensor):
             if tensor.rank > _MOST_AXES:
                 raise UnsupportedError(f"its result has more than {_MOST_AXES} axes")
-            check_size([size for size in tensor.shape if size], tensor.dtype)
+            if tensor.value.state is None:  # whose length must stay free even at 0
+                check_size([size for size in tensor.shape if size], tensor.dtype)
     return results
 
 
@@ -205,7 +206,7 @@ def as_output(
 ) -> Tensor:
     """`tensor` as the whole of a dense value that a layer fills, and that is not `taken`."""
     value = tensor.value
-    is_written = value.data is None and value not in taken and not value.has_gaps
+    is_written = value.data is None and value.state is None and value not in taken and not value.has_gaps
     if tensor.size == 0 or (
         tensor.is_whole and is_written and (value.formulas is None or value.dtype.kind == "f")
     ):

@@ -3,15 +3,14 @@
 from math import prod
 
 from clinfer.ir import expr as ex
+from clinfer.ir.attention import fits_kernels
 from clinfer.ir.builder import Builder, in_texels
 from clinfer.ir.expr import Expr
-from clinfer.ir.extent import all_same, is_free, same
+from clinfer.ir.extent import all_same, divides, same
 from clinfer.ir.layers import Attention, Layer, Map, MatMul, Network, Normalize
 from clinfer.ir.tensor import Tensor, allocate, same_dims
 from clinfer.passes.uses import Uses, joined_origins
 from clinfer.passes.views import compose
-
-_LARGEST_HEAD = 128  # kernels keep a query and its sums in registers
 
 
 def _softmax_form(layer: Normalize) -> bool | None:
@@ -33,7 +32,19 @@ def _softmax_form(layer: Normalize) -> bool | None:
     )
 
 
-def _peel(tensor: Tensor, uses: Uses, scalable: bool) -> tuple[Tensor, float, list[Layer]]:
+def _without_repeats(tensor: Tensor, copied: Tensor) -> Tensor | None:
+    """The heads of `copied`, if the copy repeats each in place, as grouped-query attention is exported."""
+    batch, heads, *rest = tensor.shape
+    for times in (size for size, stride in copied.dims if same(stride, 0) and divides(size, heads)):
+        seen = compose(tensor.viewed((batch, heads // times, times, *rest)), copied)
+        if seen is not None and same(seen.strides[2], 0):
+            return seen.slice(2, 0, 1).viewed((batch, heads // times, *rest))
+    return None
+
+
+def _peel(
+    tensor: Tensor, uses: Uses, scalable: bool, may_repeat: bool = True
+) -> tuple[Tensor, float, list[Layer]]:
     """Look through copies, and through constant factors if `scalable`."""
     factor, peeled = 1.0, list[Layer]()
     while isinstance(writer := uses.writer.get(tensor.value), Map):
@@ -41,6 +52,8 @@ def _peel(tensor: Tensor, uses: Uses, scalable: bool) -> tuple[Tensor, float, li
         if scalable and root.op == "mul" and (found := root.args[1].number) is not None:
             root, number = root.args[0], found
         seen = compose(tensor, root.payload) if root.op == "load" else None
+        if seen is None and may_repeat and root.op == "load":
+            seen = _without_repeats(tensor, root.payload)
         if seen is None or not in_texels(seen):
             break
         tensor, factor = seen, factor * number
@@ -74,10 +87,10 @@ def _match(second: MatMul, uses: Uses) -> tuple[list[Layer], Layer] | None:
     q, k, v = map(_with_heads, (first.a, first.b.move_axis(first.b.rank - 1, first.b.rank - 2), second.b))
     if q is None or k is None or v is None or not all_same((*q.shape[:2], k.shape[2]), v.shape[:3]):
         return None
-    if any(is_free(size) or size % 4 or size > _LARGEST_HEAD for size in (q.shape[3], v.shape[3])):
+    if not fits_kernels(q, v):
         return None
 
-    (q, q_factor, q_peeled), (k, k_factor, k_peeled) = _peel(q, uses, True), _peel(k, uses, True)
+    (q, q_factor, q_peeled), (k, k_factor, k_peeled) = _peel(q, uses, True, False), _peel(k, uses, True)
     v, _, v_peeled = _peel(v, uses, False)
     own = ex.accumulator(q.dtype)
     product = own if q_factor * k_factor == 1 else own * ex.argument(q_factor * k_factor, q.dtype)

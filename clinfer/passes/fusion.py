@@ -105,7 +105,7 @@ def _become_stage(reader: Layer, writer: Layer) -> Layer | None:
     return _substitute(staged, writer.output, ex.rewrite(writer.expr, per_element))
 
 
-def _is_small(layer: Layer) -> bool:
+def is_small(layer: Layer) -> bool:
     return len(layer.sources()) <= _MOST_SOURCES and len(ex.walk(layer.exprs())) <= _MOST_NODES
 
 
@@ -123,7 +123,7 @@ def _fuse(network: Network, absorb: Absorb) -> list[Layer]:
             tried.add(writer)
             if writer.output in uses.outputs or not members.issuperset(uses.readers[writer.output]):
                 continue
-            if (grown := absorb(fused, writer)) is not None and _is_small(grown):
+            if (grown := absorb(fused, writer)) is not None and is_small(grown):
                 fused = grown
                 members.add(writer)
         absorbed |= members

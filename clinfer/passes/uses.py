@@ -6,11 +6,17 @@ from clinfer.ir.layers import Layer, Network, Origin
 from clinfer.ir.tensor import Value
 
 
+def lasting_values(network: Network) -> set[Value]:
+    """Those that must be written whether or not a layer reads them."""
+    states = {layer.output for layer in network.layers if layer.output.state}
+    return states | {tensor.value for tensor in network.outputs.values()}
+
+
 class Uses:
     def __init__(self, network: Network) -> None:
         self.position = {layer: index for index, layer in enumerate(network.layers)}
         self.writer = {layer.output: layer for layer in network.layers}
-        self.outputs = {tensor.value for tensor in network.outputs.values()}
+        self.outputs = lasting_values(network)
         self.readers: dict[Value, list[Layer]] = defaultdict(list)
         for layer in network.layers:
             for value in layer.sources():
@@ -26,7 +32,7 @@ def joined_origins(*layers: Layer) -> tuple[Origin, ...]:
 
 
 def drop_dead(network: Network) -> list[Layer]:
-    needed = {tensor.value for tensor in network.outputs.values()}
+    needed = lasting_values(network)
     alive = []
     for layer in reversed(network.layers):
         if layer.output in needed:

@@ -24,6 +24,7 @@ class Allocation:
     - weights: one constant in one layout, named `key`; `shared` if no input shape can change it.
     - activations or image: scratch memory, which every plan in a run shares.
     - input or output: a device tensor.
+    - state: memory named `slot` that outlives the run, and keeps its content when it grows.
     - flags: zeros, which a successful run leaves so. Their first word reports a failed check.
     """
 
@@ -34,6 +35,7 @@ class Allocation:
     height: int = 0
     itemsize: int = 4
     shared: bool = False
+    slot: str = ""
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,7 @@ class Executable:
                 self._users.setdefault(allocation, []).append((kernel, argument))
         self._serials: dict[int, int] = {}
         self.slots: dict[int, object] = {}  # where each scratch allocation lies in an arena
+        self._states = {index: slot.slot for index, slot in enumerate(plan.allocations) if slot.slot}
         counts: Counter[object] = Counter()
         for index, slot in enumerate(plan.allocations):
             if slot.role in ("activations", "image", "flags"):
@@ -147,6 +148,9 @@ class Executable:
         take, allocations, serials = self.lane.arena.take, self.plan.allocations, self._serials
         for index, slot in self.slots.items():
             memories[index] = take(slot, allocations[index], self._sized.nbytes[index])
+        for index, name in self._states.items():
+            assert self.lane.state is not None
+            memories[index] = self.lane.state.take(name, self._sized.nbytes[index], self.lane.queue)
         try:
             for index, memory in memories.items():
                 if serials.get(index) != memory.serial:

@@ -15,6 +15,7 @@ from clinfer.errors import ClinferError, DeviceError, InputError
 from clinfer.plan.plan import Plan, footprint
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.memory import Arena, Array, Lease, LiveTensor, Memory, Pool
+from clinfer.runtime.state import StateSlots
 from clinfer.runtime.transfer import Transfers
 from clinfer.runtime.waiting import Waiter, abandon
 
@@ -39,6 +40,7 @@ class Lane:
         self.device, self.queue, self.power = device, queue, power
         self.arena, self.pool = Arena(device), Pool(device)
         self.transfers = Transfers(queue, pinned=not device.info.unified_memory)
+        self.state: StateSlots | None = None  # of the run that has the lane now
         self._waiter = self._transfer_waiter = self.new_waiter()
         self._pending: list[tuple[Plan, Sequence[cl.Event]]] = []
         self._checks: list[tuple[Plan, Array]] = []

@@ -32,7 +32,7 @@ def size_class(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
-def _buffer(device: Device, needed: int, wanted: int) -> Memory:
+def new_buffer(device: Device, needed: int, wanted: int) -> Memory:
     nbytes = max(min(wanted, device.info.max_allocation), needed)
     with driver_errors("allocating memory"):
         return Memory(cl.Buffer(device.context, cl.mem_flags.READ_WRITE, nbytes), nbytes)
@@ -57,7 +57,7 @@ class Arena:
     def _allocate(self, allocation: Allocation, needed: int, wanted: int) -> Memory:
         device, access = self._device, cl.mem_flags.READ_WRITE
         if allocation.role == "activations":
-            return _buffer(device, needed, wanted)
+            return new_buffer(device, needed, wanted)
         with driver_errors("allocating memory"):
             if allocation.role == "flags":
                 zeros = bytes(wanted)
@@ -103,7 +103,7 @@ class Pool:
         if idle and idle[-1].capacity >= nbytes:
             return Lease(idle.pop(), idle)
         self._has_grown = True
-        return Lease(_buffer(self._device, nbytes, size), idle)
+        return Lease(new_buffer(self._device, nbytes, size), idle)
 
     def trim(self) -> None:
         """After a run that allocated, free the sizes that it had no use for."""

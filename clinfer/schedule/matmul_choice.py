@@ -33,6 +33,7 @@ class Problem:
     half: bool  # how A is stored
     image: bool
     tensor_cores: bool  # whether they may be used
+    bits: int = 0  # of packed weights
 
     def sized_by(self, change: Callable[[int], int]) -> "Problem":
         sizes = {name: change(getattr(self, name)) for name in ("batches", "rows", "cols", "depth", "taps")}
@@ -46,6 +47,7 @@ class Problem:
     def fields(self) -> tuple[str | int, ...]:
         traits = [f"conv{self.taps}" if self.is_conv else "matmul", "fp16" if self.half else "fp32"]
         traits.append("image" if self.image else "tensor" if self.tensor_cores else "buffer")
+        traits += [f"{self.bits}bit"] * bool(self.bits)
         return "/".join(traits) + "/", self.batches, "x", self.rows, "x", self.cols, "x", self.depth
 
 
@@ -202,7 +204,7 @@ def _gpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
     return vector + general if problem.rows <= 2 else general + vector * (problem.rows <= 16)
 
 
-def _cpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
+def _cpu_shapes(cols: int, device: DeviceInfo) -> list[tuple[int, int]]:
     # Sums, one row of B and a broadcast element must fit in the vector registers.
     shapes = (
         [(6, 64), (8, 48), (12, 32), (12, 16), (5, 64), (7, 48)]
@@ -210,7 +212,15 @@ def _cpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
         else [(6, 16), (4, 16)]
     )
     # The width is chosen without the rows, so that one packing serves every input shape.
-    shapes.sort(key=lambda shape: round_up(problem.cols, shape[1]) * (1 + 2 / shape[1]))
+    return sorted(shapes, key=lambda shape: round_up(cols, shape[1]) * (1 + 2 / shape[1]))
+
+
+def cpu_panel(cols: int, device: DeviceInfo) -> int:
+    return _cpu_shapes(cols, device)[0][1]
+
+
+def _cpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
+    shapes = _cpu_shapes(problem.cols, device)
     if problem.rows <= 2:
         shapes.insert(0, (1, shapes[0][1]))
     return [

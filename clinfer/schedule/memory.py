@@ -74,6 +74,18 @@ class MemoryMap:
             self.contents[key] = storage.content
         self._add(allocation, [(0, storage)])
 
+    def place_state(self, storages: Sequence[Storage]) -> None:
+        slots: dict[str, list[Storage]] = {}
+        for storage in storages:
+            slots.setdefault(storage.key, []).append(storage)
+        for slot, parts in slots.items():
+            itemsize = parts[0].dtype.itemsize
+            end = reduce(greatest, (part.start + part.extent for part in parts))
+            allocation = Allocation(
+                "state", plan.footprint(end * itemsize, itemsize), itemsize=itemsize, slot=slot
+            )
+            self._add(allocation, [(part.start * itemsize, part) for part in parts])
+
     def place_in_order(self, role: str, groups: Sequence[Sequence[Storage]]) -> None:
         """Each group after the one before. Its offset is a sum of maxima, which holds at every size."""
         pieces: list[tuple[int, Storage]] = []
@@ -133,6 +145,7 @@ def place(device: DeviceInfo, lifetimes: Lifetimes) -> MemoryMap:
     memory, activations = MemoryMap(device), with_role("activations")
     for storage in with_role("weights", "constants", "input", "output"):
         memory.place_alone(storage)
+    memory.place_state(with_role("state"))
     memory.place_in_order("flags", [[storage] for storage in with_role("flags")])
     # Apart from those of free size, so that their addresses never change.
     memory.place_by_lifetime([s for s in activations if not is_free(s.extent)], lifetimes)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import clinfer.schedule.layers
 from clinfer.errors import UnsupportedError
-from clinfer.ir.layers import Layer, Network
+from clinfer.ir.layers import Layer, Map, Network
 from clinfer.ir.tensor import Array, Tensor
 from clinfer.ir.tracer import Tracer
 from clinfer.plan.device_info import DeviceInfo
@@ -16,6 +16,8 @@ from clinfer.plan.plan import Binding, Launch, LayerInfo, Plan
 from clinfer.schedule.codegen.context import Context, Report, Tuning, plan_layer
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.formulas import with_registers
+from clinfer.schedule.layers.elementwise import plan_maps
+from clinfer.schedule.layers.side_by_side import sharing_launches
 from clinfer.schedule.matmul_choice import Problem
 from clinfer.schedule.memory import MemoryMap, live_bytes, place
 from clinfer.schedule.storage import Storage
@@ -86,12 +88,17 @@ def schedule(
     reports: list[Report] = []
     kernels: dict[str, str] = {}
     named: list[tuple[KernelBuilder, str, int]] = []
-    for index, layer in enumerate(network.layers):
+    for *companions, layer in sharing_launches(network.layers, context):
+        reports += [Report("map", notes=[f"in the launch of {layer.name}"]) for _ in companions]
+        index = len(reports)
         context.start_layer(layer)
         if tracer:
             tracer.blamed = layer.name
         try:
-            plan_layer(layer, context)
+            if companions:
+                plan_maps([x for x in (*companions, layer) if isinstance(x, Map)], context)
+            else:
+                plan_layer(layer, context)
             builders = context.builders[len(named) :]
             for builder in builders:
                 name, source = builder.source()

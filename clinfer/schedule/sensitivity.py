@@ -14,8 +14,8 @@ from clinfer.ir.ordered import Prefix, Scatter, Sort
 from clinfer.ir.tensor import Value
 
 _SAFE_GUARD = 2.0**-10  # beside it, nothing that a half flushes to zero matters
-_STEPPED = ("floor", "ceil", "rint", "trunc", "rem", "bitcast")
-_COMPARISONS = ("lt", "le", "eq")
+STEPPED = ("floor", "ceil", "rint", "trunc", "rem", "bitcast")
+COMPARISONS = ("lt", "le", "eq")
 
 
 class Demand(IntEnum):
@@ -53,11 +53,11 @@ def _bends(nodes: list[Expr]) -> set[Expr]:
 def _own_demands(node: Expr, peaks: set[Expr]) -> Iterator[tuple[Expr, Demand]]:
     if not node.args or node.args[0].dtype.kind != "f":
         return
-    if node.op in _COMPARISONS:
+    if node.op in COMPARISONS:
         numbers = [abs(arg.number) for arg in node.args if arg.number is not None]
         if node.args[0] is not node.args[1] and float("inf") not in numbers:  # no test for NaN or infinity
             yield from ((arg, Demand.NEAR_ZERO if 0 in numbers else Demand.EXACT) for arg in node.args)
-    elif node.op in _STEPPED or (node.op == "cast" and node.dtype.kind in "iu"):
+    elif node.op in STEPPED or (node.op == "cast" and node.dtype.kind in "iu"):
         yield from ((arg, Demand.EXACT) for arg in node.args)
     elif node.op in ("log", "pow") or (node.op == "cast" and node.dtype.kind == "b"):
         yield node.args[0], Demand.NEAR_ZERO

@@ -17,14 +17,15 @@ _C_TYPES = {
 
 @dataclass(eq=False)
 class Storage:
-    """`role` is activations, image, input, output, weights (the same at any shape), constants or flags."""
+    """`role` is that of an `Allocation`, or constants: weights that depend on the input shapes."""
 
     role: str
     dtype: DType  # as stored
     extent: int  # elements
     shift: int = 0  # an image's rows hold 1 << shift texels
-    key: str = ""  # identifies the content of weights and constants
+    key: str = ""  # identifies the content of weights and constants, or names a state's slot
     content: Callable[[], Array] | None = None
+    start: int = 0  # elements into a state's slot
 
     @property
     def is_image(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from clinfer.ir.extent import is_free
 from clinfer.ir.layers import Conv, Layer, MatMul, Network
+from clinfer.ir.packed import PackedMatMul
 from clinfer.plan.options import Options
 from clinfer.schedule.matmul_choice import Problem
 
@@ -15,7 +16,7 @@ GROUP_SIZES = (64, 256, 32, 128)
 
 
 def is_matmul(layer: Layer) -> bool:
-    return isinstance(layer, MatMul) or (isinstance(layer, Conv) and not layer.is_depthwise)
+    return isinstance(layer, MatMul | PackedMatMul) or (isinstance(layer, Conv) and not layer.is_depthwise)
 
 
 def matmul_fields(problem: Problem, conv: str) -> Fields:

@@ -1,5 +1,6 @@
 """Softmax attention and rotary position embeddings."""
 
+from collections.abc import Callable
 from functools import reduce
 from math import inf
 
@@ -171,6 +172,39 @@ def attention(
     return [merge_heads(g, y) if packed else y, k, v, *exposed]
 
 
+def rotated(
+    g: Builder,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    row: Callable[[Expr, Expr], list[Expr]],
+    interleaved: bool,
+) -> Tensor:
+    """Turns pairs at the start of each head of x [batch, heads, tokens, size].
+
+    `row` of a batch and token index leads to their angles in the tables.
+    """
+    by_token, half = x.move_axis(1, 2), cos.shape[-1]
+
+    def element(i: Indices) -> Expr:
+        own, angles = widened(ex.at(by_token, *i)), row(i[0], i[1])
+
+        def turned(partner: Expr, pair: Expr, sign: int) -> Expr:
+            c, s = (widened(ex.at(table, *angles, pair)) for table in (cos, sin))
+            across = widened(ex.at(by_token, *i[:3], partner)) * s
+            return own * c + across if sign > 0 else own * c - across
+
+        if interleaved:
+            y = ex.where(
+                ex.equal(i[3] & 1, 0), turned(i[3] + 1, i[3] >> 1, -1), turned(i[3] - 1, i[3] >> 1, 1)
+            )
+        else:  # each side reads in order, so it loads whole vectors
+            y = ex.where(i[3] < half, turned(i[3] + half, i[3], -1), turned(i[3] - half, i[3] - half, 1))
+        return ex.cast(y if 2 * half == x.shape[3] else ex.where(i[3] < 2 * half, y, own), x.dtype)
+
+    return g.generate(by_token.shape, element).move_axis(2, 1)
+
+
 @operator("RotaryEmbedding", since=23)
 def rotary_embedding(
     g: Builder,
@@ -197,15 +231,10 @@ def rotary_embedding(
     else:
         positions = positions.expand((batch, tokens))
 
-    def element(i: Indices) -> Expr:
-        row = i[:2] if positions is None else [checked_index(ex.at(positions, *i[:2]), cos.shape[0])]
-        pair, first = (i[3] / 2, ex.equal(i[3] % 2, 0)) if interleaved else (i[3] % half, i[3] < half)
-        gap = 1 if interleaved else half
-        own = widened(ex.at(by_token, *i))
-        partner = widened(ex.at(by_token, *i[:3], ex.where(first, i[3] + gap, i[3] - gap)))
-        c, s = (widened(ex.at(table, *row, pair)) for table in (cos, sin))
-        rotated = own * c + ex.where(first, -partner, partner) * s
-        return ex.cast(rotated if turned == size else ex.where(i[3] < turned, rotated, own), x.dtype)
+    def row(sequence: Expr, token: Expr) -> list[Expr]:
+        if positions is None:
+            return [sequence, token]
+        return [checked_index(ex.at(positions, sequence, token), cos.shape[0])]
 
-    y = g.generate(by_token.shape, element)
-    return y.move_axis(2, 1) if x.rank == 4 else y.viewed(x.shape)
+    y = rotated(g, by_token.move_axis(2, 1), cos, sin, row, bool(interleaved))
+    return y if x.rank == 4 else merge_heads(g, y)

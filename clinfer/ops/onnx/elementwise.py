@@ -56,10 +56,18 @@ unary("Round", FLOATS, partial(ex.call, "rint"))
 unary("Reciprocal", FLOATS, lambda v: 1 / v)
 unary("IsNaN", FLOATS, ex.is_nan)
 unary("Abs", NUMBERS, lambda v: v if v.dtype.kind == "u" else abs(v))
-unary("Neg", NUMBERS, lambda v: -v)
 unary("Sign", NUMBERS, _sign)
 unary("Not", BOOLS, lambda v: ~v)
 unary("BitwiseNot", INTEGERS, lambda v: ~v)
+
+
+@operator("Neg")
+def negate(g: Builder, x: Tensor) -> Tensor:
+    require_kind(NUMBERS, x)
+    y = g.map(Expr.__neg__, x)
+    g.negated[y.value] = y, x
+    return y
+
 
 _binary("Add", NUMBERS, lambda a, b: a + b)
 _binary("Sub", NUMBERS, lambda a, b: a - b)

@@ -25,6 +25,7 @@ from clinfer.ops.operands import (
     scalar,
     valid_shape,
 )
+from clinfer.ops.packed import dequantized_reader
 from clinfer.ops.registry import normal_axis, operator
 
 
@@ -61,13 +62,16 @@ def gather(g: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     require_kind(INTEGERS, indices)
     axis = normal_axis(axis, x.rank)
     shape = valid_shape(resized(x.shape, axis, *indices.shape))
-    if indices.is_constant and indices.size and (view := _evenly_spaced(x, axis, indices)):
+    dequantized, blocks = g.packed.get(x.value, (None, None))
+    packed = dequantized_reader(blocks) if blocks and dequantized is x else None
+    if not packed and indices.is_constant and indices.size and (view := _evenly_spaced(x, axis, indices)):
         return view.viewed(shape)
     _require_indexable(x, indices, 0 in shape)
     end = axis + indices.rank
 
     def element(i: Indices) -> Expr:
-        return ex.at(x, *i[:axis], checked_index(ex.at(indices, *i[axis:end]), x.shape[axis]), *i[end:])
+        place = [*i[:axis], checked_index(ex.at(indices, *i[axis:end]), x.shape[axis]), *i[end:]]
+        return ex.cast(packed(place), x.dtype) if packed else ex.at(x, *place)
 
     return g.generate(shape, element, x if indices.rank == 1 else None)
 

@@ -8,6 +8,7 @@ from clinfer.ir.expr import Expr
 from clinfer.ir.tensor import Tensor
 from clinfer.ops.onnx.integer_matmul import dequantized_matmul
 from clinfer.ops.operands import common_type, float_type, require, require_rank, require_shape
+from clinfer.ops.packed import packed_matmul, weights_behind
 from clinfer.ops.registry import operator
 
 
@@ -24,10 +25,15 @@ def with_vectors(a: Tensor, b: Tensor, multiply: Callable[[Tensor, Tensor], Tens
     return y.viewed([*batch, *[rows] * (a.rank > 1), *[cols] * (b.rank > 1)])
 
 
+def _product(g: Builder, a: Tensor, b: Tensor) -> Tensor:
+    weights = weights_behind(g, b)
+    return packed_matmul(g, a, weights) if weights else with_vectors(a, b, g.matmul)
+
+
 @operator("MatMul")
 def matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     require(common_type(a, b).kind in "fiu", f"it needs numbers, not {a.dtype}")
-    return dequantized_matmul(g, a, b) or with_vectors(a, b, g.matmul)
+    return dequantized_matmul(g, a, b) or _product(g, a, b)
 
 
 @operator("Gemm")
@@ -48,7 +54,7 @@ def gemm(
     dtype = common_type(a, b, c)
     require(dtype.kind in "fiu", f"it needs numbers, not {dtype}")
     exact = None if transA else dequantized_matmul(g, a, b, bool(transB))
-    y = exact or with_vectors(transposed(a) if transA else a, transposed(b) if transB else b, g.matmul)
+    y = exact or _product(g, transposed(a) if transA else a, transposed(b) if transB else b)
     whole_factors = all(factor >= 0 and float(factor).is_integer() for factor in (alpha, beta))
     wide = dtype if dtype.kind == "f" or whole_factors else ex.FLOAT64
 

@@ -11,6 +11,7 @@ from clinfer.ir.builder import Builder, Indices, check_size, sizes_tensor
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import is_free, today
 from clinfer.ir.size_arithmetic import MOST_ELEMENTS
+from clinfer.ir.state import append, is_state
 from clinfer.ir.tensor import Tensor, constant, empty
 from clinfer.ops.operands import (
     INTEGERS,
@@ -31,6 +32,8 @@ from clinfer.ops.registry import normal_axes, normal_axis, operator
 
 def join(g: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
     """Concatenate tensors that agree in type and on every other axis."""
+    if len(parts) == 2 and is_state(g, parts[0], axis):
+        return append(g, parts[0], parts[1], axis)
     shape = valid_shape(resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts)))
     filled = [part for part in parts if part.size]
     if len(filled) < 2:
@@ -49,11 +52,16 @@ def join(g: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
         groups = (filled[start : start + MAX_OPERANDS] for start in range(0, len(filled), MAX_OPERANDS))
         return join(g, [join(g, group, axis) for group in groups], axis)
 
+    def read(part: Tensor, indices: Sequence[Expr | int]) -> Expr:
+        # A rotary embedding joins a negated half, and fusion cannot reach into a read by index.
+        negated, operand = g.negated.get(part.value, (None, part))
+        return -ex.at(operand, *indices) if negated is part else ex.at(part, *indices)
+
     def element(i: Indices) -> Expr:
-        result = ex.at(filled[0], *i)
+        result = read(filled[0], i)
         for start, part in zip(accumulate(part.shape[axis] for part in filled), filled[1:]):
             within = i[axis] - ex.argument(start)
-            result = ex.where(within < 0, result, ex.at(part, *replaced(i, axis, within)))
+            result = ex.where(within < 0, result, read(part, replaced(i, axis, within)))
         return result
 
     like = max(filled, key=lambda part: (not part.is_constant, part.value.padded, today(part.size)))

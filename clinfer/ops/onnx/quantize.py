@@ -9,8 +9,8 @@ from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices, Term
 from clinfer.ir.expr import Expr
-from clinfer.ir.integer import Quantized
-from clinfer.ir.tensor import Array, DType, Tensor, ceil_div, constant
+from clinfer.ir.integer import Blocks, Quantized
+from clinfer.ir.tensor import Array, Tensor, ceil_div, constant
 from clinfer.ops.onnx.integer_matmul import centred, expanding_on_device
 from clinfer.ops.operands import (
     ELEMENT_TYPES,
@@ -26,6 +26,7 @@ from clinfer.ops.operands import (
     resized,
     widened,
 )
+from clinfer.ops.packed import Reader, is_narrow
 from clinfer.ops.registry import normal_axis, operator
 
 MICROSOFT = "com.microsoft"
@@ -85,7 +86,11 @@ def _standard(x: Tensor) -> Tensor:
         return x
     if not x.is_constant or not np.can_cast(x.dtype, np.float32):
         raise UnsupportedError(f"element type {x.dtype} is supported only in initializers")
-    return _recoded(x, lambda data: data.astype(np.int8 if "int" in x.dtype.name else np.float32))
+    if not is_narrow(x):
+        return _recoded(x, lambda data: data.astype(np.int8 if "int" in x.dtype.name else np.float32))
+    spare, kind = 8 - int(x.dtype.name[-1]), np.uint8 if x.dtype.name[0] == "u" else np.int8
+    # Shifts are many times faster than these types' own casts.
+    return _recoded(x, lambda data: (data.view(kind) << spare >> spare).view(np.int8))
 
 
 # `saturate` concerns only 8-bit floats, which are refused as results.
@@ -126,10 +131,28 @@ def quantize_linear(
     return _convert(g, element, x, _spread(x, scale, zero, axis, block_size), axis, block_size)
 
 
-def _float_decoder(dtype: DType) -> Term:
-    """Looks up what each byte means as a float of eight bits or fewer."""
-    table = constant(np.arange(256, dtype=np.uint8).view(dtype), np.float32)
+def _byte_floats(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A constant of floats of eight bits or fewer as bytes, and what each byte means."""
+    table = constant(np.arange(256, dtype=np.uint8).view(x.dtype), np.float32)
+    return _recoded(x, lambda data: data.view(np.uint8)), table
+
+
+def byte_float_reader(x: Tensor) -> Reader:
+    codes, table = _byte_floats(x)
+    return lambda i: ex.at(table, ex.at(codes, *i))
+
+
+def _float_decoder(table: Tensor) -> Term:
     return lambda v, s, z: (ex.at(table, v) - z) * ex.cast(s, ex.FLOAT32)
+
+
+def _blocks(x: Tensor, zero: Tensor, scale: Tensor, axis: int, block_size: int) -> Blocks:
+    """`scale` is as `_spread` left it."""
+    shape = scale.shape or (1,) * x.rank
+    zero = zero.viewed((1,) * x.rank).expand(shape) if zero.size == 1 else zero.viewed(shape)
+    return Blocks(
+        x, scale.viewed(shape), zero, normal_axis(axis, x.rank) if scale.rank else 0, block_size or 1
+    )
 
 
 @operator("DequantizeLinear", since=10)
@@ -149,12 +172,14 @@ def dequantize_linear(
         require_kind(FLOATS, scale)
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     require(dtype.kind == "f", f"output_dtype must be a floating type, not {dtype}")
-    zero = _standard(constant(np.zeros((), x.dtype)) if zero is None else zero)
+    stored = x, zero or constant(np.zeros((), x.dtype))
+    zero = _standard(stored[1])
     if zero.rank == 0:
         zero = zero.expand(scale.shape)
     decode: Term = real
     if x.is_constant and x.dtype.itemsize == 1 and "float" in x.dtype.name:
-        decode, x = _float_decoder(x.dtype), _recoded(x, lambda data: data.view(np.uint8))
+        x, table = _byte_floats(x)
+        decode = _float_decoder(table)
     else:
         x = _standard(x)
         require_kind(INTEGERS, x)
@@ -164,6 +189,9 @@ def dequantize_linear(
         y = _convert(g, lambda v, s, z: ex.cast(decode(v, s, z), dtype), x, settings, axis, block_size)
     if decode is real and not block_size:
         g.dequantized[y] = Quantized(x, *settings)
+    are_weights = all(part.is_constant for part in (x, *settings)) and not y.is_constant
+    if are_weights and is_narrow(stored[0]) and ex.compute_type(settings[0].dtype) == ex.FLOAT32:
+        g.packed[y.value] = y, _blocks(*stored, settings[0], axis, block_size)
     return y
 
 

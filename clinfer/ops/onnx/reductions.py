@@ -7,7 +7,7 @@ import numpy as np
 
 from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
-from clinfer.ir.builder import Builder, Indices, Term
+from clinfer.ir.builder import Builder, Indices, Term, sizes_tensor
 from clinfer.ir.expr import Expr
 from clinfer.ir.layers import ReduceOp
 from clinfer.ir.tensor import Tensor
@@ -51,7 +51,20 @@ def _plain(op: ReduceOp, term: Term = lambda v: v) -> Reduction:
     return lambda g, x, axes: g.reduce(op, x, axes, term=term)
 
 
-_reduction("ReduceSum", axes_input_since=13)(_plain("sum"))
+@_reduction("ReduceSum", axes_input_since=13)
+def reduce_sum(g: Builder, x: Tensor, axes: list[int]) -> Tensor:
+    is_uniform = x.value.data is not None and x.value.size == 1 and x.has_extents
+    if (
+        is_uniform
+        and x.dtype == ex.INT64
+        and all(axis in axes or size == 1 for axis, size in enumerate(x.shape))
+    ):
+        assert x.value.data is not None
+        if abs(each := int(x.value.data[0])) <= 1:  # a mask of ones sums to its length, which is a formula
+            return sizes_tensor([each * x.size], [1] * x.rank)
+    return g.reduce("sum", x, axes)
+
+
 _reduction("ReduceProd")(_plain("prod"))
 _reduction("ReduceMax", STANDARD)(_plain("max"))
 _reduction("ReduceMin", STANDARD)(_plain("min"))

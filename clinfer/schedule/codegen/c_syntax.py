@@ -43,6 +43,8 @@ def _cast(text: str, source: DType, target: DType, lanes: int) -> str:
     if target == BOOL:
         return f"({text} != 0)"
     if target == FLOAT16:
+        if lanes > 1:
+            return f"round_to_halves{lanes}({text})"
         return f"round_to_half((float){text})"
     if value_type(source) == value_type(target) and source != BOOL:
         return text

@@ -9,7 +9,7 @@ from clinfer.errors import ClinferError, UnsupportedError
 from clinfer.ir.expr import FLOAT16, FLOAT32, FLOAT64, INT32
 from clinfer.ir.extent import free_factor, greatest, is_free, today
 from clinfer.ir.layers import Layer, Network
-from clinfer.ir.tensor import Array, DType, Value, ceil_div
+from clinfer.ir.tensor import Array, DType, State, Value, ceil_div
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
@@ -152,7 +152,18 @@ class Context:
     def wants_half(self, layer: Layer) -> bool:
         return self.options.precision == "fp16" and not is_kept(layer, self.options.keep_fp32)
 
+    def _state(self, value: Value, state: State) -> Storage:
+        """Every plan must agree on a slot's type, so that follows from the options alone."""
+        self.require_type(value.dtype)
+        is_half = value.dtype == FLOAT32 and self.options.precision == "fp16" and not self.options.keep_fp32
+        dtype = FLOAT16 if is_half else value.dtype
+        return self._storages.setdefault(
+            value, Storage("state", dtype, value.extent, key=state.slot, start=state.start)
+        )
+
     def storage(self, value: Value) -> Storage:
+        if value.state:
+            return self._state(value, value.state)
         if value.data is None or value in self._storages:
             return self._storages[value]
         data = value.data
@@ -175,8 +186,8 @@ class Context:
 
     def place_output(self, value: Value, in_texels: bool = False) -> Storage:
         """Choose a value's storage. `in_texels` says that its kernel stores whole texels only."""
-        if value in self._storages:
-            return self._storages[value]
+        if value.state or value in self._storages:
+            return self.storage(value)
         self.require_type(value.dtype)
         storage = self.scratch(FLOAT16 if value in self._halves else value.dtype, value.extent)
         if value in self._ports:

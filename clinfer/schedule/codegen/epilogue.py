@@ -44,10 +44,11 @@ def write_epilogue(
     lanes: int,
     own: DType | None = FLOAT32,
     statistics: DType | None = None,
+    suffix: str = "",
 ) -> None:
     """Define `epilogue(ARGUMENTS, row, col, own or statistics)` over the output seen as rows of `cols`.
 
-    It is `store` of `element`, which a kernel may also call apart.
+    It is `store` of `element`, which a kernel may also call apart. All three names end in `suffix`.
     `col` must be a multiple of `lanes` and below `cols`. With one lane, or an unpadded output whose rows
     are not whole texels, the output is a buffer whatever was asked for.
     """
@@ -58,7 +59,7 @@ def write_epilogue(
     access = builder.access(
         context.place_output(output, in_texels=lanes > 1 and divides(4, pitch)), writes=True
     )
-    write_expression(context, builder, "element", layer.expr, space, own, statistics)
+    write_expression(context, builder, f"element{suffix}", layer.expr, space, own, statistics)
 
     result_type = value_type(output.dtype, lanes)
     last = "own" if own is not None else "statistics" if statistics is not None else None
@@ -95,7 +96,8 @@ def write_epilogue(
             ]
     parameter = f", {value_type(own, lanes)} own" if own is not None else ""
     parameter += f", const {value_type(statistics)} *statistics" if statistics is not None else ""
-    add_function(builder, f"void store(PARAMETERS, int row, int col, {result_type} result)", lines)
-    both = f"store(ARGUMENTS, row, col, element(ARGUMENTS, row, col{f', {last}' if last else ''}));"
-    add_function(builder, f"void epilogue(PARAMETERS, int row, int col{parameter})", [both])
+    add_function(builder, f"void store{suffix}(PARAMETERS, int row, int col, {result_type} result)", lines)
+    element = f"element{suffix}(ARGUMENTS, row, col{f', {last}' if last else ''})"
+    both = f"store{suffix}(ARGUMENTS, row, col, {element});"
+    add_function(builder, f"void epilogue{suffix}(PARAMETERS, int row, int col{parameter})", [both])
     builder.define(LANES=lanes, RESULT=result_type)

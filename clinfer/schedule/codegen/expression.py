@@ -103,7 +103,9 @@ def _has_vector_form(node: Expr, args: list[Spread]) -> bool:
     if node.op == "check":
         return args[1] is Spread.UNIFORM
     if node.op == "cast":
-        return node.dtype != FLOAT16 and (node.dtype != BOOL or types <= {BOOL, FLOAT32, INT32})
+        if node.dtype == FLOAT16:
+            return types == {FLOAT32}
+        return node.dtype != BOOL or types <= {BOOL, FLOAT32, INT32}
     if node.op == "bitcast" or (node.op in ("div", "rem") and node.dtype == INT32):
         return False
     if node.op in ("lt", "le") and node.args[0].dtype == BOOL:

@@ -1,18 +1,33 @@
 """Plans Attention layers."""
 
+from math import gcd
+
 from clinfer.ir.expr import FLOAT32
-from clinfer.ir.extent import divides
+from clinfer.ir.extent import divides, is_free, least, same
 from clinfer.ir.layers import Attention
-from clinfer.ir.tensor import ceil_div
+from clinfer.ir.tensor import Tensor, ceil_div
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import Space, use_vector_math, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 
 _FEW_QUERIES = 3
+_MOST_CPU_HEADS = 32
+_LEAST_CPU_SCORES = 1024  # that are worth waking another core for
+_MOST_SPLITS = 32
 
 
-def _start(layer: Attention, context: Context, template: str, score_lanes: int, lanes: int) -> KernelBuilder:
+def _sharing(layer: Attention, tensor: Tensor) -> int:
+    """How many heads of the queries read each head of `tensor`."""
+    heads = layer.q.shape[1]
+    if is_free(heads) and same(heads, tensor.shape[1]):
+        return 1
+    return int(heads // tensor.shape[1] if tensor.strides[1] or tensor is layer.q else heads)
+
+
+def _start(
+    layer: Attention, context: Context, template: str, score_lanes: int, lanes: int, along: str = "query"
+) -> KernelBuilder:
     batch, heads, queries, size = layer.q.shape
     keys = layer.k.shape[2]
     builder = context.start_kernel(template, "attention_operands")
@@ -23,8 +38,18 @@ def _start(layer: Attention, context: Context, template: str, score_lanes: int, 
         builder.sizes(
             **{f"{name}_offset": tensor.offset}, **{f"{name}_{axis}_stride": s for axis, s in strides}
         )
-        builder.reader(name.upper(), context.storage(tensor.value), lanes)
-    space = Space({"head": batch * heads, "query": queries, "key": keys}, "query", score_lanes)
+        storage = context.storage(tensor.value)
+        builder.reader(name.upper(), storage, lanes)
+        builder.define(**{f"{name}_sharing": _sharing(layer, tensor)})
+        if along == "key":
+            hint = "" if storage.is_image else f"PREFETCH({builder.access(storage).name} + (at))"
+            builder.macros[f"PREFETCH_{name.upper()}(at)"] = hint
+    builder.define(SPANNED=bool(layer.span))
+    for name, end in zip(("first_key", "key_end"), layer.span):
+        write_expression(
+            context, builder, name, end, Space({"head": batch * heads, "query": queries}, "query", 1)
+        )
+    space = Space({"head": batch * heads, "query": queries, "key": keys}, along, score_lanes)
     write_expression(context, builder, "score", layer.score, space, FLOAT32)
     write_epilogue(context, builder, layer, layer.v.shape[3], lanes)
     return builder
@@ -36,6 +61,7 @@ def _fits_tensor_cores(layer: Attention, context: Context) -> bool:
         not context.uses_tensor_cores
         or size != layer.v.shape[3]
         or size % 16
+        or size > 128
         or context.device.max_work_group < 128
     ):
         return False
@@ -51,20 +77,66 @@ def _fits_local_memory(layer: Attention, context: Context) -> bool:
     return is_wanted and needed <= device.local_memory and device.max_work_group >= 64
 
 
+def _share_keys(
+    context: Context, builder: KernelBuilder, tasks: int, splits: int, most: int, floats: int
+) -> None:
+    """Each of a task's `splits` leaves `floats` for the last one to join. `most` holds at every length."""
+    builder.pointer("PARTIAL", context.scratch(FLOAT32, tasks * most * floats), writes=True)
+    builder.pointer("COUNTER", context.counters(tasks), writes=True)
+    builder.sizes(splits=splits)
+
+
+def _plan_row(layer: Attention, context: Context) -> None:
+    (batch, heads, queries, _), keys = layer.q.shape, layer.k.shape[2]
+    together = max(count for count in range(1, min(heads, _MOST_CPU_HEADS) + 1) if heads % count == 0)
+    tasks = batch * (heads // together) * queries
+    most = ceil_div(context.device.compute_units, tasks)
+    splits = least(ceil_div(keys * together, _LEAST_CPU_SCORES), most)
+    builder = _start(layer, context, "attention_row", 16, 16, "key")
+    use_vector_math(builder, 16)
+    builder.define(HEADS=together)
+    _share_keys(context, builder, tasks, splits, most, together * (layer.v.shape[3] + 16))
+    builder.grid(tasks * splits, 1)
+
+
+def _split_group_size(context: Context) -> int:
+    return context.group_size(256 if context.device.local_memory >= 32768 else 64)
+
+
+def _heads_in_a_group(layer: Attention, context: Context) -> int:
+    """For `attention_split`: as many as share their keys, and as fit. 0 if it cannot be used."""
+    group_size, (size, value_size) = _split_group_size(context), (layer.q.shape[3], layer.v.shape[3])
+    if "attention_split" in context.device.avoided or group_size < max(value_size // 4, 16):
+        return 0
+    fitting = min((context.device.local_memory - 16) // (20 * group_size + 4 * size + 64), 8)
+    # Where groups cannot share the keys, the heads are all that fills the device.
+    sharing = gcd(_sharing(layer, layer.k), _sharing(layer, layer.v)) if context.device.groups_can_meet else 1
+    return max((count for count in range(1, fitting + 1) if sharing % count == 0), default=0)
+
+
+def _plan_split(layer: Attention, context: Context, together: int) -> None:
+    (batch, heads, queries, _), device = layer.q.shape, context.device
+    tasks, group_size, splits = batch * (heads // together) * queries, _split_group_size(context), 1
+    builder = _start(layer, context, "attention_split", 1, 4, "key")
+    builder.define(HEADS=together, SPLIT=device.groups_can_meet)
+    if device.groups_can_meet:
+        most = least(ceil_div(2 * device.compute_units, tasks), _MOST_SPLITS)
+        splits = least(ceil_div(layer.k.shape[2], group_size), most)
+        _share_keys(context, builder, tasks, splits, most, together * (layer.v.shape[3] + 4))
+    builder.sizes(splits=splits)
+    builder.grid(tasks * splits, group_size)
+
+
 @plan_layer.register
 def plan_attention(layer: Attention, context: Context) -> None:
     batch, heads, queries, size = layer.q.shape
     device = context.device
     lanes = 4 if size % 16 or layer.v.shape[3] % 16 else 16
-    if (
-        device.is_cpu
-        and context.typical(queries) <= _FEW_QUERIES
-        and lanes == 16
-        and "attention_row" not in device.avoided
-    ):
-        builder = _start(layer, context, "attention_row", 1, lanes)
-        use_vector_math(builder, 16)
-        builder.grid(batch * heads * queries, 1)
+    has_few_queries = not is_free(queries, heads) and queries <= _FEW_QUERIES
+    if has_few_queries and device.is_cpu and lanes == 16 and "attention_row" not in device.avoided:
+        _plan_row(layer, context)
+    elif has_few_queries and not device.is_cpu and (together := _heads_in_a_group(layer, context)):
+        _plan_split(layer, context, together)
     elif device.is_cpu and "attention_panel" not in device.avoided:
         vectors = 1 if device.vector_width < 16 or context.typical(queries) <= 16 else 4
         builder = _start(layer, context, "attention_panel", 16, lanes)

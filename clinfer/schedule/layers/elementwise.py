@@ -15,10 +15,10 @@ from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import Space, add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
+from clinfer.schedule.sensitivity import COMPARISONS, STEPPED
 from clinfer.schedule.storage import value_type
 
 _LEAST_CPU_WORK = 16384  # elements that are worth waking another core for
-_STEPPED = ("rint", "floor", "ceil", "trunc", "rem", "lt", "le", "eq")
 
 
 def _loads(root: Expr) -> list[Tensor]:
@@ -36,18 +36,34 @@ def _row_length(layer: Layer, steps: int = 1, term: Expr | None = None) -> int:
     return reduce(common_factor, (dims[-1][0] for dims in runs if dims), size)
 
 
+def map_lanes(layer: Map, context: Context) -> int:
+    cols, is_narrow = _row_length(layer), layer.output.dtype.itemsize <= 4 and layer.output.dtype != BOOL
+    return context.lanes(cols) if is_narrow and (is_free(cols) or cols > 2 or layer.output.has_gaps) else 1
+
+
+def plan_maps(layers: Sequence[Map], context: Context) -> None:
+    """One launch for them all. None may read what another writes, and their lanes must be equal."""
+    builder, group_size = context.start_kernel("map"), context.group_size(128)
+    groups, branches = 0, list[str]()
+    for index, layer in enumerate(layers):
+        cols, lanes, suffix = _row_length(layer), map_lanes(layer, context), f"_{index}"
+        row_items = ceil_div(cols, lanes)
+        items = layer.output.size // cols * row_items
+        span = context.span(items, _LEAST_CPU_WORK // lanes)
+        builder.sizes(**{f"items{suffix}": items, f"row_items{suffix}": row_items, f"span{suffix}": span})
+        write_epilogue(context, builder, layer, cols, lanes, own=None, suffix=suffix)
+        first = builder.scalar_argument(groups) if index else "0"
+        branches.insert(
+            0, f"if (get_group_id(0) >= {first}) " * bool(index) + f"MAP({suffix}, {lanes}, {first})"
+        )
+        groups += ceil_div(items, span * group_size)
+    builder.define(MAPS=" else ".join(branches))
+    builder.grid(groups, group_size)
+
+
 @plan_layer.register
 def plan_map(layer: Map, context: Context) -> None:
-    cols = _row_length(layer)
-    is_narrow = layer.output.dtype.itemsize <= 4 and layer.output.dtype != BOOL
-    lanes = context.lanes(cols) if is_narrow and (is_free(cols) or cols > 2 or layer.output.has_gaps) else 1
-    row_items = ceil_div(cols, lanes)
-    items = layer.output.size // cols * row_items
-    span, group_size = context.span(items, _LEAST_CPU_WORK // lanes), context.group_size(128)
-    builder = context.start_kernel("map")
-    builder.sizes(items=items, row_items=row_items, span=span)
-    write_epilogue(context, builder, layer, cols, lanes, own=None)
-    builder.grid(ceil_div(items, span * group_size), group_size)
+    plan_maps([layer], context)
 
 
 def _write_combiners(builder: KernelBuilder, ops: Sequence[str], dtype: DType, lanes: int) -> None:
@@ -72,6 +88,19 @@ def _write_combiners(builder: KernelBuilder, ops: Sequence[str], dtype: DType, l
         half = len(parts) // 2
         parts = [f"combine(stage, {a}, {b})" for a, b in zip(parts[:half], parts[half:])]
     add_function(builder, f"{scalar} combine_lanes(int stage, {vector} all)", [f"return {parts[0]};"])
+
+
+def write_stages(
+    context: Context, builder: KernelBuilder, ops: Sequence[str], terms: Sequence[Expr], space: Space
+) -> None:
+    """Define the combiners, and `term(ARGUMENTS, stage, row, col, statistics)`."""
+    dtype, lanes = compute_type(terms[0].dtype), space.lanes
+    _write_combiners(builder, ops, dtype, lanes)
+    for stage, term in enumerate(terms):
+        write_expression(context, builder, f"term{stage}", term, space, statistics=dtype)
+    calls = [f"if (stage == {s}) return term{s}(ARGUMENTS, row, col, statistics);" for s in range(len(terms))]
+    signature = "VECTOR term(PARAMETERS, int stage, int row, int col, const SCALAR *statistics)"
+    add_function(builder, signature, [*calls, "return 0;"])
 
 
 def _team(context: Context, work: int, teams: int, group_size: int) -> int:
@@ -102,12 +131,7 @@ def _plan_rows(
         STAGES=len(ops), TEAM=team, FAN_IN=min(team, 8 if team <= 64 else 16), RAGGED=space.is_ragged
     )
     builder.define(TERM_LANES=lanes, LANE_NUMBERS=f"LANE_NUMBERS{lanes}")
-    _write_combiners(builder, ops, dtype, lanes)
-    for stage, term in enumerate(terms):
-        write_expression(context, builder, f"term{stage}", term, space, statistics=dtype)
-    calls = [f"if (stage == {s}) return term{s}(ARGUMENTS, row, col, statistics);" for s in range(len(terms))]
-    signature = "VECTOR term(PARAMETERS, int stage, int row, int col, const SCALAR *statistics)"
-    add_function(builder, signature, [*calls, "return 0;"])
+    write_stages(context, builder, ops, terms, space)
     builder.grid(ceil_div(ceil_div(rows, rows_per_team) * team, group_size), group_size)
     return builder, lanes
 
@@ -131,7 +155,7 @@ def _may_round_twice(layer: Normalize) -> bool:
     quotients = [node for node in nodes if _multiply_by_reciprocal(node) is not None]
     stages = {n.payload for n in walk(node.args[1] for node in quotients) if n.op == "statistic"}
     is_stepped = any(
-        (node.op in _STEPPED or (node.op == "cast" and node.dtype.kind != "f"))
+        (node.op in STEPPED + COMPARISONS or (node.op == "cast" and node.dtype.kind != "f"))
         and any(part in quotients for part in walk(node.args))
         and not (node.op == "eq" and node.args[0] is node.args[1])
         for node in nodes

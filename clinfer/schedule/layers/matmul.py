@@ -6,14 +6,16 @@ from math import prod
 from clinfer.errors import UnsupportedError
 from clinfer.ir.expr import FLOAT16, FLOAT32, walk
 from clinfer.ir.extent import all_same, divides, is_free, today
-from clinfer.ir.layers import Conv, MatMul, Window
+from clinfer.ir.layers import Conv, Layer, MatMul, Window
+from clinfer.ir.packed import PackedMatMul, PackedWeights
 from clinfer.ir.tensor import Tensor, ceil_div, coalesce, round_up
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.cpu_blocks import cpu_blocks
 from clinfer.schedule.layers.grouped import plan_grouped, suits_grouped
-from clinfer.schedule.layers.packing import Filters, Layout, pack
+from clinfer.schedule.layers.packed import GPU_PACKED_PANEL, PackedLayout, decode_as_b
+from clinfer.schedule.layers.packing import Filters, Layout, filters_of, pack, suits_half
 from clinfer.schedule.layers.window import plan_window
 from clinfer.schedule.layers.winograd import plan_winograd, suits_winograd
 from clinfer.schedule.matmul_choice import (
@@ -57,27 +59,33 @@ class Left:
 
 @dataclass(frozen=True)
 class Operands:
-    layer: MatMul | Conv
+    layer: MatMul | Conv | PackedMatMul
     left: Left
-    filters: Filters
+    right: Filters | PackedWeights
     batches: int
 
     def problem(self, context: Context) -> Problem:
-        left, right = self.left, self.filters.tensor
+        left, right = self.left, self.right
         # Tensor cores take both sides in one type, and B must lose nothing by that.
-        b_is_half = self.filters.fits_half() if right.is_constant else context.storage(right.value).is_half
+        if isinstance(right, PackedWeights):
+            depth, bits, b_is_half = round_up(right.depth, 4), right.bits, suits_half(right.largest)
+        else:
+            depth, bits, b = right.depth(), 0, right.tensor
+            b_is_half = right.fits_half() if b.is_constant else context.storage(b.value).is_half
         return Problem(
             batches=self.batches,
             rows=left.rows,
-            cols=self.filters.cols,
-            depth=self.filters.depth(),
+            cols=right.cols,
+            depth=depth,
             taps=left.window.taps if left.window else 0,
             is_conv=isinstance(self.layer, Conv),
             half=left.storage.is_half,
             image=context.mem == "image",
             tensor_cores=context.uses_tensor_cores
             and context.device.max_work_group >= 256
-            and (b_is_half or not left.storage.is_half),
+            and (b_is_half or not left.storage.is_half)
+            and (not isinstance(right, PackedWeights) or right.block % 8 == 0),  # a copy takes one scale
+            bits=bits,
         )
 
 
@@ -116,8 +124,14 @@ class _Launcher:
     operands: Operands
     problem: Problem
     choice: Choice
-    layout: Layout
+    layout: Layout | PackedLayout
     packed: Storage
+
+    def read_b(self, builder: KernelBuilder, lanes: int) -> None:
+        if isinstance(self.layout, PackedLayout):
+            decode_as_b(self.context, builder, self.layout, lanes)
+        else:
+            builder.reader("B", self.packed, lanes)
 
     def start(self, template: str) -> KernelBuilder:
         builder, operands, problem = (
@@ -126,7 +140,9 @@ class _Launcher:
             self.problem,
         )
         describe_left(builder, operands.left, problem.batches, problem.depth)
-        stride = self.layout.batch_stride(operands.filters) if operands.filters.batches > 1 else 0
+        layout, right, stride = self.layout, operands.right, 0
+        if isinstance(layout, Layout) and isinstance(right, Filters) and right.batches > 1:
+            stride = layout.batch_stride(right)
         builder.sizes(cols=problem.cols, packed_depth=self.layout.depth, b_batch_stride=stride)
         builder.sizes(
             batch_rows=0 if problem.is_conv else problem.rows, batch_cols=problem.cols * problem.is_conv
@@ -145,7 +161,7 @@ class _Launcher:
         builder, choice = self.start(template), self.choice
         builder.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, TILE_COLS=choice.tile_cols)
         builder.reader("A", self.operands.left.storage)
-        builder.reader("B", self.packed)
+        self.read_b(builder, 4)
         return builder
 
     def register(self) -> None:
@@ -205,6 +221,8 @@ class _Launcher:
         builder.sizes(split_depth=split_depth(problem, choice), splits=choice.splits)
         builder.pointer("A", left.storage)
         builder.pointer("B", self.packed)
+        if isinstance(self.layout, PackedLayout):
+            self.read_b(builder, 4)
         tiles = tile_count(problem, choice)
         if choice.splits > 1:
             partial = self.context.scratch(
@@ -225,27 +243,29 @@ class _Launcher:
         stage_a = left.image is not None or left.storage.is_image or left.storage.is_half
         builder.define(ITEM_ROWS=choice.item_rows, BLOCK_DEPTH=choice.tile_depth, MOST_ROWS=choice.tile_rows)
         builder.define(
-            CARRIED_SUMS=choice.tile_rows * choice.tile_cols, STAGE_A=stage_a, STAGE_B=self.packed.is_half
+            CARRIED_SUMS=choice.tile_rows * choice.tile_cols,
+            STAGE_A=stage_a,
+            STAGE_B=self.packed.dtype != FLOAT32,
         )
         if stage_a:
             builder.reader("A", left.storage, 16)
         else:
             builder.pointer("A", left.storage)
         builder.pointer("B", self.packed)
-        builder.reader("B", self.packed, 16)
+        self.read_b(builder, 16)
         self.epilogue(builder, 16)
         block_rows, block_panels, blocks = cpu_blocks(problem, choice, self.context.device.compute_units)
         builder.sizes(block_rows=block_rows, block_panels=block_panels)
         builder.grid(blocks, 1)
 
 
-def _layout(context: Context, operands: Operands, problem: Problem, choice: Choice) -> Layout:
-    right = operands.filters.tensor
+def _layout(context: Context, layer: Layer, filters: Filters, problem: Problem, choice: Choice) -> Layout:
+    right = filters.tensor
     if choice.variant == "tensor":
         half = problem.half
     elif right.is_constant:
-        half = right.dtype == FLOAT16 or context.wants_half(operands.layer)
-        half = half and operands.filters.fits_half()
+        half = right.dtype == FLOAT16 or context.wants_half(layer)
+        half = half and filters.fits_half()
     else:
         half = context.storage(right.value).is_half
     dtype = FLOAT16 if half else FLOAT32
@@ -311,8 +331,12 @@ def _plan_matmul(context: Context, operands: Operands) -> None:
     if is_free(problem.depth):  # at another depth, some share might be empty
         choice = replace(choice, splits=1)
     context.report.kernel, context.report.problem = str(choice), problem.key
-    layout = _layout(context, operands, problem, choice)
-    launcher = _Launcher(context, operands, problem, choice, layout, pack(context, operands.filters, layout))
+    if isinstance(right := operands.right, PackedWeights):
+        packed = PackedLayout(right, choice.item_cols if choice.variant == "panel" else GPU_PACKED_PANEL)
+        launcher = _Launcher(context, operands, problem, choice, packed, packed.storage(context))
+    else:
+        layout = _layout(context, layer, right, problem, choice)
+        launcher = _Launcher(context, operands, problem, choice, layout, pack(context, right, layout))
     if choice.method == "im2col":
         _plan_im2col(launcher)
     else:
@@ -327,13 +351,18 @@ def plan_matmul(layer: MatMul, context: Context) -> None:
     assert len(batch_dims) <= 1
     if not any(stride for _, stride in coalesce(zip(b.shape[:-2], b.strides))):
         b = Tensor(b.value, b.shape[-2:], b.strides[-2:], b.offset)
-    columns = b.move_axis(b.rank - 1, b.rank - 2)
-    filters = Filters(columns.viewed((*columns.shape[:-1], 1, 1, columns.shape[-1])), layer.scale)
     batch_stride = batch_dims[0][1] if batch_dims else 0
     left = Left(
         context.storage(a.value), a.shape[-2], a.offset, batch_stride, a.strides[-2] * (a.shape[-2] > 1)
     )
-    _plan_matmul(context, Operands(layer, left, filters, prod(a.shape[:-2])))
+    _plan_matmul(context, Operands(layer, left, filters_of(b, layer.scale), prod(a.shape[:-2])))
+
+
+@plan_layer.register
+def plan_packed_matmul(layer: PackedMatMul, context: Context) -> None:
+    a = layer.a
+    left = Left(context.storage(a.value), a.shape[0], a.offset, 0, a.strides[0] * (a.shape[0] > 1))
+    _plan_matmul(context, Operands(layer, left, layer.weights, 1))
 
 
 def left_of_conv(context: Context, x: Tensor, window: Window, groups: int) -> Left:

@@ -18,6 +18,10 @@ from clinfer.schedule.storage import Storage
 _LEAST_FOR_HALF = 2.0**-12  # under it, most of a layer's weights would be subnormal
 
 
+def suits_half(largest: float) -> bool:
+    return largest == 0 or _LEAST_FOR_HALF <= largest <= HALF_LIMIT
+
+
 @dataclass(frozen=True)
 class Filters:
     """`tensor` is [*batch, cols, window height, window width, channels]; `scale` has one entry a column."""
@@ -38,13 +42,17 @@ class Filters:
         return height * width * round_up(channels, channel_step)
 
     def fits_half(self) -> bool:
-        if not self.tensor.is_constant:
+        if not self.tensor.is_constant or (self.tensor.dtype == np.float16 and self.scale is None):
             return True
         scale = 1.0 if self.scale is None else float(np.abs(self.scale.array()).max())
         largest = float(np.abs(self.tensor.value.extremes).max()) * scale
-        if self.tensor.dtype == np.float16 and self.scale is None:
-            return True
-        return largest == 0 or _LEAST_FOR_HALF <= largest <= HALF_LIMIT
+        return suits_half(largest)
+
+
+def filters_of(b: Tensor, scale: Tensor | None = None) -> Filters:
+    """Of matrices [*batch, depth, cols]."""
+    columns = b.move_axis(b.rank - 1, b.rank - 2)
+    return Filters(columns.viewed((*columns.shape[:-1], 1, 1, columns.shape[-1])), scale)
 
 
 @dataclass(frozen=True)

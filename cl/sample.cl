@@ -1,0 +1,131 @@
+// Chooses the next token, in one group; clinfer/ir/sampling.py says how. Nothing is sorted: each pass over the
+// logits counts and weighs those above a floor. A work-item has `each` neighbouring logits.
+#define FLOATN WITH_LANES(float, LANES)
+#define INTN WITH_LANES(int, LANES)
+#define NUMBERS WITH_LANES(LANE_NUMBERS, LANES)
+#define EACH_LANE UNROLL for (int lane = 0; lane < LANES; lane++)
+#define FAN_IN LEAST(GROUP_SIZE, 32)
+#if DEVICE_IS_CPU
+#define EXP vector_exp
+#else
+#define EXP exp
+#endif
+
+INLINE FLOATN logits_at(PARAMETERS, int at) { return NUMBERS < count - at ? logit(ARGUMENTS, 0, at) : -INFINITY; }
+
+INLINE FLOATN weights_of(FLOATN logits, float lowest, float top, float temperature) {
+    const FLOATN gap = (logits - top) / temperature;
+    const INTN counts = (logits > lowest) & (gap > -80.0f);  // subnormal numbers are slow on some processors
+    return counts ? EXP(counts ? gap : 0.0f) : 0.0f;
+}
+
+INLINE float sum_of_lanes(FLOATN all) {
+    float lanes[LANES], total = 0.0f;
+    TO_ARRAY(LANES, lanes, all);
+    EACH_LANE total += lanes[lane];
+    return total;
+}
+
+INLINE uint stirred(uint state, uint key) {
+    state += key + 0x9e3779b9u;
+    state = (state ^ state >> 16) * 0x7feb352du;
+    state = (state ^ state >> 15) * 0x846ca68bu;
+    return state ^ state >> 16;
+}
+
+// Integers in the order of the floats, and back.
+INLINE int ordered(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
+
+// Leaves `mine` combined over the group, and each work-item's own in `shares`.
+#define ACROSS_GROUP(mine, combine) { \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    shares[me] = mine; \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    if (me < FAN_IN) { \
+        mine = shares[me * (GROUP_SIZE / FAN_IN)]; \
+        for (int other = 1; other < GROUP_SIZE / FAN_IN; other++) mine = combine(mine, shares[me * (GROUP_SIZE / FAN_IN) + other]); \
+        bands[me] = mine; \
+    } \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    mine = bands[0]; \
+    for (int other = 1; other < FAN_IN; other++) mine = combine(mine, bands[other]); \
+}
+#define PLUS(a, b) ((a) + (b))
+#define HIGHEST(a, b) ((a) < (b) || (b) != (b) ? (b) : (a))
+
+// Steps through `values` until their sum passes `target`; never to one that is zero.
+#define PICK(picked, values, first, amount) { \
+    float passed = 0.0f, rest = target; \
+    for (int at = (first); at < (first) + (amount) && passed <= target; at++) \
+        if ((values)[at] > 0.0f) picked = at, rest = target - passed, passed += (values)[at]; \
+    target = rest; \
+}
+
+KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
+    __local float shares[GROUP_SIZE], bands[FAN_IN], drawn[2];
+    const int me = get_local_id(0), each = (count + GROUP_SIZE * LANES - 1) / (GROUP_SIZE * LANES) * LANES;
+    const int begin = LEAST(me * each, count), end = LEAST(begin + each, count);
+    const float temperature = LOAD_SETTING(0), top_k = LOAD_SETTING(1), top_p = LOAD_SETTING(2);
+
+    FLOATN highest = -INFINITY;
+    INTN places = 0, undefined = 0;
+    _Pragma("unroll 4") for (int at = me * LANES; at < count; at += GROUP_SIZE * LANES) {
+        const FLOATN logits = logits_at(ARGUMENTS, at);
+        places = logits > highest ? at + NUMBERS : places;
+        highest = logits > highest ? logits : highest;
+        undefined |= logits != logits;
+    }
+    float lanes[LANES], indices[LANES], top = -INFINITY, chosen = INFINITY;
+    TO_ARRAY(LANES, lanes, undefined ? NAN : highest);
+    TO_ARRAY(LANES, indices, WITH_LANES(convert_float, LANES)(places));
+    EACH_LANE top = HIGHEST(top, lanes[lane]);
+    ACROSS_GROUP(top, HIGHEST)
+    EACH_LANE chosen = lanes[lane] == top ? LEAST(chosen, indices[lane]) : chosen;
+    ACROSS_GROUP(chosen, LEAST)
+    const int is_defined = top - top == 0.0f, draws = is_defined && temperature > 0.0f;
+
+    // Bisect for the highest floor that has top_k logits above it.
+    int low = ordered(as_int(-INFINITY)), high = draws && top_k > 0.0f && top_k < count ? ordered(as_int(top)) : low;
+    for (int middle = ordered(as_int(top - 16.0f)); (uint)high - (uint)low > 1u; middle = low + (int)(((uint)high - (uint)low) / 2)) {
+        FLOATN counted = 0.0f;
+        _Pragma("unroll 4") for (int at = me * LANES; at < count; at += GROUP_SIZE * LANES)
+            counted += logits_at(ARGUMENTS, at) > as_float(ordered(middle)) ? (FLOATN)1.0f : 0.0f;
+        float above = sum_of_lanes(counted);
+        ACROSS_GROUP(above, PLUS)
+        low = above >= top_k ? middle : low, high = above <= top_k ? middle : high;
+    }
+
+    float lowest = as_float(ordered(low)), allowed = INFINITY;
+    for (int attempt = 0, is_open = draws; is_open; attempt++) {
+        FLOATN weighed = 0.0f;
+        for (int at = begin; at < end; at += LANES) weighed += weights_of(logits_at(ARGUMENTS, at), lowest, top, temperature);
+        float total = sum_of_lanes(weighed);
+        ACROSS_GROUP(total, PLUS)
+        const int is_settled = attempt > 0 && (total < allowed || total == 0.0f);
+        allowed = attempt ? allowed : top_p * total;
+        float target = (stirred(stirred(stirred(stirred(0, LOAD_SEED(0)), LOAD_SEED(1)), position), attempt) >> 8) * 0x1p-24f * total;
+        int band = 0, owner = 0;
+        PICK(band, bands, 0, FAN_IN)
+        PICK(owner, shares, band * (GROUP_SIZE / FAN_IN), GROUP_SIZE / FAN_IN)
+        if (me == owner && !is_settled) {
+            int vector = begin, lane = 0;
+            float passed = 0.0f, rest = target;
+            for (int at = begin; at < end && passed <= target; at += LANES) {
+                const float weight = sum_of_lanes(weights_of(logits_at(ARGUMENTS, at), lowest, top, temperature));
+                if (weight > 0.0f) vector = at, rest = target - passed, passed += weight;
+            }
+            target = rest;
+            TO_ARRAY(LANES, lanes, weights_of(logits_at(ARGUMENTS, vector), lowest, top, temperature));
+            PICK(lane, lanes, 0, LANES)
+            TO_ARRAY(LANES, lanes, logits_at(ARGUMENTS, vector));
+            drawn[0] = vector + lane, drawn[1] = lanes[lane];
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        chosen = drawn[0], lowest = drawn[1];
+        is_open = !is_settled && top_p < 1.0f;
+    }
+    if (me == 0) {
+        require(is_defined, FLAGS_POINTER, UNDEFINED);
+        RESULT_POINTER[0] = is_defined ? (int)chosen : 0;
+    }
+}

@@ -1,0 +1,46 @@
+"""Builds Attention layers for operators that know which keys each query sees."""
+
+from collections.abc import Callable
+from math import inf
+
+from clinfer.ir import expr as ex
+from clinfer.ir.builder import Builder, Indices
+from clinfer.ir.expr import Expr
+from clinfer.ir.extent import is_free, same
+from clinfer.ir.layers import Attention
+from clinfer.ir.tensor import Tensor, allocate
+
+Score = Callable[[Expr, Indices], Expr]  # of q · k, and the batch, head, query and key
+Span = Callable[
+    [Expr, Expr], tuple[Expr, Expr]
+]  # of the batch and query: the first key, and one past the last
+
+
+def fits_kernels(q: Tensor, v: Tensor) -> bool:
+    """They keep a query and its sums in registers, unless it is the only one."""
+    largest = 256 if same(q.shape[2], 1) else 128
+    return ex.compute_type(q.dtype) == ex.FLOAT32 and not any(
+        is_free(size) or size % 4 or size > largest for size in (q.shape[3], v.shape[3])
+    )
+
+
+def within(span: Span, scored: Expr, i: Indices) -> Expr:
+    first, end = span(i[0], i[2])
+    return ex.where((i[3] < end) if first.number == 0 else (i[3] >= first) & (i[3] < end), scored, -inf)
+
+
+def attend(g: Builder, q: Tensor, k: Tensor, v: Tensor, score: Score, span: Span) -> Tensor:
+    """[batch, heads, queries, size]. Neither end of a span may fall from one query to the next."""
+    shape = (*q.shape[:3], k.shape[2])
+    indices = [ex.position(shape, axis) for axis in range(4)]
+    result = allocate((*shape[:3], v.shape[3]), q.dtype, (0, 2, 1, 3))
+    layer = Attention(
+        output=result.value,
+        expr=ex.accumulator(q.dtype),
+        q=g.texels(q),
+        k=g.texels(k),
+        v=g.texels(v),
+        score=within(span, score(ex.accumulator(ex.FLOAT32), indices), indices),
+        span=span(ex.position(shape[:3], 0), ex.position(shape[:3], 2)),
+    )
+    return g.emit(layer, result)

@@ -1,0 +1,67 @@
+"""The layer that chooses a language model's next token, and its NumPy meaning."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from clinfer.errors import InputError
+from clinfer.ir.expr import Expr
+from clinfer.ir.layers import Layer
+from clinfer.ir.reference import Memory, evaluate_expr, fetch, own_result
+from clinfer.ir.tensor import Array, Tensor
+
+UNDEFINED_LOGITS = "the model's logits hold NaN or infinity; if it ran in fp16, try fp32"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sample(Layer):
+    """Draws one of `count` indices from softmax(logit / temperature); at temperature 0, takes the first best.
+
+    Only the `top_k` best take part, if that is not 0, and of those the fewest that hold `top_p` of their
+    weight. Equal logits stay or go together. No sort is needed: a draw that falls outside is repeated among
+    the logits above it.
+    """
+
+    logit: Expr
+    count: int
+    settings: Tensor  # float32: temperature, top_k, top_p
+    seed: Tensor  # int32 [2]
+    position: int  # with the seed, it decides the random numbers
+    takes_epilogue: ClassVar[bool] = False
+
+    @property
+    def flops(self) -> int:
+        return self.count
+
+
+def uniform(*keys: int) -> float:
+    """A number from 0 to below 1 that depends on every bit of the keys; the kernel has the same hash."""
+    state = 0
+    for key in keys:
+        state = (state + key + 0x9E3779B9) % 2**32
+        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+            state = (state ^ state >> shift) * factor % 2**32
+    return (state >> 8) / 2**24
+
+
+@own_result.register
+def _sample(layer: Sample, memory: Memory) -> Array:
+    logits = evaluate_expr(layer.logit, layer.count, memory).astype(np.float64)
+    (temperature, top_k, top_p), seed = fetch(layer.settings, memory), fetch(layer.seed, memory).tolist()
+    if not np.isfinite(logits.max()):
+        raise InputError(UNDEFINED_LOGITS)
+    chosen, floor = logits.argmax(), -np.inf
+    if temperature > 0:
+        weights = np.exp((logits - logits.max()) / temperature)
+        least = np.sort(logits)[-int(top_k)] if 0 < top_k < layer.count else -np.inf
+        allowed = top_p * weights[logits >= least].sum()
+        for attempt in range(layer.count):
+            running = np.cumsum(weights * ((logits > floor) & (logits >= least)))
+            chosen = np.searchsorted(
+                running, uniform(*seed, int(layer.position), attempt) * running[-1], "right"
+            )
+            floor = logits[chosen]
+            if top_p >= 1 or floor == logits.max() or weights[logits > floor].sum() < allowed:
+                break
+    return np.array([chosen], np.int32)

@@ -1,0 +1,52 @@
+"""Tensors that outlive a run and grow in place, as a key-value cache does.
+
+The axis that grows is stored outermost. So what is filled is always the start of the slot, however much room
+follows it, and the new rows are an ordinary dense value that any layer can write.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+from clinfer.errors import NotInPlaceError
+from clinfer.ir import expr as ex
+from clinfer.ir.builder import Builder
+from clinfer.ir.layers import Map
+from clinfer.ir.tensor import DType, State, Tensor, Value, dense_strides
+
+_WIDEST_STORE = 8  # elements, to which kernels assume that a value is aligned
+
+
+def _view(slot: str, shape: Sequence[int], axis: int, dtype: DType, start: int = 0) -> Tensor:
+    others = [size for index, size in enumerate(shape) if index != axis]
+    strides = list(dense_strides(others))
+    strides.insert(axis, prod(others))
+    value = Value(shape[axis] * prod(others[:-1]), others[-1], dtype, state=State(slot, start))
+    return Tensor(value, tuple(shape), tuple(strides))
+
+
+def open_state(g: Builder, slot: str, shape: Sequence[int], axis: int, dtype: DType) -> Tensor:
+    """What earlier runs have left. Its length may be 0 or 1 and still be free."""
+    past = _view(slot, shape, axis, dtype)
+    if past.strides[axis] % _WIDEST_STORE:
+        raise NotInPlaceError(f"the rows of {slot!r} are not whole vectors")
+    g.states[slot] = past, axis
+    return past
+
+
+def is_state(g: Builder, x: Tensor, axis: int) -> bool:
+    """Whether `x` is all that its slot holds so far, and grows along `axis`."""
+    latest, own_axis = g.states.get(x.value.state.slot, (None, 0)) if x.value.state else (None, 0)
+    return latest is x and own_axis == axis
+
+
+def append(g: Builder, past: Tensor, new: Tensor, axis: int) -> Tensor:
+    """`past` must pass `is_state`. Views of it stay valid, since only rows after it are written."""
+    assert past.value.state is not None
+    slot, length = past.value.state.slot, past.shape[axis]
+    if new.size:
+        fresh = _view(slot, new.shape, axis, past.dtype, length * past.strides[axis]).value
+        g.layers.append(Map(output=fresh, expr=ex.load(new.move_axis(axis, 0)), origins=g.origins))
+    shape = (*past.shape[:axis], length + new.shape[axis], *past.shape[axis + 1 :])
+    present = _view(slot, shape, axis, past.dtype)
+    g.states[slot] = present, axis
+    return present

@@ -1,0 +1,90 @@
+"""The nodes that the engine adds to a decoder so as to generate with it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from clinfer.errors import NotInPlaceError
+from clinfer.ir import expr as ex
+from clinfer.ir.builder import Builder, sizes_tensor
+from clinfer.ir.graph import GENERATION_DOMAIN
+from clinfer.ir.sampling import Sample
+from clinfer.ir.state import open_state
+from clinfer.ir.tensor import Tensor, allocate, constant
+from clinfer.ops.operands import float_type, integer, require, resized
+from clinfer.ops.registry import operator
+
+_added = partial(operator, domain=GENERATION_DOMAIN)
+
+
+def _length(g: Builder, length: Tensor) -> int:
+    tokens = integer(g, length)
+    require(0 <= tokens < 2**30, "the text is too long")
+    return tokens
+
+
+@_added("Total")
+def total(g: Builder, tokens: Tensor, length: Tensor) -> Tensor:
+    return sizes_tensor([_length(g, length) + tokens.shape[1]], [])
+
+
+@_added("Mask")
+def mask(g: Builder, tokens: Tensor, length: Tensor, *, dtype: str) -> Tensor:
+    return constant(1, dtype).expand((1, _length(g, length) + tokens.shape[1]))
+
+
+@_added("CachePositions")
+def cache_positions(g: Builder, tokens: Tensor, length: Tensor, *, dtype: str) -> Tensor:
+    return g.generate(tokens.shape[1:], lambda i: ex.cast(i[0] + ex.argument(_length(g, length)), dtype))
+
+
+@_added("Positions")
+def positions(g: Builder, tokens: Tensor, length: Tensor, *, dtype: str) -> Tensor:
+    return cache_positions(g, tokens, length, dtype=dtype).viewed(tokens.shape)
+
+
+@_added("HasPast")
+def has_past(g: Builder, length: Tensor, *, rank: int) -> Tensor:
+    return constant(_length(g, length) > 0).viewed((1,) * rank)
+
+
+@_added("Past")
+def past(g: Builder, length: Tensor, *, slot: str, shape: Sequence[int], axis: int, dtype: str) -> Tensor:
+    return open_state(g, slot, resized(tuple(shape), axis, _length(g, length)), axis, np.dtype(dtype))
+
+
+@_added("LastRow")
+def last_row(g: Builder, x: Tensor) -> Tensor:
+    return x.slice(x.rank - 2, x.shape[-2] - 1, 1) if x.rank > 1 else x
+
+
+@_added("Present")
+def present(g: Builder, logits: Tensor, length: Tensor, *caches: Tensor, slots: Sequence[str]) -> Tensor:
+    """Passes the logits on, if each slot holds just what the model gives as its new cache."""
+    tokens = integer(g, length)
+    for slot, cache in zip(slots, caches):
+        latest, axis = g.states.get(slot, (None, 0))
+        if cache is not latest or cache.shape[axis] != tokens:
+            raise NotInPlaceError(f"its new cache is not {slot!r} with the new tokens appended")
+    return logits
+
+
+@_added("Sample")
+def sample(
+    g: Builder, logits: Tensor, settings: Tensor, seed: Tensor, position: Tensor, *, dtype: str
+) -> Tensor:
+    """The token that follows the last row of `logits`."""
+    float_type(logits)
+    rows = g.reshape(logits, (logits.size // logits.shape[-1], logits.shape[-1]))
+    result = allocate((1, 1), dtype)
+    layer = Sample(
+        output=result.value,
+        expr=ex.accumulator(ex.INT32),
+        logit=ex.cast(ex.load(rows.slice(0, rows.shape[0] - 1, 1)), ex.FLOAT32),
+        count=logits.shape[-1],
+        settings=settings,
+        seed=seed,
+        position=integer(g, position),
+    )
+    return g.emit(layer, result)

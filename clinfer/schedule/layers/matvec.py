@@ -1,0 +1,134 @@
+"""Plans MatVec layers. They read the weights where products of many rows do, so both share one copy."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from math import gcd
+
+from clinfer.ir import expr as ex
+from clinfer.ir.expr import FLOAT16, FLOAT32
+from clinfer.ir.matvec import MatVec, Weights, part_starts, width_of
+from clinfer.ir.packed import PackedWeights
+from clinfer.ir.tensor import Tensor, ceil_div, round_up
+from clinfer.schedule.codegen.context import Context, plan_layer
+from clinfer.schedule.codegen.epilogue import write_epilogue
+from clinfer.schedule.codegen.expression import Space, write_expression
+from clinfer.schedule.codegen.kernel_builder import KernelBuilder
+from clinfer.schedule.layers.elementwise import write_stages
+from clinfer.schedule.layers.packed import GPU_PACKED_PANEL, PackedLayout, describe_format
+from clinfer.schedule.layers.packing import Layout, filters_of, pack
+from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, GPU_PANEL, cpu_panel
+from clinfer.schedule.storage import Storage
+
+_LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
+_PREFETCHED_BYTES = 256  # for each work-item
+
+
+@dataclass(frozen=True)
+class _Part:
+    storage: Storage
+    panel: int
+    depth: int  # as packed
+    scales_at: int = 0
+    zeros_at: int = 0
+
+
+def _part(context: Context, weights: Weights, on_panels: bool, half: bool) -> _Part:
+    if isinstance(weights, PackedWeights):
+        packed = PackedLayout(
+            weights, cpu_panel(weights.cols, context.device) if on_panels else GPU_PACKED_PANEL
+        )
+        return _Part(packed.storage(context), packed.panel, packed.depth, packed.scales_at, packed.zeros_at)
+    filters, dtype = filters_of(weights), FLOAT16 if half else FLOAT32
+    if on_panels:
+        layout = Layout(cpu_panel(filters.cols, context.device), filters.depth(), dtype)
+    else:
+        panel = 1 if context.uses_tensor_cores and "gemm_tensor" not in context.device.avoided else GPU_PANEL
+        layout = Layout(panel, round_up(filters.depth(), GPU_DEPTH_STEP), dtype)
+    return _Part(pack(context, filters, layout), layout.panel, layout.depth)
+
+
+def _describe_parts(builder: KernelBuilder, layer: MatVec, parts: list[_Part], tile_cols: int) -> int:
+    """Returns the number of tiles."""
+    starts = part_starts(layer.parts)
+    widths = [end - start for start, end in pairwise(starts)]
+    first_tiles = [0, *accumulate(ceil_div(width, tile_cols) for width in widths)]
+    for index, (part, weights) in enumerate(zip(parts, layer.parts)):
+        sizes = {"cols": width_of(weights), "width": widths[index], "start": starts[index]}
+        sizes |= {"first_tile": first_tiles[index], "scales_at": part.scales_at, "zeros_at": part.zeros_at}
+        builder.sizes(**{f"{name}{index}": size for name, size in sizes.items()})
+        builder.macros |= {f"B{index}": builder.access(part.storage).name, f"panel{index}": str(part.panel)}
+    choices = "".join(f"tile < first_tile{index} ? name##{index - 1} : " for index in range(1, len(parts)))
+    builder.macros["OF_PART(name)"] = f"({choices}name##{len(parts) - 1})"
+    builder.sizes(tiles=first_tiles[-1])
+    builder.define(TILE_COLS=tile_cols, PACKED_DEPTH=parts[0].depth)
+    return first_tiles[-1]
+
+
+def _plan_panels(context: Context, builder: KernelBuilder, layer: MatVec, parts: list[_Part]) -> None:
+    is_packed, is_wide = isinstance(layer.parts[0], PackedWeights), context.device.vector_width >= 16
+    tiles = _describe_parts(builder, layer, parts, 64 if is_wide or not is_packed else 32)
+    if isinstance(weights := layer.parts[0], PackedWeights):
+        builder.define(STEP=gcd(weights.block, 32))
+    else:
+        half = parts[0].storage.is_half
+        builder.define(B_TYPE="half" if half else "float", B_SIZE="short" if half else "float")
+        builder.macros["LOAD_B(from)"] = "vload_half16(0, from)" if half else "FROM_GLOBAL(16, from)"
+    nbytes = sum(part.storage.nbytes for part in parts)
+    span = context.span(tiles, _LEAST_CPU_BYTES * tiles // nbytes)
+    builder.sizes(span=span)
+    builder.grid(ceil_div(tiles, span), 1)
+
+
+def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: list[_Part]) -> None:
+    device, weights, panel = context.device, layer.parts[0], parts[0].panel
+    group_size = context.group_size(min(256, device.local_memory // 64))
+    quads = min(max(panel // 4, 1), 4, group_size)
+    tiles = _describe_parts(builder, layer, parts, 4 * quads)
+    if isinstance(weights, PackedWeights):
+        step = max(32 // weights.bits, 8)
+        step_bytes = step * weights.bits // 2
+    else:
+        half, step = parts[0].storage.is_half, 8 if panel == 1 else 4
+        step_bytes = 4 * step * parts[0].storage.dtype.itemsize
+        builder.define(B_TYPE="half" if half else "float")
+        builder.macros["LOAD_B(from)"] = (
+            "load_halves4(from)" if half else "(*(__global const float4 *)(from))"
+        )
+        builder.macros["LOAD_EIGHT(from)"] = (
+            "load_halves8(from)" if half else "(*(__global const float8 *)(from))"
+        )
+    # Every group computes the row, so there are only as many as fill the device.
+    slices, steps = group_size // quads, ceil_div(layer.depth, step)
+    while slices > 1 and (
+        slices >= 2 * steps or tiles * quads * slices > 3 * group_size * device.compute_units
+    ):
+        if quads * slices <= 32 and slices < steps:
+            break
+        slices //= 2
+    room = (device.local_memory - 16 * group_size - 256) // 4
+    chunk = step * ceil_div(steps, ceil_div(steps, room // step))
+    builder.define(PANEL=panel, STEP=step, SLICES=slices, CHUNK=chunk)
+    builder.define(PREFETCHED=_PREFETCHED_BYTES // step_bytes)
+    builder.grid(ceil_div(tiles * quads * slices, group_size), group_size)
+    context.report.kernel += f" {4 * quads * group_size // (quads * slices)} slices {slices}"
+
+
+@plan_layer.register
+def plan_matvec(layer: MatVec, context: Context) -> None:
+    on_panels = context.device.is_cpu and "matvec_panel" not in context.device.avoided
+    dense = [filters_of(part) for part in layer.parts if isinstance(part, Tensor)]
+    half = all((x.tensor.dtype == FLOAT16 or context.wants_half(layer)) and x.fits_half() for x in dense)
+    parts = [_part(context, weights, on_panels, half) for weights in layer.parts]
+    builder = context.start_kernel("matvec_panel" if on_panels else "matvec_tiled", "matvec_operands")
+    lanes = 16 if on_panels else 4
+    if isinstance(layer.parts[0], PackedWeights):
+        describe_format(builder, layer.parts[0], lanes)
+    space = Space({"row": 1, "col": layer.depth}, "col", lanes)
+    builder.define(DEPTH=layer.depth, STAGES=len(layer.ops), VECTOR=f"float{lanes}")
+    if layer.ops:
+        write_stages(context, builder, layer.ops, layer.terms, space)
+    write_expression(
+        context, builder, "element_of_row", ex.cast(layer.row, FLOAT32), space, statistics=FLOAT32
+    )
+    write_epilogue(context, builder, layer, layer.output.size, lanes)
+    (_plan_panels if on_panels else _plan_tiles)(context, builder, layer, parts)
