@@ -20,6 +20,13 @@ from clinfer.ops.registry import Operator, find, find_version
 
 Results = list[Item | None] | Graph  # a graph is the branch that takes the node's place
 _MOST_AXES = 32  # NumPy broadcasts no more
+_FOR_ONE_CPU = tuple(
+    f"com.microsoft.{op}" for op in ("nchwc.", "QLinearConv", "NhwcMaxPool", "NhwcFusedConv")
+)
+_SAVE_PORTABLY = (
+    ". ONNX Runtime laid it out for one CPU, at the optimisation level 'all': "
+    "save it at the extended level (ORT_ENABLE_EXTENDED), or use the original model"
+)
 
 
 def has_lowering(domain: str, op: str, opset: int) -> bool:
@@ -36,7 +43,8 @@ def _faults(node: Node) -> list[str]:
 
 def _refuse(missing: Sequence[str]) -> None:
     if missing:
-        raise UnsupportedError("the model uses what clinfer does not support: " + ", ".join(missing))
+        advice = _SAVE_PORTABLY if any(fault.startswith(_FOR_ONE_CPU) for fault in missing) else ""
+        raise UnsupportedError(f"the model uses what clinfer does not support: {', '.join(missing)}{advice}")
 
 
 def unsupported(graph: Graph) -> list[str]:

@@ -4,10 +4,16 @@ from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.expr import Expr
 from clinfer.ir.tensor import Tensor, constant
-from clinfer.ops.onnx.normalization import layer_normalization, simplified_layer_normalization
+from clinfer.ops.onnx.activations import swish
+from clinfer.ops.onnx.normalization import (
+    layer_normalization,
+    normalize_groups,
+    simplified_layer_normalization,
+)
 from clinfer.ops.onnx.quantize import MICROSOFT
-from clinfer.ops.operands import float_type, require_rank, require_shape, widened
+from clinfer.ops.operands import float_type, require_choice, require_rank, require_shape, widened
 from clinfer.ops.registry import operator
+from clinfer.ops.sliding import per_channel
 
 
 def summed(g: Builder, x: Tensor, *others: Tensor | None) -> Tensor:
@@ -57,3 +63,65 @@ def skip_simplified_layer_normalization(
     y, *inverse = simplified_layer_normalization(g, total, gamma, epsilon=epsilon)
     mean = constant(0, ex.FLOAT32).expand((*x.shape[:-1], 1))  # nothing is subtracted
     return [y, mean, inverse[0] if inverse else None, total]
+
+
+def _channel_axis(x: Tensor, channels_last: int) -> int:
+    require_rank(x, "the input", 4, 4)
+    require_choice("channels_last", channels_last, 0, 1)
+    return 3 if channels_last else 1
+
+
+@operator("GroupNorm", domain=MICROSOFT)
+def group_norm(
+    g: Builder,
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    *,
+    activation: int,
+    groups: int,
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    require_choice("activation", activation, 0, 1)
+    float_type(gamma, beta)
+    axis, wide = _channel_axis(x, channels_last), ex.compute_type(float_type(x))
+    y = normalize_groups(g, x.move_axis(axis, 1), gamma, beta, groups, epsilon, wide)
+    return (swish(g, y) if activation else y).move_axis(1, axis)
+
+
+@operator("SkipGroupNorm", domain=MICROSOFT)
+def skip_group_norm(
+    g: Builder,
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    skip: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: int,
+    groups: int,
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
+) -> list[Tensor]:
+    axis = _channel_axis(x, channels_last)
+    planes = x.move_axis(axis, 1)
+    if skip.rank == 2:
+        skip = skip.viewed((*skip.shape, 1, 1))
+    else:
+        require_rank(skip, "skip", 4, 4)
+        skip = skip.move_axis(axis, 1)
+    if bias is not None:
+        require_shape(bias, "the bias", planes.shape[1:2])
+    total = summed(g, planes, skip, bias and per_channel(bias, 4)).move_axis(1, axis)
+    y = group_norm(
+        g,
+        total,
+        gamma,
+        beta,
+        activation=activation,
+        groups=groups,
+        channels_last=channels_last,
+        epsilon=epsilon,
+    )
+    return [y, total]

@@ -173,6 +173,29 @@ def instance_normalization(
     return _affine(g, unit, per_channel(scale, x.rank), per_channel(bias, x.rank), float_type(x, scale, bias))
 
 
+def normalize_groups(
+    g: Builder,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    groups: int,
+    epsilon: float,
+    wide: DType,
+    shared: bool = False,
+) -> Tensor:
+    """With `shared`, a whole group has one scale and one bias."""
+    require_rank(x, "the input", 2)
+    batch, channels, *plane = x.shape
+    require(groups > 0 and channels % groups == 0, f"{channels} channels are not {groups} groups")
+    grouped = x.viewed((batch, groups, channels // groups, *plane))
+    each = (groups, 1) if shared else grouped.shape[1:3]
+    require_shape(scale, "scale", [prod(each)])
+    require_shape(bias, "the bias", [prod(each)])
+    unit = _standardize(g, grouped, range(2, grouped.rank), epsilon, wide)
+    scale, bias = (vector.viewed((*each, *[1] * len(plane))) for vector in (scale, bias))
+    return g.reshape(_affine(g, unit, scale, bias, x.dtype), x.shape)
+
+
 @operator("GroupNormalization")
 def group_normalization(
     g: Builder,
@@ -184,17 +207,10 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Tensor:
-    require_rank(x, "the input", 2)
-    batch, channels, *plane = x.shape
-    require(num_groups > 0 and channels % num_groups == 0, f"{channels} channels are not {num_groups} groups")
-    grouped = x.viewed((batch, num_groups, channels // num_groups, *plane))
-    # Before opset 21 a whole group shares one scale and one bias.
-    each = (num_groups, 1) if g.opset < 21 else grouped.shape[1:3]
-    require_shape(scale, "scale", [prod(each)])
-    require_shape(bias, "the bias", [prod(each)])
-    unit = _standardize(g, grouped, range(2, grouped.rank), epsilon, _working_type(x, stash_type))
-    scale, bias = (vector.viewed((*each, *[1] * len(plane))) for vector in (scale, bias))
-    return g.reshape(_affine(g, unit, scale, bias, float_type(x, scale, bias)), x.shape)
+    float_type(x, scale, bias)
+    return normalize_groups(
+        g, x, scale, bias, num_groups, epsilon, _working_type(x, stash_type), g.opset < 21
+    )
 
 
 @operator("LpNormalization")

@@ -1,0 +1,72 @@
+"""Rotary position embeddings, in ONNX Runtime's own forms."""
+
+import numpy as np
+
+from clinfer.errors import UnsupportedError
+from clinfer.ir import expr as ex
+from clinfer.ir.builder import Builder, Indices
+from clinfer.ir.expr import Expr
+from clinfer.ir.tensor import Tensor, constant
+from clinfer.ops.onnx.attention import rotary_embedding
+from clinfer.ops.onnx.quantize import MICROSOFT
+from clinfer.ops.operands import INTEGERS, require, require_kind, require_rank, require_shape, scalar
+from clinfer.ops.registry import operator
+
+_BASE = 10000.0
+
+
+def rotated_from(g: Builder, x: Tensor, first: int, turned: int) -> Tensor:
+    """GPT-NeoX's rotation, with no tables, of heads whose tokens start at position `first`."""
+    turned = turned or x.shape[3]
+    require(
+        0 < turned <= x.shape[3], f"rotary_embedding_dim is {turned}, and a head has {x.shape[3]} elements"
+    )
+    rates = constant(_BASE ** (np.arange(turned // 2) * -2 / turned), np.float32)
+
+    def table(function: str) -> Tensor:
+        def element(i: Indices) -> Expr:
+            angle = ex.cast(i[1] + ex.argument(first), ex.FLOAT32) * ex.at(rates, i[2])
+            return ex.cast(ex.call(function, angle), x.dtype)
+
+        return g.generate((1, x.shape[2], rates.size), element)
+
+    return rotary_embedding(g, x, table("cos"), table("sin"), rotary_embedding_dim=turned)
+
+
+@operator("RotaryEmbedding", domain=MICROSOFT)
+def rotary_embedding_by_position(
+    g: Builder,
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,  # it only allows more tokens than the tables have rows
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    if scale != 1:
+        raise UnsupportedError(f"scale is {scale}, and ONNX Runtime gives no meaning to any but 1")
+    require_rank(x, "the input", 3, 4)
+    require_rank(cos, "cos_cache", 2, 2)
+    require_kind(INTEGERS, positions)
+    batch, tokens = x.shape[0], x.shape[-2]
+    if positions.rank < 2:
+        first = scalar(positions)
+        positions = g.generate((1, tokens), lambda i: first + ex.cast(i[1], first.dtype))
+    require_shape(positions, "position_ids", (batch, tokens), (1, tokens))
+    if x.rank == 3 and not num_heads:
+        require(not rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
+        num_heads = x.shape[2] // max(2 * cos.shape[1], 1)
+    return rotary_embedding(
+        g,
+        x,
+        cos,
+        sin,
+        positions,
+        interleaved=interleaved,
+        num_heads=num_heads,
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
