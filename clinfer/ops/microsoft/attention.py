@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
@@ -245,6 +246,10 @@ def multi_head_attention(
     dtype = float_type(query, key, value, bias, past_key, past_value)
     require((past_key is None) == (past_value is None), "past_key and past_value come together")
     q, k, v = _projections(g, query, key, value, bias, num_heads)
+    if unidirectional and q.shape[2] > 1 and q.shape[2] != k.shape[2]:
+        raise UnsupportedError(
+            f"unidirectional with {q.shape[2]} queries and {k.shape[2]} new keys does not say which keys come first"
+        )
     length, shared = _past_length(g, past_key, past_sequence_length), past_sequence_length is not None
     present_key, k = _extended(g, past_key, k, length, shared)
     present_value, v = _extended(g, past_value, v, length, shared)

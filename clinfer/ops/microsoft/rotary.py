@@ -57,6 +57,7 @@ def rotary_embedding_by_position(
         first = scalar(positions)
         positions = g.generate((1, tokens), lambda i: first + ex.cast(i[1], first.dtype))
     require_shape(positions, "position_ids", (batch, tokens), (1, tokens))
+    positions = g.map(lambda p: ex.checked(p, p >= 0, "a position is out of range"), positions)
     if x.rank == 3 and not num_heads:
         require(not rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
         num_heads = x.shape[2] // max(2 * cos.shape[1], 1)
