@@ -17,20 +17,30 @@ from benchmarks.shape_feeds import phonemes
 PROMPT = (1, 4093, 198, 19161, 253, 986, 1977, 563, 253, 8085, 30, 2, 198, 1, 520, 9531, 198)
 
 
-def decode(session, count: int) -> dict:
-    """Greedy, as a plain loop that feeds the cache back."""
-    ports = [port for port in session.get_inputs() if port.name.startswith("past")]
-    past = [np.zeros((1, port.shape[1], 0, port.shape[3]), np.float32) for port in ports]
-    tokens, moments = list(PROMPT), [time.perf_counter()]
-    for _ in range(count):
-        seen = past[0].shape[2]
+def decoding_steps(session, prompt):
+    """A plain loop that feeds the cache back. It yields the last logits, and is sent the next token."""
+    ports = {port.name: port for port in session.get_inputs()}
+    past = {
+        name: np.zeros((1, port.shape[1], 0, port.shape[3]), "f2" if "16" in port.type else "f4")
+        for name, port in ports.items()
+        if name.startswith("past")
+    }
+    new, seen = list(prompt), 0
+    while True:
         feeds = {
-            "input_ids": np.array([tokens[seen:]], np.int64),
-            "attention_mask": np.ones((1, len(tokens)), np.int64),
-            "position_ids": np.arange(seen, len(tokens), dtype=np.int64)[None],
+            "input_ids": np.array([new], np.int64),
+            "attention_mask": np.ones((1, seen + len(new)), np.int64),
+            "position_ids": np.arange(seen, seen + len(new), dtype=np.int64)[None],
         }
-        logits, *past = session.run(None, feeds | {port.name: x for port, x in zip(ports, past)})
-        tokens.append(int(logits[0, -1].argmax()))
+        logits, *present = session.run(None, {name: x for name, x in feeds.items() if name in ports} | past)
+        past, seen = dict(zip(past, present)), seen + len(new)
+        new = [(yield logits[0, -1])]
+
+
+def decode(session, count: int) -> dict:
+    steps, tokens, moments = decoding_steps(session, PROMPT), list(PROMPT), [time.perf_counter()]
+    for index in range(count):
+        tokens.append(int(steps.send(tokens[-1] if index else None).argmax()))
         moments.append(time.perf_counter())
     times = 1e3 * np.diff(moments)
     # getrusage would give the parent's peak, if that is higher.

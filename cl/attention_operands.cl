@@ -6,6 +6,7 @@
      (token) * name##_token_stride)
 
 // Keys outside these score minus infinity. Neither falls from one query to the next.
+// Those past the last query's end are never read, since the spare rows of a cache may hold NaN.
 #if SPANNED
 #define FIRST_KEY(head, query) clamp_address(first_key(ARGUMENTS, head, query), keys - 1)
 #define KEY_END(head, query) clamp_address(key_end(ARGUMENTS, head, query), keys)
@@ -20,6 +21,8 @@
 // A row of masked scores has a total of zero, and a row with a NaN a total of NaN.
 #if ZERO_UNDEFINED
 #define NORMALIZED(sums, total) ((total) > 0.0f ? (sums) * (1.0f / (total)) : 0.0f)
+#elif SPANNED
+#define NORMALIZED(sums, total) ((total) == 0.0f ? 0.0f : (sums) * (1.0f / (total)))
 #else
 #define NORMALIZED(sums, total) ((sums) * (1.0f / (total)))
 #endif

@@ -27,7 +27,7 @@ KERNEL(1) void attention_panel(PARAMETERS) {
     for (int first = FIRST_KEY(head, first_query); first < end; first += BLOCK) {
         const int count = LEAST(BLOCK, end - first);
         for (int i = 0; i < ((count + 3) & ~3); i++) {
-            const int key = LEAST(first + i, keys - 1);
+            const int key = LEAST(first + i, end - 1);
             for (int at = 0; at < HEAD_SIZE; at += LANES)
                 TO_ARRAY(LANES, k_block[i] + at, LOAD_K(k_start + key * k_token_stride + at));
             for (int at = 0; at < VALUE_SIZE; at += LANES)

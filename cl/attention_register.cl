@@ -17,12 +17,12 @@ KERNEL(GROUP_SIZE) void attention_register(PARAMETERS) {
     for (int first = FIRST_KEY(head, query) + member * BLOCK; first < end; first += TEAM * BLOCK) {
         float scores[BLOCK], new_top = top;
         UNROLL for (int i = 0; i < BLOCK; i++) {
-            const int key = LEAST(first + i, keys - 1);
+            const int key = LEAST(first + i, end - 1);
             float4 products = 0.0f;
             UNROLL for (int at = 0; at < HEAD_SIZE / 4; at++)
                 products += q[at] * LOAD_K(k_start + key * k_token_stride + 4 * at);
             const float product = (products.x + products.y) + (products.z + products.w);
-            scores[i] = first + i < keys ? score(ARGUMENTS, head, query, key, product) : -INFINITY;
+            scores[i] = first + i < end ? score(ARGUMENTS, head, query, key, product) : -INFINITY;
             new_top = MOST(new_top, scores[i]);
         }
         const float base = SAFE_MAXIMUM(new_top), decay = exp(top - base);
@@ -31,7 +31,7 @@ KERNEL(GROUP_SIZE) void attention_register(PARAMETERS) {
         UNROLL for (int at = 0; at < VALUE_SIZE / 4; at++) sums[at] *= decay;
         UNROLL for (int i = 0; i < BLOCK; i++) {
             const float weight = exp(scores[i] - base);
-            const int v_at = v_start + LEAST(first + i, keys - 1) * v_token_stride;
+            const int v_at = v_start + LEAST(first + i, end - 1) * v_token_stride;
             total += weight;
             UNROLL for (int at = 0; at < VALUE_SIZE / 4; at++) sums[at] += weight * LOAD_V(v_at + 4 * at);
         }

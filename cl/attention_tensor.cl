@@ -26,8 +26,8 @@ INLINE float masked(float value, int exists) { return exists ? value : -INFINITY
                           pointer + (name##_start + (exists ? token : 0) * name##_token_stride + chunk * CHUNK), exists); \
     }
 #define COPY_BLOCK(stage, first) \
-    COPY_ROWS(shared + (stage) * STAGE_BYTES, K_POINTER, k, first, BLOCK, keys) \
-    COPY_ROWS(shared + (stage) * STAGE_BYTES + BLOCK * PITCH, V_POINTER, v, first, BLOCK, keys)
+    COPY_ROWS(shared + (stage) * STAGE_BYTES, K_POINTER, k, first, BLOCK, end) \
+    COPY_ROWS(shared + (stage) * STAGE_BYTES + BLOCK * PITCH, V_POINTER, v, first, BLOCK, end)
 
 KERNEL(GROUP_SIZE) void attention_tensor(PARAMETERS) {
     __local uint4 tiles[2 * STAGE_BYTES / 16];

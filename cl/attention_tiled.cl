@@ -35,7 +35,7 @@ KERNEL(GROUP_SIZE) void attention_tiled(PARAMETERS) {
     STAGE(q_tile, LOAD_Q, q, first_query, queries, HEAD_QUADS)
     const int end = KEY_END(head, LEAST(first_query + TILE, queries) - 1);
     for (int first = FIRST_KEY(head, first_query); first < end; first += TILE) {
-        STAGE(kv_tile, LOAD_K, k, first, keys, HEAD_QUADS)
+        STAGE(kv_tile, LOAD_K, k, first, end, HEAD_QUADS)
         barrier(CLK_LOCAL_MEM_FENCE);
         float scores[ITEM_QUERIES][4];
         EACH_QUERY UNROLL for (int j = 0; j < 4; j++) scores[i][j] = 0.0f;
@@ -60,7 +60,7 @@ KERNEL(GROUP_SIZE) void attention_tiled(PARAMETERS) {
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
-        STAGE(kv_tile, LOAD_V, v, first, keys, VALUE_QUADS)
+        STAGE(kv_tile, LOAD_V, v, first, end, VALUE_QUADS)
         EACH_QUERY {
             float new_top = shares[QUERY][0];
             UNROLL for (int other = 1; other < 8; other++) new_top = MOST(new_top, shares[QUERY][other]);

@@ -10,7 +10,7 @@ from clinfer.ir.extent import is_free, same
 from clinfer.ir.layers import Attention
 from clinfer.ir.tensor import Tensor, allocate
 
-Score = Callable[[Expr, Indices], Expr]  # of q · k, and the batch, head, query and key
+Score = Callable[[Expr], Expr]  # of q · k; what it loads ranges over (batch, head, query, key)
 Span = Callable[
     [Expr, Expr], tuple[Expr, Expr]
 ]  # of the batch and query: the first key, and one past the last
@@ -24,9 +24,9 @@ def fits_kernels(q: Tensor, v: Tensor) -> bool:
     )
 
 
-def within(span: Span, scored: Expr, i: Indices) -> Expr:
+def within(span: Span, scored: Expr, i: Indices, otherwise: float = -inf) -> Expr:
     first, end = span(i[0], i[2])
-    return ex.where((i[3] < end) if first.number == 0 else (i[3] >= first) & (i[3] < end), scored, -inf)
+    return ex.where((i[3] < end) if first.number == 0 else (i[3] >= first) & (i[3] < end), scored, otherwise)
 
 
 def attend(g: Builder, q: Tensor, k: Tensor, v: Tensor, score: Score, span: Span) -> Tensor:
@@ -40,7 +40,7 @@ def attend(g: Builder, q: Tensor, k: Tensor, v: Tensor, score: Score, span: Span
         q=g.texels(q),
         k=g.texels(k),
         v=g.texels(v),
-        score=within(span, score(ex.accumulator(ex.FLOAT32), indices), indices),
+        score=within(span, score(ex.accumulator(ex.FLOAT32)), indices),
         span=span(ex.position(shape[:3], 0), ex.position(shape[:3], 2)),
     )
     return g.emit(layer, result)

@@ -72,7 +72,7 @@ class PackedWeights:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PackedMatMul(Layer):
-    """a [rows, depth], which lies in texels, times packed weights."""
+    """a [rows, depth] times packed weights."""
 
     a: Tensor
     weights: PackedWeights

@@ -155,8 +155,15 @@ def _attention(layer: Attention, memory: Memory) -> Array:
     k, v = (fetch(x, memory).repeat(layer.q.shape[1] // x.shape[1], axis=1) for x in (layer.k, layer.v))
     products = fetch(layer.q, memory) @ k.swapaxes(2, 3)
     scores = evaluate_expr(layer.score, products.size, memory, products.reshape(-1)).reshape(products.shape)
-    weights = np.exp(scores - scores.max(axis=3, keepdims=True))
+    top = scores.max(axis=3, keepdims=True)
+    weights = np.exp(scores - top)
     weights /= weights.sum(axis=3, keepdims=True)
+    if layer.span:
+        ends = evaluate_expr(layer.span[1], top.size, memory).reshape(top.shape)[:, :, -1:]
+        weights, v = (
+            np.where(top == -np.inf, 0, weights),
+            np.where(np.arange(v.shape[2])[:, None] < ends, v, 0),
+        )
     if layer.zero_undefined:
         weights[np.isnan(weights)] = 0
     return np.asarray(weights @ v).swapaxes(1, 2)

@@ -79,7 +79,7 @@ def packed_matmul(g: Builder, a: Tensor, weights: PackedWeights) -> Tensor:
         f"cannot multiply shapes {list(a.shape)} and {[weights.depth, weights.cols]}",
     )
     result = allocate((*a.shape[:-1], weights.cols), a.dtype)
-    rows = g.texels(g.reshape(a, (prod(a.shape[:-1]), weights.depth)))
+    rows = g.reshape(a, (prod(a.shape[:-1]), weights.depth))
     if weights.block >= weights.depth:  # so that whole steps along the depth fit in it
         weights = replace(weights, block=round_up(weights.depth, 32))
     return g.emit(
@@ -97,7 +97,7 @@ def weights_behind(g: Builder, b: Tensor) -> PackedWeights | None:
         return None
     data, scale, zero = (x.permute(order) for x in (blocks.data, blocks.scale, blocks.zero))
     cols, depth = data.shape
-    if order[1] == blocks.axis and scale.shape[1] > 1:
+    if order[1] == blocks.axis and scale.shape[0] == cols:
         block = blocks.size
     elif scale.shape[1] == 1 and scale.shape[0] in (1, cols):
         block = depth

@@ -10,6 +10,7 @@ from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, in_texels
 from clinfer.ir.expr import Expr
 from clinfer.ir.layers import Attention, Conv, Layer, MatMul, Network
+from clinfer.ir.packed import PackedMatMul
 from clinfer.ir.tensor import Array, Tensor, Value, allocate, coalesce, constant, split_dims
 from clinfer.passes.uses import Uses, joined_origins
 from clinfer.passes.views import compose
@@ -29,6 +30,9 @@ def prepare_matmuls(network: Network) -> list[Layer]:
             if is_shared and (tall := a.view((a.size // a.shape[-1], a.shape[-1]))):
                 a, b = tall, Tensor(b.value, b.shape[-2:], b.strides[-2:], b.offset)
             layer = replace(layer, a=a, b=b)
+        elif isinstance(layer, PackedMatMul):
+            g.origins = layer.origins
+            layer = replace(layer, a=g.texels(layer.a))
         g.layers.append(layer)
     return g.layers
 

@@ -54,13 +54,12 @@ class _Lengths:
 
     def checked_start(self, batch: Expr, tokens: int, held: int) -> Expr:
         total, start = self.total(batch), self.start(batch, tokens)
-        checks = {
-            "seqlens_k counts tokens that the past lacks": start <= ex.argument(held),
-            "query_seqlens is out of range": (start >= ex.maximum(total - ex.argument(tokens), 0))
-            & (start <= total),
-            "seqlens_k is negative, or beyond total_sequence_length": (total > 0)
-            & (total <= ex.argument(self.longest)),
-        }
+        is_within = (total > 0) & (total <= ex.argument(self.longest))
+        checks = {"seqlens_k is negative, or beyond total_sequence_length": is_within}
+        if self.valid:
+            earliest = ex.maximum(total - ex.argument(tokens), 0)
+            checks["query_seqlens is out of range"] = ~is_within | ((start >= earliest) & (start <= total))
+        checks["seqlens_k counts tokens that the past lacks"] = ~is_within | (start <= ex.argument(held))
         for message, holds in checks.items():
             start = ex.checked(start, holds, message)
         return start
@@ -107,7 +106,7 @@ def _spelled_out(
     heads, dtype, wide = q.shape[1], q.dtype, ex.compute_type(q.dtype)
     q, k, v = (repeat_heads(g, convert(g, x, wide), heads) for x in (q, k, v))
     products = g.matmul(q, transposed(k))
-    scores = g.generate(products.shape, lambda i: score(ex.at(products, *i), i))
+    scores = g.generate(products.shape, lambda i: score(ex.at(products, *i)))
     masked = g.generate(products.shape, lambda i: within(span, ex.at(scores, *i), i))
     if sink is None:
         shares = g.softmax(masked, [3])
@@ -123,7 +122,8 @@ def _spelled_out(
             lambda w, s, most: w + ex.call("exp", s - most), g.reduce("sum", weights, [3]), sinks, top
         )
         shares = g.map(Expr.__truediv__, weights, total)
-    return [convert(g, x, dtype) for x in (g.matmul(shares, v), scores, shares)]
+    shown = g.generate(products.shape, lambda i: within(span, ex.at(scores, *i), i, 0))
+    return [convert(g, x, dtype) for x in (g.matmul(shares, v), shown, shares)]
 
 
 def _refuse_other_caches(**settings: object) -> None:
@@ -236,11 +236,11 @@ def group_query_attention(
     if head_sink is not None:
         require_shape(head_sink, "head_sink", (num_heads,))
 
-    def score(product: Expr, i: Indices) -> Expr:
+    def score(product: Expr) -> Expr:
         scored = product * (scale or size**-0.5)
         if softcap > 0:
             scored = ex.call("tanh", scored / softcap) * softcap
-        return scored if bias is None else scored + widened(ex.at(bias, *i))
+        return scored if bias is None else scored + widened(ex.load(bias))
 
     def span(sequence: Expr, token: Expr) -> tuple[Expr, Expr]:
         end = lengths.total(sequence)

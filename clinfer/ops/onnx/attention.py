@@ -5,8 +5,10 @@ from functools import reduce
 from math import inf
 
 from clinfer.ir import expr as ex
+from clinfer.ir.attention import attend, fits_kernels
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
+from clinfer.ir.extent import least
 from clinfer.ir.tensor import POSITIONS, DType, Tensor, constant
 from clinfer.ops.onnx.elementwise import convert
 from clinfer.ops.onnx.matmul import transposed
@@ -61,14 +63,26 @@ class _Bias:
         mask: Tensor | None,
         filled: Tensor | None,
     ) -> None:
-        self.queries, self.past = shape[2], past
-        self.left, self.right = (min(side, sum(shape[2:])) for side in reach)
+        self.queries, self.keys, self.past, self.filled = shape[2], shape[3], past, filled
+        self.left, self.right = (least(side, sum(shape[2:])) for side in reach)
         self.has_mask, self.has_filled = mask is not None, filled is not None
         self.inputs = [_counter(shape[2], 1), _counter(shape[3], 0), *filter(None, (mask, filled))]
 
     @property
     def may_hide_a_row(self) -> bool:
         return self.has_mask or self.has_filled or self.left >= 0
+
+    def span(self, batch: Expr, query: Expr) -> tuple[Expr, Expr]:
+        end = (
+            ex.argument(self.keys)
+            if self.filled is None
+            else ex.cast(ex.at(self.filled, batch, 0, 0, 0), ex.INT32)
+        )
+        query += ex.argument(self.past) if self.filled is None else end - ex.argument(self.queries)
+        return (
+            query - ex.argument(self.left) if self.left >= 0 else ex.literal(0, ex.INT32),
+            ex.minimum(query + ex.argument(self.right + 1), end) if self.right >= 0 else end,
+        )
 
     def element(self, dtype: DType, query: Expr, key: Expr, *given: Expr) -> Expr:
         added, allowed = ex.literal(0, dtype), []
@@ -144,11 +158,32 @@ def attention(
         require_shape(filled, "nonpad_kv_seqlen", (batch,))
         filled = filled.viewed((batch, 1, 1, 1))
     reach = (left_window_size, 0 if is_causal else right_window_size)
-    bias = _Bias(shape, shape[3] - new_keys, reach, mask and _whole_mask(g, mask, shape), filled)
+    mask = mask and _whole_mask(g, mask, shape)
+    bias = _Bias(shape, shape[3] - new_keys, reach, mask, filled)
 
     # The softmax is never less precise than float32.
     wide = ex.FLOAT64 if softmax_precision == _DOUBLE else ex.compute_type(dtype)
     factor = max(size, 1) ** -0.5 if scale is None else scale
+
+    def score(product: Expr) -> Expr:
+        scored = product * factor
+        if softcap > 0:
+            scored = ex.call("tanh", scored / softcap) * softcap
+        if mask is None:
+            return scored
+        given = ex.load(mask.expand(shape))
+        return ex.where(given, scored, -inf) if mask.dtype == ex.BOOL else scored + ex.cast(given, ex.FLOAT32)
+
+    if (
+        wide == ex.FLOAT32
+        and v.dtype == dtype
+        and not any(g.wanted[3:])
+        and 0 not in (*shape, size)
+        and fits_kernels(q, v)
+    ):
+        require(k.shape[1] > 0 and heads % k.shape[1] == 0, f"{heads} heads cannot share {k.shape[1]}")
+        y = attend(g, q, k, v, score, bias.span)
+        return [merge_heads(g, y) if packed else y, k, v]
     products = g.matmul(q, transposed(repeat_heads(g, k, heads)))
     stages = [g.map(lambda s: ex.cast(s, wide) * factor, products)]
     stages.append(

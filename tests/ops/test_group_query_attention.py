@@ -1,0 +1,164 @@
+"""GroupQueryAttention beside ONNX Runtime's, over its attributes and optional inputs."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from clinfer.errors import InputError, UnsupportedError
+from tests.support.graphs import Const, Net, assert_matches
+from tests.support.kernels import normal
+
+OPTIONAL = (
+    "position_ids",
+    "attention_bias",
+    "head_sink",
+    "k_scale",
+    "v_scale",
+    "q_norm",
+    "k_norm",
+    "query_seqlens",
+)
+
+
+def add_gqa(net, rng, tokens, totals, room=None, heads=(4, 2), size=16, packed=False, turned=0, **attributes):
+    """`totals` has each sequence's length after the new tokens, and `room` is the length of the past."""
+    batch, longest, dtype = len(totals), max(*totals, tokens), attributes.pop("dtype", np.float32)
+    parts = [normal(rng, batch, tokens, count * size).astype(dtype) for count in (*heads, heads[1])]
+    room = longest - tokens if room is None else room
+    pasts = [normal(rng, batch, heads[1], room, size).astype(dtype) if room else None for _ in range(2)]
+    angles = rng.uniform(0, 6, (longest + tokens + 9, turned // 2))
+    tables = [Const(table(angles), dtype) if turned else None for table in (np.cos, np.sin)]
+    inputs = [np.concatenate(parts, 2), None, None] if packed else parts
+    inputs += [*pasts, np.array(totals, np.int32) - 1, Const(longest, np.int32), *tables]
+    inputs += [attributes.pop(name, None) for name in OPTIONAL]
+    counts = {"num_heads": heads[0], "kv_num_heads": heads[1], "outputs": 3 + ("qk_output" in attributes)}
+    return net.op(
+        "GroupQueryAttention",
+        *inputs,
+        domain="com.microsoft",
+        do_rotary=int(turned > 0),
+        **counts,
+        **attributes,
+    )
+
+
+def specified(results, totals, valid):
+    """Rows of padding, and the cache beyond each sequence's end, may hold anything."""
+    y, k, v, *scores = results
+    parts = [
+        (y[b, :count], k[b, :, :total], v[b, :, :total])
+        for b, (total, count) in enumerate(zip(totals, valid))
+    ]
+    return [*itertools.chain(*parts), *scores]
+
+
+def compare(tokens, totals, run=Net.run_numpy, **settings):
+    net, valid = Net(), settings.get("query_seqlens", [min(tokens, total) for total in totals])
+    add_gqa(net, np.random.default_rng(tokens), tokens, totals, **settings)
+    half = {"rtol": 1e-2, "atol": 1e-2} if settings.get("dtype") == np.float16 else {}
+    assert_matches(
+        specified(run(net), totals, valid), specified(net.run_onnxruntime(), totals, valid), **half
+    )
+
+
+# New tokens, each sequence's total, and the length of the past where it has room to spare.
+STEPS = [
+    (5, [5], None),
+    (5, [5, 3], 12),
+    (1, [1], None),
+    (1, [9], None),
+    (1, [9, 4, 7], 16),
+    (3, [11], None),
+    (3, [11], 20),
+]
+SETTINGS = [
+    {},
+    {"packed": True, "turned": 16},
+    {"turned": 16, "rotary_interleaved": 1},
+    {"turned": 16, "size": 32},
+    {"local_window_size": 3, "scale": 0.4},
+    {"softcap": 1.5, "heads": (3, 1)},
+    {"smooth_softmax": 1},
+    {"head_sink": np.array([0.5, -1, 2, 0.1], np.float32)},
+    {"causal": 0, "heads": (2, 2)},
+    {"size": 272, "turned": 32, "local_window_size": 4},
+    {"dtype": np.float16, "turned": 16},
+]
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: "-".join(settings))
+def test_attributes(settings):
+    for tokens, totals, room in STEPS:
+        compare(tokens, totals, room=room, **settings)
+
+
+def test_positions_and_bias():
+    rng = np.random.default_rng(0)
+    for tokens, totals, room in STEPS:
+        positions = rng.integers(0, 9, (len(totals), tokens))
+        compare(tokens, totals, room=room, turned=16, position_ids=positions)
+        for sizes in ((1, 4), (len(totals), 1)):
+            compare(
+                tokens,
+                totals,
+                room=room,
+                softcap=2.0,
+                attention_bias=normal(rng, *sizes, tokens, max(totals)),
+            )
+
+
+def test_padded_chunks():
+    compare(4, [9, 6, 3], room=16, turned=16, query_seqlens=np.array([4, 2, 0], np.int32))
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_scores_as_an_output(stage):
+    for tokens, total in ((4, 4), (1, 7), (3, 8)):
+        compare(tokens, [total], qk_output=stage, softcap=2.0)
+
+
+def test_normalised_heads():
+    """ONNX Runtime has this on no CPU, so it gets inputs that are normalised already."""
+    rng, ours, theirs = np.random.default_rng(0), Net(), Net()
+    gains = {"q_norm": 1 + normal(rng, 16) / 4, "k_norm": 1 + normal(rng, 16) / 4}
+    add_gqa(
+        ours, np.random.default_rng(1), 3, [7], turned=16, q_norm_epsilon=0.1, qk_norm_epsilon=0.3, **gains
+    )
+    add_gqa(theirs, np.random.default_rng(1), 3, [7], turned=16)
+    for name, gain, epsilon in zip(("x0", "x1"), gains.values(), (0.1, 0.3)):
+        x = theirs.feeds[name].reshape(1, 3, -1, 16)
+        theirs.feeds[name] = (x / np.sqrt((x * x).mean(3, keepdims=True) + epsilon) * gain).reshape(1, 3, -1)
+    assert_matches(ours.run_numpy(), theirs.run_onnxruntime())
+
+
+def test_a_shared_buffer_on_the_device_whose_spare_rows_hold_nan():
+    def run(net):
+        feeds = dict(net.feeds)
+        for name in ("x3", "x4"):
+            net.feeds[name] = np.where(
+                np.arange(16)[:, None] < np.reshape([8, 3], (2, 1, 1, 1)), feeds[name], np.nan
+            )
+        results, net.feeds = net.run_device(), feeds
+        return results
+
+    compare(1, [9, 4], run, room=16, turned=16)
+
+
+@pytest.mark.parametrize(
+    ("last", "message"), [(9, "beyond total_sequence_length"), (-2, "negative"), (7, "the past lacks")]
+)
+def test_lengths_that_do_not_fit(last, message):
+    net = Net()
+    add_gqa(net, np.random.default_rng(0), 1, [8], room=5 if "past" in message else 12)
+    net.feeds["x5"][0] = last
+    with pytest.raises(InputError, match=message):
+        net.run_numpy()
+
+
+@pytest.mark.parametrize("setting", [{"sliding_window_cache": 1}, {"k_quant_type": "PER_TENSOR"}])
+def test_other_caches_are_refused_by_name(setting):
+    net = Net()
+    add_gqa(net, np.random.default_rng(0), 1, [6], **setting)
+    with pytest.raises(UnsupportedError, match=next(iter(setting))):
+        net.run_numpy()
