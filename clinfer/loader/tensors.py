@@ -10,9 +10,11 @@ from onnx import numpy_helper
 
 from clinfer import limits
 from clinfer.errors import ModelError, UnsupportedError
-from clinfer.ir.tensor import Array, DType
+from clinfer.ir.tensor import Array, DType, ceil_div
 
 MOST_AXES = 32  # NumPy broadcasts no more
+_PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
+_UNPACKED_AT_ONCE = 1 << 16  # bytes; the temporaries stay in the processor's cache
 
 
 def element_type(code: int, subject: str) -> DType:
@@ -30,9 +32,44 @@ def _check_shape(shape: tuple[int, ...], dtype: DType, subject: str) -> None:
     limits.TENSOR_BYTES.check(prod(size for size in shape if size) * dtype.itemsize, subject)
 
 
-def _is_plain(dtype: DType) -> bool:
-    """Whether the stored bytes are the array's, as they are not for strings and packed types."""
-    return dtype.kind in "biuf" and dtype.type.__module__ == "numpy"
+def are_identical(first: Array, second: Array) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    stored = object if first.dtype.hasobject else np.uint8
+    return np.array_equal(first.reshape(-1).view(stored), second.reshape(-1).view(stored))
+
+
+def _stored_bits(dtype: DType) -> int | None:
+    """Of one element; None for a type that is left to onnx to decode."""
+    is_plain = dtype.kind in "biuf" or dtype.name.startswith(("bfloat16", "float8"))
+    return _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize if is_plain else None)
+
+
+def _unpacked(packed: Array, bits: int) -> Array:
+    """A byte for each element, in its low bits, as ml_dtypes holds them."""
+    count = 8 // bits
+    words = np.empty(packed.size, f"<u{count}")
+    mask = int.from_bytes(bytes([(1 << bits) - 1]) * count)
+    for start in range(0, packed.size, _UNPACKED_AT_ONCE):
+        part = words[start : start + _UNPACKED_AT_ONCE]
+        part[:] = packed[start : start + _UNPACKED_AT_ONCE]
+        if bits == 2:
+            part |= part << 12
+        part |= part << (8 - bits)
+        part &= mask
+    return words.view(np.uint8)
+
+
+def _decoded(raw: bytes | Array, dtype: DType, size: int, bits: int) -> Array:
+    stored = np.frombuffer(raw, np.uint8)
+    if stored.size != ceil_div(size * bits, 8):
+        raise ValueError
+    if bits < 8:
+        return _unpacked(stored, bits)[:size].view(dtype)
+    if dtype.kind == "b":
+        return stored.astype(bool)
+    return stored.view(f"<u{dtype.itemsize}").astype(f"=u{dtype.itemsize}", copy=False).view(dtype)
 
 
 class TensorReader:
@@ -46,16 +83,16 @@ class TensorReader:
         subject = f"tensor {proto.name!r}"
         dtype, shape = element_type(proto.data_type, subject), tuple(proto.dims)
         _check_shape(shape, dtype, subject)
+        size, bits = prod(shape), _stored_bits(dtype)
         raw: bytes | Array | None = None
         if proto.data_location == onnx.TensorProto.EXTERNAL:
-            raw = self._external(proto, prod(shape) * dtype.itemsize, _is_plain(dtype), subject)
+            most = ceil_div(size * (bits or 8 * dtype.itemsize), 8)
+            raw = self._external(proto, most, bits is not None, subject)
         elif proto.HasField("raw_data"):
             raw = proto.raw_data
         try:
-            if raw is not None and _is_plain(dtype):
-                if dtype.kind == "b":
-                    return np.frombuffer(raw, np.uint8).astype(bool).reshape(shape)
-                return np.frombuffer(raw, dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(shape)
+            if raw is not None and bits:
+                return _decoded(raw, dtype, size, bits).reshape(shape)
             if raw is not None:
                 proto = onnx.TensorProto(dims=shape, data_type=proto.data_type, raw_data=bytes(raw))
             return numpy_helper.to_array(proto)
@@ -95,7 +132,7 @@ class TensorReader:
         return path
 
     def _external(self, proto: onnx.TensorProto, most: int, is_exact: bool, subject: str) -> Array:
-        """`most` is the size of the array, which a packed type does not fill."""
+        """`most` is in bytes."""
         fields = {entry.key: entry.value for entry in proto.external_data}
         location = fields.get("location")
         if not location or not isinstance(location, str) or "\0" in location:
