@@ -16,9 +16,10 @@ _OTHER_FORMATS = {
     b"\x1f\x8b": "compressed with gzip: unpack it",
     b"\x93NUMPY": "a NumPy array",
     b"\x89HDF": "an HDF5 file: export it to ONNX",
-    b"GGUF": "a GGUF file",
+    b"GGUF": "a GGUF file, the format of llama.cpp: fetch an ONNX export of the model, or export one",
     b"<": "a web page or XML",
 }
+_ORT_MARK = b"ORTM"  # a FlatBuffer's identifier, which follows a four-byte offset
 
 
 def _parse(content: bytes | memoryview, subject: str) -> onnx.ModelProto:
@@ -28,6 +29,11 @@ def _parse(content: bytes | memoryview, subject: str) -> onnx.ModelProto:
     for mark, description in _OTHER_FORMATS.items():
         if head.startswith(mark):
             raise ModelError(f"{subject} is not an ONNX model, but {description}")
+    if head[4:].startswith(_ORT_MARK) and head[0] % 4 == head[3] == 0:
+        raise ModelError(
+            f"{subject} is not an ONNX model, but in ONNX Runtime's own .ort format: "
+            "use the .onnx file that it was converted from"
+        )
     if len(content) > _LARGEST_MESSAGE:
         raise ModelError(f"{subject} is not an ONNX model: one over 2 GiB keeps its weights in other files")
     # Every exporter writes the IR version first.

@@ -17,7 +17,7 @@ from clinfer.ir.tensor import Array
 from clinfer.loader import schemas
 from clinfer.loader.file import read_model
 from clinfer.loader.order import in_dependency_order
-from clinfer.loader.tensors import TensorReader, element_type
+from clinfer.loader.tensors import TensorReader, are_identical, element_type
 
 HasLowering = Callable[[str, str, int], bool]  # of a domain, an operator and an opset
 FunctionKey = tuple[str, str, str]
@@ -139,12 +139,18 @@ class _Reader:
         scope.names[name] = unique
         return unique
 
+    def _initialize(self, name: str, array: Array, scope: _Scope) -> None:
+        if name not in scope.names.maps[0]:
+            self.initializers[self._define(name, scope)] = array
+        elif not are_identical(array, self.initializers[scope.names[name]]):
+            raise ModelError(f"the initializer {name!r} is stored twice, with different contents")
+
     def graph(self, proto: GraphProto, scope: _Scope) -> Graph:
         limits.NESTING.check(scope.depth, "the model")
         for tensor in proto.initializer:
-            self.initializers[self._define(tensor.name, scope)] = self._tensors.dense(tensor)
+            self._initialize(tensor.name, self._tensors.dense(tensor), scope)
         for sparse in proto.sparse_initializer:
-            self.initializers[self._define(sparse.values.name, scope)] = self._tensors.sparse(sparse)
+            self._initialize(sparse.values.name, self._tensors.sparse(sparse), scope)
         defaults = dict(scope.names.maps[0])
         inputs = [
             _port(defaults.pop(info.name, "") or self._define(info.name, scope), info.type)
@@ -186,11 +192,8 @@ class _Reader:
         node = Node(op, name, tuple(inputs), outputs, 0, {}, domain)
         if key := self._local_function(proto):
             return self._expand(self._functions[key], node, attributes, scope)
-        if domain not in scope.opsets:
-            raise ModelError(
-                f"{subject} is of the domain {domain or 'ai.onnx'!r}, and the model has no such opset"
-            )
-        opset = schemas.effective_opset(domain, op, scope.opsets[domain])
+        imported = scope.opsets.get(domain, schemas.IMPLIED_OPSETS.get(domain, 1))
+        opset = schemas.effective_opset(domain, op, imported)
         try:
             schema = schemas.find_schema(domain, op, opset)
             if schema is not None:
@@ -262,6 +265,8 @@ class _Reader:
     @cached_property
     def _types(self) -> dict[str, onnx.TypeProto]:
         """Inferred on first use, since that copies the model and few operators need it."""
+        for domain in schemas.IMPLIED_OPSETS.keys() - _opsets(self._model.opset_import).keys():
+            self._model.opset_import.add(domain=domain, version=schemas.IMPLIED_OPSETS[domain])
         try:
             graphs = [onnx.shape_inference.infer_shapes(self._model).graph]
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:

@@ -11,6 +11,8 @@ from clinfer.errors import ModelError, UnsupportedError
 
 OLDEST_OPSET = 7
 LATEST_OPSET = 29  # the last that the operators were written against
+# As in ONNX Runtime, a domain that the model does not import is at its latest version. Most have only one.
+IMPLIED_OPSETS = {"": LATEST_OPSET, "ai.onnx.ml": defs.onnx_ml_opset_version(), "com.microsoft": 1}
 
 
 @dataclass(frozen=True)
