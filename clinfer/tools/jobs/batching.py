@@ -61,7 +61,7 @@ class Batcher:
     ) -> None:
         self._run, self._prove, self.size, self._tolerance = run, prove, size, tolerance
         self._objections: dict[tuple[object, ...], str] = {}  # "" for a shape that is proved
-        self._witnessed: set[tuple[object, ...]] = set()
+        self._witnessed: dict[tuple[object, ...], bool] = {}  # whether by files of different content
 
     def objection(self, sample: Sample) -> str:
         """Why files like this one may not run together; empty if they may."""
@@ -72,7 +72,7 @@ class Batcher:
             except ClinferError as error:
                 found = str(error)
             if len(self._objections) >= _MOST_SHAPES_REMEMBERED:
-                self._objections, self._witnessed = {}, set()
+                self._objections, self._witnessed = {}, {}
             self._objections[sample.shapes] = found
         return found
 
@@ -121,9 +121,10 @@ class Batcher:
         first, shapes = group[0], group[0].shapes
         if objection := self.objection(first):
             raise ClinferError(objection)
-        witnesses = (
-            {} if shapes in self._witnessed else {i: self._alone(group[i]) for i in (0, len(group) - 1)}
-        )
+        # Copies of one file agree even if they are mixed, so they vouch only for other batches of copies.
+        other = next((i for i in reversed(range(len(group))) if group[i].stamp != first.stamp), 0)
+        is_witnessed = self._witnessed.get(shapes) or (shapes in self._witnessed and not other)
+        witnesses = {} if is_witnessed else {i: self._alone(group[i]) for i in {0, other}}
         if any(isinstance(witness, ClinferError) for witness in witnesses.values()):
             raise InputError("a file fails alone")
         padded = [*group, *[group[-1]] * (capacity - len(group))]
@@ -138,5 +139,5 @@ class Batcher:
         for index, witness in witnesses.items():
             if isinstance(witness, dict) and not _agree(results[index], witness, self._tolerance):
                 raise ClinferError("a file's result depends on the others in its batch")
-        self._witnessed.add(shapes)
+        self._witnessed[shapes] = bool(other) or self._witnessed.get(shapes, False)
         return results
