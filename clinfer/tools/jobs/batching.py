@@ -1,5 +1,6 @@
 """Runs files together where that gives each the result it would get alone."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -62,18 +63,20 @@ class Batcher:
         self._run, self._prove, self.size, self._tolerance = run, prove, size, tolerance
         self._objections: dict[tuple[object, ...], str] = {}  # "" for a shape that is proved
         self._witnessed: dict[tuple[object, ...], bool] = {}  # whether by files of different content
+        self._proving = threading.Lock()
 
     def objection(self, sample: Sample) -> str:
         """Why files like this one may not run together; empty if they may."""
-        if (found := self._objections.get(sample.shapes)) is None:
-            try:
-                self._prove(sample.feeds, max(self.capacity(sample), 2))
-                found = ""
-            except ClinferError as error:
-                found = str(error)
-            if len(self._objections) >= _MOST_SHAPES_REMEMBERED:
-                self._objections, self._witnessed = {}, {}
-            self._objections[sample.shapes] = found
+        with self._proving:  # on a rerun, every reader thread asks
+            if (found := self._objections.get(sample.shapes)) is None:
+                try:
+                    self._prove(sample.feeds, max(self.capacity(sample), 2))
+                    found = ""
+                except ClinferError as error:
+                    found = str(error)
+                if len(self._objections) >= _MOST_SHAPES_REMEMBERED:
+                    self._objections, self._witnessed = {}, {}
+                self._objections[sample.shapes] = found
         return found
 
     def capacity(self, sample: Sample) -> int:
