@@ -159,7 +159,10 @@ def bench(
         variants, skipped = library.expand(setup)
         graph = variants[0].outline()
         if trace is not None:
-            sources = [*model_files(model, graph), *files_read(paths, named or (), graph.inputs)]
+            sources = [
+                *model_files(model, graph.external_files),
+                *files_read(paths, named or (), graph.inputs),
+            ]
             refuse_overwriting("--trace", trace, sources)
         symbols = {size for port in graph.inputs for size in port.shape or ()}
         # Among several models, a --dim may be meant for the others.

@@ -12,7 +12,7 @@ from clinfer.atomic_file import partial_pattern
 from clinfer.cli.terminal import Progress, redraw, show, show_json, tell
 from clinfer.errors import ClinferError, InputError
 from clinfer.files import load_arrays
-from clinfer.files.inputs import is_preprocessing_note
+from clinfer.files.inputs import is_preprocessing_note, named_readings
 from clinfer.files.labels import Labels
 from clinfer.files.preprocessing import Preprocessing
 from clinfer.tools import summary
@@ -47,9 +47,8 @@ def run_job(
     listing = Listing(job)
     if not (total := sum(1 for _ in listing)):
         raise InputError(f"{job.source} holds no .npy, .npz, .pb or picture file")
-    # A name may hold `=` too, so every reading of NAME=FILE counts.
-    named = [text[at + 1 :] for text in job.named for at, letter in enumerate(text) if letter == "="]
-    others = [Path(os.path.expanduser(file)) for file in (job.model, *named)]
+    # The model's inputs are not known yet, so every reading of NAME=FILE counts.
+    others = [Path(job.model), *(file for text in job.named for file in named_readings(text).values())]
     refuse_overwrites(job, listing, others + ([labels.path] if labels else []))
     job.destination.mkdir(parents=True, exist_ok=True)
     # Whichever of these outlasts the job belongs to a killed one, and to none that runs beside it.

@@ -132,7 +132,7 @@ def run(
         ports, optional, names = graph.inputs, graph.initializers, [port.name for port in graph.outputs]
         if output is not None:
             check_destination(output, names)
-            sources = [*model_files(model, graph), *files_read(paths, named or (), ports)]
+            sources = [*model_files(model, graph.external_files), *files_read(paths, named or (), ports)]
             refuse_overwriting("-o", output, sources + ([labels] if labels else []))
         if paths or named:
             feeds, notes = load_feeds(ports, paths, named, optional=optional, preprocessing=preprocessing)

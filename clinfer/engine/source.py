@@ -69,8 +69,7 @@ class ModelSource:
 
     def _files(self, external: tuple[str, ...]) -> list[Path]:
         if isinstance(self._origin, Path):
-            model = Path(self._directory, self._origin)
-            return [model, *(model.parent / name for name in external)]
+            return model_files(Path(self._directory, self._origin), external)
         if external:
             raise OSError("a model given as bytes has no folder")
         return []
@@ -176,7 +175,6 @@ class ModelSource:
             self.key = key
 
 
-def model_files(model: str, graph: Graph) -> list[Path]:
-    """Where its bytes may lie: external data is beside the model, or beside what that links to."""
-    folders = {Path(model).parent, Path(os.path.realpath(model)).parent}
-    return [Path(model), *(folder / name for folder in folders for name in graph.external_files)]
+def model_files(model: str | Path, external: tuple[str, ...]) -> list[Path]:
+    """Those that the loader reads. Stored digests depend on their order."""
+    return [Path(model), *(Path(model).parent / name for name in external)]

@@ -30,18 +30,25 @@ def is_preprocessing_note(note: str) -> bool:
     return note.startswith(_PREPROCESSING)
 
 
+def named_readings(text: str) -> dict[str, Path]:
+    """Each way to split NAME=FILE, since both may hold `=`. A shell leaves a `~` there alone."""
+    places = (at for at, letter in enumerate(text) if letter == "=")
+    return {text[:at]: Path(os.path.expanduser(text[at + 1 :])) for at in places}
+
+
 def split_named(named: Sequence[str], names: Sequence[str]) -> list[tuple[str, Path]]:
-    """Both a name and a path may hold `=`, so the longest name that the model has decides."""
+    """The longest name that the model has decides."""
     pairs = []
     for text in named:
-        name = max((name for name in names if text.startswith(f"{name}=")), key=len, default=None)
-        if "=" not in text or text == f"{name}=":
+        readings = named_readings(text)
+        name = max(readings.keys() & names, key=len, default=None)
+        if not readings or text == f"{name}=":
             raise ClinferError(f"-i takes NAME=FILE, not {text!r}; the model's inputs are {list(names)}")
         if name is None:
             raise InputError(
                 f"the model has no input {text.partition('=')[0]!r}; its inputs are {list(names)}"
             )
-        pairs.append((name, Path(os.path.expanduser(text[len(name) + 1 :]))))  # a shell leaves this `~` alone
+        pairs.append((name, readings[name]))
     return pairs
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from clinfer.engine import builtin
+from clinfer.engine.source import model_files
 from clinfer.errors import InputError
 from clinfer.files.arrays import Array, numbered_tensors, reading
 from clinfer.ir.graph import Graph
@@ -37,7 +38,7 @@ def model_digest(model: str | Path, graph: Graph) -> str:
     """`model` is a built-in model's name, or a file."""
     if isinstance(model, str):
         return builtin.fingerprint(model)
-    return _content([model, *(model.parent / name for name in graph.external_files)])
+    return _content(model_files(model, graph.external_files))
 
 
 def job_digest(job: Job, model_digest: str, shared_feeds: Mapping[str, Array]) -> str:
