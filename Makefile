@@ -32,7 +32,7 @@ test-gpu-accuracy: $(VENV)/.bench ## The fp32 error on an NVIDIA GPU, beside PyT
 	$(BIN)/python -m tests.checks.gpu_accuracy $(ARGS)
 
 test-expressions: $(VENV)/.dev ## Generated code for every type
-	$(SLOW) tests/ops/test_on_profiles.py
+	$(SLOW) tests/ops/test_on_profiles.py tests/ops/test_bfloat16.py
 
 test-networks: $(VENV)/.dev ## Random layers
 	$(SLOW) $(addprefix tests/ops/test_,sweep.py quantize.py normalization.py)

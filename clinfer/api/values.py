@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from clinfer.api.compat import DEVICE_TYPE, tensor_type
+from clinfer.dtypes import dtype_named
 from clinfer.errors import ClinferError, InputError
 from clinfer.ir.tensor import Array
 from clinfer.limits import TENSOR_BYTES
@@ -34,17 +35,22 @@ _ELEMENT_TYPES = {
     11: "f8",
     12: "u4",
     13: "u8",
+    16: "bfloat16",
 }
 
 
 def element_dtype(element_type: DTypeLike | int) -> np.dtype[Any]:
     try:
-        dtype = np.dtype(_ELEMENT_TYPES[element_type] if isinstance(element_type, int) else element_type)
+        dtype = (
+            dtype_named(_ELEMENT_TYPES[element_type])
+            if isinstance(element_type, int)
+            else np.dtype(element_type)
+        )
     except (KeyError, TypeError):
         raise InputError(f"{element_type!r} is no element type of a device value") from None
-    if dtype.kind not in "biuf":
+    if dtype.kind not in "biuf" and dtype.name != "bfloat16":
         raise InputError(f"a device value holds numbers, not {dtype}")
-    return dtype.newbyteorder("=")
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def is_on_device(device_type: str) -> bool:
@@ -184,7 +190,7 @@ class OrtValue:
         return tensor_type(self._dtype)
 
     def element_type(self) -> int:
-        return next((code for code, name in _ELEMENT_TYPES.items() if self._dtype == name), 8)
+        return next((code for code, name in _ELEMENT_TYPES.items() if self._dtype == dtype_named(name)), 8)
 
     def device_name(self) -> str:
         return "cpu" if self._device is None else DEVICE_TYPE

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from clinfer.dtypes import is_float
 from clinfer.engine.feeds import shape_text
 from clinfer.errors import InputError
 from clinfer.ir.graph import Port
@@ -15,13 +16,9 @@ def wants_channels_last(port: Port) -> bool:
     return len(shape) >= 3 and shape[-1] in PICTURE_CHANNELS and shape[-3] not in PICTURE_CHANNELS
 
 
-def _is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or "float" in dtype.name  # bfloat16 and its kin are of no kind
-
-
 def _convert(port: Port, array: Array, wanted: DType) -> Array:
     mismatch = f"input {port.name!r} has type {array.dtype}, and the model takes {wanted}"
-    if _is_float(array.dtype) and _is_float(wanted):
+    if is_float(array.dtype) and is_float(wanted):
         with np.errstate(all="ignore"):
             converted = array.astype(wanted)
         lost = np.isfinite(array) & ~np.isfinite(converted)
@@ -31,8 +28,8 @@ def _convert(port: Port, array: Array, wanted: DType) -> Array:
     elif array.dtype.kind == "U" and wanted.kind == "O":
         return array.astype(wanted)
     elif array.dtype == np.dtype(f"V{wanted.itemsize}") and wanted.kind in "Vf" and wanted.isbuiltin != 1:
-        return array.view(wanted)  # how NumPy stores bfloat16 and the 8-bit floats
-    elif array.dtype.kind in "iu" and _is_float(wanted):
+        return array.view(wanted)  # how NumPy stores the 8-bit floats
+    elif array.dtype.kind in "iu" and is_float(wanted):
         raise InputError(f"{mismatch}; integers may need scaling first, so convert them yourself")
     else:
         raise InputError(mismatch)

@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from clinfer.dtypes import dtype_named
 from clinfer.errors import ClinferError, InputError
 from clinfer.limits import TENSOR_BYTES
 
@@ -70,6 +71,8 @@ def _read_npy(file: IO[bytes], size: int) -> Array:
         part = data[start : start + _READ_STEP]
         if file.readinto(part) != len(part):  # type: ignore[attr-defined]
             raise InputError("the file is truncated")
+    if dtype == np.dtype("V2"):  # how NumPy stores bfloat16, and no other type of ONNX's
+        dtype = dtype_named("bfloat16")
     return np.ndarray(shape, dtype, data, order="F" if fortran else "C")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,10 @@ from clinfer.ir.layers import Layer, Map, Network, Origin
 from clinfer.ir.size_arithmetic import MOST_ELEMENTS, addresses
 from clinfer.ir.tensor import DType, Shape, Tensor, Value, allocate, constant
 from clinfer.ir.values import Held, Item, is_known
+from clinfer.ops import bfloat16
 from clinfer.ops.folded import Folded, folded_of
 from clinfer.ops.registry import Operator, find, find_version
+from clinfer.ops.widening import Operands, lower_widened, needs_widening
 
 Results = list[Item | None] | Graph  # a graph is the branch that takes the node's place
 _MOST_AXES = 32  # NumPy broadcasts no more
@@ -75,9 +78,17 @@ def _apply(g: Builder, node: Node, inputs: Sequence[Item | None]) -> Results:
         operator.signature.bind(g, *inputs, **node.attributes)
     except TypeError as error:
         raise ModelError(f"its inputs or attributes are wrong: {error}") from None
+
+    def call(operands: Operands, attributes: Mapping[str, Any]) -> Any:
+        result = operator.function(g, *operands, **attributes)
+        return result if isinstance(result, list | tuple | Graph) else [result]
+
     try:
         with np.errstate(all="ignore"):
-            result = operator.function(g, *inputs, **node.attributes)
+            if needs_widening(node, operator, inputs):
+                result = lower_widened(g, node, operator, inputs, call)
+            else:
+                result = call(inputs, node.attributes)
     except (ArithmeticError, LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
         # No operator can foresee every way to break the specification. The cause stays attached.
         raise ModelError(f"it cannot work on these inputs ({type(error).__name__}: {error})") from error
@@ -85,7 +96,7 @@ def _apply(g: Builder, node: Node, inputs: Sequence[Item | None]) -> Results:
         raise DeviceError("the host ran out of memory") from error
     if isinstance(result, Graph):
         return result
-    results = list(result) if isinstance(result, list | tuple) else [result]
+    results = list(result)
     if any(node.outputs[len(results) :]):
         raise UnsupportedError(f"it asks for {len(node.outputs)} outputs, and there are {len(results)}")
     for tensor in results:
@@ -220,7 +231,8 @@ def as_output(
     ):
         return tensor
     result = allocate(tensor.shape, tensor.dtype)
-    g.layers.append(Map(output=result.value, expr=ex.load(tensor), origins=origins))
+    load = bfloat16.load if tensor.dtype == bfloat16.BFLOAT16 else ex.load
+    g.layers.append(Map(output=result.value, expr=load(tensor), origins=origins))
     return result
 
 

@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 import pyopencl as cl
 
+from clinfer.dtypes import dtype_named
 from clinfer.errors import DeviceError
 from clinfer.plan.plan import Launch, Plan
 from clinfer.runtime.arguments import Arguments, Sized
@@ -34,7 +35,7 @@ class ResidentPlan:
     def __init__(self, plan: Plan, programs: Programs, blocks: Mapping[str, WeightBlock]) -> None:
         self.plan, self.blocks, self._programs = plan, blocks, programs
         self._arguments = Arguments(plan, blocks)
-        self._dtypes = [np.dtype(output.dtype) for output in plan.outputs]
+        self._dtypes = [dtype_named(output.dtype) for output in plan.outputs]
         self._spare = [self._kernels()]  # made now, since a kernel may refuse its work-groups
         self._executables: dict[int, Executable] = {}
 

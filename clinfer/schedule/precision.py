@@ -11,7 +11,7 @@ from clinfer.schedule.sensitivity import sensitive_values
 
 HALF_LIMIT, _LEAST_NORMAL_HALF = 65504.0, 2.0**-14
 _LARGEST_SEARCHED = 1 << 20  # elements of a constant
-_GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan")
+_GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "bitcast")
 _KEEPING_SIZE = ("add", "mul", "max", "min", "where", "sqrt", "abs", "neg", "cast")
 _BOUNDED = ("tanh", "erf", "sin", "cos", "asin", "acos", "atan", "log", "log1p")
 

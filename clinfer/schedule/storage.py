@@ -12,6 +12,7 @@ _C_TYPES = {
     **{"bool": "uchar", "float16": "half", "float32": "float", "float64": "double"},
     **{"int8": "char", "int16": "short", "int32": "int", "int64": "long"},
     **{"uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong"},
+    "bfloat16": "ushort",  # only loaded, stored and bit-cast
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.dtypes import is_float
 from clinfer.engine.feeds import shape_text
 from clinfer.ir.tensor import Array
 
@@ -45,14 +46,10 @@ class Comparison:
         return not self.problem
 
 
-def _is_float(array: Array) -> bool:
-    return "float" in array.dtype.name
-
-
 def _ends(array: Array) -> list[Any]:
     flat = array.flat
     picked = flat[:] if array.size <= 2 * _SHOWN else np.concatenate([flat[:_SHOWN], flat[-_SHOWN:]])
-    return list((picked.astype(np.float64) if _is_float(array) else picked).tolist())
+    return list((picked.astype(np.float64) if is_float(array.dtype) else picked).tolist())
 
 
 def _typical_size(magnitudes: Array) -> float:
@@ -63,8 +60,8 @@ def _typical_size(magnitudes: Array) -> float:
 def compare(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> Comparison:
     """NaN agrees only with NaN, and an infinity only with itself."""
     actual, expected = np.asarray(actual), np.asarray(expected)
-    inexact = _is_float(actual) or _is_float(expected)
-    narrow = tolerance.half or any(_is_float(a) and a.itemsize < 4 for a in (actual, expected))
+    inexact = is_float(actual.dtype) or is_float(expected.dtype)
+    narrow = tolerance.half or any(is_float(a.dtype) and a.itemsize < 4 for a in (actual, expected))
     rtol = (
         tolerance.rtol if tolerance.rtol is not None else inexact * (_HALF_RTOL if narrow else _SINGLE_RTOL)
     )

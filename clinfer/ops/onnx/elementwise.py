@@ -223,7 +223,7 @@ def convert(g: Builder, x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype:
         return x
     if x.is_constant and x.dtype not in ELEMENT_TYPES.values() and np.can_cast(x.dtype, np.float32):
-        x = constant(x.array(), np.float32)  # weights stored in a narrow type, such as bfloat16
+        x = constant(x.array(), np.float32)  # weights stored in a narrow type, such as an 8-bit float
     require_kind(STANDARD, x)
     return g.map(lambda v: ~ex.equal(v, 0) if dtype == ex.BOOL else ex.cast(v, dtype), x)
 

@@ -26,6 +26,9 @@ import numpy
 from clinfer.engine.model import Model
 feeds = {name: numpy.load(file) for name, file in request["feeds"].items()}
 session = Model(request["model"], **request["options"])
+for port in session.inputs:
+    if port.name in feeds and feeds[port.name].dtype.kind == "V":  # a file cannot name bfloat16
+        feeds[port.name] = feeds[port.name].view(port.dtype)
 session.run(None, feeds)
 print(json.dumps([time.time(), session.report()["programs_compiled"]]))
 """

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from clinfer.dtypes import is_float
 from clinfer.errors import ClinferError, DeviceError, InputError
 from clinfer.files.arrays import Array
 from clinfer.ir.graph import Port
@@ -37,9 +38,9 @@ def _agree(together: Mapping[str, Array], alone: Mapping[str, Array], tolerance:
     if {n: a.shape for n, a in together.items()} != {n: a.shape for n, a in alone.items()}:
         return False
     for name, wanted in alone.items():
-        if wanted.dtype.kind == "f":
+        if is_float(wanted.dtype):
             size = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-            relative = max(tolerance, 4 * float(np.finfo(wanted.dtype).eps))
+            relative = max(tolerance, 4 * float(np.spacing(np.ones((), wanted.dtype))))
             if not np.allclose(together[name], wanted, 0, relative * size, equal_nan=True):
                 return False
         elif not np.array_equal(together[name], wanted):

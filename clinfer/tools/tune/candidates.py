@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.dtypes import is_float
 from clinfer.engine.executor import Engine
 from clinfer.ir import expr as ex
 from clinfer.ir.layers import Layer, Map, Network
@@ -165,7 +166,7 @@ class Candidate:
 
     def agrees(self, actual: Array) -> bool:
         expected = self.task.data[self.task.layer.output]
-        if actual.dtype.kind != "f":
+        if not is_float(actual.dtype):
             return np.array_equal(actual, expected)
         is_half = self.task.options.precision == "fp16" or actual.itemsize == 2
         rtol = _HALF_RTOL if is_half else None
