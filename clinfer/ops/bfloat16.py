@@ -19,7 +19,7 @@ BFLOAT16 = dtype_named("bfloat16")
 UINT16 = np.dtype(np.uint16)
 
 _widened: WeakKeyDictionary[Value, Value] = WeakKeyDictionary()
-_unrounded: WeakKeyDictionary[Value, Value] = WeakKeyDictionary()  # what a computed value is the rounding of
+_unrounded: WeakKeyDictionary[Value, Tensor] = WeakKeyDictionary()  # the result that a value is rounded from
 
 
 def load(tensor: Tensor) -> Expr:
@@ -56,27 +56,29 @@ def _converted(g: Builder, value: Value, dtype: DType) -> Value:
     return g.emit(Map(output=result, expr=element), result.whole()).value
 
 
-def widened(g: Builder, value: Value, may_be_unrounded: bool) -> Value:
+def widened(g: Builder, x: Tensor, may_be_unrounded: bool) -> Tensor:
     """A weight is widened once, and is still a constant."""
-    if may_be_unrounded and value in _unrounded:
-        return _unrounded[value]
-    if value not in _widened:
-        _widened[value] = _converted(g, value, ex.FLOAT32)
-    return _widened[value]
+    if may_be_unrounded and (result := _unrounded.get(x.value)):
+        # The builder's notes know a result by its identity.
+        is_same_view = x.shape is result.shape and x.strides is result.strides and x.offset is result.offset
+        return result if is_same_view else replace(x, value=result.value)
+    if x.value not in _widened:
+        _widened[x.value] = _converted(g, x.value, ex.FLOAT32)
+    return replace(x, value=_widened[x.value])
 
 
-def widened_on_device(g: Builder, value: Value) -> Value:
+def widened_on_device(g: Builder, x: Tensor) -> Tensor:
     """For a weight that should stay small. After `read_directly`, nothing needs the layer."""
-    result = _like(value, ex.FLOAT32)
-    g.layers.append(Map(output=result, expr=to_float(load(value.whole())), origins=g.origins))
-    return result
+    result = _like(x.value, ex.FLOAT32)
+    g.layers.append(Map(output=result, expr=to_float(load(x.value.whole())), origins=g.origins))
+    return replace(x, value=result)
 
 
-def narrowed(g: Builder, value: Value, must_round: bool) -> Value:
+def narrowed(g: Builder, y: Tensor, must_round: bool) -> Value:
     """If every reader takes the unrounded value instead, the layer that rounds is dropped as dead."""
-    result = _converted(g, value, BFLOAT16)
+    result = _converted(g, y.value, BFLOAT16)
     if result.data is None and not must_round:
-        _unrounded[result] = value
+        _unrounded[result] = y
     return result
 
 
@@ -85,7 +87,7 @@ def read_directly(g: Builder, first_layer: int, origins: dict[Value, Value]) -> 
 
     def direct(node: Expr) -> Expr | None:
         wide = ex.source(node)
-        if wide not in origins or wide.data is not None or _unrounded.get(origins[wide]) is wide:
+        if wide not in origins or wide.data is not None or origins[wide] in _unrounded:
             return None
         if node.op == "load":
             return to_float(load(replace(node.payload, value=origins[wide])))

@@ -129,15 +129,15 @@ def lower_widened(g: Builder, node: Node, operator: Operator, inputs: Operands, 
         if operator.role in ("host", "random"):
             return constant(g.value(x), ex.FLOAT32)
         if looks_up and x.size and x.value.data is not None:
-            wide = bfloat16.widened_on_device(g, x.value)
+            wide = bfloat16.widened_on_device(g, x)
         else:
-            wide = bfloat16.widened(g, x.value, may_be_unrounded=node.op not in _CASTS | _STEPPED)
-        origins[wide] = x.value
-        return replace(x, value=wide)
+            wide = bfloat16.widened(g, x, may_be_unrounded=node.op not in _CASTS | _STEPPED)
+        origins[wide.value] = x.value
+        return wide
 
     def narrow(y: Tensor) -> Tensor:
         if y.value not in rounded:
-            rounded[y.value] = origins.get(y.value) or bfloat16.narrowed(g, y.value, node.op in _CASTS)
+            rounded[y.value] = origins.get(y.value) or bfloat16.narrowed(g, y, node.op in _CASTS)
         return replace(y, value=rounded[y.value])
 
     def setting(name: str, value: Any) -> Any:

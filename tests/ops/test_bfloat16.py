@@ -14,7 +14,7 @@ from clinfer.ops import widening
 from clinfer.ops.lowering import lower
 from clinfer.ops.registry import OPERATORS, find_version
 from clinfer.passes import optimise
-from tests.support.graphs import STORAGES, Const, Net, single
+from tests.support.graphs import STORAGES, Const, Net, microsoft, single
 from tests.support.numpy_target import on_numpy
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -127,6 +127,7 @@ def test_an_operator_gives_the_rounded_result_of_float32(op, operands, attribute
         (single("DequantizeLinear", INDICES.astype(np.int8), Const(0.5, BF16), output_dtype=1), "f"),
         (single("LayerNormalization", X, X[0], outputs=3), "bff"),
         (single("LayerNormalization", wide(X), wide(X[0]), outputs=3, stash_type=16), "fbb"),
+        (microsoft("SkipLayerNormalization", X, X, X[0], outputs=4), "bffb"),
         (single("RMSNormalization", X, wide(X[0]), opset=23), "f"),
         (single("BatchNormalization", IMAGE, *[abs(wide(drawn(3)))] * 4), "b"),
     ],
@@ -200,6 +201,14 @@ def test_a_table_is_never_widened(operand):
     (layer,) = layers_of(single("Gather", operand(drawn(100, 8)), INDICES))
     assert layer.output.size == 32
     assert {value.dtype for value in layer.sources()} == {BF16, INDICES.dtype}
+
+
+def test_a_table_of_four_bits_stays_packed():
+    net, codes, scales = Net(), RNG.integers(-8, 8, (100, 32)), drawn(100, 2)
+    table = net.op("DequantizeLinear", Const(codes, ml_dtypes.int4), Const(scales), block_size=16)
+    net.op("Gather", table, INDICES)
+    assert [layer.output.size for layer in layers_of(net)] == [128]
+    assert_rounded(run(net)[0], (codes * wide(scales).repeat(16, axis=1))[INDICES])
 
 
 def test_free_sizes():

@@ -16,13 +16,12 @@ from clinfer.ops.sliding import per_channel
 
 # 0 names no type. Some exporters write it, and ONNX Runtime reads it as the default.
 _STASH_TYPES: dict[int, DType] = {0: ex.FLOAT32, 1: ex.FLOAT32, 10: ex.FLOAT16, 11: ex.FLOAT64}
-_BFLOAT16 = 16
 
 
 def _working_type(x: Tensor, stash_type: int = 1) -> DType:
     """At least as precise as both the input and `stash_type`."""
-    require_choice("stash_type", stash_type, *_STASH_TYPES, _BFLOAT16)
-    return np.promote_types(ex.compute_type(float_type(x)), _STASH_TYPES.get(stash_type, ex.FLOAT32))
+    require_choice("stash_type", stash_type, *_STASH_TYPES)
+    return np.promote_types(ex.compute_type(float_type(x)), _STASH_TYPES[stash_type])
 
 
 def _count(x: Tensor, axes: Sequence[int], dtype: DType) -> Expr:
@@ -62,8 +61,6 @@ def _affine(g: Builder, x: Tensor, scale: Tensor, bias: Tensor | None, dtype: DT
 
 
 def _stashed(g: Builder, statistic: Tensor, stash_type: int, function: Term = lambda v: v) -> Tensor:
-    if stash_type == _BFLOAT16:
-        raise UnsupportedError("its statistics would be bfloat16")
     return g.map(lambda v: ex.cast(function(v), _STASH_TYPES[stash_type]), statistic)
 
 
