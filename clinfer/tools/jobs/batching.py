@@ -1,11 +1,13 @@
 """Runs files together where that gives each the result it would get alone."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from clinfer.dtypes import is_float
 from clinfer.errors import ClinferError, DeviceError, InputError
 from clinfer.files.arrays import Array
 from clinfer.ir.graph import Port
@@ -36,9 +38,9 @@ def _agree(together: Mapping[str, Array], alone: Mapping[str, Array], tolerance:
     if {n: a.shape for n, a in together.items()} != {n: a.shape for n, a in alone.items()}:
         return False
     for name, wanted in alone.items():
-        if wanted.dtype.kind == "f":
+        if is_float(wanted.dtype):
             size = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-            relative = max(tolerance, 4 * float(np.finfo(wanted.dtype).eps))
+            relative = max(tolerance, 4 * float(np.spacing(np.ones((), wanted.dtype))))
             if not np.allclose(together[name], wanted, 0, relative * size, equal_nan=True):
                 return False
         elif not np.array_equal(together[name], wanted):
@@ -61,19 +63,21 @@ class Batcher:
     ) -> None:
         self._run, self._prove, self.size, self._tolerance = run, prove, size, tolerance
         self._objections: dict[tuple[object, ...], str] = {}  # "" for a shape that is proved
-        self._witnessed: set[tuple[object, ...]] = set()
+        self._witnessed: dict[tuple[object, ...], bool] = {}  # whether by files of different content
+        self._proving = threading.Lock()
 
     def objection(self, sample: Sample) -> str:
         """Why files like this one may not run together; empty if they may."""
-        if (found := self._objections.get(sample.shapes)) is None:
-            try:
-                self._prove(sample.feeds, max(self.capacity(sample), 2))
-                found = ""
-            except ClinferError as error:
-                found = str(error)
-            if len(self._objections) >= _MOST_SHAPES_REMEMBERED:
-                self._objections, self._witnessed = {}, set()
-            self._objections[sample.shapes] = found
+        with self._proving:  # on a rerun, every reader thread asks
+            if (found := self._objections.get(sample.shapes)) is None:
+                try:
+                    self._prove(sample.feeds, max(self.capacity(sample), 2))
+                    found = ""
+                except ClinferError as error:
+                    found = str(error)
+                if len(self._objections) >= _MOST_SHAPES_REMEMBERED:
+                    self._objections, self._witnessed = {}, {}
+                self._objections[sample.shapes] = found
         return found
 
     def capacity(self, sample: Sample) -> int:
@@ -121,9 +125,10 @@ class Batcher:
         first, shapes = group[0], group[0].shapes
         if objection := self.objection(first):
             raise ClinferError(objection)
-        witnesses = (
-            {} if shapes in self._witnessed else {i: self._alone(group[i]) for i in (0, len(group) - 1)}
-        )
+        # Copies of one file agree even if they are mixed, so they vouch only for other batches of copies.
+        other = next((i for i in reversed(range(len(group))) if group[i].stamp != first.stamp), 0)
+        is_witnessed = self._witnessed.get(shapes) or (shapes in self._witnessed and not other)
+        witnesses = {} if is_witnessed else {i: self._alone(group[i]) for i in {0, other}}
         if any(isinstance(witness, ClinferError) for witness in witnesses.values()):
             raise InputError("a file fails alone")
         padded = [*group, *[group[-1]] * (capacity - len(group))]
@@ -138,5 +143,5 @@ class Batcher:
         for index, witness in witnesses.items():
             if isinstance(witness, dict) and not _agree(results[index], witness, self._tolerance):
                 raise ClinferError("a file's result depends on the others in its batch")
-        self._witnessed.add(shapes)
+        self._witnessed[shapes] = bool(other) or self._witnessed.get(shapes, False)
         return results
