@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clinfer.errors import ModelError
-from tests.support.graphs import Const, assert_matches, check, check_device, random_array, single
+from tests.support.graphs import Const, Net, assert_matches, check, check_device, random_array, single
 
 
 def as_complex(x):
@@ -111,3 +111,19 @@ X = np.ones((1, 8, 2), np.float32)
 def test_refusals(net, words):
     with pytest.raises(ModelError, match=words):
         net.run_numpy()
+
+
+@pytest.mark.parametrize(("length", "precision"), [(4, None), (5, None), (800, None), (4, "fp16")])
+def test_a_phase_as_exports_spell_it_is_that_of_atan2(length, precision):
+    signal = random_array(np.random.default_rng(0), (1, 6 * length, 1))
+    signal[0, :4, 0] = [-1, -2, -3, -2]  # in a frame of four, the highest frequency cancels
+    net, zero, pi = Net(), Const(0, np.float32), Const(np.pi, np.float32)
+    spectrum = net.op("STFT", signal, Const(length), None, Const(length))
+    x, y = (net.op("Gather", spectrum, Const(part), axis=3) for part in (0, 1))
+    angle = net.op("Atan", net.op("Div", y, x))
+    turned = net.op("Where", net.op("Greater", y, zero), net.op("Add", angle, pi), net.op("Sub", angle, pi))
+    net.op("Where", net.op("Less", x, zero), turned, angle)
+    (phase,) = net.run_device(precision=precision) if precision else net.run_numpy()
+    expected = np.fft.rfft(signal.reshape(1, 6, length).astype(np.float64))
+    assert np.isfinite(phase).all()
+    np.testing.assert_allclose(phase[expected != 0], np.angle(expected[expected != 0]), atol=1e-2)
