@@ -25,6 +25,9 @@ conformance: $(VENV)/.dev ## All of onnx's node cases
 models: $(VENV)/.bench ## Whisper, DistilGPT2, DETR, PP-OCR, Silero VAD and quantised models; fetches them
 	$(BIN)/python -m tests.checks.field_models $(ARGS)
 
+optimised-models: $(VENV)/.bench ## MiniLM after ONNX Runtime's optimisers and quantisers, and Kokoro; fetches them
+	$(BIN)/python -m tests.checks.optimised_models $(ARGS)
+
 test-accuracy: $(VENV)/.bench ## The five reference models from each exporter; fetches them
 	$(BIN)/python -m tests.checks.accuracy $(ARGS)
 
@@ -35,7 +38,7 @@ test-expressions: $(VENV)/.dev ## Generated code for every type
 	$(SLOW) tests/ops/test_on_profiles.py tests/ops/test_bfloat16.py
 
 test-networks: $(VENV)/.dev ## Random layers
-	$(SLOW) $(addprefix tests/ops/test_,sweep.py quantize.py normalization.py)
+	$(SLOW) $(addprefix tests/ops/test_,sweep.py quantize.py normalization.py microsoft_attention.py)
 
 test-graphs: $(VENV)/.dev ## Random and damaged graphs
 	$(SLOW) tests/models tests/loader/test_model_mutations.py tests/engine/test_dynamic_random.py

@@ -40,8 +40,13 @@ class Figure:
     limit: float
 
 
-def reference(path: Path) -> Any:
+Checks = dict[str, Callable[[Open], Iterator[Figure]]]
+
+
+def reference(path: Path, optimise: bool = True) -> Any:
     options = onnxruntime.SessionOptions()
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Without VNNI, its fast integer sums saturate, which would flatter the comparison.
@@ -162,7 +167,7 @@ def every_length(open_model: Open) -> Iterator[Figure]:
     yield Figure(f"MiB added to {before:.0f} by 64 more plans", _resident_mib() - before, 16)
 
 
-CHECKS: dict[str, Callable[[Open], Iterator[Figure]]] = {
+CHECKS: Checks = {
     "silero-vad": voice_detector,
     "ppocr-det": text_detector,
     "whisper-encoder": whisper,
@@ -175,21 +180,21 @@ CHECKS: dict[str, Callable[[Open], Iterator[Figure]]] = {
 }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description="Compare published models with ONNX Runtime.")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(CHECKS)}")
+def main(checks: Checks, description: str) -> int:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(checks)}")
     parser.add_argument("--mem", action="append", choices=("buffer", "image"), help="default: both")
     parser.add_argument("--device")
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in CHECKS]:
-        parser.error(f"no model {unknown[0]!r}; choose from {', '.join(CHECKS)}")
+    if unknown := [name for name in options.names if name not in checks]:
+        parser.error(f"no model {unknown[0]!r}; choose from {', '.join(checks)}")
     failures = 0
-    for name in options.names or CHECKS:
+    for name in options.names or checks:
         for mem in options.mem or ("buffer", "image"):
             # With no cache, so that the count of programs is that of a first start.
             settings = {"device": options.device, "mem": mem, "use_cache": False, "no_host": True}
             try:
-                for figure in CHECKS[name](partial(clinfer.InferenceSession, **settings)):
+                for figure in checks[name](partial(clinfer.InferenceSession, **settings)):
                     holds = figure.value <= figure.limit
                     failures += not holds
                     verdict = f"{figure.value:.3g} (limit {figure.limit:.3g}) {'ok' if holds else 'FAILED'}"
@@ -201,4 +206,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(CHECKS, "Compare published models with ONNX Runtime."))
