@@ -2,7 +2,8 @@
 
     python -m tests.checks.optimised_models [--mem MEM] [--device DEVICE] [NAME...]
 
-`benchmarks.optimised_files` makes the files that are missing. The exit status is 1 if a figure is over its limit.
+`benchmarks.optimised_files` makes the files that are missing.
+The exit status is 1 if a figure is over its limit.
 """
 
 import sys
@@ -15,7 +16,7 @@ import onnx
 from benchmarks import field_files, optimised_files, zoo
 from tests.checks.field_models import FP32_LIMIT, Array, Checks, Figure, Open, error, main, reference
 
-# Each file, an operator that shows that the tool did its work, and its unrounded model if it rounds activations.
+# For each file, an operator that it must hold, and the unrounded model if it rounds activations.
 FILES = {
     "basic": ("Softmax", None),
     "extended": ("FusedMatMul", None),

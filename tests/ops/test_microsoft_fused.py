@@ -55,7 +55,7 @@ def test_bias_softmax(rng, axis, inner, shape):
 @pytest.mark.parametrize(
     ("activation", "parameters"),
     [
-        *((name, None) for name in (None, "Relu", "Tanh", "Sigmoid")),
+        *((name, None) for name in (None, "Relu", "Tanh", "Sigmoid", "HardSwish")),
         ("LeakyRelu", [0.3]),
         ("Clip", [-0.5, 2.0]),
         ("HardSigmoid", [0.3, 0.4]),

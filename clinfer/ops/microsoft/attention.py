@@ -248,7 +248,7 @@ def multi_head_attention(
     q, k, v = _projections(g, query, key, value, bias, num_heads)
     if unidirectional and q.shape[2] > 1 and q.shape[2] != k.shape[2]:
         raise UnsupportedError(
-            f"unidirectional with {q.shape[2]} queries and {k.shape[2]} new keys does not say which keys come first"
+            f"unidirectional with {q.shape[2]} queries and {k.shape[2]} new keys is ambiguous"
         )
     length, shared = _past_length(g, past_key, past_sequence_length), past_sequence_length is not None
     present_key, k = _extended(g, past_key, k, length, shared)

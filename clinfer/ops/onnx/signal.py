@@ -171,7 +171,7 @@ def _mirrored(g: Builder, x: Tensor, length: int) -> Tensor:
 def _with_signed_zeros(g: Builder, spectrum: Tensor, length: int) -> Tensor:
     """A real signal's spectrum, with the imaginary parts that are always zero put just above it.
 
-    ONNX has no atan2. Exports take Atan(imaginary / real), and add π only if the imaginary part is above zero.
+    ONNX has no atan2. Exports take Atan(imaginary / real), and add π only if the imaginary part is positive.
     An exact zero would give -π where the network was trained on π, and NaN where the real part cancels.
     """
     is_zero = np.zeros(spectrum.shape[-2:], bool)
