@@ -16,6 +16,8 @@ from pathlib import Path
 
 from benchmarks import zoo
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def _export(name: str, path: Path) -> None:
     from benchmarks import field_torch
@@ -37,14 +39,28 @@ def _fetch(repository: str, file: str, path: Path) -> None:
     shutil.copyfile(hf_hub_download(repository, file), path)
 
 
-def _export_smollm2(path: Path) -> None:
-    """optimum needs its own version of transformers, so it is looked for as a command."""
-    if not (command := shutil.which("optimum-cli")):
-        sys.exit("exporting SmolLM2 needs `optimum-cli` on the PATH: pip install optimum-onnx")
-    model = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "--task", "text-generation-with-past"]
+def _export_with_optimum(folder: Path) -> None:
+    command = ["-m", "optimum.exporters.onnx", "-m", SMOLLM2, "--task", "text-generation-with-past"]
+    subprocess.run([sys.executable, *command, folder], check=True)
+
+
+def _build_in_4_bits(folder: Path) -> None:
+    command = [
+        "-m",
+        "onnxruntime_genai.models.builder",
+        "-m",
+        SMOLLM2,
+        "-p",
+        "int4",
+        "-e",
+        "cpu",
+        "-o",
+        folder,
+    ]
     with tempfile.TemporaryDirectory() as scratch:
-        subprocess.run([command, "export", "onnx", *model, scratch], check=True)
-        shutil.move(Path(scratch, "model.onnx"), path)
+        subprocess.run(
+            [sys.executable, *command, "-c", scratch, "--extra_options", "hf_token=false"], check=True
+        )
 
 
 def _quantize_minilm(path: Path) -> None:
@@ -83,11 +99,18 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "piper": partial(_fetch, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     "kokoro": partial(_fetch, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
     "kokoro-int8": partial(_fetch, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"),
-    "smollm2": _export_smollm2,
     "minilm-int8": _quantize_minilm,
     "resnet50-qdq": partial(_quantize_resnet, "QDQ"),
     "resnet50-qoperator": partial(_quantize_resnet, "QOperator"),
 }
+
+
+# Their exporters need transformers 4, which `make decoders` installs.
+FOLDERS = {"smollm2-optimum": _export_with_optimum, "smollm2-4bit": _build_in_4_bits}
+
+
+def folder(name: str) -> Path:
+    return zoo.made_once(name, FOLDERS[name])
 
 
 def onnx_path(name: str) -> Path:
@@ -96,4 +119,4 @@ def onnx_path(name: str) -> Path:
 
 if __name__ == "__main__":
     for wanted in sys.argv[1:] or MAKERS:
-        print(onnx_path(wanted), flush=True)
+        print(folder(wanted) if wanted in FOLDERS else onnx_path(wanted), flush=True)

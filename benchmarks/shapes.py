@@ -90,7 +90,7 @@ def child(side: str, program: str, options: argparse.Namespace, *arguments: obje
 
 
 def decode(options: argparse.Namespace) -> None:
-    model, sides = field_files.onnx_path("smollm2"), ("clinfer", "onnxruntime")
+    model, sides = field_files.folder("smollm2-optimum") / "model.onnx", ("clinfer", "onnxruntime")
     child("clinfer", "decode", options, model, 4)  # fills the cache
     rounds = [[child(side, "decode", options, model, 100)[1] for side in sides] for _ in range(3)]
     print_header(["Runtime", "Prompt, ms", "A token, ms", "Peak memory, MB"])

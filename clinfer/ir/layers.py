@@ -188,7 +188,7 @@ class Attention(Layer):
 
     `score` ranges over (batch, head, query, key), and its accumulator is q · k. Neighbouring heads may share
     a head of `k` or `v`. A `span` over (batch, head, query) gives the first key and one past the last whose
-    score may be above minus infinity, so that kernels skip the rest. A query that sees no key then gets zeros.
+    score may be above minus infinity, so that kernels skip the rest. A query that sees none gets zeros.
     """
 
     q: Tensor

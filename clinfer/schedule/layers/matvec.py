@@ -20,6 +20,8 @@ from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, GPU_PANEL, cpu_panel
 from clinfer.schedule.storage import Storage
 
 _LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
+_GROUP_SIZE = 256
+_BUSY_ITEMS = 768  # work-items on a compute unit, beyond which each takes more of the depth
 _PREFETCHED_BYTES = 256  # for each work-item
 
 
@@ -81,7 +83,7 @@ def _plan_panels(context: Context, builder: KernelBuilder, layer: MatVec, parts:
 
 def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: list[_Part]) -> None:
     device, weights, panel = context.device, layer.parts[0], parts[0].panel
-    group_size = context.group_size(min(256, device.local_memory // 64))
+    group_size = context.group_size(min(_GROUP_SIZE, device.local_memory // 64))
     quads = min(max(panel // 4, 1), 4, group_size)
     tiles = _describe_parts(builder, layer, parts, 4 * quads)
     if isinstance(weights, PackedWeights):
@@ -99,9 +101,7 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
         )
     # Every group computes the row, so there are only as many as fill the device.
     slices, steps = group_size // quads, ceil_div(layer.depth, step)
-    while slices > 1 and (
-        slices >= 2 * steps or tiles * quads * slices > 3 * group_size * device.compute_units
-    ):
+    while slices > 1 and (slices >= 2 * steps or tiles * quads * slices > _BUSY_ITEMS * device.compute_units):
         if quads * slices <= 32 and slices < steps:
             break
         slices //= 2
