@@ -8,13 +8,20 @@
 #define EACH_HEAD UNROLL for (int h = 0; h < HEADS; h++)
 #define SHARE (HEADS * (VALUE_QUADS + 1))  // quads that a split leaves: each head's sums, then top and total
 
+typedef struct { float4 q[HEADS][HEAD_QUADS], shares[HEADS][GROUP_SIZE]; float weights[HEADS][GROUP_SIZE], tops[HEADS][16]; int is_last; } Shared;
+
 KERNEL(GROUP_SIZE) void attention_split(PARAMETERS) {
-    __local float4 q[HEADS][HEAD_QUADS], shares[HEADS][GROUP_SIZE];
-    __local float weights[HEADS][GROUP_SIZE], tops[HEADS][16];
-    __local int is_last;
+    LOCAL_MEMORY(shared);
+    __local float4 (*q)[HEAD_QUADS] = shared->q, (*shares)[GROUP_SIZE] = shared->shares;
+    __local float (*weights)[GROUP_SIZE] = shared->weights, (*tops)[16] = shared->tops;
     const int me = get_local_id(0), task = get_group_id(0) / (uint)splits, split = get_group_id(0) - task * splits;
     const int first_head = task / queries * HEADS, query = task % queries;
     const int k_start = ROW_OF(k, first_head, 0), v_start = ROW_OF(v, first_head, 0);
+    // Unless there is a window, these are the group's first keys.
+    const int likely = (keys + splits - 1) / splits, own_key = LEAST(split * likely + LEAST(me, likely - 1), keys - 1);
+    PREFETCH_K(k_start + own_key * k_token_stride);
+    PREFETCH_V(v_start + own_key * v_token_stride);
+    AWAIT_INPUTS();
     const int begin = FIRST_KEY(first_head, query), whole_end = KEY_END(first_head, query);
     const int each = (MOST(whole_end - begin, 0) + splits - 1) / splits, end = LEAST(begin + (split + 1) * each, whole_end);
     const int slice = me / VALUE_QUADS, quad = me % VALUE_QUADS;
@@ -23,9 +30,6 @@ KERNEL(GROUP_SIZE) void attention_split(PARAMETERS) {
     float4 sums[HEADS];
     float top[HEADS], total[HEADS];
     EACH_HEAD sums[h] = 0.0f, top[h] = -INFINITY, total[h] = 0.0f;
-    const int own_key = LEAST(begin + split * each + me, keys - 1);
-    PREFETCH_K(k_start + own_key * k_token_stride);
-    PREFETCH_V(v_start + own_key * v_token_stride);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     for (int first = begin + split * each; first < end; first += GROUP_SIZE) {
@@ -105,16 +109,16 @@ KERNEL(GROUP_SIZE) void attention_split(PARAMETERS) {
 #if SPLIT
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     if (me == 0) {
-        is_last = false;
+        shared->is_last = false;
         if (splits > 1) {
             GLOBAL_FENCE();
-            is_last = atomic_inc(COUNTER_POINTER + task) == splits - 1;
+            shared->is_last = atomic_inc(COUNTER_POINTER + task) == splits - 1;
             GLOBAL_FENCE();
         }
-        if (is_last) COUNTER_POINTER[task] = 0;
+        if (shared->is_last) COUNTER_POINTER[task] = 0;
     }
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    for (int at = is_last ? me : HEADS * VALUE_QUADS; at < HEADS * VALUE_QUADS; at += GROUP_SIZE) {
+    for (int at = shared->is_last ? me : HEADS * VALUE_QUADS; at < HEADS * VALUE_QUADS; at += GROUP_SIZE) {
         const int h = at / VALUE_QUADS, own = at % VALUE_QUADS;
         float4 sum = 0.0f;
         float whole = 0.0f, highest = -INFINITY;

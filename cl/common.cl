@@ -4,6 +4,8 @@
 #endif
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(unroll count)
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define MOST(a, b) ((a) < (b) ? (b) : (a))
 #define JOINED(name, lanes) name##lanes
@@ -82,6 +84,11 @@ ROUND_TO_HALVES(4) ROUND_TO_HALVES(8) ROUND_TO_HALVES(16)
 #define store_halves4(value, to) vstorea_half4(value, 0, to)
 #define store_halves8(value, to) vstorea_half8(value, 0, to)
 #endif
+
+// A kernel that can be a stage of a chain keeps its local memory in the struct Shared, and reads nothing that
+// an earlier layer wrote before it awaits its inputs.
+#define LOCAL_MEMORY(name) __local Shared name[1]
+#define AWAIT_INPUTS()
 
 // Orders a work-item's reads and writes for other groups, on the devices where they can meet.
 #ifdef __NV_CL_C_VERSION

@@ -20,5 +20,6 @@
 }
 
 KERNEL(GROUP_SIZE) void map(PARAMETERS) {
+    AWAIT_INPUTS();
     MAPS
 }

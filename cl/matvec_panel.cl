@@ -62,7 +62,7 @@ KERNEL(1) void matvec_panel(PARAMETERS) {
             EACH_VECTOR parts[j] = 0.0f;
             NO_UNROLL for (long level = block; level < LEAST(block + 256, PACKED_DEPTH); level++)
                 EACH_VECTOR {
-                    PREFETCH(weights[j] + level * panel + AHEAD / sizeof(B_SIZE));
+                    PREFETCH(weights[j] + level * panel + AHEAD / WEIGHT_BYTES);
                     parts[j] += row[level] * LOAD_B(weights[j] + level * panel);
                 }
             EACH_VECTOR sums[j] += parts[j];

@@ -14,8 +14,24 @@
 #define SOURCE(step, level) (b + (col / PANEL * PACKED_DEPTH + (step) * STEP + (level)) * PANEL + col % PANEL)
 #endif
 
+// NVIDIA multiplies subnormal numbers at full speed, and a code that is merely masked reads as one. The row
+// makes up for its place in the word. That is exact while the row's elements lie between 2^-57 and 2^47.
+#if PACKED && !TABLE && defined(__NV_CL_C_VERSION)
+#define PLACE(index) ((index) % PER_WORD * BITS % 24)
+#define FACTOR(index) as_float((127 + 80 - PLACE(index)) << 23)
+#define CODES(words, index) as_float4(((index) * BITS < 24 ? (words) : (words) >> 24) & ((1u << BITS) - 1) << PLACE(index))
+#define LESS_ZEROS(part, zeros, total) ((part) * 0x1p69f - (zeros) * (total))
+#else
+#define FACTOR(index) 1.0f
+#define CODES(words, index) raised_codes(words, index)
+#define LESS_ZEROS(part, zeros, total) (TABLE ? (part) : (part) - ((zeros) + RAISE) * (total))
+#endif
+
+typedef struct { float4 row[CHUNK / 4], shares[GROUP_SIZE]; } Shared;
+
 KERNEL(GROUP_SIZE) void matvec_tiled(PARAMETERS) {
-    __local float4 row[CHUNK / 4], shares[GROUP_SIZE];
+    LOCAL_MEMORY(shared);
+    __local float4 *row = shared->row, *shares = shared->shares;
     const int me = get_local_id(0), slice = me % TEAM / QUADS;
     // Spare teams repeat the last tile, because they must reach the barriers.
     const int wanted = get_group_id(0) * (GROUP_SIZE / TEAM) + me / TEAM, tile = LEAST(wanted, tiles - 1);
@@ -26,11 +42,19 @@ KERNEL(GROUP_SIZE) void matvec_tiled(PARAMETERS) {
 #else
     __global const B_TYPE *b = OF_PART(B);
 #endif
-    // The first weights travel while the row is computed.
-    UNROLL for (int turn = 0; turn < LEAST(TURNS, PREFETCHED); turn++) {
-        const int step = LEAST(turn * SLICES + slice, STEPS - 1);
-        UNROLL for (int piece = 0; piece < (PANEL == 1 ? 4 : 1); piece++) PREFETCH(SOURCE(step, piece));
-    }
+#if CHAINED  // The first weights travel while the group waits, a cache line for each work-item at a time.
+#define FETCH_AHEAD(from, bytes) \
+    UNROLL for (int line = 0; line < (bytes); line += 128 * TEAM) \
+        if (line + me % TEAM * 128 < (bytes)) PREFETCH((__global const char *)(from) + line + me % TEAM * 128);
+#if PACKED
+    FETCH_AHEAD(b.words + col / PANEL * PACKED_DEPTH / PER_WORD * PANEL, LEAST(DEPTH * BITS / 8 * PANEL, PREFETCHED * TEAM))
+    FETCH_AHEAD(b.words + b.scales_at + (col / PANEL * (PACKED_DEPTH / SCALE_BLOCK) * PANEL >> HALF_SCALES),
+                PACKED_DEPTH / SCALE_BLOCK * PANEL * 4 >> HALF_SCALES)
+#elif PANEL == 1
+    UNROLL for (int next = 0; next < 4; next++) FETCH_AHEAD(SOURCE(0, next), LEAST(DEPTH * WEIGHT_BYTES, PREFETCHED * TEAM / 4))
+#endif
+#endif
+    AWAIT_INPUTS();
 
     float statistics[STAGES + 1];
 #if STAGES
@@ -53,12 +77,14 @@ KERNEL(GROUP_SIZE) void matvec_tiled(PARAMETERS) {
     float4 sums = 0.0f;
     NO_UNROLL for (int first = 0; first < DEPTH; first += CHUNK) {
         if (DEPTH > CHUNK) barrier(CLK_LOCAL_MEM_FENCE);
-        _Pragma("unroll 4") for (int pass = 0; pass < (CHUNK / 4 + GROUP_SIZE - 1) / GROUP_SIZE; pass++) {
+        UNROLL_BY(4) for (int pass = 0; pass < (CHUNK / 4 + GROUP_SIZE - 1) / GROUP_SIZE; pass++) {
             const int quad = pass * GROUP_SIZE + me;
-            if (CHUNK / 4 % GROUP_SIZE == 0 || quad < CHUNK / 4) row[quad] = row_at(ARGUMENTS, first + 4 * quad, statistics);
+            if (CHUNK / 4 % GROUP_SIZE == 0 || quad < CHUNK / 4)
+                row[quad] = row_at(ARGUMENTS, first + 4 * quad, statistics) *
+                            (float4)(FACTOR(4 * quad), FACTOR(4 * quad + 1), FACTOR(4 * quad + 2), FACTOR(4 * quad + 3));
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        _Pragma("unroll 4") for (int turn = 0; turn < TURNS; turn++) {
+        UNROLL_BY(AT_ONCE) for (int turn = 0; turn < TURNS; turn++) {
             // A step past the end reads the last one again and is dropped, so that no load waits for a branch.
             const int own_step = turn * SLICES + slice, within = LEAST(own_step, CHUNK / STEP - 1);
             const uint step = LEAST(first / STEP + within, STEPS - 1);
@@ -71,12 +97,11 @@ KERNEL(GROUP_SIZE) void matvec_tiled(PARAMETERS) {
             UNROLL for (int word = 0; word < STEP / PER_WORD; word++) {
                 const uint4 codes = WORDS_AT(SOURCE(step, word));
                 UNROLL for (int index = 0; index < PER_WORD; index++) {
-                    part += a[word * PER_WORD + index] * raised_codes(codes, index);
-                    total += a[word * PER_WORD + index];
+                    part += a[word * PER_WORD + index] * CODES(codes, index);
+                    total += a[word * PER_WORD + index] * (1.0f / FACTOR(index));
                 }
             }
-            if (!TABLE) part -= (zeros_of(b, block) + RAISE) * total;
-            part *= scales_of(b, block);
+            part = LESS_ZEROS(part, zeros_of(b, block), total) * scales_of(b, block);
 #elif PANEL == 1
             float columns[4];
             UNROLL for (int next = 0; next < 4; next++) {

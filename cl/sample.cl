@@ -69,7 +69,7 @@ KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
 
     FLOATN highest = -INFINITY;
     INTN places = 0, undefined = 0;
-    _Pragma("unroll 4") for (int at = me * LANES; at < count; at += GROUP_SIZE * LANES) {
+    UNROLL_BY(8) for (int at = me * LANES; at < count; at += GROUP_SIZE * LANES) {
         const FLOATN logits = logits_at(ARGUMENTS, at);
         places = logits > highest ? at + NUMBERS : places;
         highest = logits > highest ? logits : highest;
@@ -79,6 +79,7 @@ KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
     TO_ARRAY(LANES, lanes, undefined ? NAN : highest);
     TO_ARRAY(LANES, indices, WITH_LANES(convert_float, LANES)(places));
     EACH_LANE top = HIGHEST(top, lanes[lane]);
+    const float own_top = top;
     ACROSS_GROUP(top, HIGHEST)
     EACH_LANE chosen = lanes[lane] == top ? LEAST(chosen, indices[lane]) : chosen;
     ACROSS_GROUP(chosen, LEAST)
@@ -88,7 +89,8 @@ KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
     int low = ordered(as_int(-INFINITY)), high = draws && top_k > 0.0f && top_k < count ? ordered(as_int(top)) : low;
     for (int middle = ordered(as_int(top - 16.0f)); (uint)high - (uint)low > 1u; middle = low + (int)(((uint)high - (uint)low) / 2)) {
         FLOATN counted = 0.0f;
-        _Pragma("unroll 4") for (int at = me * LANES; at < count; at += GROUP_SIZE * LANES)
+        const int searched = own_top > as_float(ordered(middle)) ? count : 0;
+        UNROLL_BY(8) for (int at = me * LANES; at < searched; at += GROUP_SIZE * LANES)
             counted += logits_at(ARGUMENTS, at) > as_float(ordered(middle)) ? (FLOATN)1.0f : 0.0f;
         float above = sum_of_lanes(counted);
         ACROSS_GROUP(above, PLUS)
@@ -96,10 +98,11 @@ KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
     }
 
     float lowest = as_float(ordered(low)), allowed = INFINITY;
-    for (int attempt = 0, is_open = draws; is_open; attempt++) {
+    for (int attempt = 0, is_open = draws, has_weight = true; is_open; attempt++) {
         FLOATN weighed = 0.0f;
-        for (int at = begin; at < end; at += LANES) weighed += weights_of(logits_at(ARGUMENTS, at), lowest, top, temperature);
+        UNROLL_BY(4) for (int at = begin; at < (has_weight ? end : 0); at += LANES) weighed += weights_of(logits_at(ARGUMENTS, at), lowest, top, temperature);
         float total = sum_of_lanes(weighed);
+        has_weight = total > 0.0f;
         ACROSS_GROUP(total, PLUS)
         const int is_settled = attempt > 0 && (total < allowed || total == 0.0f);
         allowed = attempt ? allowed : top_p * total;

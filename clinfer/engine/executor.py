@@ -189,7 +189,7 @@ class Engine:
         absent = {key: weight for key, weight in needed.items() if key not in blocks}
         with self.timings.phase("load"), ThreadPoolExecutor(1, "clinfer-pack") as pool:
             packing = pool.submit(self._gather, absent, contents, stored) if absent else None
-            self.programs.prepare(plan.kernels, self.timings.phase("compile"))
+            self.programs.prepare(plan.first_kernels, self.timings.phase("compile"))
         with self.timings.phase("upload"):
             for packed in packing.result() if packing else ():
                 block = WeightBlock(self.device, packed.key, packed.offsets, packed.content)

@@ -15,6 +15,7 @@ from clinfer.engine.stepping import LENGTH, SEED, SETTINGS, TOKEN, stepping_grap
 from clinfer.errors import InputError, NotInPlaceError
 from clinfer.ir.graph import Graph
 from clinfer.ir.tensor import Array
+from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import LiveTensor
 from clinfer.runtime.state import StateSlots
@@ -78,8 +79,8 @@ class Generator:
     @property
     def launches(self) -> int:
         """Of the plan that ran last."""
-        plan = max(self._runner.steps, key=lambda step: step.last_used).segment.plan
-        return len(plan.launches) if plan else 0
+        work = max(self._runner.steps, key=lambda step: step.last_used).work
+        return len(work.linked.launches) if isinstance(work, ResidentPlan) else 0
 
     def _step(self, lane: Lane, tokens: object, past: int, settings: dict[str, LiveTensor]) -> LiveTensor:
         """Only enqueues."""

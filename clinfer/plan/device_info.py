@@ -89,6 +89,11 @@ class DeviceInfo:
         return self.family == "nvidia"
 
     @property
+    def understates_kernel_limits(self) -> bool:
+        """NVIDIA reports 256 work-items for any kernel, yet compiles each to fit the size that it requires."""
+        return self.family == "nvidia"
+
+    @property
     def default_mem(self) -> str:
         return "image" if self.family == "adreno" and self.has_images else "buffer"
 

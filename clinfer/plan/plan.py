@@ -76,6 +76,24 @@ class Launch:
     layer: int
 
 
+CHAIN_HEAD = 2  # words of a stage before its memories: its body and its work-items
+
+
+@dataclass(frozen=True)
+class Chain:
+    """One kernel that does the work of the launches from `first` on, each by one of its `bodies`.
+
+    `launch` lacks the table and the `memories` of the stages, which depend on where the weights lie. Its
+    scalars end in the number of stages, and then every number of theirs that is free.
+    """
+
+    launch: Launch
+    first: int
+    bodies: tuple[int, ...]
+    memories: int
+    stride: int  # words of the table for each stage
+
+
 @dataclass(frozen=True)
 class LayerInfo:
     """What a layer is and how it was scheduled, for reports and error messages."""
@@ -109,6 +127,17 @@ class Plan:
     live_bytes: int  # the most activation memory in use at once, at the sizes that it was planned for
     formulas: Formulas = Formulas()
     layer_formulas: Formulas = Formulas()  # apart, since no run needs them
+    chains: tuple[Chain, ...] = ()
+
+    @property
+    def first_kernels(self) -> dict[str, str]:
+        """Without those that chains stand for."""
+        chained = {
+            index for chain in self.chains for index in range(chain.first, chain.first + len(chain.bodies))
+        }
+        used = {launch.kernel for index, launch in enumerate(self.launches) if index not in chained}
+        used |= {chain.launch.kernel for chain in self.chains}
+        return {name: source for name, source in self.kernels.items() if name in used}
 
     def at(self, variables: Sequence[int]) -> "Plan":
         """With numbers for registers. It is for reports: a run fills in only what changed."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clinfer.plan.formulas import Register, resolved
-from clinfer.plan.plan import Plan, vector_widths
+from clinfer.plan.plan import Launch, Plan, vector_widths
 from clinfer.runtime.memory import Array
 from clinfer.runtime.weights import WeightBlock
 
@@ -23,17 +23,23 @@ class Sized:
     shapes: list[tuple[int, ...]]  # of the outputs
 
 
+def with_weight_bases(plan: Plan, launch: Launch, blocks: Mapping[str, WeightBlock]) -> list[int]:
+    """The launch's scalars. Only loading decides where in its block a weight lies."""
+    scalars = list(launch.scalars)
+    buffers = (a for memory in launch.memories if (a := plan.allocations[memory]).role != "image")
+    for place, allocation in enumerate(buffers):
+        if allocation.role == "weights":
+            scalars[place] = blocks[allocation.key].offsets[allocation.key] // allocation.itemsize
+    return scalars
+
+
 class Arguments:
     def __init__(self, plan: Plan, blocks: Mapping[str, WeightBlock]) -> None:
         self._plan = plan
         self.vectors: list[tuple[int, int, int, int]] = []  # launch, argument, start and end in `scalars`
         numbers: list[object] = []
         for index, launch in enumerate(plan.launches):
-            start, scalars = len(numbers), list(launch.scalars)
-            buffers = (a for memory in launch.memories if (a := plan.allocations[memory]).role != "image")
-            for place, allocation in enumerate(buffers):
-                if allocation.role == "weights":
-                    scalars[place] = blocks[allocation.key].offsets[allocation.key] // allocation.itemsize
+            start, scalars = len(numbers), with_weight_bases(plan, launch, blocks)
             widths = vector_widths(len(scalars))
             numbers += scalars + [0] * (sum(widths) - len(scalars))
             for argument, width in enumerate(widths, len(launch.memories)):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import compress
 from math import prod
 
@@ -12,6 +13,7 @@ from clinfer.dtypes import dtype_named
 from clinfer.errors import DeviceError
 from clinfer.plan.plan import Launch, Plan
 from clinfer.runtime.arguments import Arguments, Sized
+from clinfer.runtime.chains import linked
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.drivers.eventless import EventlessLaunches, status_name
 from clinfer.runtime.drivers.kernel_objects import scalar_setter
@@ -34,7 +36,11 @@ class ResidentPlan:
 
     def __init__(self, plan: Plan, programs: Programs, blocks: Mapping[str, WeightBlock]) -> None:
         self.plan, self.blocks, self._programs = plan, blocks, programs
-        self._arguments = Arguments(plan, blocks)
+        self.linked, self.constants = plan, blocks  # what is enqueued, and all the constants that it reads
+        if plan.chains:
+            self.linked, self.constants = linked(plan, programs.device, blocks)
+            programs.prepare({x.kernel: plan.kernels[x.kernel] for x in self.linked.launches}, nullcontext())
+        self._arguments = Arguments(self.linked, self.constants)
         self._dtypes = [dtype_named(output.dtype) for output in plan.outputs]
         self._spare = [self._kernels()]  # made now, since a kernel may refuse its work-groups
         self._executables: dict[int, Executable] = {}
@@ -44,15 +50,15 @@ class ResidentPlan:
         with driver_errors(f"preparing layer {name!r}"):
             kernel = self._programs.kernel(launch.kernel)
             limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, handle)
-            if prod(launch.local_size) > limit:
+            if prod(launch.local_size) > limit and not self._programs.device.info.understates_kernel_limits:
                 raise WorkGroupError(f"layer {name!r} needs work-groups above the limit of {limit}", limit)
             for index, memory in enumerate(launch.memories):
-                if key := self.plan.allocations[memory].key:
-                    kernel.set_arg(index, self.blocks[key].memory.handle)
+                if key := self.linked.allocations[memory].key:
+                    kernel.set_arg(index, self.constants[key].memory.handle)
         return kernel
 
     def _kernels(self) -> list[cl.Kernel]:
-        return [self._kernel(launch) for launch in self.plan.launches]
+        return [self._kernel(launch) for launch in self.linked.launches]
 
     def executable(self, lane: Lane) -> "Executable":
         """A new one. Each lane needs its own, since kernel objects hold their arguments."""
@@ -60,7 +66,7 @@ class ResidentPlan:
             kernels = self._spare.pop()
         except IndexError:
             kernels = self._kernels()
-        return Executable(self.plan, self._arguments, kernels, lane)
+        return Executable(self.linked, self._arguments, kernels, lane)
 
     def submit(
         self, lane: Lane, variables: tuple[int, ...], inputs: Sequence[LiveTensor]
@@ -68,7 +74,7 @@ class ResidentPlan:
         """Enqueue a run. Its outputs can feed further plans at once; `lane.fetch` waits for them."""
         if (executable := self._executables.get(id(lane))) is None:
             executable = self._executables[id(lane)] = self.executable(lane)
-        plan, sized = self.plan, executable.resize(variables)
+        plan, sized = self.linked, executable.resize(variables)
         memories = {
             port.place.allocation: lane.on_device(x).memory
             for port, x in zip(plan.inputs, inputs)
@@ -86,7 +92,7 @@ class ResidentPlan:
 
     def release(self) -> None:
         """Let go of all device memory. It cannot run again."""
-        self.blocks, self._spare, self._executables = {}, [], {}
+        self.blocks, self.constants, self._spare, self._executables = {}, {}, [], {}
 
 
 class Executable:

@@ -13,14 +13,14 @@ from clinfer.runtime.memory import Array, LiveTensor
 class Replay:
     def __init__(self, resident: ResidentPlan, lane: Lane, variables: tuple[int, ...] = ()) -> None:
         self.resident, self.lane, self.queue = resident, lane, lane.queue
-        self.plan, self.executable = resident.plan.at(variables), resident.executable(lane)
+        self.plan, self.executable = resident.linked.at(variables), resident.executable(lane)
         allocations = list(enumerate(self.plan.allocations))
         self._leases = {i: lane.pool.take(a.nbytes) for i, a in allocations if a.role in ("input", "output")}
         bound = {index: lease.memory for index, lease in self._leases.items()}
         self.executable.resize(variables)
         self.executable.bind(bound)
         self.memories = [
-            (resident.blocks[a.key].memory if a.key else bound[i]).handle for i, a in allocations
+            (resident.constants[a.key].memory if a.key else bound[i]).handle for i, a in allocations
         ]
         self.steps, self.enqueue, self.start = (
             self.executable.steps,

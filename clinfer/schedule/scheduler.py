@@ -13,6 +13,7 @@ from clinfer.ir.tracer import Tracer
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Binding, Launch, LayerInfo, Plan
+from clinfer.schedule.chains import find_stretches, make_chains
 from clinfer.schedule.codegen.context import Context, Report, Tuning, plan_layer
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.formulas import with_registers
@@ -111,23 +112,27 @@ def schedule(
         )
         reports.append(context.report)
     context.guard_size_class()
-    lifetimes = _lifetimes(context)
+    stretches = find_stretches(context)
+    lifetimes = _lifetimes(context) | ({context.chain_counters: (0, 0)} if stretches else {})
     memory = place(device, lifetimes)
 
     def binding(name: str, tensor: Tensor) -> Binding:
         where = memory.places.get(context.storage(tensor.value)) if tensor.size else None
         return Binding(name, tensor.shape, tensor.dtype.name, where)
 
+    launches = tuple(_launch(builder, name, layer, memory) for builder, name, layer in named)
+    chains = list(make_chains(context, stretches, launches, memory))
     plan = Plan(
         mem=context.mem,
         allocations=tuple(memory.allocations),
-        kernels=kernels,
-        launches=tuple(_launch(builder, name, layer, memory) for builder, name, layer in named),
+        kernels=kernels | {chain.launch.kernel: source for chain, source in chains},
+        launches=launches,
         layers=(),
         inputs=tuple(binding(name, tensor) for name, tensor in network.inputs.items()),
         outputs=tuple(binding(name, tensor) for name, tensor in network.outputs.items()),
         checks=tuple(context.checks),
         live_bytes=live_bytes(lifetimes),
+        chains=tuple(chain for chain, _ in chains),
     )
     described = tuple(
         _describe(layer, report, context, memory) for layer, report in zip(network.layers, reports)

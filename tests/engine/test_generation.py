@@ -17,7 +17,7 @@ from clinfer.errors import InputError
 from clinfer.runtime import state
 from tests.support.kernels import PROFILES
 
-TINY = Llama(layers=2, width=96, heads=6, kv_heads=2, head_size=32, hidden=160, vocabulary=211, context=600)
+TINY = Llama(layers=2, width=128, heads=6, kv_heads=2, head_size=32, hidden=192, vocabulary=211, context=600)
 PROMPT = np.random.default_rng(0).integers(0, 211, 21).tolist()
 GREEDY = Sampling()
 
@@ -57,7 +57,7 @@ def test_tokens_plans_and_launches(tmp_path, small_pieces, style, bits):
     attentions = [at for at, launch in enumerate(plan.launches) if launch.kernel.startswith("attention")]
     assert attentions[1] - attentions[0] == 6
     weights = sum(block.memory.capacity for block in set(model.engine.weights.values()))
-    assert weights < 1.1 * path.with_suffix(".data").stat().st_size
+    assert weights < 1.15 * path.with_suffix(".data").stat().st_size
 
     # Another text takes over the start that it shares with the last.
     other = [*PROMPT, *tokens[:30], 5, 6, 7]

@@ -9,6 +9,7 @@ from clinfer.errors import ClinferError, UnsupportedError
 from clinfer.ir.expr import FLOAT16, FLOAT32, FLOAT64, INT32
 from clinfer.ir.extent import free_factor, greatest, is_free, today
 from clinfer.ir.layers import Layer, Network
+from clinfer.ir.matvec import MatVec
 from clinfer.ir.tensor import Array, DType, State, Value, ceil_div
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
@@ -21,6 +22,7 @@ from clinfer.schedule.tuning_keys import GROUP_SIZES, find_record, group_fields,
 Tuning = Mapping[str, Mapping[str, Any]]  # kernel choices by problem
 _TYPICAL_ON_CPU = 768
 _SMALLEST_CLASS = 16
+_CHAIN_GROUP = 512  # one on each compute unit, with 128 registers a work-item
 _NARROWEST_IMAGE = 8  # as a shift. One width lets most tensors share images.
 
 
@@ -54,6 +56,9 @@ class Context:
         self.problems: dict[str, Problem] = {}
         self.failure_flag = Storage("flags", INT32, 1)
         self._counters = Storage("flags", INT32, 0)
+        self.chain_counters = Storage("flags", INT32, 64)
+        self.chain_group_size = self._chain_group_size(network)
+        self.chain_reserve = 4096 * bool(self.chain_group_size)  # bytes of local memory
         self._storages: dict[Value, Storage] = {}
         self._constants: dict[str, Storage] = {}
         self._ports = {tensor.value for tensor in (*network.inputs.values(), *network.outputs.values())}
@@ -71,6 +76,16 @@ class Context:
     def uses_tensor_cores(self) -> bool:
         """Their kernels copy straight from buffers."""
         return self.options.tensor_cores and self.device.may_have_tensor_cores and self.mem == "buffer"
+
+    def _chain_group_size(self, network: Network) -> int:
+        """That of all stages; 0 for no chains. Each is compiled anew, which only decoding repays."""
+        layers, device = network.layers, self.device
+        is_decoding = any(x.output.state for x in layers) and sum(isinstance(x, MatVec) for x in layers) > 1
+        if not is_decoding or self.mem == "image" or "chain" in device.avoided or not device.has_int64:
+            return 0
+        if device.is_cpu:
+            return 1
+        return _CHAIN_GROUP * (device.may_have_tensor_cores and device.max_work_group >= _CHAIN_GROUP)
 
     def start_layer(self, layer: Layer) -> None:
         self.report, self._tuned_group_size, self._layer = Report(), None, layer

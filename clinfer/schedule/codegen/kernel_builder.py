@@ -8,9 +8,16 @@ from functools import cache, lru_cache
 from clinfer.errors import UnsupportedError
 from clinfer.ir.extent import is_free, plain
 from clinfer.plan.device_info import DeviceInfo
-from clinfer.plan.plan import vector_widths
+from clinfer.plan.plan import CHAIN_HEAD, vector_widths
 from clinfer.resources import resource_folder
 from clinfer.schedule.storage import Access, Storage, stored_type
+
+_IN_CHAIN = {
+    "get_group_id(0)": "stage.tile",
+    "get_global_id(0)": "(stage.tile * GROUP_SIZE + (int)get_local_id(0))",
+    "LOCAL_MEMORY(shared);": "__local Shared *shared = (__local Shared *)room;",
+    "AWAIT_INPUTS();": "if (!DEVICE_IS_CPU) await_stages(stage);",
+}
 
 
 @cache
@@ -50,6 +57,7 @@ class KernelBuilder:
     accesses: dict[tuple[Storage, bool], Access] = field(default_factory=dict)  # by (storage, is written)
     groups: int = 0
     group_size: int = 1
+    whole_buffers: int = 0  # further memories, with no bases; any two memories may then be one
 
     def define(self, **constants: int | str) -> None:
         """Bake structure into the text."""
@@ -97,36 +105,64 @@ class KernelBuilder:
         self.groups, self.group_size = groups, group_size
         self.define(GROUP_SIZE=group_size)
 
-    def source(self) -> tuple[str, str]:
-        """The kernel's name and text. Its arguments are the memories, each buffer's base, then the words."""
-        parameters, bases, macros = [], [], dict(self.macros)
+    def _text(self, parameters: list[str]) -> str:
+        macros = dict(self.macros)
+        macros |= {x.name: f"({x.name}_memory + {x.name}_base)" for x in self._buffers}
+        macros["PARAMETERS"] = ", ".join(parameters)
+        macros["ARGUMENTS"] = ", ".join(parameter.split()[-1] for parameter in parameters)
+        early = [name for name in self.includes if name == "vector_math"]  # generated functions call it
+        late = [name for name in self.includes if name not in early] + [self.template]
+        text = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        return text + "".join([*map(kernel_file, early), *self.functions, *map(kernel_file, late)])
+
+    @property
+    def _buffers(self) -> list[Access]:
+        return [access for access in self.accesses.values() if not access.storage.is_image]
+
+    def _parameters(self, qualifier: str) -> tuple[list[str], list[str]]:
+        """The memories; and each buffer's base, then the words."""
+        memories = []
         for (storage, writes), access in self.accesses.items():
             if storage.is_image:
-                parameters.append(f"__{'write' if writes else 'read'}_only image2d_t {access.name}")
+                memories.append(f"__{'write' if writes else 'read'}_only image2d_t {access.name}")
             else:
-                constness = "" if writes else "const "
-                parameters.append(
-                    f"__global {constness}{stored_type(storage.dtype)} *restrict {access.name}_memory"
-                )
-                bases.append(f"uint {access.name}_base")
-                macros[access.name] = f"({access.name}_memory + {access.name}_base)"
-        scalars = bases + [f"int {name}" for name in self.scalars]
+                element = "const " * (not writes) + stored_type(storage.dtype)
+                memories.append(f"__global {element} *{qualifier} {access.name}_memory")
+        memories += [f"__global char *whole{index}" for index in range(self.whole_buffers)]
+        bases = [f"uint {access.name}_base" for access in self._buffers]
+        return memories, bases + [f"int {name}" for name in self.scalars]
+
+    def source(self) -> tuple[str, str]:
+        """The kernel's name and text."""
+        memories, scalars = self._parameters("" if self.whole_buffers else "restrict")
         widths = vector_widths(len(scalars))
-        nbytes = 8 * len(parameters) + 4 * sum(widths)
+        nbytes = 8 * len(memories) + 4 * sum(widths)
         if nbytes > self.device.max_parameters:
             raise UnsupportedError(
                 f"it needs {nbytes} bytes of arguments; the limit is {self.device.max_parameters}"
             )
-        packed = parameters + [f"int{width} scalars{index}" for index, width in enumerate(widths)]
+        packed = memories + [f"int{width} scalars{index}" for index, width in enumerate(widths)]
         unpacking = "".join(f" const {s} = scalars{i // 16}.s{i % 16:x};" for i, s in enumerate(scalars))
-        parameters += scalars
-        macros["PARAMETERS"] = ", ".join(parameters)
-        macros["ARGUMENTS"] = ", ".join(parameter.split()[-1] for parameter in parameters)
-        text = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-        early = [name for name in self.includes if name == "vector_math"]  # generated functions call it
-        late = [name for name in self.includes if name not in early] + [self.template]
-        text += "".join([*map(kernel_file, early), *self.functions, *map(kernel_file, late)])
-        head = f"void {self.template}(PARAMETERS) {{"
+        text, head = self._text(memories + scalars), f"void {self.template}(PARAMETERS) {{"
         assert head in text
         text = text.replace(head, f"void {self.template}({', '.join(packed)}) {{{unpacking}")
         return _isolate(self.template, tuple(self.headers), self.device.is_cpu, text)
+
+    def stage_source(self) -> tuple[str, str]:
+        """As a function that a chain calls for each work-group, with arguments from a table."""
+        memories, scalars = self._parameters("")
+        lines = [
+            f"{memory} = ({memory.rpartition(' ')[0]})stage.memories[stage.words[{at}]];"
+            for at, memory in enumerate(memories, CHAIN_HEAD)
+        ]
+        lines += [
+            f"const {s} = stage.words[{at}];" for at, s in enumerate(scalars, CHAIN_HEAD + len(memories))
+        ]
+        head = f"INLINE void {self.template}(Stage stage, __local void *room) {{ {' '.join(lines)}"
+        text = self._text(self._parameters("restrict")[0] + scalars)
+        text = re.sub(rf"KERNEL\(\w+\) void {self.template}\(PARAMETERS\) {{", head, text)
+        for alone, in_chain in _IN_CHAIN.items():
+            text = text.replace(alone, in_chain)
+        text = "#define CHAINED 1\n" + "typedef int Shared;\n" * ("Shared;" not in text) + text
+        name, source = _isolate(self.template, (*self.headers, "stages"), self.device.is_cpu, text)
+        return name, f"#ifndef HAS_{name}\n#define HAS_{name}\n{source}#endif\n"

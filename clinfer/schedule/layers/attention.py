@@ -3,7 +3,7 @@
 from math import gcd
 
 from clinfer.ir.expr import FLOAT32
-from clinfer.ir.extent import divides, is_free, least, same
+from clinfer.ir.extent import divides, greatest, is_free, least, same
 from clinfer.ir.layers import Attention
 from clinfer.ir.tensor import Tensor, ceil_div
 from clinfer.schedule.codegen.context import Context, plan_layer
@@ -15,6 +15,7 @@ _FEW_QUERIES = 3
 _MOST_CPU_HEADS = 32
 _LEAST_CPU_SCORES = 1024  # that are worth waking another core for
 _MOST_SPLITS = 32
+_KEYS_OF_A_SPLIT = 256
 
 
 def _sharing(layer: Attention, tensor: Tensor) -> int:
@@ -100,7 +101,7 @@ def _plan_row(layer: Attention, context: Context) -> None:
 
 
 def _split_group_size(context: Context) -> int:
-    return context.group_size(256 if context.device.local_memory >= 32768 else 64)
+    return context.chain_group_size or context.group_size(256 if context.device.local_memory >= 32768 else 64)
 
 
 def _heads_in_a_group(layer: Attention, context: Context) -> int:
@@ -108,7 +109,9 @@ def _heads_in_a_group(layer: Attention, context: Context) -> int:
     group_size, (size, value_size) = _split_group_size(context), (layer.q.shape[3], layer.v.shape[3])
     if "attention_split" in context.device.avoided or group_size < max(value_size // 4, 16):
         return 0
-    fitting = min((context.device.local_memory - 16) // (20 * group_size + 4 * size + 64), 8)
+    fitting = min(
+        (context.device.local_memory - context.chain_reserve - 16) // (20 * group_size + 4 * size + 64), 8
+    )
     # Where groups cannot share the keys, the heads are all that fills the device.
     sharing = gcd(_sharing(layer, layer.k), _sharing(layer, layer.v)) if context.device.groups_can_meet else 1
     return max((count for count in range(1, fitting + 1) if sharing % count == 0), default=0)
@@ -120,8 +123,8 @@ def _plan_split(layer: Attention, context: Context, together: int) -> None:
     builder = _start(layer, context, "attention_split", 1, 4, "key")
     builder.define(HEADS=together, SPLIT=device.groups_can_meet)
     if device.groups_can_meet:
-        most = least(ceil_div(2 * device.compute_units, tasks), _MOST_SPLITS)
-        splits = least(ceil_div(layer.k.shape[2], group_size), most)
+        most = least(greatest(max(512 // group_size, 1) * device.compute_units // tasks, 1), _MOST_SPLITS)
+        splits = least(ceil_div(layer.k.shape[2], _KEYS_OF_A_SPLIT), most)
         _share_keys(context, builder, tasks, splits, most, together * (layer.v.shape[3] + 4))
     builder.sizes(splits=splits)
     builder.grid(tasks * splits, group_size)

@@ -43,7 +43,7 @@ def map_lanes(layer: Map, context: Context) -> int:
 
 def plan_maps(layers: Sequence[Map], context: Context) -> None:
     """One launch for them all. None may read what another writes, and their lanes must be equal."""
-    builder, group_size = context.start_kernel("map"), context.group_size(128)
+    builder, group_size = context.start_kernel("map"), context.chain_group_size or context.group_size(128)
     groups, branches = 0, list[str]()
     for index, layer in enumerate(layers):
         cols, lanes, suffix = _row_length(layer), map_lanes(layer, context), f"_{index}"

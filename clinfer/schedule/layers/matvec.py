@@ -22,6 +22,7 @@ from clinfer.schedule.storage import Storage
 _LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
 _GROUP_SIZE = 256
 _BUSY_ITEMS = 768  # work-items on a compute unit, beyond which each takes more of the depth
+_BYTES_IN_FLIGHT = 256  # for each work-item
 _PREFETCHED_BYTES = 256  # for each work-item
 
 
@@ -73,7 +74,7 @@ def _plan_panels(context: Context, builder: KernelBuilder, layer: MatVec, parts:
         builder.define(STEP=gcd(weights.block, 32))
     else:
         half = parts[0].storage.is_half
-        builder.define(B_TYPE="half" if half else "float", B_SIZE="short" if half else "float")
+        builder.define(B_TYPE="half" if half else "float", WEIGHT_BYTES=2 if half else 4)
         builder.macros["LOAD_B(from)"] = "vload_half16(0, from)" if half else "FROM_GLOBAL(16, from)"
     nbytes = sum(part.storage.nbytes for part in parts)
     span = context.span(tiles, _LEAST_CPU_BYTES * tiles // nbytes)
@@ -83,7 +84,7 @@ def _plan_panels(context: Context, builder: KernelBuilder, layer: MatVec, parts:
 
 def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: list[_Part]) -> None:
     device, weights, panel = context.device, layer.parts[0], parts[0].panel
-    group_size = context.group_size(min(_GROUP_SIZE, device.local_memory // 64))
+    group_size = context.chain_group_size or context.group_size(min(_GROUP_SIZE, device.local_memory // 64))
     quads = min(max(panel // 4, 1), 4, group_size)
     tiles = _describe_parts(builder, layer, parts, 4 * quads)
     if isinstance(weights, PackedWeights):
@@ -92,23 +93,25 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
     else:
         half, step = parts[0].storage.is_half, 8 if panel == 1 else 4
         step_bytes = 4 * step * parts[0].storage.dtype.itemsize
-        builder.define(B_TYPE="half" if half else "float")
+        builder.define(B_TYPE="half" if half else "float", WEIGHT_BYTES=2 if half else 4)
         builder.macros["LOAD_B(from)"] = (
             "load_halves4(from)" if half else "(*(__global const float4 *)(from))"
         )
         builder.macros["LOAD_EIGHT(from)"] = (
             "load_halves8(from)" if half else "(*(__global const float8 *)(from))"
         )
-    # Every group computes the row, so there are only as many as fill the device.
+    # Every group computes the row, so there are only as many as fill the device, unless teams get too narrow.
     slices, steps = group_size // quads, ceil_div(layer.depth, step)
-    while slices > 1 and (slices >= 2 * steps or tiles * quads * slices > _BUSY_ITEMS * device.compute_units):
-        if quads * slices <= 32 and slices < steps:
-            break
+    busy = (context.chain_group_size or _BUSY_ITEMS) * device.compute_units
+    narrowest = 8 if 8 * tiles <= busy else 32
+    while slices > 1 and (
+        slices >= 2 * steps or (tiles * quads * slices > busy and quads * slices > narrowest)
+    ):
         slices //= 2
-    room = (device.local_memory - 16 * group_size - 256) // 4
+    room = (device.local_memory - 16 * group_size - 256 - context.chain_reserve) // 4
     chunk = step * ceil_div(steps, ceil_div(steps, room // step))
     builder.define(PANEL=panel, STEP=step, SLICES=slices, CHUNK=chunk)
-    builder.define(PREFETCHED=_PREFETCHED_BYTES // step_bytes)
+    builder.define(PREFETCHED=_PREFETCHED_BYTES, AT_ONCE=min(max(_BYTES_IN_FLIGHT // step_bytes, 1), 8))
     builder.grid(ceil_div(tiles * quads * slices, group_size), group_size)
     context.report.kernel += f" {4 * quads * group_size // (quads * slices)} slices {slices}"
 

@@ -1,0 +1,85 @@
+// Runs a stretch of launches as the stages of one. A tile is what a work-group of such a launch would do, and
+// it waits until every tile of the stages before it is done. OpenCL does not promise that all groups run at
+// once, so no group ever waits for one that has not started, and every wait is bounded.
+//
+// A stage has STRIDE words in the table: its body, its work-items, then its memories and scalars. A word is a
+// pair: a constant, or one more than the place of a number that changes from run to run.
+#define ARRIVED (counters + 32)  // apart from DONE, which is polled
+#define MEMBERS (counters + 33)
+#define LEFT (counters + 34)
+#define CLAIMED ARRIVED
+#define CLOSED (1 << 30)
+#define ROLL_CALL 64  // polls, for which the first group waits for the others
+#define RESOLVED(word) ((word).y ? numbers[(word).y - 1] : (word).x)
+
+KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
+    volatile __global int *counters = COUNTER_POINTER;
+    __global const int2 *table = (__global const int2 *)TABLE_POINTER;
+    Stage stage = {.done = counters, .failure = FLAGS_POINTER, .code = STALLED, .before = 0};
+#if DEVICE_IS_CPU
+    // Whoever is running claims the next tile, so one core alone can finish.
+    const ulong memories[] = {MEMORIES};
+    const int numbers[] = {NUMBERS};
+    int words[STRIDE];
+    stage.memories = memories, stage.words = words;
+    for (int index = 0; index < stages; index++, table += STRIDE) {
+        const int end = stage.before + RESOLVED(table[1]);
+        if (*CLAIMED < end) {
+            for (int at = 0; at < STRIDE; at++) words[at] = RESOLVED(table[at]);
+            await_stages(stage);
+        }
+        for (int tile = *CLAIMED; tile < end; tile = *CLAIMED) {
+            if (atomic_cmpxchg(CLAIMED, tile, tile + 1) != tile) continue;
+            stage.tile = tile - stage.before;
+            RUN_BODY(words[0], stage, 0)
+            atomic_inc(stage.done);
+        }
+        stage.before = end;
+    }
+#else
+    // The groups that answer a roll call share each stage's tiles in turn. Later ones leave at once.
+    __local union { SHARED_MEMBERS } shared;
+    __local ulong memories[MEMORY_COUNT];
+    __local int numbers[NUMBER_COUNT], words[STRIDE], roster[2];
+    const int me = get_local_id(0);
+    int2 next = table[LEAST(me, STRIDE - 1)];
+    if (me == 32) {
+        const ulong own_memories[] = {MEMORIES};
+        const int own_numbers[] = {NUMBERS};
+        UNROLL for (int at = 0; at < MEMORY_COUNT; at++) memories[at] = own_memories[at];
+        UNROLL for (int at = 0; at < NUMBER_COUNT; at++) numbers[at] = own_numbers[at];
+    }
+    if (me == 0) {
+        const int member = atomic_inc(ARRIVED);
+        if (member == 0) {
+            for (int poll = 0; poll < ROLL_CALL && *ARRIVED < get_num_groups(0); poll++) {}
+            atomic_xchg(MEMBERS, atomic_or(ARRIVED, CLOSED));
+        }
+        int members = 0;
+        for (int poll = 0; member < CLOSED && poll < PATIENCE && !(members = *MEMBERS); poll++) {}
+        require(members || member >= CLOSED, stage.failure, STALLED);
+        roster[0] = member, roster[1] = members;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const int member = roster[0], members = roster[1];
+    stage.memories = memories, stage.words = words;
+    for (int index = 0; index < stages && members; index++) {
+        if (me < STRIDE) words[me] = RESOLVED(next);
+        next = table[LEAST(index + 1, stages - 1) * STRIDE + LEAST(me, STRIDE - 1)];
+        barrier(CLK_LOCAL_MEM_FENCE);
+        const int tiles = (uint)words[1] / GROUP_SIZE;
+        // Short stages alternate between the ends of the roster, so that the next one's groups are ready.
+        for (stage.tile = index & 1 ? member : members - 1 - member; stage.tile < tiles; stage.tile += members) {
+            RUN_BODY(words[0], stage, &shared)
+            barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+            if (me == GROUP_SIZE - 1) announce_tile(stage);
+        }
+        stage.before += tiles;
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+#endif
+    if (get_local_id(0) == GROUP_SIZE - 1) {
+        GLOBAL_FENCE();
+        if (atomic_inc(LEFT) == get_num_groups(0) - 1) *stage.done = *ARRIVED = *MEMBERS = *LEFT = 0;
+    }
+}

@@ -1,0 +1,42 @@
+// What a kernel gets in place of its arguments, when it is a stage of cl/chain.cl.
+#if DEVICE_IS_CPU
+#define STAGE_SPACE __private
+#define PATIENCE (1L << 36)
+#else
+#define STAGE_SPACE __local
+#define PATIENCE (1 << 24)
+#endif
+
+typedef struct {
+    STAGE_SPACE const ulong *memories;
+    STAGE_SPACE const int *words;
+    volatile __global int *done, *failure;  // the first counts tiles
+    int code, before, tile;                 // `before` tiles are in earlier stages
+} Stage;
+
+#ifdef __NV_CL_C_VERSION
+INLINE int tiles_done(Stage stage) {
+    int count;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(stage.done) : "memory");
+    return count;
+}
+INLINE void announce_tile(Stage stage) {
+    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(stage.done) : "memory");
+}
+#else
+INLINE int tiles_done(Stage stage) { return *stage.done; }
+#endif
+
+// A wait that runs out fails the run, and ends all others.
+INLINE void await_stages(Stage stage) {
+    if (get_local_id(0) == 0) {
+        long polls = 0;
+        while (tiles_done(stage) < stage.before && ++polls < PATIENCE) {}
+        if (polls == PATIENCE) require(false, stage.failure, stage.code), atomic_or(stage.done, 1 << 30);
+    }
+#if DEVICE_IS_CPU
+    GLOBAL_FENCE();
+#else
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+#endif
+}
