@@ -1,0 +1,1 @@
+"""Text from a decoder model: its folder, tokenizer, chat template and replies."""
