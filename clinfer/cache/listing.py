@@ -6,6 +6,7 @@ from typing import Any
 from clinfer.cache.store import File, Store
 
 _LISTED = ("graphs", "plans", "weights", "programs")
+_MOST_SHAPES = 8
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,10 @@ class Row:
 
 
 def shapes_text(inputs: dict[str, list[int]]) -> str:
-    return " ".join(f"{name}={'x'.join(map(str, shape)) or 'scalar'}" for name, shape in inputs.items())
+    texts = [f"{name}={'x'.join(map(str, shape)) or 'scalar'}" for name, shape in inputs.items()]
+    if len(texts) > _MOST_SHAPES:  # a decoder has two for each layer
+        texts[_MOST_SHAPES // 2 :] = [f"and {len(texts) - _MOST_SHAPES // 2} more"]
+    return " ".join(texts)
 
 
 def _serves(kind: str, header: dict[str, Any]) -> str:

@@ -2,25 +2,30 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from clinfer.cli import options
-from clinfer.cli.layout import dimensions, jsonable, number, say, show_table, size, status, tell_notes
+from clinfer.cli.layout import jsonable, number, say, shapes_line, show_table, size, status, tell_notes
 from clinfer.cli.terminal import show, show_json
-from clinfer.errors import ClinferError
+from clinfer.errors import ClinferError, DeviceError
 
 if TYPE_CHECKING:
-    from clinfer.tools.bench.timing import Result
+    from clinfer.engine.decoder import Decoder
+    from clinfer.tools.bench.timing import Effort, Result
+    from clinfer.tools.setup import Setup
 
 _INPUT_SUFFIXES = (".npy", ".npz", ".pb")
 
 Models = Annotated[
     list[str] | None,
-    Argument(metavar="[MODEL]...", help="ONNX files or built-in names; one model may be followed by inputs."),
+    Argument(
+        metavar="[MODEL]...",
+        help="ONNX files, folders or built-in names; one model may be followed by inputs.",
+    ),
 ]
 Devices = Annotated[str | None, Option(metavar="N|NAME|gpu|cpu|all", help="Also CLINFER_DEVICE.")]
 Mems = Annotated[str, Option(metavar="auto|image|buffer|all", help="How tensors are stored.")]
@@ -37,19 +42,25 @@ Trace = Annotated[Path | None, Option(metavar="FILE", help="Write a trace that P
 def _split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[Path]]:
     from clinfer.engine.builtin import NAMES
     from clinfer.files.preprocessing import PICTURE_SUFFIXES
+    from clinfer.tools.model_folder import models_in
 
     def is_input(path: Path) -> bool:
-        return path.suffix.lower() in (*_INPUT_SUFFIXES, *PICTURE_SUFFIXES) or path.is_dir()
+        if path.is_dir():
+            return (path / "input_0.pb").exists() or not models_in(path)
+        return path.suffix.lower() in (*_INPUT_SUFFIXES, *PICTURE_SUFFIXES)
 
     inputs = [text for text in arguments[1:] if text not in NAMES and is_input(Path(text))]
-    return [text for text in arguments if text not in inputs], [Path(text) for text in inputs]
+    return [options.model_file(text) for text in arguments if text not in inputs], list(map(Path, inputs))
 
 
 def _variant_names(results: Sequence["Result"]) -> list[str]:
     """Each row is named by its model, storage and precision, and by whatever else differs."""
     several_devices = len({result.device_index for result in results}) > 1
+    models = {result.model: Path(result.model).name for result in results}
+    if len(set(models.values())) < len(models):  # every folder has its model.onnx
+        models = {model: model for model in models}
     return [
-        " ".join([Path(r.model).name, *[f"#{r.device_index}"] * several_devices, r.mem, r.precision])
+        " ".join([models[r.model], *[f"#{r.device_index}"] * several_devices, r.mem, r.precision])
         + f" {r.conv}" * (r.conv != "auto")
         + "".join(f" {name}={sizes}".replace(" =", " ") for name, sizes in r.dims.items())
         for r in results
@@ -74,11 +85,8 @@ def _show_profile(name: str, result: "Result") -> None:
 def _show(results: Sequence["Result"], names: Sequence[str], profile: bool) -> None:
     for index, device in {result.device_index: result.device for result in results}.items():
         say(f"Device #{index}: {device}")
-    shapes = (
-        (r.model, ", ".join(f"{n} {dimensions(shape)}" for n, shape in r.inputs.items())) for r in results
-    )
-    for model, inputs in dict.fromkeys(shapes):
-        say(f"{model}: {inputs or 'no inputs'}")
+    for line in dict.fromkeys(f"{result.model}: {shapes_line(result.inputs)}" for result in results):
+        say(line)
     times = [["Times in ms", "Median", "p90", "p99", "Device", "Upload", "Download"]]
     rest = [["", "Runs", "Runs/s", "Cold s", "Warm s", "CPU", "Memory"]]
     for name, r in zip(names, results):
@@ -87,9 +95,14 @@ def _show(results: Sequence["Result"], names: Sequence[str], profile: bool) -> N
         starts = ["-" if ms is None else f"{ms / 1000:.2f}" for ms in (r.cold_start_ms, r.warm_start_ms)]
         cpu = f"{r.host_cpu_percent:.0f}%"
         rest.append([name, str(r.runs), number(r.runs_per_s), *starts, cpu, size(r.memory_bytes)])
-    for table in (times, rest):
+    tokens = [["Generating", "Prompt", "Tokens/s", "New", "Tokens/s"]]
+    for name, g in zip(names, (result.generation for result in results)):
+        if g:
+            reading, writing = number(g.prompt_tokens_per_s), number(g.tokens_per_s)
+            tokens.append([name, str(g.prompt_tokens), reading, str(g.new_tokens), writing])
+    for table in (table for table in (times, rest, tokens) if table[1:]):
         show("")
-        show_table(table, "<>>>>>>")
+        show_table(table, "<" + ">" * (len(table[0]) - 1))
     show("")
     say(
         "Cold and warm are starts of a new process."
@@ -106,6 +119,25 @@ def _show(results: Sequence["Result"], names: Sequence[str], profile: bool) -> N
     if profile:
         for name, result in zip(names, results):
             _show_profile(name, result)
+
+
+def _add_generation(
+    results: Sequence["Result"], variants: Sequence["Setup"], decoder: "Decoder", effort: "Effort"
+) -> None:
+    """The rates do not depend on --dim, so the rows of a variant share them."""
+    from clinfer.tools.bench.generation import time_generation
+
+    try:
+        with status() as progress:
+            progress(f"{variants[0].title}: generating")
+            found = time_generation(variants, decoder, effort.seconds, effort.runs)
+    except ClinferError as error:
+        if isinstance(error, DeviceError):
+            raise
+        results[0].notes.append(f"generating was not timed: {error}")
+        return
+    for result, rates in zip(results, cycle(found)):
+        result.generation = rates
 
 
 def bench(
@@ -143,6 +175,7 @@ def bench(
     from clinfer.tools.bench import timing as library
     from clinfer.tools.bench.profile import write_trace
     from clinfer.tools.bench.sizes import ChangingSizes
+    from clinfer.tools.decoder_inputs import decoder_in
     from clinfer.tools.dims import alternatives, split_ranges
     from clinfer.tools.setup import Setup, gather_feeds
 
@@ -171,6 +204,7 @@ def bench(
         rows = list(
             product(alternatives(shape), alternatives([f for f in dim or () if f not in foreign], True))
         )
+        first_row = len(results)
         for shapes, dims in rows:
             single, ranges = split_ranges(dims)
             gather = partial(gather_feeds, graph, paths, named, shapes)
@@ -187,6 +221,8 @@ def bench(
             for result in found:
                 result.dims = dict(flag.rpartition("=")[::2] for flag in telling)
             results += found
+        if decoder := decoder_in(graph):
+            _add_generation(results[first_row:], variants, decoder, effort)
     names = _variant_names(results)
     if json:
         show_json({"results": [jsonable(result.as_record(layers=profile)) for result in results]})

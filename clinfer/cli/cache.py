@@ -79,7 +79,10 @@ def warm(
         for storage, width in product(_choices(mem, "auto"), _choices(precision, "fp32"))
     ]
     combinations = product(
-        models or builtin.NAMES, settings, alternatives(shape), alternatives(dim, has_lists=True)
+        map(options.model_file, models or builtin.NAMES),
+        settings,
+        alternatives(shape),
+        alternatives(dim, has_lists=True),
     )
     requests = [(device, warming.Request(*combination)) for combination in combinations]
     if not models:

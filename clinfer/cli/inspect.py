@@ -4,7 +4,17 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from clinfer.cli import options
-from clinfer.cli.layout import dimensions, jsonable, number, say, show_table, size, table_lines, tell_notes
+from clinfer.cli.layout import (
+    dimensions,
+    jsonable,
+    number,
+    say,
+    shapes_line,
+    show_table,
+    size,
+    table_lines,
+    tell_notes,
+)
 from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError, UnsupportedError
 
@@ -36,10 +46,7 @@ def _show_schedule(schedule: "Schedule") -> None:
     layers, rates = schedule.layers, schedule.assumed
     show("")
     say(f"Device: {schedule.device}; {schedule.mem}, {schedule.precision}")
-    say(
-        "Shapes: "
-        + (", ".join(f"{n} {dimensions(s)}" for n, s in schedule.input_shapes.items()) or "no inputs")
-    )
+    say(f"Shapes: {shapes_line(schedule.input_shapes)}")
     for number_of_plan, plan_range in enumerate(schedule.ranges, 1):
         if plan_range.sizes:
             title = f"Plan {number_of_plan}" if len(schedule.ranges) > 1 else "The plan"

@@ -5,14 +5,16 @@ import shutil
 import sys
 import textwrap
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 from clinfer.cli.terminal import plain, show, tell
 
 _SECONDS_BETWEEN_LOG_LINES = 5.0
 _NARROWEST_NAME = 12
+_LONG_RUN = 5
 
 
 def width() -> int:
@@ -38,6 +40,18 @@ def size(nbytes: int) -> str:
 
 def dimensions(shape: Sequence[int | str | None] | None) -> str:
     return "any shape" if shape is None else "x".join("?" if s is None else str(s) for s in shape) or "scalar"
+
+
+def shapes_line(shapes: Mapping[str, Sequence[int]]) -> str:
+    """A long run of inputs of one shape, as a decoder's cache is, takes one entry."""
+    entries = []
+    for text, group in groupby(shapes, lambda name: dimensions(shapes[name])):
+        first, *others = group
+        if len(others) < _LONG_RUN:
+            entries += [f"{name} {text}" for name in (first, *others)]
+        else:
+            entries.append(f"{first} and {len(others)} more {text}")
+    return ", ".join(entries) or "no inputs"
 
 
 def say(text: str, indent: int = 0) -> None:

@@ -1,11 +1,28 @@
 """Options that several commands share, so that each is spelled and explained once."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Model = Annotated[str, Argument(metavar="MODEL", help="An ONNX file, or the name of a built-in model.")]
+
+def model_file(given: str) -> str:
+    """A folder stands for the model in it."""
+    if not os.path.isdir(given):
+        return given
+    from clinfer.engine.builtin import NAMES
+    from clinfer.tools.model_folder import find_model
+
+    return given if given in NAMES else str(find_model(Path(given)))
+
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL", callback=model_file, help="An ONNX file, its folder, or a built-in model's name."
+    ),
+]
 Inputs = Annotated[
     list[Path] | None, Argument(metavar="INPUT", help="Input files, in the order of the model's inputs.")
 ]

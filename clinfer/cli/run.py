@@ -10,9 +10,10 @@ from typer import Option
 
 from clinfer.cli import options
 from clinfer.cli.terminal import show, show_json, tell
-from clinfer.errors import ClinferError
+from clinfer.errors import ClinferError, InputError
 
 if TYPE_CHECKING:
+    from clinfer.engine.decoder import Decoder
     from clinfer.files.arrays import Array
     from clinfer.ir.graph import Graph
 
@@ -39,11 +40,30 @@ Scheduler = Annotated[
 def _random_feeds(
     graph: "Graph", shape: Sequence[str] | None, dim: Sequence[str] | None
 ) -> tuple[dict[str, "Array"], list[str]]:
-    from clinfer.tools.shapes import index_limits, random_feeds, resolve_shapes
+    from clinfer.tools.shapes import made_up_feeds, names_text, resolve_shapes
 
-    specs, guesses = resolve_shapes([p for p in graph.inputs if p.name not in graph.initializers], shape, dim)
-    notes = [f"no input file was given, so {list(specs)} get random values"] if specs else []
-    return random_feeds(specs, index_limits(graph)), notes + guesses
+    required = [port for port in graph.inputs if port.name not in graph.initializers]
+    specs, guesses = resolve_shapes(required, shape, dim, graph=graph)
+    notes = [f"no input file was given, so {names_text(list(specs))} get random values"] if specs else []
+    return made_up_feeds(graph, specs), notes + guesses
+
+
+def _decoder_feeds(
+    graph: "Graph",
+    decoder: "Decoder",
+    paths: Sequence[Path],
+    named: Sequence[str] | None,
+    shape: Sequence[str] | None,
+    dim: Sequence[str] | None,
+) -> tuple[dict[str, "Array"], list[str]]:
+    """The mask, the positions and an empty cache follow from the tokens. Nothing random is added to them."""
+    from clinfer.tools.setup import gather_feeds
+
+    feeds, notes, made_up = gather_feeds(graph, paths, named, shape, dim)
+    needed = [decoder.tokens.name, *(c.past.name for c in decoder.caches if feeds[c.past.name].any())]
+    if missing := [name for name in needed if name in made_up]:
+        raise InputError(f"no value was given for the model's inputs {missing}; use -i NAME=FILE")
+    return feeds, notes
 
 
 def run(
@@ -124,6 +144,7 @@ def run(
         raise ClinferError("--batch and --scheduler need a folder as INPUT")
     from clinfer.engine.model import Model
     from clinfer.engine.source import model_files
+    from clinfer.tools.decoder_inputs import decoder_in
 
     importing = time.perf_counter() - started
     with Model(model, device, **session_options) as session:
@@ -134,7 +155,9 @@ def run(
             check_destination(output, names)
             sources = [*model_files(model, graph.external_files), *files_read(paths, named or (), ports)]
             refuse_overwriting("-o", output, sources + ([labels] if labels else []))
-        if paths or named:
+        if (paths or named) and (decoder := decoder_in(graph)):
+            feeds, notes = _decoder_feeds(graph, decoder, paths, named, shape, dim)
+        elif paths or named:
             feeds, notes = load_feeds(ports, paths, named, optional=optional, preprocessing=preprocessing)
             if shape or dim:
                 from clinfer.tools.shapes import resolve_shapes

@@ -40,8 +40,14 @@ def tell(line: str) -> None:
     print(plain(line), file=sys.stderr)
 
 
-def show_json(record: Mapping[str, Any]) -> None:
-    print(json.dumps({"version": JSON_VERSION, **record}, indent=1, allow_nan=False))
+def show_text(piece: str) -> None:
+    """Part of a running text, at once. Its line breaks and tabs stay."""
+    print("".join(c if c in "\n\t" else plain(c) for c in piece), end="", flush=True)
+
+
+def show_json(record: Mapping[str, Any], is_one_line: bool = False) -> None:
+    indent = None if is_one_line else 1
+    print(json.dumps({"version": JSON_VERSION, **record}, indent=indent, allow_nan=False), flush=is_one_line)
 
 
 class Progress:

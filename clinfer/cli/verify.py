@@ -118,6 +118,7 @@ def verify(
     from clinfer.files import load_arrays
     from clinfer.files.preprocessing import parse_preprocessing
     from clinfer.tools.setup import Setup, gather_feeds
+    from clinfer.tools.shapes import names_text
     from clinfer.tools.verify import verdict as library
 
     settings = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores, power, not no_cache)
@@ -125,7 +126,7 @@ def verify(
     preprocessing = parse_preprocessing(preset, resize, crop, scale, mean, std, channel_order)
     feeds, notes, made_up = gather_feeds(setup.outline(), inputs, named, shape, dim, preprocessing)
     if made_up and len(made_up) == len(feeds):
-        notes.insert(0, f"no input file was given, so {made_up} get random values")
+        notes.insert(0, f"no input file was given, so {names_text(made_up)} get random values")
     elif made_up and expect is not None:
         raise InputError(f"no value was given for the model's inputs {made_up}; use -i NAME=FILE")
     tell_notes(notes)

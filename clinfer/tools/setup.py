@@ -14,7 +14,8 @@ from clinfer.engine.model import Model
 from clinfer.files.inputs import Feeder
 from clinfer.files.preprocessing import Preprocessing
 from clinfer.ir.graph import Graph
-from clinfer.tools.shapes import index_limits, random_feeds, resolve_shapes
+from clinfer.tools.decoder_inputs import decoder_in
+from clinfer.tools.shapes import made_up_feeds, names_text, resolve_shapes
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,13 @@ def gather_feeds(
         feeder.add(path)
     made_up = [port.name for port in feeder.waiting]
     ports = [port for port in graph.inputs if port.name in feeder.feeds or port.name in made_up]
-    specs, guesses = resolve_shapes(ports, shapes, dims, {name: a.shape for name, a in feeder.feeds.items()})
-    feeds: dict[str, Any] = (
-        random_feeds({name: specs[name] for name in made_up}, index_limits(graph)) | feeder.feeds
-    )
+    known = {name: array.shape for name, array in feeder.feeds.items()}
+    specs, guesses = resolve_shapes(ports, shapes, dims, known, graph)
+    feeds: dict[str, Any] = made_up_feeds(graph, {name: specs[name] for name in made_up}, feeder.feeds)
     for port in ports:
         if port.name in made_up and "sequence" in port.containers:
             feeds[port.name] = [feeds[port.name]]
-    notes = [f"no file was given for {made_up}, so they get random values"] * bool(made_up and feeder.feeds)
+    kind = "made-up" if decoder_in(graph) else "random"
+    note = f"no file was given for {names_text(made_up)}, so they get {kind} values"
+    notes = [note] * bool(made_up and feeder.feeds)
     return {port.name: feeds[port.name] for port in ports}, [*feeder.notes, *notes, *guesses], made_up

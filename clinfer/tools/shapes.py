@@ -10,22 +10,14 @@ from clinfer.errors import InputError
 from clinfer.ir.graph import Graph, Port
 from clinfer.ir.tensor import Array, DType, Shape
 from clinfer.limits import TENSOR_BYTES
+from clinfer.tools.decoder_inputs import decoder_in, decoder_shapes, decoder_values
+from clinfer.tools.tables import index_limits, vocabulary
 
 Specs = dict[str, tuple[Shape, DType]]
 
+_MOST_LISTED = 8
 _TOKENS = 128
 _PICTURE_SIDE = 224
-_KEEP_VALUES = (
-    "Identity",
-    "Cast",
-    "Reshape",
-    "Flatten",
-    "Squeeze",
-    "Unsqueeze",
-    "Transpose",
-    "Slice",
-    "Expand",
-)
 
 
 def _split(flag: str, option: str, example: str) -> tuple[str, str]:
@@ -89,15 +81,32 @@ def _guess(shape: Sequence[int | str | None], axis: int) -> int:
     return _TOKENS
 
 
+def _sum(symbol: str, dims: Mapping[str, int]) -> int | None:
+    """The size of a symbol such as `past + 1`, if its terms are known."""
+    terms = [term.strip() for term in symbol.split("+")]
+    if len(terms) < 2 or not all(term in dims or term.isdecimal() for term in terms):
+        return None
+    return sum(dims[term] if term in dims else int(term) for term in terms)
+
+
+def names_text(names: Sequence[str]) -> str:
+    """A decoder has two inputs for each layer, which are too many to list."""
+    if len(names) <= _MOST_LISTED:
+        return str(list(names))
+    return f"{list(names[: _MOST_LISTED // 2])} and {len(names) - _MOST_LISTED // 2} more"
+
+
 def resolve_shapes(
     ports: Sequence[Port],
     shape_flags: Sequence[str] | None = None,
     dim_flags: Sequence[str] | None = None,
     known: Mapping[str, Shape] | None = None,
+    graph: Graph | None = None,
 ) -> tuple[Specs, list[str]]:
     """Each port's shape and type, and a sentence for each size that had to be guessed.
 
     `ports` are the required inputs, and `known` holds the shapes of those that came from files.
+    With the `graph`, a decoder's sizes agree with each other.
     """
     guesses: list[str] = []
     given, dims = _given_shapes(ports, shape_flags or ()), _given_dims(ports, dim_flags or (), guesses)
@@ -107,8 +116,11 @@ def resolve_shapes(
     for port in ports:
         if port.name in given:
             _bind_symbols(port, given[port.name], dims)
+    if graph and (decoder := decoder_in(graph)):
+        shapes, notes = decoder_shapes(graph, decoder, given, dims)
+        given, guesses = given | shapes, guesses + notes
     specs: Specs = {}
-    for port in ports:
+    for port in sorted(ports, key=lambda port: "+" in shape_text(port.shape)):  # a sum follows its terms
         if port.dtype is None:
             raise InputError(f"the model gives input {port.name!r} no tensor type, so none can be made up")
         if port.name not in given:
@@ -118,7 +130,9 @@ def resolve_shapes(
                 )
             sizes = []
             for axis, size in enumerate(port.shape):
-                if isinstance(size, str) and size not in dims:
+                if isinstance(size, str) and size not in dims and (total := _sum(size, dims)) is not None:
+                    dims[size] = total
+                elif isinstance(size, str) and size not in dims:
                     dims[size] = _guess(port.shape, axis)
                     guesses.append(f"guessed {size}={dims[size]}; set it with --dim {size}=N")
                 elif size is None:
@@ -127,22 +141,7 @@ def resolve_shapes(
                 sizes.append(dims[size] if isinstance(size, str) else size)
             given[port.name] = tuple(sizes)
         specs[port.name] = (given[port.name], port.dtype)
-    return specs, guesses
-
-
-def index_limits(graph: Graph) -> dict[str, int]:
-    """For each input that indexes tables of weights, the length of the shortest."""
-    origin = {port.name: port.name for port in graph.inputs}
-    limits: dict[str, int] = {}
-    for node in graph.nodes:
-        if node.op in _KEEP_VALUES and node.inputs and node.inputs[0] in origin:
-            origin[node.outputs[0]] = origin[node.inputs[0]]
-        elif node.op == "Gather" and len(node.inputs) == 2 and node.inputs[1] in origin:
-            table, axis = graph.initializers.get(node.inputs[0]), node.attributes.get("axis", 0)
-            if table is not None and -table.ndim <= axis < table.ndim:
-                name = origin[node.inputs[1]]
-                limits[name] = min(table.shape[axis], limits.get(name, table.shape[axis]))
-    return limits
+    return {port.name: specs[port.name] for port in ports}, guesses
 
 
 def _random(rng: np.random.Generator, shape: Shape, dtype: DType, limit: int | None) -> Array:
@@ -167,3 +166,16 @@ def random_feeds(
         TENSOR_BYTES.check(prod(shape) * dtype.itemsize, f"input {name!r} of shape {list(shape)}", InputError)
     rng = np.random.default_rng(seed)
     return {name: _random(rng, *spec, (limits or {}).get(name)) for name, spec in specs.items()}
+
+
+def made_up_feeds(graph: Graph, specs: Specs, given: Mapping[str, Array] | None = None) -> dict[str, Array]:
+    """Values for the inputs in `specs` that suit the model, and those that were `given` for its others."""
+    limits, decoder = index_limits(graph), decoder_in(graph)
+    if decoder and (count := vocabulary(graph, decoder)):
+        limits[decoder.tokens.name] = count
+    feeds = random_feeds(specs, limits)
+    if decoder:
+        if decoder.mask and decoder.mask.name in feeds:
+            feeds[decoder.mask.name] = np.ones(*specs[decoder.mask.name])
+        feeds |= decoder_values(decoder, {**feeds, **(given or {})})
+    return {**feeds, **(given or {})}

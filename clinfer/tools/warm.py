@@ -2,20 +2,23 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from clinfer.cache.digests import key_of
 from clinfer.cache.listing import shapes_text
 from clinfer.cache.store import Store
 from clinfer.engine import builtin
+from clinfer.engine.generation import Generator
 from clinfer.engine.model import Model
 from clinfer.engine.runner import START
 from clinfer.errors import DeviceError, InputError, ModelError
+from clinfer.tools.decoder_inputs import decoder_in
 from clinfer.tools.dims import dim_flags, split_ranges
-from clinfer.tools.shapes import Specs, index_limits, random_feeds, resolve_shapes
+from clinfer.tools.shapes import Specs, made_up_feeds, resolve_shapes
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,19 @@ def remembered(store: Store) -> Iterator[tuple[str, Request]]:
             yield asked["device"], request
 
 
+def remember_model(session: Model) -> None:
+    """For a session whose runs leave no request of their own: it is warmed as if it were named."""
+    request = {
+        "model": session.source.name,
+        "device": session.engine.info.name,
+        "options": asdict(session.engine.options),
+        "inputs": None,
+        "outputs": None,
+    }
+    if session.store and request["model"] and not session.store.read("requests", key_of(request)):
+        session.store.write("requests", key_of(request), request)
+
+
 def still_exists(request: Request) -> bool:
     return request.model in builtin.NAMES or os.path.isfile(request.model)
 
@@ -72,7 +88,9 @@ def _specs(session: Model, request: Request) -> Iterator[tuple[Specs, list[str]]
     required = [port for port in graph.inputs if port.name not in graph.initializers]
     single, ranges = split_ranges(request.dim_flags)
     for sizes in product(*map(reversed, ranges.values())):
-        yield resolve_shapes(required, request.shape_flags, single + dim_flags(list(ranges), sizes))
+        yield resolve_shapes(
+            required, request.shape_flags, single + dim_flags(list(ranges), sizes), graph=graph
+        )
 
 
 def _is_planned(session: Model, specs: Specs, wanted: list[str]) -> bool:
@@ -85,13 +103,13 @@ def _is_planned(session: Model, specs: Specs, wanted: list[str]) -> bool:
 
 def _exercise(session: Model, request: Request) -> tuple[Specs, list[str]]:
     """Runs the model, since some drivers finish compiling at the first launch. Returns the first shapes."""
-    wanted, limits = session.wanted(request.outputs), index_limits(session.outline)
+    wanted = session.wanted(request.outputs)
     first: tuple[Specs, list[str]] | None = None
     for specs, notes in _specs(session, request):
         first = first or (specs, notes)
         if _is_planned(session, specs, wanted):
             continue
-        feeds = random_feeds(specs, limits)
+        feeds = made_up_feeds(session.outline, specs)
         feeds |= {n: np.array(given, specs[n][1]).reshape(specs[n][0]) for n, given in request.values.items()}
         try:
             session.run(wanted, feeds)
@@ -109,15 +127,30 @@ def _exercise(session: Model, request: Request) -> tuple[Specs, list[str]]:
     return first
 
 
+def _exercise_generation(session: Model, notes: list[str]) -> int:
+    """Returns the number of its plans, which is 0 for a model that is no decoder."""
+    if (decoder := decoder_in(session.outline)) is None:
+        return 0
+    try:
+        generator = Generator(session, decoder)
+        generator.warm()
+    except (InputError, ModelError) as error:
+        notes.append(f"it is not ready for `generate`: {error}")
+        return 0
+    return generator.plans
+
+
 def warm(request: Request, store: Store, device: str | None) -> Warmed:
     with Model(request.model, device, cache_dir=store.root, **request.options) as session:
         specs, notes = _exercise(session, request)
+        generating = _exercise_generation(session, notes)
         report, fault = session.report(), session.store and session.store.fault
-        plans = sum(step.work is not None for step in session.runner.steps)
+        plans = generating + sum(step.work is not None for step in session.runner.steps)
     if report["programs_compiled"] and not fault:
         # A driver may compile once more when it first meets the saved binaries.
         with Model(request.model, device, cache_dir=store.root, **request.options) as session:
             _exercise(session, request)
+            _exercise_generation(session, [])
             if session.report()["programs_compiled"]:
                 fault = "the binaries were evicted at once, or the driver refuses its own"
     if fault:

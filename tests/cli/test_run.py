@@ -293,7 +293,8 @@ def test_a_label_cannot_steer_the_terminal(tmp_path):
 
 def test_the_docs_name_every_option_and_limit():
     pages = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md"))
-    for option in get_command(app).commands["run"].params:
+    commands = get_command(app).commands
+    for option in (*commands["run"].params, *commands["generate"].params):
         assert not option.opts[0].startswith("-") or any(f"`{name}" in pages for name in option.opts)
     for limit in vars(limits).values():
         assert not isinstance(limit, limits.Limit) or f"`{limit.variable}` | {limit.default:,} |" in pages

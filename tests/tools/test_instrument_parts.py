@@ -16,8 +16,9 @@ from clinfer.tools import stopwatch
 from clinfer.tools.agreement import Tolerance, compare, compare_values
 from clinfer.tools.bench.profile import Profile
 from clinfer.tools.bench.timing import diagnose
-from clinfer.tools.shapes import index_limits, random_feeds, resolve_shapes
+from clinfer.tools.shapes import random_feeds, resolve_shapes
 from clinfer.tools.stopwatch import Samples, is_faster, time_in_turns
+from clinfer.tools.tables import index_limits
 from tests.support.graphs import ALL_TYPES
 
 FLOAT = np.dtype(np.float32)

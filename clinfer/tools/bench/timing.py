@@ -13,6 +13,7 @@ from clinfer.ir.tensor import Array
 from clinfer.plan.plan import weight_bytes
 from clinfer.runtime.devices import all_devices, choose_device
 from clinfer.tools.agreement import Tolerance, compare_values
+from clinfer.tools.bench.generation import GenerationRates
 from clinfer.tools.bench.profile import Profile, Profiler, uses_of_a_run
 from clinfer.tools.bench.sizes import ChangingSizes
 from clinfer.tools.bench.startup import Starts, time_starts
@@ -62,9 +63,12 @@ class Result:
     agrees: bool = True  # with the first setup's outputs
     relative_error: float | None = None
     notes: list[str] = field(default_factory=list)
+    generation: GenerationRates | None = None  # of a decoder
 
     def as_record(self, layers: bool) -> dict[str, Any]:
-        record = {name: value for name, value in vars(self).items() if name not in ("profile", "samples")}
+        nested = ("profile", "samples", "generation")
+        record = {name: value for name, value in vars(self).items() if name not in nested}
+        record |= asdict(self.generation) if self.generation else {}
         left_out = ("timeline",) if layers else ("timeline", "layers")
         return record | {name: value for name, value in asdict(self.profile).items() if name not in left_out}
 

@@ -1,0 +1,152 @@
+"""`clinfer generate`."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from clinfer.cli import options
+from clinfer.cli.layout import tell_notes
+from clinfer.cli.terminal import show_json, show_text, tell
+from clinfer.errors import ClinferError, InputError
+
+if TYPE_CHECKING:
+    from clinfer.tools.generate.conversation import Reply
+
+_INTERRUPTED = 130
+_SAMPLING = "Sampling; the defaults are the folder's"
+
+Folder = Annotated[
+    Path, Argument(metavar="FOLDER", help="A decoder with its tokenizer, or one .onnx file in such a folder.")
+]
+Prompt = Annotated[
+    str | None, Argument(metavar="[PROMPT]", help="Default: a conversation, a turn for each line of input.")
+]
+MaxTokens = Annotated[
+    int | None, Option(metavar="N", help="The most new tokens in a reply. Default: as many as fit.")
+]
+System = Annotated[str | None, Option(metavar="TEXT", help="The system message.")]
+Raw = Annotated[bool, Option("--raw", help="Use no chat template: continue the prompt as it is.")]
+Temperature = Annotated[float | None, Option(metavar="X", help="0 is greedy.", rich_help_panel=_SAMPLING)]
+TopK = Annotated[
+    int | None, Option(metavar="K", help="Draw from the K likeliest; 0 is off.", rich_help_panel=_SAMPLING)
+]
+TopP = Annotated[
+    float | None,
+    Option(
+        metavar="P", help="Draw from the likeliest that add up to P; 1 is off.", rich_help_panel=_SAMPLING
+    ),
+]
+Seed = Annotated[
+    int | None, Option(metavar="N", help="Default: another one each time.", rich_help_panel=_SAMPLING)
+]
+
+
+def _lines() -> Iterator[str]:
+    """Those of standard input that are not blank."""
+    while sys.stdin is not None:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            line = sys.stdin.readline()
+        except UnicodeDecodeError as error:
+            raise InputError(f"standard input is not {error.encoding} text") from None
+        if not line:
+            break
+        if (line := line.lstrip("\ufeff").rstrip("\r\n")).strip():
+            yield line
+    if sys.stdin is not None and sys.stdin.isatty():
+        tell("")
+
+
+def _converse(answer: Callable[[str], "Reply"]) -> None:
+    is_live, has_answered = sys.stdin is not None and sys.stdin.isatty(), False
+    if is_live:
+        tell("Ctrl-C stops a reply, and Ctrl-D ends the conversation.")
+    for line in _lines():
+        try:
+            if answer(line).stop_reason == "interrupted" and not is_live:
+                raise Exit(_INTERRUPTED)
+        except InputError as error:
+            if not is_live:
+                raise
+            tell(f"error: {error}")  # the conversation so far is kept, and a shorter turn may fit
+        has_answered = True
+    if not has_answered and not is_live:
+        raise InputError("the prompt is empty: give PROMPT, or lines on standard input")
+
+
+def generate(
+    folder: Folder,
+    prompt: Prompt = None,
+    max_tokens: MaxTokens = None,
+    system: System = None,
+    raw: Raw = False,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    json: options.Json = False,
+    device: options.Device = None,
+    mem: options.Mem = "auto",
+    precision: options.Precision = "fp32",
+    keep_fp32: options.KeepFp32 = None,
+    conv: options.Conv = "auto",
+    no_tensor_cores: options.NoTensorCores = False,
+    power: options.Power = "normal",
+    cache_dir: options.CacheDir = None,
+    no_cache: options.NoCache = False,
+    require_cache: options.RequireCache = False,
+    no_host: options.NoHost = False,
+) -> None:
+    """Stream text from a language model; with no prompt, hold a conversation.
+
+    Example: clinfer generate smollm2/ "Why is the sky blue?" --max-tokens 100
+    """
+    started = time.perf_counter()
+    if missing := [name for name in ("tokenizers", "jinja2") if not find_spec(name)]:
+        raise ClinferError(f"generating needs {' and '.join(missing)}: pip install 'clinfer[generate]'")
+    from clinfer.tools.generate.conversation import Conversation
+    from clinfer.tools.generate.settings import Settings, check_sampling
+    from clinfer.tools.model_folder import find_model
+    from clinfer.tools.setup import Setup
+    from clinfer.tools.warm import remember_model
+
+    check_sampling(temperature, top_k, top_p)
+    if max_tokens is not None and max_tokens < 1:
+        raise InputError(f"--max-tokens must be at least 1, not {max_tokens}")
+    model = find_model(folder)
+    settings = Settings(model)
+    sampling = settings.sampling(temperature, top_k, top_p, seed)
+    chosen = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores, power, not no_cache)
+    with Setup(model, device, mem, precision, *chosen, require_cache, no_host).session() as session:
+        conversation = Conversation(session, model, settings, system, raw)
+        tell_notes(settings.notes)
+
+        def answer(text: str) -> "Reply":
+            reply = conversation.reply(text, sampling, max_tokens, (lambda _: None) if json else show_text)
+            remember_model(session)
+            notes = []
+            if reply.stop_reason == "context":
+                notes.append(f"the model's context of {conversation.context_length:,} tokens is full")
+            elif reply.stop_reason == "max_tokens" and max_tokens is None:
+                notes.append(f"stopped after {len(reply.tokens):,} tokens; --max-tokens allows more")
+            if json:
+                report = session.report()
+                report["timings_ms"]["total"] = round(1000 * (time.perf_counter() - started), 3)
+                about = {"model": str(model), "sampling": asdict(sampling), "notes": settings.notes + notes}
+                show_json({**asdict(reply), **report, **about}, is_one_line=prompt is None)
+            else:
+                show_text("\n")
+            tell_notes(notes)
+            return reply
+
+        if prompt is None:
+            _converse(answer)
+        elif answer(prompt).stop_reason == "interrupted":
+            raise Exit(_INTERRUPTED)
