@@ -58,6 +58,9 @@ test-check: $(VENV)/.dev ## The whole self-test
 test-starts: $(VENV)/.dev ## How `clinfer bench` times a start
 	$(SLOW) tests/tools/test_bench_inspect.py
 
+test-warm-decoder: $(VENV)/.dev ## Generating from a freshly warmed cache
+	$(SLOW) tests/tools/test_decoder_commands.py
+
 include tests/drivers.mk
 
 bench: $(VENV)/.bench ## Fixed shapes beside ONNX Runtime, and beside PyTorch on an NVIDIA GPU

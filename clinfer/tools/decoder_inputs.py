@@ -11,7 +11,7 @@ from clinfer.ir.graph import Graph, Port
 from clinfer.ir.tensor import Array, Shape
 from clinfer.tools.tables import longest_text
 
-_STEP_CONTEXT = 32  # tokens: few enough for any model
+_SHORT_TEXT = 32  # tokens: few enough for any model
 _WHOLE_TEXT = 128
 _ROLES = {"batch": "the batch", "new": "the new tokens", "past": "the past tokens", "total": "all tokens"}
 
@@ -73,18 +73,20 @@ def _stated(axes: list[_Axis], shapes: Mapping[str, Shape], dims: Mapping[str, i
     return sizes
 
 
-def _completed(sizes: Mapping[str, int], has_cache: bool, longest: int) -> dict[str, int]:
-    """One step of decoding, unless only the new tokens are counted: they are then a prompt."""
-    new, total = sizes.get("new"), sizes.get("total")
-    past = sizes.get("past", None if has_cache else 0)
-    if new is None:
-        alone = 1 if has_cache else min(_WHOLE_TEXT, longest)
-        new = alone if past is None or total is None else total - past
+def _completed(sizes: Mapping[str, int], text: int, is_step: bool) -> dict[str, int]:
+    """One step of decoding, or else a prompt. `text` is the length of the whole if no size tells it."""
+    new, past, total = (sizes.get(role) for role in ("new", "past", "total"))
+    if new is None and past is not None and total is not None:
+        new = total - past
+    elif new is None:
+        new = 1 if is_step else text if total is None else total
     if past is None:
-        past = total - new if total is not None else 0 if "new" in sizes else min(_STEP_CONTEXT, longest) - 1
+        past = total - new if total is not None else max(text - new, 0) * is_step
     if new < 1 or past < 0:
         given = ", ".join(f"{_ROLES[role]} {size}" for role, size in sizes.items() if role != "batch")
         raise InputError(f"these sizes do not add up, or leave the decoder no new token: {given}")
+    if total is not None and total != past + new:
+        raise InputError(f"the mask's length, {total}, must cover {past} past and {new} new tokens exactly")
     return {"batch": sizes.get("batch", 1), "new": new, "past": past, "total": past + new}
 
 
@@ -102,14 +104,19 @@ def decoder_shapes(
         if isinstance(role, str)
     ]
     stated = _stated(axes, shapes, dims)
-    if decoder.tokens.name not in shapes and axes[1].declared == 1:  # no user has asked for a prompt
-        del stated["new"]
-    sizes = _completed(stated, bool(decoder.caches), longest_text(graph, decoder) or _WHOLE_TEXT)
-    if stated.get("total", sizes["total"]) != sizes["total"] or (axes[1].declared == 1 and sizes["new"] != 1):
-        raise InputError(
-            f"the mask's length, {stated['total']}, must be that of the past tokens, {sizes['past']}, "
-            f"and the new ones, {1 if axes[1].declared == 1 else sizes['new']}, together"
-        )
+    if not decoder.caches:
+        stated["past"] = 0
+    # A prompt is the default, because a random cache magnifies rounding and would fail right kernels.
+    takes_one = any(
+        axis.declared == 1 if axis.role == "new" else str(axis.declared).replace(" ", "").endswith("+1")
+        for axis in axes
+    )
+    is_step = bool(stated.get("past")) or (
+        stated.get("new", 1) == 1 and takes_one and decoder.tokens.name not in shapes
+    )
+    is_step |= bool(decoder.caches) and "total" in stated
+    text = min(_SHORT_TEXT if decoder.caches else _WHOLE_TEXT, longest_text(graph, decoder) or _WHOLE_TEXT)
+    sizes = _completed(stated, text, is_step)
 
     def size_of(port: Port, index: int, role: str | int) -> int:
         symbol = port.shape[index] if port.shape else None
@@ -129,7 +136,7 @@ def decoder_shapes(
     symbols = {
         a.declared: a.role for a in reversed(axes) if isinstance(a.declared, str) and a.role != "total"
     }
-    follows = len(stated.keys() - {"batch"}) == 2
+    follows = len(stated.keys() - {"batch"}) >= 2
     guessed = [
         f"guessed {symbol}={sizes[role]}; set it with --dim {symbol}=N"
         for symbol, role in sorted(symbols.items())

@@ -27,7 +27,6 @@ def folder(tmp_path):
 @pytest.mark.parametrize(
     ("dims", "batch", "past", "new"),
     [
-        ([], 1, 31, 1),
         (["new=7"], 1, 0, 7),
         (["past=9", "batch=3"], 3, 9, 1),
         (["past=9", "new=4"], 1, 9, 4),
@@ -42,6 +41,13 @@ def test_made_up_inputs_agree_with_each_other(total, dims, batch, past, new):
     assert feeds["attention_mask"].tolist() == [[1] * (past + new)] * batch
     assert feeds["position_ids"].tolist() == [list(range(past, past + new))] * batch
     assert feeds["past_key_values.0.key"].shape == (batch, 2, past, 8)
+
+
+@pytest.mark.parametrize(("total", "past", "new"), [("past + new", 0, 32), ("past + 1", 31, 1)])
+def test_the_default_is_a_prompt_unless_the_export_is_for_one_token(total, past, new):
+    feeds, notes, _ = gather_feeds(load_graph(decoder_model(total)))
+    assert feeds["position_ids"].tolist() == [list(range(past, past + new))]
+    assert f"guessed past={past}; set it with --dim past=N" in notes
 
 
 def test_one_symbol_may_stand_for_both_the_tokens_and_the_mask():
@@ -106,6 +112,12 @@ def test_generate_is_remembered_for_a_bare_warm(folder):
     assert any(request.inputs is None for request in asked)
 
 
+def test_warming_a_decoder_makes_the_plans_for_generating(folder):
+    (result,) = json.loads(succeed("cache", "warm", folder, "--json").out)["results"]
+    assert result["plans"] >= 3 and "not ready" not in str(result["notes"])  # a run, a prompt, a token
+
+
+@pytest.mark.slow
 def test_a_warmed_decoder_generates_without_compiling(folder, tmp_path):
     cache = ("--cache-dir", tmp_path / "cache")
     assert_refused(clinfer("generate", folder, "hi", "--require-cache", *cache), "cache")

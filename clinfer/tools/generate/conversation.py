@@ -1,7 +1,6 @@
 """Prompts in, replies out."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
@@ -87,14 +86,13 @@ class Conversation:
         sampling = replace(sampling, seed=sampling.seed + self._turns)
         new, pieces = [], []
         try:
-            with closing(self._generator.generate(tokens, sampling, most)) as generated:
-                for token in rates.timed(generated):
-                    if token in self._stops:
-                        reason = "stop_token"
-                        break
-                    new.append(token)
-                    pieces.append(stream.add(token))
-                    write(pieces[-1])
+            for token in rates.timed(self._generator.generate(tokens, sampling, most)):
+                if token in self._stops:
+                    reason = "stop_token"
+                    break
+                new.append(token)
+                pieces.append(stream.add(token))
+                write(pieces[-1])
             pieces.append(stream.finish())
             write(pieces[-1])
         except KeyboardInterrupt:
