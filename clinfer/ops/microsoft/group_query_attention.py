@@ -85,7 +85,9 @@ def _present(g: Builder, past: Tensor | None, new: Tensor, lengths: _Lengths) ->
     if past is not None:
         require_rank(past, "the past", 4, 4)
         require_shape(past, "the past", (batch, heads, past.shape[2], size))
-        if is_state(g, past, 2) and (last := g.formulas(lengths.last)) is not None:
+        # A text of one token has a fixed length.
+        last = lengths.last.array().ravel().tolist() if lengths.last.is_constant else g.formulas(lengths.last)
+        if is_state(g, past, 2) and last is not None:
             total = past.shape[2] + tokens
             if lengths.valid is None and lengths.longest == total and all(end == total - 1 for end in last):
                 return append(g, past, new, 2)
