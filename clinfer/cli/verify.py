@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from clinfer.tools.agreement import Comparison
     from clinfer.tools.verify.verdict import Verdict
 
+_MOST_DETAILED = 8  # outputs; a decoder has two for each layer
+
 Expect = Annotated[Path | None, Option(metavar="FILE", help="Expected outputs, as `run -o` saves them.")]
 Against = Annotated[
     str | None,
@@ -49,11 +51,10 @@ def _show(verdict: "Verdict") -> None:
         errors = ["-" if error is None else f"{error:.1e}" for error in (c.max_error, c.relative_error)]
         rows.append([c.name, dimensions(c.shape), *errors, f"{c.rtol:g}", "ok" if c.agrees else "MISMATCH"])
     show_table(rows, "<<>>><")
-    for comparison in verdict.outputs:
-        if not comparison.agrees:
-            show("")
-            say(f"Output {comparison.name!r}: {comparison.problem}")
-            _show_sides(comparison)
+    for comparison in [c for c in verdict.outputs if not c.agrees][:_MOST_DETAILED]:
+        show("")
+        say(f"Output {comparison.name!r}: {comparison.problem}")
+        _show_sides(comparison)
     if departure := verdict.departure:
         comparison = departure.comparison
         show("")

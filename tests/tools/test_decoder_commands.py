@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.decoder_graphs import Llama, save_decoder
 from clinfer.cache.store import Store
 from clinfer.errors import InputError
 from clinfer.ir.graph import Graph, Node, Port
@@ -15,7 +16,15 @@ from clinfer.tools.shapes import resolve_shapes
 from clinfer.tools.tables import index_limits
 from clinfer.tools.warm import remembered
 from tests.support.commands import assert_near, assert_refused, clinfer, succeed
-from tests.support.decoders import CONTEXT, VOCABULARY, decoder_folder, decoder_model, reference_logits
+from tests.support.decoders import (
+    BEGIN,
+    CONTEXT,
+    VOCABULARY,
+    decoder_folder,
+    decoder_model,
+    reference_logits,
+    write_json,
+)
 
 
 @pytest.fixture
@@ -118,11 +127,17 @@ def test_warming_a_decoder_makes_the_plans_for_generating(folder):
 
 
 @pytest.mark.slow
-def test_a_warmed_decoder_generates_without_compiling(folder, tmp_path):
+@pytest.mark.parametrize(("style", "bits"), [("builder", 4), ("concat", 0)])
+def test_a_warmed_decoder_generates_without_compiling(folder, tmp_path, style, bits):
+    shape = Llama(
+        layers=1, width=64, heads=4, kv_heads=2, head_size=16, hidden=96, vocabulary=264, context=99
+    )
+    save_decoder(folder / "model.onnx", shape, style, bits=bits)
+    write_json(folder, config={"max_position_embeddings": shape.context})
     cache = ("--cache-dir", tmp_path / "cache")
     assert_refused(clinfer("generate", folder, "hi", "--require-cache", *cache), "cache")
     assert "not ready" not in succeed("cache", "warm", folder, *cache).err
-    for flags in (["a", "--raw"], ["b" * 50, "--top-k", 4, "--top-p", 0.9], ["c" * 9, "--temperature", 1]):
+    for flags in (["a", "--raw"], ["b" * 50, "--top-k", 4, "--top-p", 0.9], [BEGIN, "--raw"]):
         assert json.loads(succeed("generate", folder, *flags, "--require-cache", "--json", *cache).out)[
             "tokens"
         ]

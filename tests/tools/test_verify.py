@@ -6,8 +6,9 @@ import pytest
 
 from clinfer.tools.verify import references
 from clinfer.tools.verify.same_signs import give_same_signs
-from tests.support.graphs import STORAGES, Const, Net, single
+from tests.support.graphs import STORAGES, Const, Net, assert_matches, single
 from tests.support.instrumented import Command, fits_terminal, named, plant, save, three_convolutions
+from tests.support.low_bit import n_bits
 
 MIDDLE = "node_conv2_0"
 
@@ -164,6 +165,13 @@ def test_onnxruntime_is_exact_for_bytes_of_mixed_signs(op, left, right):
         for name in references.REFERENCES
     )
     np.testing.assert_array_equal(actual, expected)
+
+
+def test_onnxruntime_may_not_round_activations():
+    net, rng = Net(), np.random.default_rng(0)
+    y = n_bits(net, rng, rng.standard_normal((3, 64), np.float32), 64, 16, accuracy_level=4)
+    found = references.run_reference("onnxruntime", net.model(), net.feeds, [y])
+    assert_matches([found[y]], net.run_numpy())
 
 
 def test_a_product_in_a_branch_gets_bytes_of_one_sign():

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from clinfer.errors import ClinferError
+from clinfer.loader.model import subgraphs_of
 from clinfer.tools.verify.same_signs import give_same_signs
 
 REFERENCES = ("onnxruntime", "onnx")
@@ -21,6 +22,16 @@ class ReferenceFailure(ClinferError):
 def default_references() -> tuple[str, ...]:
     """Those that are installed, the preferred first."""
     return REFERENCES if importlib.util.find_spec("onnxruntime") else REFERENCES[1:]
+
+
+def _forbid_rounding(graph: onnx.GraphProto) -> None:
+    """`accuracy_level` lets ONNX Runtime round activations to 8 bits, and the error would then be its own."""
+    for node in graph.node:
+        for attribute in node.attribute:
+            if node.op_type == "MatMulNBits" and attribute.name == "accuracy_level":
+                attribute.i = 0
+        for inner in subgraphs_of(node):
+            _forbid_rounding(inner)
 
 
 def _run_onnxruntime(source: Path | bytes, feeds: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
@@ -37,6 +48,7 @@ def _run_onnxruntime(source: Path | bytes, feeds: Mapping[str, Any], wanted: Seq
         folder = str(source.absolute().parent)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     give_same_signs(model)
+    _forbid_rounding(model.graph)
     outputs = {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted if name not in outputs)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
