@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from clinfer.cli.terminal import tell
+from clinfer.cli.terminal import is_mid_text, tell
 
 _INTERRUPTED = 130
 _LONG_COMPILE = 10  # kernels; fewer take a few seconds at most
@@ -26,7 +26,7 @@ def show_compile_progress() -> None:
 
     class Lines(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if getattr(record, "kernels", 0) >= _LONG_COMPILE:
+            if getattr(record, "kernels", 0) >= _LONG_COMPILE and not is_mid_text():
                 tell(record.getMessage())
 
     logger = logging.getLogger("clinfer.compile")

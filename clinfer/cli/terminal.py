@@ -10,6 +10,7 @@ from typing import Any
 JSON_VERSION = 1
 _SECONDS_BETWEEN_REDRAWS, _SECONDS_BETWEEN_LOG_LINES = 0.1, 10.0
 _drawn = 0  # the width of the progress line on the screen
+_is_mid_text = False
 
 
 def _is_harmless(character: str) -> bool:
@@ -20,6 +21,11 @@ def _is_harmless(character: str) -> bool:
 def plain(text: str) -> str:
     """Control characters, line breaks among them, are spelled out."""
     return "".join(c if _is_harmless(c) else c.encode("unicode_escape").decode() for c in text)
+
+
+def is_mid_text() -> bool:
+    """Whether a running text has left a line open, which a message would cut into."""
+    return _is_mid_text
 
 
 def redraw(line: str = "") -> None:
@@ -42,6 +48,8 @@ def tell(line: str) -> None:
 
 def show_text(piece: str) -> None:
     """Part of a running text, at once. Its line breaks and tabs stay."""
+    global _is_mid_text
+    _is_mid_text = not piece.endswith("\n") if piece else _is_mid_text
     print("".join(c if c in "\n\t" else plain(c) for c in piece), end="", flush=True)
 
 

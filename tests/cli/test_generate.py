@@ -122,6 +122,17 @@ def test_generated_text_cannot_drive_the_terminal(folder, monkeypatch):
     assert generate(folder, "hi")["text"] == said
 
 
+def test_compiling_is_not_announced_within_a_line_of_text():
+    script = (
+        "import logging; from clinfer.cli import lifetime, terminal; lifetime.show_compile_progress()\n"
+        "for piece in ('The', '', ' end\\n'):\n"
+        "    terminal.show_text(piece)\n"
+        "    logging.getLogger('clinfer.compile').info('compiling', extra={'kernels': 50})"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", script], stderr=subprocess.STDOUT, text=True)
+    assert shown == "The end\ncompiling\n"
+
+
 def test_ctrl_c_keeps_the_text_so_far(folder, monkeypatch):
     script(monkeypatch, [*b"so", KeyboardInterrupt])
     result = clinfer("generate", folder, "hi", "--json")

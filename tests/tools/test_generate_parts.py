@@ -137,7 +137,8 @@ def test_a_template_can_tell_the_date():
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "too many steps"),
     ],
 )
-def test_a_bad_template_is_stopped(source, words):
+def test_a_bad_template_is_stopped(monkeypatch, source, words):
+    monkeypatch.setattr("clinfer.tools.generate.template._MOST_STEPS", 10_000)
     tracer = sys.gettrace()
     with pytest.raises(ModelError, match=words):
         render(source)
