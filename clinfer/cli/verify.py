@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from clinfer.tools.agreement import Comparison
     from clinfer.tools.verify.verdict import Verdict
 
+_MOST_DETAILED = 8  # outputs; a decoder has two for each layer
+
 Expect = Annotated[Path | None, Option(metavar="FILE", help="Expected outputs, as `run -o` saves them.")]
 Against = Annotated[
     str | None,
@@ -49,11 +51,10 @@ def _show(verdict: "Verdict") -> None:
         errors = ["-" if error is None else f"{error:.1e}" for error in (c.max_error, c.relative_error)]
         rows.append([c.name, dimensions(c.shape), *errors, f"{c.rtol:g}", "ok" if c.agrees else "MISMATCH"])
     show_table(rows, "<<>>><")
-    for comparison in verdict.outputs:
-        if not comparison.agrees:
-            show("")
-            say(f"Output {comparison.name!r}: {comparison.problem}")
-            _show_sides(comparison)
+    for comparison in [c for c in verdict.outputs if not c.agrees][:_MOST_DETAILED]:
+        show("")
+        say(f"Output {comparison.name!r}: {comparison.problem}")
+        _show_sides(comparison)
     if departure := verdict.departure:
         comparison = departure.comparison
         show("")
@@ -118,6 +119,7 @@ def verify(
     from clinfer.files import load_arrays
     from clinfer.files.preprocessing import parse_preprocessing
     from clinfer.tools.setup import Setup, gather_feeds
+    from clinfer.tools.shapes import names_text
     from clinfer.tools.verify import verdict as library
 
     settings = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores, power, not no_cache)
@@ -125,7 +127,7 @@ def verify(
     preprocessing = parse_preprocessing(preset, resize, crop, scale, mean, std, channel_order)
     feeds, notes, made_up = gather_feeds(setup.outline(), inputs, named, shape, dim, preprocessing)
     if made_up and len(made_up) == len(feeds):
-        notes.insert(0, f"no input file was given, so {made_up} get random values")
+        notes.insert(0, f"no input file was given, so {names_text(made_up)} get random values")
     elif made_up and expect is not None:
         raise InputError(f"no value was given for the model's inputs {made_up}; use -i NAME=FILE")
     tell_notes(notes)
