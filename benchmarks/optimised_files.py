@@ -57,7 +57,6 @@ def _quantize_static(form: str, path: Path) -> None:
         path,
         Samples(),
         quant_format=quantization.QuantFormat[form],
-        per_channel=True,
         activation_type=quantization.QuantType.QUInt8,
         op_types_to_quantize=["MatMul"],  # a quantised mask would leave only noise to compare
     )
@@ -67,9 +66,9 @@ def _quantize_blocks(form: str, path: Path, **settings: Any) -> None:
     from onnxruntime.quantization import QuantFormat
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    quantizer = MatMulNBitsQuantizer(
-        str(onnx_path("original")), block_size=32, quant_format=QuantFormat[form], **settings
-    )
+    # For 4-bit tensors it raises the opset to 21, and leaves the nodes as they were.
+    model = onnx.version_converter.convert_version(onnx.load(onnx_path("original")), 21)
+    quantizer = MatMulNBitsQuantizer(model, block_size=32, quant_format=QuantFormat[form], **settings)
     quantizer.process()
     quantizer.model.save_model_to_file(str(path))
 
