@@ -90,7 +90,7 @@ class DeviceInfo:
 
     @property
     def understates_kernel_limits(self) -> bool:
-        """NVIDIA reports 256 work-items for any kernel, yet compiles each to fit the size that it requires."""
+        """NVIDIA reports 256 work-items for any kernel, yet compiles each for the size that it requires."""
         return self.family == "nvidia"
 
     @property
