@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+EXPORTERS ?= build/exporters
 SLOW = $(BIN)/pytest -q -m slow $(ARGS)
 
 run: $(VENV)/.runtime ## Classify a handwritten digit
@@ -61,6 +62,12 @@ test-starts: $(VENV)/.dev ## How `clinfer bench` times a start
 test-warm-decoder: $(VENV)/.dev ## Generating from a freshly warmed cache
 	$(SLOW) tests/tools/test_decoder_commands.py
 
+test-decoding: $(VENV)/.dev ## The kernels of language models, for every format and kind of device
+	$(SLOW) -n 2 tests/schedule/test_decoding_kernels.py tests/engine/test_generation.py
+
+decoders: $(EXPORTERS)/.ready ## SmolLM2 from optimum and in 4 bits, beside ONNX Runtime; exports them
+	$(EXPORTERS)/bin/python -m tests.checks.decoders $(ARGS)
+
 include tests/drivers.mk
 
 bench: $(VENV)/.bench ## Fixed shapes beside ONNX Runtime, and beside PyTorch on an NVIDIA GPU
@@ -69,6 +76,12 @@ bench: $(VENV)/.bench ## Fixed shapes beside ONNX Runtime, and beside PyTorch on
 
 bench-shapes: $(VENV)/.bench ## Programs whose shapes change, beside ONNX Runtime
 	$(BIN)/python -m benchmarks.shapes $(ARGS)
+
+bench-decoders: $(EXPORTERS)/.ready ## Prompt and decoding rates of SmolLM2, beside ONNX Runtime
+	$(EXPORTERS)/bin/python -m benchmarks.decoders $(ARGS)
+
+bench-decoders-gpu: $(VENV)/.bench ## Seeded Llamas on an NVIDIA GPU, beside PyTorch
+	$(BIN)/python -m benchmarks.decoders_gpu $(ARGS)
 
 bench-startup: $(VENV)/.bench ## Warm and cold starts, and the power modes
 	$(BIN)/pip install -q 'tinygrad==0.14.*'
@@ -99,4 +112,10 @@ $(VENV)/.dev: $(VENV)/.runtime
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/pip install -q -e '.[bench]'
+	touch $@
+
+# An environment of its own, since both exporters need transformers 4.
+$(EXPORTERS)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(EXPORTERS)
+	$(EXPORTERS)/bin/pip install -q -e '.[generate]' 'onnxruntime-genai==0.11.2' onnx-ir optimum-onnx torch 'transformers<5'
 	touch $@

@@ -8,6 +8,7 @@ import pyopencl as cl
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import Array, LiveTensor
+from clinfer.runtime.state import StateSlots
 
 
 class Replay:
@@ -17,6 +18,7 @@ class Replay:
         allocations = list(enumerate(self.plan.allocations))
         self._leases = {i: lane.pool.take(a.nbytes) for i, a in allocations if a.role in ("input", "output")}
         bound = {index: lease.memory for index, lease in self._leases.items()}
+        lane.state = lane.state or StateSlots(lane.device)
         self.executable.resize(variables)
         self.executable.bind(bound)
         self.memories = [

@@ -50,7 +50,8 @@ PRODUCTS = [(form, profile, *storage) for form in FORMATS for profile in PROFILE
 
 
 @pytest.mark.parametrize(
-    ("form", "profile", "mem", "precision"), with_a_quick_few(PRODUCTS, lambda index, *_: index % 21 == 0)
+    ("form", "profile", "mem", "precision"),
+    with_a_quick_few(PRODUCTS, lambda index, *_: index in (0, 31, 48, 72, 84, 105, 133, 148)),
 )
 def test_products_of_one_row_and_of_many(form, profile, mem, precision):
     net, rng, depth = Net(), np.random.default_rng(0), 272 if form == "table" else 277
@@ -62,6 +63,14 @@ def test_products_of_one_row_and_of_many(form, profile, mem, precision):
     assert (kinds.count("MatVec"), "Normalize" in kinds) == (
         (0, True) if form == "odd blocks" else (1, False)
     )
+
+
+def test_one_row_where_its_kernels_failed_the_self_test():
+    net, rng = Net(), np.random.default_rng(0)
+    row = net.op("LayerNormalization", normal(rng, 1, 70), Const(normal(rng, 70)))
+    outputs = [net.op("Tanh", n_bits(net, rng, row, 70, cols)) for cols in (21, 30)]
+    plan = check(engine_for("desktop", {"avoided": ("matvec_tiled",)}), net, outputs)
+    assert not any(name.startswith("matvec") for name in plan.kernels)
 
 
 @pytest.mark.parametrize("profile", ["cpu", "desktop", "nvidia"])

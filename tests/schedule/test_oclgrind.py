@@ -7,8 +7,12 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
+from clinfer.ir.reference import evaluate_network
 from clinfer.resources import resource_folder
 from clinfer.runtime.devices import choose_device
+from clinfer.tools.selftest.samples import SAMPLES, Sample
+from tests.ops.test_group_query_attention import add_gqa
+from tests.schedule.test_decoding_kernels import MEETING
 from tests.schedule.test_matmul_kernels import add_conv
 from tests.schedule.test_row_kernels import add_attention, spatial
 from tests.support.graphs import Const, Net
@@ -21,6 +25,7 @@ from tests.support.kernels import (
     stored,
     tuned_network,
 )
+from tests.support.low_bit import n_bits
 from tests.support.simulation import device_for, keep, run_bare_kernel, simulate
 
 # An image of floats is read and written by the same code as one of halves.
@@ -101,6 +106,18 @@ def decoding(net, rng):
     return [add_attention(net, rng, 1, 2, 1, 67, 16, normal(rng, 67))[0]]
 
 
+def shared_heads(net, rng):
+    step = add_gqa(net, rng, 1, [290], heads=(4, 1), turned=16)[0]
+    return [step, add_gqa(net, rng, 5, [40], local_window_size=3)[0]]
+
+
+def low_bits(net, rng):
+    row = net.op("LayerNormalization", normal(rng, 1, 70), Const(normal(rng, 70)))
+    siblings = [net.op("Tanh", n_bits(net, rng, row, 70, cols, zeros="packed")) for cols in (21, 9)]
+    dense = net.op("MatMul", normal(rng, 1, 70), Const(normal(rng, 70, 61)))
+    return [*siblings, dense, n_bits(net, rng, normal(rng, 3, 70), 70, 9, bits=8)]
+
+
 def integer_products(net, rng):
     def convolve(channels, group):
         pixels = rng.integers(0, 256, (1, channels * group, 3, 3), np.uint8)
@@ -158,11 +175,26 @@ def _cases():
         yield f"winograd-{mem}", partial(prepare, winograd, "cpu", mem=mem)
     yield "grouped", partial(prepare, grouped, "cpu")
     for profile in ("cpu", "desktop", "mobile"):
-        for build in (ordered, recurrences, decoding, integer_products, fully_masked_attention):
+        for build in (
+            ordered,
+            recurrences,
+            decoding,
+            shared_heads,
+            low_bits,
+            integer_products,
+            fully_masked_attention,
+        ):
             yield f"{build.__name__}-{profile}", partial(prepare, build, profile)
+    yield "shared_heads-meeting", partial(prepare, shared_heads, "desktop", changes=MEETING)
 
 
 CASES = dict(_cases())
+GENERATING = [("sample", "cpu"), ("sample", "desktop"), ("chain", "cpu")]  # no ONNX graph can hold these
+
+
+def prepare_generating(variant, profile):
+    SAMPLES[variant](model := Sample())
+    return engine_for(profile, None, device_for("buffer")), model, None, model.network()
 
 
 @pytest.fixture
@@ -179,7 +211,7 @@ def test_every_portable_source_has_a_case():
         for path in resource_folder("cl").glob("*.cl")
     }
     sources = set()
-    for case in CASES.values():
+    for case in (*CASES.values(), *(partial(prepare_generating, *case) for case in GENERATING)):
         engine, _, _, network = case()
         sources.update(engine.schedule(network).plan.kernels.values())
     unused = {name for name, text in files.items() if not any(text in source for source in sources)}
@@ -230,3 +262,12 @@ def test_clean(complaints, name):
     if text := complaints():
         pytest.fail(text[:3000], pytrace=False)
     assert_close(results, net.run_onnxruntime(*outputs), LIMITS[engine.options.precision])
+
+
+@pytest.mark.slow
+def test_sampling_is_clean(complaints):
+    """Oclgrind cannot follow a chain's addresses, which pass through integers."""
+    for profile in ("cpu", "desktop"):
+        engine, model, _, network = prepare_generating("sample", profile)
+        assert simulate(engine, network, model.feeds) == [*evaluate_network(network, model.feeds).values()]
+        assert not complaints()

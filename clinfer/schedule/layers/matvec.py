@@ -6,9 +6,10 @@ from math import gcd
 
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import FLOAT16, FLOAT32
+from clinfer.ir.layers import Layer, Map, MatMul, Normalize
 from clinfer.ir.matvec import MatVec, Weights, part_starts, width_of
-from clinfer.ir.packed import PackedWeights
-from clinfer.ir.tensor import Tensor, ceil_div, round_up
+from clinfer.ir.packed import PackedMatMul, PackedWeights
+from clinfer.ir.tensor import Tensor, allocate, ceil_div, round_up
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import Space, write_expression
@@ -116,9 +117,33 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
     context.report.kernel += f" {4 * quads * group_size // (quads * slices)} slices {slices}"
 
 
+def _plan_apart(layer: MatVec, context: Context) -> None:
+    """As the layers that it stands for, on a device where its own kernel is wrong."""
+    row = allocate((1, layer.depth), FLOAT32, padded=True)
+    element = ex.cast(layer.row, FLOAT32)
+    stages = Normalize(output=row.value, expr=element, ops=layer.ops, terms=layer.terms, length=layer.depth)
+    steps: list[Layer] = [stages if layer.ops else Map(output=row.value, expr=element)]
+    col, own, joined = ex.position((layer.output.size,), 0), ex.accumulator(FLOAT32), ex.literal(0, FLOAT32)
+    for start, part in zip(part_starts(layer.parts), layer.parts):
+        product = allocate((width_of(part),), FLOAT32)
+        if isinstance(part, Tensor):
+            steps.append(MatMul(output=product.value, expr=own, a=row, b=part))
+        else:
+            steps.append(PackedMatMul(output=product.value, expr=own, a=row, weights=part))
+        joined = ex.where((col >= start) & (col < start + product.size), ex.at(product, col - start), joined)
+    final = ex.rewrite(
+        layer.expr, lambda node: ex.cast(joined, node.dtype) if node.op == "accumulator" else None
+    )
+    for step in (*steps, Map(output=layer.output, expr=final)):
+        plan_layer(step, context)
+
+
 @plan_layer.register
 def plan_matvec(layer: MatVec, context: Context) -> None:
     on_panels = context.device.is_cpu and "matvec_panel" not in context.device.avoided
+    if not on_panels and "matvec_tiled" in context.device.avoided:
+        _plan_apart(layer, context)
+        return
     dense = [filters_of(part) for part in layer.parts if isinstance(part, Tensor)]
     half = all((x.tensor.dtype == FLOAT16 or context.wants_half(layer)) and x.fits_half() for x in dense)
     parts = [_part(context, weights, on_panels, half) for weights in layer.parts]

@@ -1,13 +1,20 @@
 """A small model of odd sizes and seeded values for each kernel variant, named like its `cl/` file."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from onnx import helper, numpy_helper
 
+from clinfer.ir.graph import GENERATION_DOMAIN
+from clinfer.ir.layers import Network
 from clinfer.ir.tensor import Array
+from clinfer.loader import load_graph
+from clinfer.ops.lowering import lower
+
+GENERATION = "generation"  # stands for the domain that no file can name
 
 
 class Sample:
@@ -45,6 +52,14 @@ class Sample:
     def output(self, name: str) -> None:
         self._outputs.append(name)
 
+    def network(self) -> Network:
+        graph = load_graph(self.serialise())
+        nodes = tuple(
+            replace(n, domain=GENERATION_DOMAIN) if n.domain == GENERATION else n for n in graph.nodes
+        )
+        specs = {name: (array.shape, array.dtype) for name, array in self.feeds.items()}
+        return lower(replace(graph, nodes=nodes), specs, self._outputs)
+
     def serialise(self) -> bytes:
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
@@ -52,7 +67,8 @@ class Sample:
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in self._outputs]
         graph = helper.make_graph(self._nodes, "check", inputs, outputs, self._weights)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+        opsets = [helper.make_opsetid(*opset) for opset in (("", 18), ("com.microsoft", 1), (GENERATION, 1))]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
         data: bytes = model.SerializeToString()
         return data
 
@@ -85,7 +101,45 @@ def _matrices(rows: int, depth: int) -> Callable[[Sample], None]:
     return build
 
 
+def _packed(m: Sample, a: str, depth: int, cols: int) -> str:
+    blocks = -(-depth // 32)
+    codes, zeros = (
+        m.constant(m.random_bytes(cols, blocks, 16)),
+        m.constant(m.random_bytes(cols, -(-blocks // 2))),
+    )
+    sizes = {"K": depth, "N": cols, "block_size": 32}
+    return m.op("MatMulNBits", a, codes, m.weight(cols, blocks), zeros, domain="com.microsoft", **sizes)
+
+
+def _one_row(m: Sample) -> None:
+    row = m.op("LayerNormalization", m.normal(1, 150), m.weight(150))
+    gated = m.op(
+        "Mul", m.op("Sigmoid", m.op("MatMul", row, m.weight(150, 70))), m.op("MatMul", row, m.weight(150, 70))
+    )
+    m.output(_packed(m, gated, 70, 45))
+
+
+def _chain(m: Sample) -> None:
+    x = m.normal(1, 96)
+    for _ in range(3):
+        x = m.op("Add", x, m.op("MatMul", m.op("Tanh", x), m.weight(96, 96)))
+    form = {"slot": "cache", "shape": [0, 96], "axis": 0, "dtype": "float32"}
+    past = m.op("Past", m.constant(np.array(0)), domain=GENERATION, **form)
+    m.output(m.op("Add", x, m.op("Cast", m.op("Size", m.op("Concat", past, x, axis=0)), to=1)))
+
+
+def _sampling(m: Sample) -> None:
+    for settings in ([0, 0, 1], [0.8, 30, 0.9]):
+        inputs = (
+            m.feed(np.array(settings, np.float32)),
+            m.feed(np.array([3, 4], np.int32)),
+            m.constant(np.array(5)),
+        )
+        m.output(m.op("Sample", m.normal(1, 3001), *inputs, domain=GENERATION, dtype="int32"))
+
+
 def _products(m: Sample) -> None:
+    m.output(_packed(m, m.normal(9, 70), 70, 45))
     _convolution(m)
     _matrices(45, 1100)(m)  # deep enough for a GPU to split the sums
 
@@ -108,12 +162,12 @@ def _columns(m: Sample) -> None:
     m.output(m.op("ReduceMean", m.normal(3, 150, 22), m.constant(np.array([1]))))
 
 
-def _attention(m: Sample, queries: int = 37) -> None:
+def _attention(m: Sample, queries: int = 37, keys: int = 70) -> None:
     # Unlike inputs, these may lie in images and be made of halves.
-    asking, keys, values = (m.op("Tanh", m.normal(1, 3, tokens, 32)) for tokens in (queries, 70, 70))
-    scores = m.op("MatMul", asking, m.op("Transpose", keys, perm=[0, 1, 3, 2]))
+    q, k, v = (m.op("Tanh", m.normal(1, 3, tokens, 32)) for tokens in (queries, keys, keys))
+    scores = m.op("MatMul", q, m.op("Transpose", k, perm=[0, 1, 3, 2]))
     shares = m.op("Softmax", m.op("Mul", scores, m.constant(np.array(0.2, np.float32))))
-    m.output(m.op("MatMul", shares, values))
+    m.output(m.op("MatMul", shares, v))
 
 
 def _recurrence(m: Sample) -> None:
@@ -157,14 +211,19 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "gemm_vector": _matrices(2, 300),
     "gemm_tensor": _products,
     "gemm_integer": _integers,
+    "matvec_panel": _one_row,
+    "matvec_tiled": _one_row,
     "im2col": _convolution,
     "conv_winograd": _wide_convolution,
     "conv_grouped": _grouped_convolution,
     "recurrent_panel": _recurrence,
     "recurrent_tiled": _recurrence,
-    "attention_row": partial(_attention, queries=2),
+    "attention_row": partial(_attention, queries=2, keys=700),
+    "attention_split": partial(_attention, queries=2, keys=700),
     "attention_panel": _attention,
     "attention_register": _attention,
     "attention_tiled": _attention,
     "attention_tensor": _attention,
+    "sample": _sampling,
+    "chain": _chain,
 }

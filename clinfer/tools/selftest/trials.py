@@ -9,8 +9,6 @@ import numpy as np
 from clinfer.engine.executor import Engine
 from clinfer.errors import DeviceError, InputError, UnsupportedError
 from clinfer.ir.reference import evaluate_network
-from clinfer.loader import load_graph
-from clinfer.ops.lowering import lower
 from clinfer.plan.device_info import DeviceInfo, avoided_entry
 from clinfer.plan.options import Options
 from clinfer.runtime.devices import Device
@@ -49,7 +47,9 @@ def trials_for(device: DeviceInfo) -> list[Trial]:
         for precision in _TOLERANCES
         if (device.is_cpu or not variant.endswith(("_panel", "_row")))
         and ((device.is_cpu and precision == "fp32") or not variant.startswith("conv_"))
-        and (mem == "buffer" or variant != "conv_grouped")
+        and (mem == "buffer" or variant not in ("conv_grouped", "chain"))
+        and (not device.is_cpu or variant != "attention_split")
+        and (device.is_cpu or device.may_have_tensor_cores or variant != "chain")
         and ((device.may_have_tensor_cores and mem == "buffer") or not variant.endswith("_tensor"))
     ]
 
@@ -58,16 +58,16 @@ def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdi
     """`failed` are the entries of earlier trials, whose faults must not be blamed on this variant."""
     model = Sample()
     SAMPLES[trial.variant](model)
-    graph = load_graph(model.serialise())
-    specs = {name: (array.shape, array.dtype) for name, array in model.feeds.items()}
-    network = lower(graph, specs, [port.name for port in graph.outputs])
+    network = model.network()
     expected = evaluate_network(network, model.feeds)
 
     family = trial.variant.partition("_")[0]
     rivals = [
         f
         for f in SAMPLES
-        if family in ("gemm", "attention", "recurrent") and f.startswith(family) and f != trial.variant
+        if family in ("gemm", "matvec", "attention", "recurrent")
+        and f.startswith(family)
+        and f != trial.variant
     ]
     try:
         conv = {"im2col": "im2col", "conv": "auto"}.get(family, "direct")
