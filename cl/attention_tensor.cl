@@ -5,16 +5,6 @@
 #define PITCH (CHUNKS * 16 + 16)  // bytes; the spare chunk spreads rows over the banks
 #define GROUP_QUERIES (GROUP_SIZE / 2)
 #define STAGE_BYTES (2 * BLOCK * PITCH)
-#define LOG2_E 1.44269504f
-
-INLINE float exp_of(float x) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * LOG2_E));
-    return power;
-}
-
-// A function, so that the score's loads are not put behind a branch.
-INLINE float masked(float value, int exists) { return exists ? value : -INFINITY; }
 
 // Rows past `tokens` become zeros.
 #define COPY_ROWS(to, pointer, name, first, count, tokens) \

@@ -40,7 +40,7 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
     // The groups that answer a roll call share each stage's tiles in turn. Later ones leave at once.
     __local union { SHARED_MEMBERS } shared;
     __local ulong memories[MEMORY_COUNT];
-    __local int numbers[NUMBER_COUNT], words[STRIDE], roster[2];
+    __local int numbers[NUMBER_COUNT], words[3][STRIDE], roster[2];
     const int me = get_local_id(0);
     int2 next = table[LEAST(me, STRIDE - 1)];
     if (me == 32) {
@@ -62,20 +62,24 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     const int member = roster[0], members = roster[1];
-    stage.memories = memories, stage.words = words;
+    stage.memories = memories;
+    if (me < STRIDE) words[0][me] = RESOLVED(next);
+    next = table[LEAST(1, stages - 1) * STRIDE + LEAST(me, STRIDE - 1)];
+    barrier(CLK_LOCAL_MEM_FENCE);
     for (int index = 0; index < stages && members; index++) {
-        if (me < STRIDE) words[me] = RESOLVED(next);
-        next = table[LEAST(index + 1, stages - 1) * STRIDE + LEAST(me, STRIDE - 1)];
-        barrier(CLK_LOCAL_MEM_FENCE);
-        const int tiles = (uint)words[1] / GROUP_SIZE;
+        // The next stage's words are in place before this one's last barrier, so nobody waits for an announcement.
+        if (me < STRIDE) words[(index + 1) % 3][me] = RESOLVED(next);
+        next = table[LEAST(index + 2, stages - 1) * STRIDE + LEAST(me, STRIDE - 1)];
+        stage.words = words[index % 3];
+        const int tiles = (uint)stage.words[1] / GROUP_SIZE;
         // Short stages alternate between the ends of the roster, so that the next one's groups are ready.
-        for (stage.tile = index & 1 ? member : members - 1 - member; stage.tile < tiles; stage.tile += members) {
-            RUN_BODY(words[0], stage, &shared)
+        stage.tile = index & 1 ? member : members - 1 - member;
+        do {
+            if (stage.tile < tiles) RUN_BODY(stage.words[0], stage, &shared)
             barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-            if (me == GROUP_SIZE - 1) announce_tile(stage);
-        }
+            if (me == GROUP_SIZE - 1 && stage.tile < tiles) announce_tile(stage);
+        } while ((stage.tile += members) < tiles);
         stage.before += tiles;
-        barrier(CLK_LOCAL_MEM_FENCE);
     }
 #endif
     if (get_local_id(0) == GROUP_SIZE - 1) {

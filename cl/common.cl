@@ -56,14 +56,8 @@ INLINE uint pack_halves(float2 pair) {
         : "=r"(both) : "f"(pair.x), "f"(pair.y));
     return both;
 }
-INLINE float4 load_halves4(__global const half *from) {
-    const uint2 bits = *(__global const uint2 *)from;
-    return (float4)(unpack_halves(bits.x), unpack_halves(bits.y));
-}
-INLINE float8 load_halves8(__global const half *from) {
-    const uint4 bits = *(__global const uint4 *)from;
-    return (float8)(unpack_halves(bits.x), unpack_halves(bits.y), unpack_halves(bits.z), unpack_halves(bits.w));
-}
+INLINE float4 halves_of(uint2 bits) { return (float4)(unpack_halves(bits.x), unpack_halves(bits.y)); }
+INLINE float4 load_halves4(__global const half *from) { return halves_of(*(__global const uint2 *)from); }
 INLINE float4 round_to_halves4(float4 v) { return (float4)(unpack_halves(pack_halves(v.s01)), unpack_halves(pack_halves(v.s23))); }
 INLINE float8 round_to_halves8(float8 v) { return (float8)(round_to_halves4(v.lo), round_to_halves4(v.hi)); }
 INLINE void store_halves4(float4 v, __global half *to) {
@@ -74,7 +68,7 @@ INLINE void store_halves8(float8 v, __global half *to) {
 }
 #else
 #define load_halves4(from) vloada_half4(0, from)
-#define load_halves8(from) vloada_half8(0, from)
+INLINE float4 halves_of(uint2 bits) { return vload_half4(0, (const half *)&bits); }
 #define ROUND_TO_HALVES(lanes) INLINE float##lanes round_to_halves##lanes(float##lanes v) { \
     ushort bits[lanes]; \
     vstore_half##lanes(v, 0, (half *)bits); \

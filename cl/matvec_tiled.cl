@@ -1,22 +1,16 @@
 // The product of one row for GPUs. A group computes the row into local memory, CHUNK elements at a time.
 // Each of its teams takes a tile: a work-item has four columns, and every SLICES'th step of STEP levels.
+// The weights of AT_ONCE steps are always on their way, the first of them while the row is computed.
 #define QUADS (TILE_COLS / 4)
 #define TEAM (QUADS * SLICES)
 #define STEPS ((DEPTH + STEP - 1) / STEP)
-#define TURNS ((CHUNK / STEP + SLICES - 1) / SLICES)
-#define FAN_IN(count) ((count) > 16 ? 16 : (count) > 8 ? 4 : 1)  // of a sum's first round through local memory
+#define CHUNK_STEPS (CHUNK / STEP)
+#define BATCHES ((CHUNK_STEPS + AT_ONCE * SLICES - 1) / (AT_ONCE * SLICES))
+#define EACH_TURN UNROLL for (int turn = 0; turn < AT_ONCE; turn++)
 
-#if PACKED
-#define SOURCE(step, word) (b.words + (col / PANEL * (PACKED_DEPTH / PER_WORD) + (step) * (STEP / PER_WORD) + (word)) * PANEL + col % PANEL)
-#elif PANEL == 1
-#define SOURCE(step, next) (b + LEAST(col + (next), OF_PART(cols) - 1) * PACKED_DEPTH + (step) * STEP)
-#else
-#define SOURCE(step, level) (b + (col / PANEL * PACKED_DEPTH + (step) * STEP + (level)) * PANEL + col % PANEL)
-#endif
-
-// NVIDIA multiplies subnormal numbers at full speed, and a code that is merely masked reads as one. The row
+// Multiplying subnormal numbers costs NVIDIA nothing, and a code that is merely masked reads as one. The row
 // makes up for its place in the word. That is exact while the row's elements lie between 2^-57 and 2^47.
-#if PACKED && !TABLE && defined(__NV_CL_C_VERSION)
+#if PACKED && !TABLE && WARP_SHUFFLES
 #define PLACE(index) ((index) % PER_WORD * BITS % 24)
 #define FACTOR(index) as_float((127 + 80 - PLACE(index)) << 23)
 #define CODES(words, index) as_float4(((index) * BITS < 24 ? (words) : (words) >> 24) & ((1u << BITS) - 1) << PLACE(index))
@@ -27,7 +21,73 @@
 #define LESS_ZEROS(part, zeros, total) (TABLE ? (part) : (part) - ((zeros) + RAISE) * (total))
 #endif
 
-typedef struct { float4 row[CHUNK / 4], shares[GROUP_SIZE]; } Shared;
+// Four floats or halves as they are stored. Converting them at once would wait for them.
+#define STORED(is_half, from) ((is_half) ? (uint4)(*(__global const uint2 *)(from), 0, 0) : *(__global const uint4 *)(from))
+#define FLOATS_OF(is_half, bits) ((is_half) ? halves_of((bits).xy) : as_float4(bits))
+
+#if PACKED
+#define SOURCE Packed
+typedef struct { uint4 words[STEP / PER_WORD], scales; float4 zeros; } Fetched;
+
+INLINE Fetched fetch(Packed b, uint col, int last_col, uint step) {
+    Fetched result;
+    const uint block = (col / PANEL * (PACKED_DEPTH / SCALE_BLOCK) + step / (SCALE_BLOCK / STEP)) * PANEL + col % PANEL;
+    UNROLL for (int word = 0; word < STEP / PER_WORD; word++)
+        result.words[word] = WORDS_AT(b.words + (col / PANEL * (PACKED_DEPTH / PER_WORD) + step * (STEP / PER_WORD) + word) * PANEL + col % PANEL);
+    result.scales = STORED(HALF_SCALES, b.words + b.scales_at + (block >> HALF_SCALES));
+    result.zeros = zeros_of(b, block);
+    return result;
+}
+
+INLINE float4 products(Fetched weights, const float *a) {
+    float4 part = 0.0f;
+    float total = 0.0f;
+    UNROLL for (int level = 0; level < STEP; level++) {
+        part += a[level] * CODES(weights.words[level / PER_WORD], level % PER_WORD);
+        total += a[level] * (1.0f / FACTOR(level));
+    }
+    return LESS_ZEROS(part, weights.zeros, total) * FLOATS_OF(HALF_SCALES, weights.scales);
+}
+#else
+#define SOURCE __global const B_TYPE *
+#define IS_HALF (WEIGHT_BYTES == 2)
+#define PIECES (PANEL == 1 && !IS_HALF ? 8 : 4)
+typedef struct { uint4 pieces[PIECES]; } Fetched;
+
+INLINE Fetched fetch(SOURCE b, uint col, int last_col, uint step) {
+    Fetched result;
+    UNROLL for (int at = 0; at < PIECES; at++)
+        result.pieces[at] = PANEL == 1 ? STORED(false, b + LEAST(col + at % 4, last_col) * PACKED_DEPTH + step * STEP + at / 4 * 4)
+                                       : STORED(IS_HALF, b + (col / PANEL * PACKED_DEPTH + step * STEP + at) * PANEL + col % PANEL);
+    return result;
+}
+
+INLINE float4 products(Fetched weights, const float *a) {
+    float4 part = 0.0f;
+#if PANEL == 1
+    float columns[4];
+    UNROLL for (int at = 0; at < 4; at++) {
+        const float4 near = FLOATS_OF(IS_HALF, weights.pieces[at]);
+        const float4 far = IS_HALF ? halves_of(weights.pieces[at].zw) : as_float4(weights.pieces[PIECES - 4 + at]);
+        columns[at] = a[0] * near.x + a[1] * near.y + a[2] * near.z + a[3] * near.w + a[4] * far.x + a[5] * far.y + a[6] * far.z + a[7] * far.w;
+    }
+    part = vload4(0, columns);
+#else
+    UNROLL for (int level = 0; level < STEP; level++) part += a[level] * FLOATS_OF(IS_HALF, weights.pieces[level]);
+#endif
+    return part;
+}
+#endif
+
+// Sums are joined in two rounds: BAND work-items' first, through a warp's shuffles or else local memory.
+#if WARP_SHUFFLES
+#define BAND 32
+#else
+#define BAND LEAST(GROUP_SIZE, 16)
+#endif
+#define TEAM_BAND MOST(LEAST(BAND, TEAM), QUADS)
+
+typedef struct { float4 row[CHUNK / 4], shares[GROUP_SIZE]; float bands[STAGES + 1][GROUP_SIZE / BAND]; } Shared;
 
 KERNEL(GROUP_SIZE) void matvec_tiled(PARAMETERS) {
     LOCAL_MEMORY(shared);
@@ -35,42 +95,37 @@ KERNEL(GROUP_SIZE) void matvec_tiled(PARAMETERS) {
     const int me = get_local_id(0), slice = me % TEAM / QUADS;
     // Spare teams repeat the last tile, because they must reach the barriers.
     const int wanted = get_group_id(0) * (GROUP_SIZE / TEAM) + me / TEAM, tile = LEAST(wanted, tiles - 1);
-    const int own_col = (tile - OF_PART(first_tile)) * TILE_COLS + me % QUADS * 4;
-    const uint col = own_col < OF_PART(cols) ? own_col : 0;
+    const int own_col = (tile - OF_PART(first_tile)) * TILE_COLS + me % QUADS * 4, last_col = OF_PART(cols) - 1;
+    const uint col = own_col <= last_col ? own_col : 0;
 #if PACKED
     const Packed b = {OF_PART(B), OF_PART(scales_at), OF_PART(zeros_at)};
 #else
-    __global const B_TYPE *b = OF_PART(B);
+    SOURCE b = OF_PART(B);
 #endif
-#if CHAINED  // The first weights travel while the group waits, a cache line for each work-item at a time.
-#define FETCH_AHEAD(from, bytes) \
-    UNROLL for (int line = 0; line < (bytes); line += 128 * TEAM) \
-        if (line + me % TEAM * 128 < (bytes)) PREFETCH((__global const char *)(from) + line + me % TEAM * 128);
-#if PACKED
-    FETCH_AHEAD(b.words + col / PANEL * PACKED_DEPTH / PER_WORD * PANEL, LEAST(DEPTH * BITS / 8 * PANEL, PREFETCHED * TEAM))
-    FETCH_AHEAD(b.words + b.scales_at + (col / PANEL * (PACKED_DEPTH / SCALE_BLOCK) * PANEL >> HALF_SCALES),
-                PACKED_DEPTH / SCALE_BLOCK * PANEL * 4 >> HALF_SCALES)
-#elif PANEL == 1
-    UNROLL for (int next = 0; next < 4; next++) FETCH_AHEAD(SOURCE(0, next), LEAST(DEPTH * WEIGHT_BYTES, PREFETCHED * TEAM / 4))
-#endif
-#endif
+    // A step past the end reads the last one again and is dropped, so that no load waits for a branch.
+#define OWN_STEP(batch) (((batch) * AT_ONCE + turn) * SLICES + slice)
+#define FETCH(first, batch) fetch(b, col, last_col, LEAST((first) / STEP + OWN_STEP(batch), STEPS - 1))
+    PREFETCH_CONSTANTS(me)
+    Fetched fetched[AT_ONCE];
+    EACH_TURN fetched[turn] = FETCH(0, 0);
     AWAIT_INPUTS();
 
     float statistics[STAGES + 1];
 #if STAGES
-    __local float *scalars = (__local float *)shares;
-    UNROLL for (int stage = 0; stage < STAGES; stage++) {
-        float result = scalars[me] = share_of_stage(ARGUMENTS, stage, me, GROUP_SIZE, statistics);
+    UNROLL for (int round = 0; round < STAGES; round++) {
+        float result = share_of_stage(ARGUMENTS, round, me, GROUP_SIZE, statistics);
+#if WARP_SHUFFLES
+        UNROLL for (int mask = 16; mask > 0; mask /= 2) result = combine(round, result, from_lane_xor(result, mask));
+#else
+        ((__local float *)shares)[me] = result;
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (me < FAN_IN(GROUP_SIZE)) {
-            UNROLL for (int other = FAN_IN(GROUP_SIZE); other < GROUP_SIZE; other += FAN_IN(GROUP_SIZE))
-                result = combine(stage, result, scalars[me + other]);
-            scalars[GROUP_SIZE + me] = result;
-        }
+        for (int other = 1; other < (me % BAND ? 0 : BAND); other++) result = combine(round, result, ((__local float *)shares)[me + other]);
+#endif
+        if (me % BAND == 0) shared->bands[round][me / BAND] = result;
         barrier(CLK_LOCAL_MEM_FENCE);
-        result = scalars[GROUP_SIZE];
-        UNROLL for (int other = 1; other < FAN_IN(GROUP_SIZE); other++) result = combine(stage, result, scalars[GROUP_SIZE + other]);
-        statistics[stage] = result;
+        result = shared->bands[round][0];
+        UNROLL for (int other = 1; other < GROUP_SIZE / BAND; other++) result = combine(round, result, shared->bands[round][other]);
+        statistics[round] = result;
     }
 #endif
 
@@ -84,50 +139,34 @@ KERNEL(GROUP_SIZE) void matvec_tiled(PARAMETERS) {
                             (float4)(FACTOR(4 * quad), FACTOR(4 * quad + 1), FACTOR(4 * quad + 2), FACTOR(4 * quad + 3));
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        UNROLL_BY(AT_ONCE) for (int turn = 0; turn < TURNS; turn++) {
-            // A step past the end reads the last one again and is dropped, so that no load waits for a branch.
-            const int own_step = turn * SLICES + slice, within = LEAST(own_step, CHUNK / STEP - 1);
-            const uint step = LEAST(first / STEP + within, STEPS - 1);
-            float a[STEP];
-            UNROLL for (int at = 0; at < STEP; at += 4) vstore4(row[(within * STEP + at) / 4], 0, a + at);
-            float4 part = 0.0f;
-#if PACKED
-            const uint block = (col / PANEL * (PACKED_DEPTH / SCALE_BLOCK) + step / (SCALE_BLOCK / STEP)) * PANEL + col % PANEL;
-            float total = 0.0f;
-            UNROLL for (int word = 0; word < STEP / PER_WORD; word++) {
-                const uint4 codes = WORDS_AT(SOURCE(step, word));
-                UNROLL for (int index = 0; index < PER_WORD; index++) {
-                    part += a[word * PER_WORD + index] * CODES(codes, index);
-                    total += a[word * PER_WORD + index] * (1.0f / FACTOR(index));
-                }
+        NO_UNROLL for (int batch = 0; batch < BATCHES; batch++) {
+            const int is_last = batch == BATCHES - 1;
+            EACH_TURN {
+                const int within = LEAST(OWN_STEP(batch), CHUNK_STEPS - 1);
+                float a[STEP];
+                UNROLL for (int at = 0; at < STEP; at += 4) vstore4(row[(within * STEP + at) / 4], 0, a + at);
+                const float4 part = products(fetched[turn], a);
+                sums += CHUNK_STEPS % (AT_ONCE * SLICES) == 0 || OWN_STEP(batch) == within ? part : 0.0f;
+                if (!is_last || first + CHUNK < DEPTH) fetched[turn] = FETCH(is_last ? first + CHUNK : first, is_last ? 0 : batch + 1);
             }
-            part = LESS_ZEROS(part, zeros_of(b, block), total) * scales_of(b, block);
-#elif PANEL == 1
-            float columns[4];
-            UNROLL for (int next = 0; next < 4; next++) {
-                float weights[STEP];
-                vstore8(LOAD_EIGHT(SOURCE(step, next)), 0, weights);
-                columns[next] = 0.0f;
-                UNROLL for (int level = 0; level < STEP; level++) columns[next] += a[level] * weights[level];
-            }
-            part = vload4(0, columns);
-#else
-            UNROLL for (int level = 0; level < STEP; level++) part += a[level] * LOAD_B(SOURCE(step, level));
-#endif
-            sums += CHUNK / STEP % SLICES == 0 || own_step == within ? part : 0.0f;
         }
     }
 
-#if SLICES > 1
+#if WARP_SHUFFLES
+    UNROLL for (int mask = TEAM_BAND / 2; mask >= QUADS; mask /= 2)
+        sums += (float4)(from_lane_xor(sums.x, mask), from_lane_xor(sums.y, mask), from_lane_xor(sums.z, mask), from_lane_xor(sums.w, mask));
+#elif SLICES > 1
     shares[me] = sums;
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (slice < FAN_IN(SLICES)) {
-        UNROLL for (int other = FAN_IN(SLICES); other < SLICES; other += FAN_IN(SLICES)) sums += shares[me + other * QUADS];
-        shares[me] = sums;
+    if (me % TEAM_BAND < QUADS) {
+        UNROLL for (int other = QUADS; other < TEAM_BAND; other += QUADS) sums += shares[me + other];
     }
-    if (FAN_IN(SLICES) > 1) barrier(CLK_LOCAL_MEM_FENCE);
+#endif
+#if TEAM > TEAM_BAND
+    if (me % TEAM_BAND < QUADS) shares[me] = sums;
+    barrier(CLK_LOCAL_MEM_FENCE);
     if (slice == 0) {
-        UNROLL for (int other = 1; other < FAN_IN(SLICES); other++) sums += shares[me + other * QUADS];
+        UNROLL for (int other = TEAM_BAND; other < TEAM; other += TEAM_BAND) sums += shares[me + other];
     }
 #endif
     if (slice == 0 && wanted == tile) finish_columns(ARGUMENTS, tile, own_col, sums);

@@ -5,6 +5,8 @@
 #define NUMBERS WITH_LANES(LANE_NUMBERS, LANES)
 #define EACH_LANE UNROLL for (int lane = 0; lane < LANES; lane++)
 #define FAN_IN LEAST(GROUP_SIZE, 32)
+#define BAND (GROUP_SIZE / FAN_IN)
+#define PADDED(item) ((item) + (item) / BAND)  // so that the bands start in different banks
 #if DEVICE_IS_CPU
 #define EXP vector_exp
 #else
@@ -14,7 +16,7 @@
 INLINE FLOATN logits_at(PARAMETERS, int at) { return NUMBERS < count - at ? logit(ARGUMENTS, 0, at) : -INFINITY; }
 
 INLINE FLOATN weights_of(FLOATN logits, float lowest, float top, float temperature) {
-    const FLOATN gap = (logits - top) / temperature;
+    const FLOATN gap = (logits - top) * LEAST(1.0f / temperature, FLT_MAX);
     const INTN counts = (logits > lowest) & (gap > -80.0f);  // subnormal numbers are slow on some processors
     return counts ? EXP(counts ? gap : 0.0f) : 0.0f;
 }
@@ -39,16 +41,16 @@ INLINE int ordered(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 // Leaves `mine` combined over the group, and each work-item's own in `shares`.
 #define ACROSS_GROUP(mine, combine) { \
     barrier(CLK_LOCAL_MEM_FENCE); \
-    shares[me] = mine; \
+    shares[PADDED(me)] = mine; \
     barrier(CLK_LOCAL_MEM_FENCE); \
     if (me < FAN_IN) { \
-        mine = shares[me * (GROUP_SIZE / FAN_IN)]; \
-        for (int other = 1; other < GROUP_SIZE / FAN_IN; other++) mine = combine(mine, shares[me * (GROUP_SIZE / FAN_IN) + other]); \
+        mine = shares[me * (BAND + 1)]; \
+        UNROLL for (int other = 1; other < BAND; other++) mine = combine(mine, shares[me * (BAND + 1) + other]); \
         bands[me] = mine; \
     } \
     barrier(CLK_LOCAL_MEM_FENCE); \
     mine = bands[0]; \
-    for (int other = 1; other < FAN_IN; other++) mine = combine(mine, bands[other]); \
+    UNROLL for (int other = 1; other < FAN_IN; other++) mine = combine(mine, bands[other]); \
 }
 #define PLUS(a, b) ((a) + (b))
 #define HIGHEST(a, b) ((a) < (b) || (b) != (b) ? (b) : (a))
@@ -56,20 +58,22 @@ INLINE int ordered(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 // Steps through `values` until their sum passes `target`; never to one that is zero.
 #define PICK(picked, values, first, amount) { \
     float passed = 0.0f, rest = target; \
-    for (int at = (first); at < (first) + (amount) && passed <= target; at++) \
-        if ((values)[at] > 0.0f) picked = at, rest = target - passed, passed += (values)[at]; \
+    UNROLL for (int at = 0; at < (amount); at++) { \
+        const float value = (values)[(first) + at]; \
+        if (value > 0.0f && passed <= target) picked = (first) + at, rest = target - passed, passed += value; \
+    } \
     target = rest; \
 }
 
 KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
-    __local float shares[GROUP_SIZE], bands[FAN_IN], drawn[2];
+    __local float shares[GROUP_SIZE + FAN_IN], bands[FAN_IN], drawn[4];
     const int me = get_local_id(0), each = (count + GROUP_SIZE * LANES - 1) / (GROUP_SIZE * LANES) * LANES;
     const int begin = LEAST(me * each, count), end = LEAST(begin + each, count);
     const float temperature = LOAD_SETTING(0), top_k = LOAD_SETTING(1), top_p = LOAD_SETTING(2);
 
     FLOATN highest = -INFINITY;
     INTN places = 0, undefined = 0;
-    UNROLL_BY(8) for (int at = me * LANES; at < count; at += GROUP_SIZE * LANES) {
+    UNROLL_BY(4) for (int at = me * LANES; at < count; at += GROUP_SIZE * LANES) {
         const FLOATN logits = logits_at(ARGUMENTS, at);
         places = logits > highest ? at + NUMBERS : places;
         highest = logits > highest ? logits : highest;
@@ -87,10 +91,13 @@ KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
 
     // Bisect for the highest floor that has top_k logits above it.
     int low = ordered(as_int(-INFINITY)), high = draws && top_k > 0.0f && top_k < count ? ordered(as_int(top)) : low;
-    for (int middle = ordered(as_int(top - 16.0f)); (uint)high - (uint)low > 1u; middle = low + (int)(((uint)high - (uint)low) / 2)) {
+    for (int round = 0; (uint)high - (uint)low > 1u; round++) {
+        // Halving the values is quickest for real logits. Halving the floats between them ends for any.
+        int middle = ordered(as_int(round ? 0.5f * (as_float(ordered(low)) + as_float(ordered(high))) : top - 16.0f));
+        if (round > 16 || middle <= low || middle >= high) middle = low + (int)(((uint)high - (uint)low) / 2);
         FLOATN counted = 0.0f;
         const int searched = own_top > as_float(ordered(middle)) ? count : 0;
-        UNROLL_BY(8) for (int at = me * LANES; at < searched; at += GROUP_SIZE * LANES)
+        UNROLL_BY(4) for (int at = me * LANES; at < searched; at += GROUP_SIZE * LANES)
             counted += logits_at(ARGUMENTS, at) > as_float(ordered(middle)) ? (FLOATN)1.0f : 0.0f;
         float above = sum_of_lanes(counted);
         ACROSS_GROUP(above, PLUS)
@@ -107,15 +114,20 @@ KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
         const int is_settled = attempt > 0 && (total < allowed || total == 0.0f);
         allowed = attempt ? allowed : top_p * total;
         float target = (stirred(stirred(stirred(stirred(0, LOAD_SEED(0)), LOAD_SEED(1)), position), attempt) >> 8) * 0x1p-24f * total;
-        int band = 0, owner = 0;
-        PICK(band, bands, 0, FAN_IN)
-        PICK(owner, shares, band * (GROUP_SIZE / FAN_IN), GROUP_SIZE / FAN_IN)
-        if (me == owner && !is_settled) {
+        if (me == 0) {
+            int band = 0, owner = 0;
+            PICK(band, bands, 0, FAN_IN)
+            PICK(owner, shares, band * (BAND + 1), BAND)
+            drawn[2] = owner - band, drawn[3] = target;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        target = drawn[3];
+        if (me == drawn[2] && !is_settled) {
             int vector = begin, lane = 0;
             float passed = 0.0f, rest = target;
-            for (int at = begin; at < end && passed <= target; at += LANES) {
+            UNROLL_BY(4) for (int at = begin; at < end; at += LANES) {
                 const float weight = sum_of_lanes(weights_of(logits_at(ARGUMENTS, at), lowest, top, temperature));
-                if (weight > 0.0f) vector = at, rest = target - passed, passed += weight;
+                if (weight > 0.0f && passed <= target) vector = at, rest = target - passed, passed += weight;
             }
             target = rest;
             TO_ARRAY(LANES, lanes, weights_of(logits_at(ARGUMENTS, vector), lowest, top, temperature));

@@ -15,6 +15,7 @@ _ON_GPU = ("map", "matvec_tiled", "attention_split")
 _FEWEST_STAGES = 3
 _MOST_WAVES = 2  # on a GPU, a larger launch hides its groups' waits better alone
 _WEIGHT_BLOCKS = 8  # beyond those that their size needs
+_MOST_WORDS = 128
 _MOST_NUMBERS = 45
 _OWN_ARGUMENT_BYTES = 256  # three memories, their bases, and the numbers
 _STALLED = "the device stalled: work-groups waited for each other in vain"
@@ -27,7 +28,7 @@ def _can_be_stage(builder: KernelBuilder, context: Context) -> bool:
     if device.is_cpu:
         return builder.template in _ON_CPU
     is_short = is_free(builder.groups) or builder.groups <= _MOST_WAVES * device.compute_units
-    return builder.template in _ON_GPU and is_short and _words(builder) <= builder.group_size
+    return builder.template in _ON_GPU and is_short and _words(builder) <= _MOST_WORDS
 
 
 def _words(builder: KernelBuilder) -> int:
@@ -88,7 +89,7 @@ def make_chains(
     """Each with its kernel's source. All take as many memories, so that like ones share a kernel."""
     device, weights = context.device, [x.nbytes for x in memory.allocations if x.key]
     blocks = _WEIGHT_BLOCKS + 2 * sum(weights) // min(device.max_allocation, LARGEST_SHARED)
-    room = (min(device.max_parameters, 4096) - _OWN_ARGUMENT_BYTES) // 8
+    room = (min(device.max_parameters, 2048) - _OWN_ARGUMENT_BYTES) // 8
     memories = min(len(memory.allocations) - len(weights) + blocks, room)
     for piece in (x for stretch in stretches for x in _pieces(stretch, launches, memory, memories - blocks)):
         builders, staged = context.builders[piece.start : piece.stop], launches[piece.start : piece.stop]

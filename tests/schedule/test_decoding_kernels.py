@@ -86,12 +86,11 @@ def test_half_weights_and_a_row_longer_than_local_memory(profile):
     )
 
 
-MEETING = {"vendor": "NVIDIA", "compute_units": 4}  # its groups share the keys
-ATTENTIONS = [(profile, *storage) for profile in (*PROFILES, "meeting") for storage in STORAGES]
+ATTENTIONS = [(profile, *storage) for profile in PROFILES for storage in STORAGES]
 
 
 @pytest.mark.parametrize(
-    ("profile", "mem", "precision"), with_a_quick_few(ATTENTIONS, lambda index, *_: index in (0, 11, 20))
+    ("profile", "mem", "precision"), with_a_quick_few(ATTENTIONS, lambda index, *_: index in (0, 11))
 )
 def test_shared_heads_windows_and_split_keys(profile, mem, precision):
     net, rng = Net(), np.random.default_rng(0)
@@ -99,12 +98,11 @@ def test_shared_heads_windows_and_split_keys(profile, mem, precision):
         add_gqa(net, rng, 1, [701, 40], room=720, heads=(6, 2), size=48, local_window_size=650)[0],
         add_gqa(net, rng, 75, [200], heads=(6, 2), size=48, local_window_size=90, turned=32)[0],
     ]
-    changes = MEETING if profile == "meeting" else None
-    plan = check(
-        engine_for("desktop" if changes else profile, changes, mem=mem, precision=precision), net, outputs
-    )
+    plan = check(engine_for(profile, mem=mem, precision=precision), net, outputs)
     first = next(layer.kernel for layer in plan.layers if layer.kind == "Attention")
-    assert first == ("attention_row" if "cpu" in profile else "attention_split")
+    assert first == "attention_" + (
+        "row" if "cpu" in profile else "split" if profile == "nvidia" else "vector"
+    )
 
 
 @pytest.mark.slow

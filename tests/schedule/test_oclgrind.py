@@ -12,7 +12,6 @@ from clinfer.resources import resource_folder
 from clinfer.runtime.devices import choose_device
 from clinfer.tools.selftest.samples import SAMPLES, Sample
 from tests.ops.test_group_query_attention import add_gqa
-from tests.schedule.test_decoding_kernels import MEETING
 from tests.schedule.test_matmul_kernels import add_conv
 from tests.schedule.test_row_kernels import add_attention, spatial
 from tests.support.graphs import Const, Net
@@ -30,7 +29,13 @@ from tests.support.simulation import device_for, keep, run_bare_kernel, simulate
 
 # An image of floats is read and written by the same code as one of halves.
 STORAGES = [("buffer", "fp32"), ("buffer", "fp16"), ("image", "fp16")]
-NVIDIA_ONLY = {"attention_tensor", "gemm_tensor", "tensor_cores", "tensor_probe"}  # inline PTX
+NVIDIA_ONLY = {
+    "attention_split",
+    "attention_tensor",
+    "gemm_tensor",
+    "tensor_cores",
+    "tensor_probe",
+}  # inline PTX
 
 
 def products(net, rng):
@@ -185,7 +190,6 @@ def _cases():
             fully_masked_attention,
         ):
             yield f"{build.__name__}-{profile}", partial(prepare, build, profile)
-    yield "shared_heads-meeting", partial(prepare, shared_heads, "desktop", changes=MEETING)
 
 
 CASES = dict(_cases())

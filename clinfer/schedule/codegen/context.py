@@ -85,7 +85,7 @@ class Context:
             return 0
         if device.is_cpu:
             return 1
-        return _CHAIN_GROUP * (device.may_have_tensor_cores and device.max_work_group >= _CHAIN_GROUP)
+        return _CHAIN_GROUP * (self.uses_tensor_cores and device.max_work_group >= _CHAIN_GROUP)
 
     def start_layer(self, layer: Layer) -> None:
         self.report, self._tuned_group_size, self._layer = Report(), None, layer

@@ -15,7 +15,8 @@ _FEW_QUERIES = 3
 _MOST_CPU_HEADS = 32
 _LEAST_CPU_SCORES = 1024  # that are worth waking another core for
 _MOST_SPLITS = 32
-_KEYS_OF_A_SPLIT = 256
+_KEYS_OF_A_SPLIT = 192
+_SPLIT_FLOATS = 256  # of the queries that eight lanes keep in registers
 
 
 def _sharing(layer: Attention, tensor: Tensor) -> int:
@@ -100,34 +101,27 @@ def _plan_row(layer: Attention, context: Context) -> None:
     builder.grid(tasks * splits, 1)
 
 
-def _split_group_size(context: Context) -> int:
-    return context.chain_group_size or context.group_size(256 if context.device.local_memory >= 32768 else 64)
-
-
-def _heads_in_a_group(layer: Attention, context: Context) -> int:
-    """For `attention_split`: as many as share their keys, and as fit. 0 if it cannot be used."""
-    group_size, (size, value_size) = _split_group_size(context), (layer.q.shape[3], layer.v.shape[3])
-    if "attention_split" in context.device.avoided or group_size < max(value_size // 4, 16):
-        return 0
-    fitting = min(
-        (context.device.local_memory - context.chain_reserve - 16) // (20 * group_size + 4 * size + 64), 8
+def _plan_split(layer: Attention, context: Context) -> None:
+    (batch, heads, queries, size), keys, value_size = layer.q.shape, layer.k.shape[2], layer.v.shape[3]
+    sharing, fitting = (
+        gcd(_sharing(layer, layer.k), _sharing(layer, layer.v)),
+        _SPLIT_FLOATS // max(size, value_size, 32),
     )
-    # Where groups cannot share the keys, the heads are all that fills the device.
-    sharing = gcd(_sharing(layer, layer.k), _sharing(layer, layer.v)) if context.device.groups_can_meet else 1
-    return max((count for count in range(1, fitting + 1) if sharing % count == 0), default=0)
-
-
-def _plan_split(layer: Attention, context: Context, together: int) -> None:
-    (batch, heads, queries, _), device = layer.q.shape, context.device
-    tasks, group_size, splits = batch * (heads // together) * queries, _split_group_size(context), 1
+    together = max(count for count in range(1, max(fitting, 1) + 1) if sharing % count == 0)
+    tasks, group_size = batch * (heads // together) * queries, context.chain_group_size or 256
+    most = least(greatest(512 // group_size * context.device.compute_units // tasks, 1), _MOST_SPLITS)
+    splits = least(greatest(keys // _KEYS_OF_A_SPLIT, 1), most)
     builder = _start(layer, context, "attention_split", 1, 4, "key")
-    builder.define(HEADS=together, SPLIT=device.groups_can_meet)
-    if device.groups_can_meet:
-        most = least(greatest(max(512 // group_size, 1) * device.compute_units // tasks, 1), _MOST_SPLITS)
-        splits = least(ceil_div(layer.k.shape[2], _KEYS_OF_A_SPLIT), most)
-        _share_keys(context, builder, tasks, splits, most, together * (layer.v.shape[3] + 4))
-    builder.sizes(splits=splits)
+    builder.use_header("tensor_cores")
+    builder.define(HEADS=together)
+    _share_keys(context, builder, tasks, splits, most, together * (value_size + 4))
     builder.grid(tasks * splits, group_size)
+
+
+def _vector_group_size(layer: Attention, context: Context) -> int:
+    """0 if `attention_vector` does not fit."""
+    size = context.group_size(min(256, context.device.local_memory // 64))
+    return size * (size >= max(layer.v.shape[3] // 4, layer.q.shape[3] // 8, 16))
 
 
 @plan_layer.register
@@ -138,8 +132,19 @@ def plan_attention(layer: Attention, context: Context) -> None:
     has_few_queries = not is_free(queries, heads) and queries <= _FEW_QUERIES
     if has_few_queries and device.is_cpu and lanes == 16 and "attention_row" not in device.avoided:
         _plan_row(layer, context)
-    elif has_few_queries and not device.is_cpu and (together := _heads_in_a_group(layer, context)):
-        _plan_split(layer, context, together)
+    elif (
+        has_few_queries
+        and context.uses_tensor_cores
+        and device.max_work_group >= 256
+        and "attention_split" not in device.avoided
+    ):
+        _plan_split(layer, context)
+    elif (
+        has_few_queries
+        and "attention_vector" not in device.avoided
+        and (items := _vector_group_size(layer, context))
+    ):
+        _start(layer, context, "attention_vector", 1, 4).grid(batch * heads * queries, items)
     elif device.is_cpu and "attention_panel" not in device.avoided:
         vectors = 1 if device.vector_width < 16 or context.typical(queries) <= 16 else 4
         builder = _start(layer, context, "attention_panel", 16, lanes)

@@ -23,8 +23,7 @@ from clinfer.schedule.storage import Storage
 _LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
 _GROUP_SIZE = 256
 _BUSY_ITEMS = 768  # work-items on a compute unit, beyond which each takes more of the depth
-_BYTES_IN_FLIGHT = 256  # for each work-item
-_PREFETCHED_BYTES = 256  # for each work-item
+_BYTES_IN_FLIGHT = 128  # for each work-item on NVIDIA; half as many where registers may be fewer
 
 
 @dataclass(frozen=True)
@@ -83,38 +82,55 @@ def _plan_panels(context: Context, builder: KernelBuilder, layer: MatVec, parts:
     builder.grid(ceil_div(tiles, span), 1)
 
 
+def _prefetch_constants(context: Context, builder: KernelBuilder, layer: MatVec) -> None:
+    """Such as a normalisation's gains, which the stream of weights has long pushed out of the cache."""
+    hints = []
+    for value in layer.sources():
+        if value.data is not None and (storage := context.storage(value)).extent <= 4 * layer.depth:
+            sectors = f"(__global const int8 *){builder.access(storage).name}"
+            hints.append(f"if ((me) < {ceil_div(storage.nbytes, 32)}) PREFETCH({sectors} + (me));")
+    builder.macros["PREFETCH_CONSTANTS(me)"] = " ".join(hints)
+
+
 def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: list[_Part]) -> None:
     device, weights, panel = context.device, layer.parts[0], parts[0].panel
-    group_size = context.chain_group_size or context.group_size(min(_GROUP_SIZE, device.local_memory // 64))
+    group_size = context.group_size(min(_GROUP_SIZE, device.local_memory // 64))
     quads = min(max(panel // 4, 1), 4, group_size)
     tiles = _describe_parts(builder, layer, parts, 4 * quads)
     if isinstance(weights, PackedWeights):
         step = max(32 // weights.bits, 8)
-        step_bytes = step * weights.bits // 2
+        step_bytes = step * weights.bits // 2 + 4 * weights.scales.itemsize + 16 * weights.zeros.ndim // 2
     else:
         half, step = parts[0].storage.is_half, 8 if panel == 1 else 4
         step_bytes = 4 * step * parts[0].storage.dtype.itemsize
         builder.define(B_TYPE="half" if half else "float", WEIGHT_BYTES=2 if half else 4)
-        builder.macros["LOAD_B(from)"] = (
-            "load_halves4(from)" if half else "(*(__global const float4 *)(from))"
-        )
-        builder.macros["LOAD_EIGHT(from)"] = (
-            "load_halves8(from)" if half else "(*(__global const float8 *)(from))"
-        )
     # Every group computes the row, so there are only as many as fill the device, unless teams get too narrow.
-    slices, steps = group_size // quads, ceil_div(layer.depth, step)
-    busy = (context.chain_group_size or _BUSY_ITEMS) * device.compute_units
-    narrowest = 8 if 8 * tiles <= busy else 32
+    busy, in_flight = (
+        _BUSY_ITEMS * device.compute_units,
+        _BYTES_IN_FLIGHT // (1 if context.uses_tensor_cores else 2),
+    )
+    if 4 * tiles <= (resident := context.chain_group_size * device.compute_units):
+        group_size, busy = context.chain_group_size, resident
+    slices, steps, narrowest = (
+        group_size // quads,
+        ceil_div(layer.depth, step),
+        8 if 4 * tiles <= busy else 32,
+    )
     while slices > 1 and (
         slices >= 2 * steps or (tiles * quads * slices > busy and quads * slices > narrowest)
     ):
         slices //= 2
-    room = (device.local_memory - 16 * group_size - 256 - context.chain_reserve) // 4
-    chunk = step * ceil_div(steps, ceil_div(steps, room // step))
-    builder.define(PANEL=panel, STEP=step, SLICES=slices, CHUNK=chunk)
-    builder.define(PREFETCHED=_PREFETCHED_BYTES, AT_ONCE=min(max(_BYTES_IN_FLIGHT // step_bytes, 1), 8))
+    room = (device.local_memory - 17 * group_size - 256 - context.chain_reserve) // (4 * step)
+    chunk_steps = ceil_div(steps, ceil_div(steps, room))
+    turns = ceil_div(chunk_steps, slices)
+    at_once = ceil_div(turns, ceil_div(turns, max(in_flight // step_bytes, 1)))
+    builder.define(PANEL=panel, STEP=step, SLICES=slices, CHUNK=step * chunk_steps, AT_ONCE=at_once)
+    builder.define(WARP_SHUFFLES=context.uses_tensor_cores and group_size >= 32)
+    if context.uses_tensor_cores:
+        builder.use_header("tensor_cores")
+    _prefetch_constants(context, builder, layer)
     builder.grid(ceil_div(tiles * quads * slices, group_size), group_size)
-    context.report.kernel += f" {4 * quads * group_size // (quads * slices)} slices {slices}"
+    context.report.kernel += f" {4 * group_size // slices} slices {slices}"
 
 
 def _plan_apart(layer: MatVec, context: Context) -> None:

@@ -25,4 +25,4 @@ def plan_sample(layer: Sample, context: Context) -> None:
     builder.pointer("RESULT", context.place_output(layer.output), writes=True)
     builder.sizes(count=layer.count, position=layer.position)
     builder.define(LANES=lanes, UNDEFINED=context.check_code(UNDEFINED_LOGITS))
-    builder.grid(1, context.group_size(min(1024, device.local_memory // 8)))
+    builder.grid(1, context.group_size(min(1024, device.local_memory // 16)))

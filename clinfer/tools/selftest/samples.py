@@ -123,7 +123,7 @@ def _chain(m: Sample) -> None:
     x = m.normal(1, 96)
     for _ in range(3):
         x = m.op("Add", x, m.op("MatMul", m.op("Tanh", x), m.weight(96, 96)))
-    form = {"slot": "cache", "shape": [0, 96], "axis": 0, "dtype": "float32"}
+    form: dict[str, Any] = {"slot": "cache", "shape": [0, 96], "axis": 0, "dtype": "float32"}
     past = m.op("Past", m.constant(np.array(0)), domain=GENERATION, **form)
     m.output(m.op("Add", x, m.op("Cast", m.op("Size", m.op("Concat", past, x, axis=0)), to=1)))
 
@@ -219,6 +219,7 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "recurrent_panel": _recurrence,
     "recurrent_tiled": _recurrence,
     "attention_row": partial(_attention, queries=2, keys=700),
+    "attention_vector": partial(_attention, queries=2, keys=700),
     "attention_split": partial(_attention, queries=2, keys=700),
     "attention_panel": _attention,
     "attention_register": _attention,

@@ -48,9 +48,11 @@ def trials_for(device: DeviceInfo) -> list[Trial]:
         if (device.is_cpu or not variant.endswith(("_panel", "_row")))
         and ((device.is_cpu and precision == "fp32") or not variant.startswith("conv_"))
         and (mem == "buffer" or variant not in ("conv_grouped", "chain"))
-        and (not device.is_cpu or variant != "attention_split")
+        and (not device.is_cpu or variant != "attention_vector")
         and (device.is_cpu or device.may_have_tensor_cores or variant != "chain")
-        and ((device.may_have_tensor_cores and mem == "buffer") or not variant.endswith("_tensor"))
+        and (
+            (device.may_have_tensor_cores and mem == "buffer") or not variant.endswith(("_tensor", "_split"))
+        )
     ]
 
 
