@@ -83,6 +83,9 @@ bench-decoders: $(EXPORTERS)/.ready ## Prompt and decoding rates of SmolLM2, bes
 bench-decoders-gpu: $(VENV)/.bench ## Seeded Llamas on an NVIDIA GPU, beside PyTorch
 	$(BIN)/python -m benchmarks.decoders_gpu $(ARGS)
 
+bench-quantised: $(VENV)/.bench ## ResNet-50 in 8 bits, beside its fp16 self or ONNX Runtime
+	$(BIN)/python -m benchmarks.quantised $(ARGS)
+
 bench-startup: $(VENV)/.bench ## Warm and cold starts, and the power modes
 	$(BIN)/pip install -q 'tinygrad==0.14.*'
 	$(BIN)/python -m benchmarks.startup $(ARGS)

@@ -69,7 +69,7 @@ def _quantize_minilm(path: Path) -> None:
     quantization.quantize_dynamic(zoo.onnx_path("minilm", "published"), path)
 
 
-def _quantize_resnet(form: str, path: Path) -> None:
+def _quantize_resnet(form: str, path: Path, seeded: bool = False) -> None:
     from onnxruntime import quantization
 
     class Samples(quantization.CalibrationDataReader):
@@ -79,7 +79,7 @@ def _quantize_resnet(form: str, path: Path) -> None:
             return next(self.feeds, None)
 
     quantization.quantize_static(
-        zoo.onnx_path("resnet50"),
+        zoo.onnx_path("resnet50", "torchscript", seeded),
         path,
         Samples(),
         quant_format=quantization.QuantFormat[form],
@@ -101,6 +101,7 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "kokoro-int8": partial(_fetch, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"),
     "minilm-int8": _quantize_minilm,
     "resnet50-qdq": partial(_quantize_resnet, "QDQ"),
+    "resnet50-qdq-seeded": partial(_quantize_resnet, "QDQ", seeded=True),
     "resnet50-qoperator": partial(_quantize_resnet, "QOperator"),
 }
 

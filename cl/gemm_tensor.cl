@@ -1,7 +1,10 @@
-// The product on NVIDIA's tensor cores, in fp16 (HALF) or split fp32. A group takes TILE_ROWS x TILE_COLS
-// and a warp ITEM_ROWS x ITEM_COLS. The depth passes in slices of 128 bytes through STAGES buffers.
+// The product on NVIDIA's tensor cores, of bytes (INTEGER_SUMS), in fp16 (HALF) or in split fp32. A group takes
+// TILE_ROWS x TILE_COLS and a warp ITEM_ROWS x ITEM_COLS. The depth passes in slices of 128 bytes through STAGES buffers.
 // B's panels are one column wide, so both tiles are rows of eight 16-byte chunks.
-#define CHUNK (HALF ? 8 : 4)  // elements
+#ifndef INTEGER_SUMS
+#define INTEGER_SUMS 0
+#endif
+#define CHUNK (INTEGER_SUMS ? 16 : HALF ? 8 : 4)  // elements
 #define SLICE (8 * CHUNK)
 #define ROWS_PER_PASS (GROUP_SIZE / 8)
 #define A_LOADS (TILE_ROWS / ROWS_PER_PASS)
@@ -15,6 +18,20 @@
 // order makes those of LANES / 2 fragments neighbours in the output, so that they store as one vector.
 #define RUN (4 * LANES)
 #define COLUMN_IN_TILE(slot) ((slot) / RUN * RUN + (slot) % 8 / 2 * LANES + (slot) % RUN / 8 * 2 + (slot) % 2)
+
+#if INTEGER_SUMS
+// B has its zero points taken off. A has not, so padding holds A_ZERO, and each column's total makes up for it.
+#define SUM int
+#define MULTIPLY (A_IS_SIGNED ? multiply_int8(a[i], columns, sums[i][j]) : multiply_uint8(a[i], columns, sums[i][j]))
+#define OWN(sums, col) ((sums) - (int)A_ZERO * *(__global const WITH_LANES(int, LANES) *)(B_POINTER + totals_at + 4 * (batch * ((cols + 7) & ~7) + ((col) < cols ? (col) : 0))))
+#else
+#define SUM float
+#define A_ZERO 0
+#define FILLS_PADDING 0
+#define MULTIPLY multiply_fp16(a[i], columns, sums[i][j])
+#define OWN(sums, col) (sums)
+#endif
+#define SUMS WITH_LANES(SUM, 4)
 
 #if PACKED
 typedef struct { uint2 words; float scale, zero; } PackedChunk;
@@ -67,22 +84,28 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
         const int col = left + COLUMN_IN_TILE(me / 8 + i * ROWS_PER_PASS);
         b_rows[i] = COLUMN_OF_B(batch, LEAST(col, cols - 1));
     }
-    const Depth step = depth_at(ARGUMENTS, SLICE), half_chunk = depth_at(ARGUMENTS, 4);
+    const Depth step = depth_at(ARGUMENTS, SLICE), piece = depth_at(ARGUMENTS, 4);
     int level = first + me % 8 * CHUNK;
     Depth position = depth_at(ARGUMENTS, level);
     const uint shared = SHARED_ADDRESS(tiles), my_chunk = shared + SWIZZLED(me / 8, me % 8);
 
-#define COPY_A(copy, to, position) \
+#define COPY_A(bytes, to, position) \
     UNROLL for (int i = 0; i < A_LOADS; i++) { \
         const int exists = A_EXISTS(a_rows[i], position); \
-        copy((to) + i * ROWS_PER_PASS * 128, A_POINTER + (exists ? A_ADDRESS(a_rows[i], position) : 0), exists); \
+        const uint target = (to) + i * ROWS_PER_PASS * 128; \
+        if (FILLS_PADDING && !exists) fill_bytes(target, bytes, A_ZERO); \
+        else copy_##bytes##_bytes(target, A_POINTER + (exists ? A_ADDRESS(a_rows[i], position) : 0), exists); \
     }
-#if NARROW_A  // halves whose runs are only multiples of four
+#if NARROW_A && INTEGER_SUMS  // its runs are only multiples of four elements
 #define COPY_TILE_A(to) \
-    const Depth further = advance(ARGUMENTS, position, half_chunk); \
-    COPY_A(copy_8_bytes, to, position) COPY_A(copy_8_bytes, (to) + 8, further)
+    Depth further = position; \
+    UNROLL for (int at = 0; at < 16; at += 4, further = advance(ARGUMENTS, further, piece)) COPY_A(4, (to) + at, further)
+#elif NARROW_A
+#define COPY_TILE_A(to) \
+    const Depth further = advance(ARGUMENTS, position, piece); \
+    COPY_A(8, to, position) COPY_A(8, (to) + 8, further)
 #else
-#define COPY_TILE_A(to) COPY_A(copy_16_bytes, to, position)
+#define COPY_TILE_A(to) COPY_A(16, to, position)
 #endif
 #if PACKED  // A chunk is decoded on its way. Its codes were fetched during the slice before.
     PackedChunk chunks[B_LOADS];
@@ -108,9 +131,9 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
         COMMIT_COPIES();
     }
 
-    float4 sums[DOWN][ACROSS];
+    SUMS sums[DOWN][ACROSS];
     UNROLL for (int i = 0; i < DOWN; i++)
-        UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] = 0.0f;
+        UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] = 0;
     const uint a_fragment = SWIZZLED(warp_top + lane % 16, lane / 16);
     const uint b_fragment = SWIZZLED(TILE_ROWS + warp_left + lane / 16 * 8 + lane % 8, lane / 8 % 2);
     int reading = 0, writing = STAGES - 1;
@@ -120,15 +143,17 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
         const uint base = shared + reading * STAGE_BYTES;
 #define FRAGMENT(side, part, index) load_matrices(base + (side##_fragment ^ ((part) << 5)) + (index) * 2048)
 #define COPY_AHEAD() { if (slice + STAGES - 1 < slices) COPY_SLICE(writing) COMMIT_COPIES(); }
-#if HALF
+#if HALF || INTEGER_SUMS
         UNROLL for (int part = 0; part < 4; part++) {
             uint4 a[DOWN], b[ACROSS / 2];
             UNROLL for (int i = 0; i < DOWN; i++) a[i] = FRAGMENT(a, part, i);
             UNROLL for (int j = 0; j < ACROSS / 2; j++) b[j] = FRAGMENT(b, part, j);
             if (part == 0) COPY_AHEAD()
             UNROLL for (int i = 0; i < DOWN; i++)
-                UNROLL for (int j = 0; j < ACROSS; j++)
-                    sums[i][j] = multiply_fp16(a[i], j % 2 ? b[j / 2].zw : b[j / 2].xy, sums[i][j]);
+                UNROLL for (int j = 0; j < ACROSS; j++) {
+                    const uint2 columns = j % 2 ? b[j / 2].zw : b[j / 2].xy;
+                    sums[i][j] = MULTIPLY;
+                }
         }
 #else
         UNROLL for (int part = 0; part < 4; part += 2) {
@@ -153,7 +178,7 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
     __global float4 *shares = (__global float4 *)PARTIAL_POINTER + tile * splits * (TILE_ROWS * TILE_COLS / 4) + me;
 #define SHARE(split, i, j) (shares + (((split) * DOWN + (i)) * ACROSS + (j)) * GROUP_SIZE)
     UNROLL for (int i = 0; i < DOWN; i++)
-        UNROLL for (int j = 0; j < ACROSS; j++) *SHARE(split, i, j) = sums[i][j], sums[i][j] = 0.0f;
+        UNROLL for (int j = 0; j < ACROSS; j++) *SHARE(split, i, j) = as_float4(sums[i][j]), sums[i][j] = 0;
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     if (me == 0) {
         DEVICE_FENCE();
@@ -166,20 +191,20 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
     if (!tiles[0].x) return;
     _Pragma("unroll 2") for (int other = 0; other < splits; other++)
         UNROLL for (int i = 0; i < DOWN; i++)
-            UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] += load_fresh(SHARE(other, i, j));
+            UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] += WITH_LANES(as_, SUMS)(load_fresh(SHARE(other, i, j)));
 #endif
 
 #define PAIR(n) (i % 2 ? sums[i / 2][j * LANES / 2 + (n)].zw : sums[i / 2][j * LANES / 2 + (n)].xy)
 #if LANES == 8
-#define RUN_OF_SUMS (float8)(PAIR(0), PAIR(1), PAIR(2), PAIR(3))
+#define RUN_OF_SUMS (WITH_LANES(SUM, 8))(PAIR(0), PAIR(1), PAIR(2), PAIR(3))
 #else
-#define RUN_OF_SUMS (float4)(PAIR(0), PAIR(1))
+#define RUN_OF_SUMS (SUMS)(PAIR(0), PAIR(1))
 #endif
     const int my_top = top + warp_top + lane / 4;
     UNROLL for (int j = 0; j < ITEM_COLS / RUN; j++) {
         const int col = left + warp_left + j * RUN + lane % 4 * LANES;
         RESULT results[2 * DOWN];
-        UNROLL for (int i = 0; i < 2 * DOWN; i++) results[i] = ELEMENT(batch, my_top + i * 8, col, RUN_OF_SUMS);
+        UNROLL for (int i = 0; i < 2 * DOWN; i++) results[i] = ELEMENT(batch, my_top + i * 8, col, OWN(RUN_OF_SUMS, col));
         UNROLL for (int i = 0; i < 2 * DOWN; i++)
             if (my_top + i * 8 < rows && col < cols) store(IN_OUTPUT(batch, my_top + i * 8, col), results[i]);
     }

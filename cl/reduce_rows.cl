@@ -2,11 +2,14 @@
 // from the statistics (softmax, layer norm) or, with ONE_RESULT, the row's one result.
 #define BLOCK (256 * TEAM * TERM_LANES)  // long sums go in blocks, which bounds their rounding error
 
+typedef struct { SCALAR shares[GROUP_SIZE]; } Shared;
+
 KERNEL(GROUP_SIZE) void reduce_rows(PARAMETERS) {
 #if TEAM > 1
-    __local SCALAR shares[GROUP_SIZE];
-    __local SCALAR *team_shares = shares + get_local_id(0) / TEAM * TEAM;
+    LOCAL_MEMORY(shared);
+    __local SCALAR *team_shares = shared->shares + get_local_id(0) / TEAM * TEAM;
 #endif
+    AWAIT_INPUTS();
     const int member = get_local_id(0) % TEAM;
     for (int turn = 0; turn < rows_per_team; turn++) {
         const int row = get_global_id(0) / TEAM * rows_per_team + turn;

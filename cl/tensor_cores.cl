@@ -2,12 +2,20 @@
 // A fragment is a warp's share of a 16 x 32-byte tile of A (uint4) or an 8 x 32-byte tile of B (uint2).
 #define SHARED_ADDRESS(pointer) ((uint)(size_t)(pointer))
 
-// Both copy from global to local memory in the background, or write zeros if the source does not exist.
+// These copy from global to local memory in the background, or write zeros if the source does not exist.
 INLINE void copy_16_bytes(uint to, __global const void *from, int exists) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0));
 }
 INLINE void copy_8_bytes(uint to, __global const void *from, int exists) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(exists ? 8 : 0));
+}
+INLINE void copy_4_bytes(uint to, __global const void *from, int exists) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(exists ? 4 : 0));
+}
+INLINE void fill_bytes(uint to, int count, uchar byte) {
+    const uint word = byte * 0x01010101u;
+    if (count == 16) asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};" ::"r"(to), "r"(word) : "memory");
+    else asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
 }
 #define COMMIT_COPIES() asm volatile("cp.async.commit_group;" ::: "memory")
 #define AWAIT_COPIES(still_pending) asm volatile("cp.async.wait_group %0;" ::"n"(still_pending) : "memory")
@@ -38,6 +46,18 @@ INLINE uint4 load_transposed_matrices(uint row) {
 MATRIX_INSTRUCTION(multiply_fp16, "m16n8k16", "f16")
 MATRIX_INSTRUCTION(multiply_bf16, "m16n8k16", "bf16")
 MATRIX_INSTRUCTION(multiply_tf32, "m16n8k8", "tf32")
+
+#define INTEGER_INSTRUCTION(name, type_of_a) \
+    INLINE int4 name(uint4 a, uint2 b, int4 sums) { \
+        int x = sums.x, y = sums.y, z = sums.z, w = sums.w; \
+        asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." type_of_a ".s8.s32 " \
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+            : "+r"(x), "+r"(y), "+r"(z), "+r"(w) \
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y)); \
+        return (int4)(x, y, z, w); \
+    }
+INTEGER_INSTRUCTION(multiply_int8, "s8")
+INTEGER_INSTRUCTION(multiply_uint8, "u8")
 
 // An fp32 product from two instructions. With x = high + low, where high is x rounded to TF32,
 //     a b = a_high b_high + (a_low b + a b_low)      to about 2^-20.

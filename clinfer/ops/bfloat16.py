@@ -82,6 +82,14 @@ def narrowed(g: Builder, y: Tensor, must_round: bool) -> Value:
     return result
 
 
+def standing_for(g: Builder, y: Tensor) -> Tensor:
+    """`narrowed` for a cache, which is kept as float32 and may be empty."""
+    result = _like(y.value, BFLOAT16)
+    g.layers.append(Map(output=result, expr=from_float(ex.load(y.value.whole())), origins=g.origins))
+    _unrounded[result] = y
+    return replace(y, value=result)
+
+
 def read_directly(g: Builder, first_layer: int, origins: dict[Value, Value]) -> None:
     """Have these maps widen the elements that they read. `origins` has the bits behind each widened value."""
 

@@ -12,6 +12,7 @@ from clinfer.ir.graph import GENERATION_DOMAIN
 from clinfer.ir.sampling import Sample
 from clinfer.ir.state import open_state
 from clinfer.ir.tensor import Tensor, allocate, constant
+from clinfer.ops import bfloat16
 from clinfer.ops.operands import float_type, integer, require, resized
 from clinfer.ops.registry import operator
 
@@ -51,7 +52,10 @@ def has_past(g: Builder, length: Tensor, *, rank: int) -> Tensor:
 
 @_added("Past")
 def past(g: Builder, length: Tensor, *, slot: str, shape: Sequence[int], axis: int, dtype: str) -> Tensor:
-    return open_state(g, slot, resized(tuple(shape), axis, _length(g, length)), axis, np.dtype(dtype))
+    sizes = resized(tuple(shape), axis, _length(g, length))
+    if dtype == "bfloat16":
+        return bfloat16.standing_for(g, open_state(g, slot, sizes, axis, ex.FLOAT32))
+    return open_state(g, slot, sizes, axis, np.dtype(dtype))
 
 
 @_added("LastRow")

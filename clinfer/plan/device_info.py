@@ -89,6 +89,11 @@ class DeviceInfo:
         return self.family == "nvidia"
 
     @property
+    def fuses_multiply_add(self) -> bool:
+        """Whether `a * b + c` is known to round only once."""
+        return self.family == "nvidia" or (self.is_cpu and self.is_pocl and self.vector_width >= 16)
+
+    @property
     def understates_kernel_limits(self) -> bool:
         """NVIDIA reports 256 work-items for any kernel, yet compiles each for the size that it requires."""
         return self.family == "nvidia"

@@ -11,7 +11,7 @@ from clinfer.schedule.memory import MemoryMap
 from clinfer.schedule.storage import Storage
 
 _ON_CPU = ("map", "matvec_panel", "attention_row", "reduce_rows")
-_ON_GPU = ("map", "matvec_tiled", "attention_split")
+_ON_GPU = ("map", "matvec_tiled", "attention_split", "reduce_rows")
 _FEWEST_STAGES = 3
 _MOST_WAVES = 2  # on a GPU, a larger launch hides its groups' waits better alone
 _WEIGHT_BLOCKS = 8  # beyond those that their size needs

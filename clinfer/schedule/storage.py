@@ -75,10 +75,14 @@ class Access:
         pointer = f"{name} + ({at})"
         if self.on_cpu and storage.dtype == FLOAT32:
             return f"LOAD_FLOATS({lanes}, __global, {pointer})"
-        if aligned and not self.on_cpu and (storage.is_half or storage.dtype == FLOAT32):
+        if aligned and not self.on_cpu and storage.dtype != np.bool_:
             quads = [f"{pointer} + {lane}" for lane in range(0, lanes, 4)]
-            form = "load_halves4({})" if storage.is_half else "*(__global const float4 *)({})"
-            return f"((float{lanes})({', '.join(form.format(quad) for quad in quads)}))"
+            form = (
+                "load_halves4({})"
+                if storage.is_half
+                else f"*(__global const {value_type(storage.dtype, 4)} *)({{}})"
+            )
+            return f"(({value_type(storage.dtype, lanes)})({', '.join(form.format(quad) for quad in quads)}))"
         loaded = f"vload{'_half' if storage.is_half else ''}{lanes}(0, {pointer})"
         return f"(convert_int{lanes}({loaded}) != 0)" if storage.dtype == np.bool_ else loaded
 

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from ml_dtypes import bfloat16
 
 from benchmarks.decoder_graphs import STYLES, Llama, save_decoder
 from benchmarks.shape_programs import decoding_steps
@@ -104,6 +105,15 @@ def test_a_cache_that_is_not_only_appended_to_passes_from_run_to_run(tmp_path, s
     for prompt in (PROMPT[:7], PROMPT[:4]):
         assert_greedy(path, prompt, list(generator.generate(prompt, GREEDY, 12)))
     assert not generator.is_in_place
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("style", STYLES)
+def test_a_bfloat16_decoder_grows_its_cache_in_place(tmp_path, style):
+    paths = [save_decoder(tmp_path / f"{x.__name__}.onnx", TINY, style, x) for x in (bfloat16, np.float32)]
+    _, generator = open_generator(paths[0])
+    assert_greedy(paths[1], PROMPT, list(generator.generate(PROMPT, GREEDY, 30)), 0.1)
+    assert generator.is_in_place
 
 
 def test_a_failed_run_leaves_it_usable(tmp_path, small_pieces):

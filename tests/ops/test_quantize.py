@@ -91,7 +91,22 @@ def test_packed_weights(name):
     )
 
 
-def random_integer_conv(seed):
+@pytest.mark.parametrize("scale", [0.1, 0.0437, 3.0])
+def test_quantising_rounds_as_a_true_division_does_at_and_beside_every_tie(scale):
+    ties = (np.arange(-140, 140, dtype=np.float32) + 0.5) * np.float32(scale)
+    beside = [(ties.view(np.int32) + step).view(np.float32) for step in range(-3, 4)]
+    x = np.concatenate([*beside, np.array([np.inf, -np.inf, 3e38, -3e38, 1e-40, 0, -0.0, 1], np.float32)])
+    with np.errstate(over="ignore"):
+        expected = np.clip(np.rint(x / np.float32(scale)) + 3, -128, 127).astype(np.int8)
+    net = single("QuantizeLinear", x, Const(scale, np.float32), Const(3, np.int8))
+    assert_matches(net.run_device(), [expected])
+
+
+def weight_zero(rng, shape, dtype, symmetric):
+    return np.full(shape, 128 * (dtype == np.uint8), dtype) if symmetric else random_array(rng, shape, dtype)
+
+
+def random_integer_conv(seed, symmetric=False):
     """The sums are small enough for a float64 convolution to be exact."""
     rng = np.random.default_rng(seed)
     rank, group = [2, 2, 1, 3][seed % 4], int(rng.choice([1, 1, 1, 2]))
@@ -100,7 +115,10 @@ def random_integer_conv(seed):
         group, depth, fanout = [(5, 1, 1), (3, 8, 20)][seed % 8]
     x = random_array(rng, (2, group * depth, *rng.integers(5, 9, rank)), rng.choice(BYTES))
     w = random_array(rng, (group * fanout, depth, *rng.integers(1, 4, rank)), rng.choice(BYTES))
-    x_zero, w_zero = random_array(rng, (), x.dtype), random_array(rng, w.shape[: rng.integers(2)], w.dtype)
+    x_zero, w_zero = (
+        random_array(rng, (), x.dtype),
+        weight_zero(rng, w.shape[: rng.integers(2)], w.dtype, symmetric),
+    )
     settings = {name: rng.integers(1, 3, rank).tolist() for name in ("strides", "dilations")}
     settings |= {"pads": rng.integers(3, size=2 * rank).tolist(), "group": group}
     centred = x - x_zero.astype(float), (w.T - w_zero.astype(float)).T
@@ -109,13 +127,13 @@ def random_integer_conv(seed):
     return single("ConvInteger", x, wrap(w), x_zero, wrap(w_zero), **settings), [expected.astype(np.int32)]
 
 
-def random_integer_matmul(seed):
+def random_integer_matmul(seed, symmetric=False):
     rng = np.random.default_rng(seed)
     rows, depth, cols = rng.choice([1, 5, 33, 70, 300], 3)
     a = random_array(rng, (*[2] * (seed % 2), rows, depth), rng.choice(BYTES))
     b = random_array(rng, (*[2] * (seed % 5 == 4), depth, cols), rng.choice(BYTES))
     a_zero = random_array(rng, (*a.shape[:-1], 1) if seed % 7 == 6 else (), a.dtype)
-    b_zero = random_array(rng, (cols,) if seed % 3 else (), b.dtype)
+    b_zero = weight_zero(rng, (cols,) if seed % 3 else (), b.dtype, symmetric)
     expected = (a - a_zero.astype(np.int32)) @ (b - b_zero.astype(np.int32))
     return single("MatMulInteger", a, Const(b), a_zero, Const(b_zero)), [expected]
 
@@ -140,6 +158,25 @@ def test_integer_kernels(profile, count):
     for seed in range(first, first + count):
         for net, expected in (random_integer_conv(seed), random_integer_matmul(seed)):
             assert_matches(run(engine, net)[0], expected)
+
+
+@pytest.mark.parametrize("first", [0, 8, 16])
+def test_bytes_on_tensor_cores(first):
+    engine, kernels = engine_for("nvidia"), []
+    for seed in range(first, first + 8):
+        for net, expected in (random_integer_conv(seed, True), random_integer_matmul(seed, True)):
+            results, plan = run(engine, net)
+            assert_matches(results, expected)
+            kernels += [layer.kernel for layer in plan.layers]
+    assert sum("of bytes" in kernel for kernel in kernels) >= 6
+
+
+def test_deep_sums_of_bytes_on_tensor_cores_are_split_and_exact():
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(250, 256, (9, 20000), np.uint8), rng.integers(-128, -120, (20000, 21), np.int8)
+    results, plan = run(engine_for("nvidia"), single("MatMulInteger", a, Const(b), Const(3, np.uint8)))
+    assert_matches(results, [(a.astype(np.int32) - 3) @ b.astype(np.int32)])
+    assert "splits" in plan.layers[-1].kernel
 
 
 @pytest.mark.parametrize(("profile", "wrap"), [("cpu", Const), ("desktop", Const), ("desktop", np.asarray)])

@@ -31,13 +31,17 @@ from clinfer.ops.registry import normal_axis, operator
 
 MICROSOFT = "com.microsoft"
 _LONGEST_SINGLE_PASS = 1024
+_ROUNDER = 1.5 * 2**23
 
 
 def quantized(steps: Expr, zero: Expr) -> Expr:
     """Round half to even, add the zero point and saturate to its type. NaN gives the lowest value."""
-    limits = np.iinfo(zero.dtype)
-    shifted = ex.call("rint", ex.cast(steps, ex.FLOAT32)) + ex.cast(zero, ex.FLOAT32)
-    return ex.cast(ex.where(shifted > limits.min, ex.minimum(shifted, limits.max), limits.min), zero.dtype)
+    limits, steps, offset = np.iinfo(zero.dtype), ex.cast(steps, ex.FLOAT32), ex.cast(zero, ex.FLOAT32)
+    low, high = limits.min - offset, limits.max - offset
+    raised = ex.where(steps > low, steps, low)
+    # The sum's low bits are the nearest integer. That spares two conversions, which GPUs are slow at.
+    rounded = ex.bitcast(ex.where(raised < high, raised, high) + _ROUNDER, ex.INT32)
+    return ex.cast(rounded + ex.cast(zero, ex.INT32), zero.dtype)
 
 
 def real(value: Expr, scale: Expr, zero: Expr) -> Expr:

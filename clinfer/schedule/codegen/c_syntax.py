@@ -55,14 +55,14 @@ def _cast(text: str, source: DType, target: DType, lanes: int) -> str:
     return f"convert_{value_type(target, lanes)}({'-' if source == BOOL else ''}{text})"
 
 
-def _bitcast(text: str, source: DType, target: DType) -> str:
+def _bitcast(text: str, source: DType, target: DType, lanes: int) -> str:
     if source == FLOAT16:
         return f"as_{value_type(target)}(half_to_bits({text}))"
     if target == FLOAT16:
         return f"bits_to_half(as_ushort({text}))"
     if BOOL in (source, target):
         return _cast(text, source, target, 1)
-    return f"as_{value_type(target)}({text})"
+    return f"as_{value_type(target, lanes)}({text})"
 
 
 def _integer(node: Expr, args: list[str], lanes: int) -> str | None:
@@ -85,7 +85,7 @@ def c_operation(node: Expr, args: list[str], lanes: int) -> str:
     if op == "cast":
         return _cast(args[0], node.args[0].dtype, dtype, lanes)
     if op == "bitcast":
-        return _bitcast(args[0], node.args[0].dtype, dtype)
+        return _bitcast(args[0], node.args[0].dtype, dtype, lanes)
     if op == "where":
         return f"({args[0]} ? {args[1]} : {args[2]})"
     if op == "multiply_add":

@@ -106,7 +106,9 @@ def _has_vector_form(node: Expr, args: list[Spread]) -> bool:
         if node.dtype == FLOAT16:
             return types == {FLOAT32}
         return node.dtype != BOOL or types <= {BOOL, FLOAT32, INT32}
-    if node.op == "bitcast" or (node.op in ("div", "rem") and node.dtype == INT32):
+    if node.op == "bitcast":
+        return {node.dtype, node.args[0].dtype} <= {FLOAT32, INT32}
+    if node.op in ("div", "rem") and node.dtype == INT32:
         return False
     if node.op in ("lt", "le") and node.args[0].dtype == BOOL:
         return False
@@ -305,7 +307,7 @@ def write_expression(
     head += "" if own is None else f", {value_type(own, lanes)} own"
     head += "" if statistics is None else f", const {value_type(statistics)} *statistics"
     head += f", const {value_type(root.dtype, lanes)} *operands" if has_operands else ""
-    root = with_shortcuts(root)
+    root = with_shortcuts(root, context.device.fuses_multiply_add)
     spreads = _spreads(root, space)
     if spreads is not None:
         body = _Body(context, builder, space, spreads)

@@ -47,5 +47,20 @@ def _load_last(node: Expr) -> Expr | None:
     return None
 
 
-def with_shortcuts(root: Expr) -> Expr:
-    return ex.rewrite(ex.rewrite(root, _load_last), _shortcut)
+def _quotient_by_multiplying(node: Expr) -> Expr | None:
+    """For a clamped quotient, as in quantising. The exact remainder corrects the estimate's last bit."""
+    if node.op != "where" or (quotient := node.args[1]).op != "div" or quotient.dtype != ex.FLOAT32:
+        return None
+    (x, divisor), test = quotient.args, node.args[0]
+    if test.op != "lt" or test.args != (node.args[2], quotient) or not 1e-15 < (divisor.number or 0) < 1e15:
+        return None
+    reciprocal = ex.argument(1 / (divisor.number or 1), ex.FLOAT32)
+    estimate = x * reciprocal
+    corrected = ex.multiply_add(ex.multiply_add(-estimate, divisor, x), reciprocal, estimate)
+    result = ex.where(abs(estimate) < 1e15, corrected, estimate)  # an infinity has no remainder
+    return ex.where(node.args[2] < result, result, node.args[2])
+
+
+def with_shortcuts(root: Expr, fuses_multiply_add: bool) -> Expr:
+    root = ex.rewrite(ex.rewrite(root, _load_last), _shortcut)
+    return ex.rewrite(root, _quotient_by_multiplying) if fuses_multiply_add else root

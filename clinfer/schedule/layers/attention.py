@@ -16,7 +16,7 @@ _MOST_CPU_HEADS = 32
 _LEAST_CPU_SCORES = 1024  # that are worth waking another core for
 _MOST_SPLITS = 32
 _KEYS_OF_A_SPLIT = 192
-_SPLIT_FLOATS = 256  # of the queries that eight lanes keep in registers
+_SPLIT_FLOATS = 128  # of the queries that eight lanes keep in registers; more would spill
 
 
 def _sharing(layer: Attention, tensor: Tensor) -> int:

@@ -122,7 +122,7 @@ def _plan_rows(
     lanes = context.lanes(length) if dtype == FLOAT32 else 1
     group_size = context.group_size(min(256, context.device.local_memory // 8))
     team = _team(context, ceil_div(length, lanes), rows, group_size)
-    group_size = min(group_size, max(team, 128))
+    group_size = context.chain_group_size or min(group_size, max(team, 128))
     rows_per_team = context.span(rows, _LEAST_CPU_WORK // length)
     builder = context.start_kernel("reduce_rows")
     builder.sizes(rows=rows, length=length, rows_per_team=rows_per_team)

@@ -5,15 +5,16 @@ from math import prod
 
 import numpy as np
 
-from clinfer.ir.expr import INT32
+from clinfer.ir.expr import INT32, walk
+from clinfer.ir.extent import divides
 from clinfer.ir.integer import EXACT_FLOAT_TERMS, IntegerConv
 from clinfer.ir.tensor import TEXEL, Array, ceil_div, round_up
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.cpu_blocks import cpu_blocks
-from clinfer.schedule.layers.matmul import Left, describe_left, left_of_conv
-from clinfer.schedule.matmul_choice import GPU_PANEL, Problem, candidates
+from clinfer.schedule.layers.matmul import Left, describe_left, describe_tensor_tiles, left_of_conv
+from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, GPU_PANEL, Problem, candidates, choose, split_depth
 from clinfer.schedule.storage import Storage, stored_type
 
 _GPU_ITEM_ROWS = 4
@@ -31,26 +32,42 @@ def _pack(layer: IntegerConv, panel: int, depth: int) -> Array:
     return columns.reshape(-1, panel, depth + 1).swapaxes(1, 2).reshape(-1)
 
 
+def _identity(layer: IntegerConv) -> object:
+    return layer.groups, [
+        (t.value.key, t.shape, t.strides, t.offset) for t in (layer.weight, layer.weight_zero)
+    ]
+
+
+def _start_product(
+    context: Context, template: str, layer: IntegerConv, left: Left, problem: Problem
+) -> KernelBuilder:
+    builder = context.start_kernel(template, "gemm_operands")
+    describe_left(builder, left, layer.groups, problem.depth)
+    builder.sizes(cols=problem.cols, batch_rows=0, batch_cols=problem.cols)
+    zero = layer.x_zero
+    if zero.is_constant:
+        builder.define(A_ZERO=builder.scalar_argument(int(zero.array())))
+    else:
+        builder.define(
+            A_ZERO=builder.access(context.storage(zero.value)).load(builder.scalar_argument(zero.offset))
+        )
+    return builder
+
+
 def _start(
     context: Context, template: str, layer: IntegerConv, left: Left, problem: Problem, panel: int
 ) -> tuple[KernelBuilder, Storage]:
     depth, stride = problem.depth, round_up(problem.cols, panel) * (problem.depth + 1)
-    views = [(t.value.key, t.shape, t.strides, t.offset) for t in (layer.weight, layer.weight_zero)]
     packed = context.constant(
-        repr((views, layer.groups, panel)),
+        repr((_identity(layer), panel)),
         layer.weight.dtype,
         layer.groups * stride,
         lambda: _pack(layer, panel, depth),
         shared=layer.weight.value.label is not None,
     )
-    builder = context.start_kernel(template, "gemm_operands")
-    describe_left(builder, left, layer.groups, depth)
-    builder.sizes(cols=problem.cols, packed_depth=depth + 1, b_batch_stride=stride)
-    builder.sizes(batch_rows=0, batch_cols=problem.cols)
-    zero = builder.access(context.storage(layer.x_zero.value)).load(
-        builder.scalar_argument(layer.x_zero.offset)
-    )
-    builder.define(PANEL=panel, A_ZERO=zero)
+    builder = _start_product(context, template, layer, left, problem)
+    builder.sizes(packed_depth=depth + 1, b_batch_stride=stride)
+    builder.define(PANEL=panel)
     return builder, packed
 
 
@@ -101,6 +118,66 @@ def _plan_gpu(context: Context, layer: IntegerConv, left: Left, problem: Problem
     builder.grid(ceil_div(tiles * slices, group_size), group_size)
 
 
+def _centred(layer: IntegerConv) -> Array:
+    return layer.weight.array().astype(np.int16) - layer.weight_zero.array().reshape(-1, 1, 1, 1)
+
+
+def _suits_tensor_cores(layer: IntegerConv, context: Context) -> bool:
+    """They take the weights as int8 with no zero point, which is how quantisers make them by default."""
+    device = context.device
+    if not context.uses_tensor_cores or device.max_work_group < 256 or "gemm_tensor" in device.avoided:
+        return False
+    (low, high), zeros = layer.weight.value.extremes, layer.weight_zero.array()
+    return bool(low - zeros.max() >= -128 and high - zeros.min() <= 127)
+
+
+def _pack_for_tensor_cores(layer: IntegerConv, depth: int, packed_depth: int) -> Array:
+    """[filter, depth] of int8, and then each group's totals as int32, in whole vectors."""
+    centred, cols = _centred(layer), layer.weight.shape[0] // layer.groups
+    filters, *window, channels = centred.shape
+    rows, totals = (
+        np.zeros((filters, packed_depth), np.int8),
+        np.zeros((layer.groups, round_up(cols, 8)), np.int32),
+    )
+    rows[:, :depth].reshape(filters, *window, -1)[..., :channels] = centred
+    totals[:, :cols] = centred.sum(axis=(1, 2, 3)).reshape(layer.groups, cols)
+    return np.concatenate([rows.reshape(-1), totals.reshape(-1).view(np.int8)])
+
+
+def _plan_tensor(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
+    """Two bytes travel and multiply as one half does, so the tiles are those for halves."""
+    in_halves = replace(problem, depth=problem.depth // 2, half=True, tensor_cores=True)
+    compiled = context.compiled_choices.setdefault(
+        (problem.taps > 0, *(x.op for x in walk([layer.expr]))), set()
+    )
+    choice = choose(in_halves.sized_by(context.typical), context.device, None, "direct", compiled)
+    compiled.add(choice.kernel)
+    filters, packed_depth = layer.weight.shape[0], round_up(problem.depth, 2 * GPU_DEPTH_STEP)
+    packed = context.constant(
+        repr((_identity(layer), "tensor")),
+        np.dtype(np.int8),
+        filters * packed_depth + 4 * layer.groups * round_up(problem.cols, 8),
+        lambda: _pack_for_tensor_cores(layer, problem.depth, packed_depth),
+        shared=layer.weight.value.label is not None,
+    )
+    builder = _start_product(context, "gemm_tensor", layer, left, problem)
+    builder.sizes(
+        packed_depth=packed_depth,
+        b_batch_stride=problem.cols * packed_depth,
+        totals_at=filters * packed_depth,
+    )
+    describe_tensor_tiles(context, builder, in_halves, choice, 2 * split_depth(in_halves, choice))
+    has_zero = not layer.x_zero.is_constant or layer.x_zero.array().any()
+    builder.define(PANEL=1, INTEGER_SUMS=True, HALF=False, A_IS_SIGNED=layer.x.dtype == np.int8)
+    builder.define(FILLS_PADDING=has_zero and problem.taps > 0)
+    builder.define(NARROW_A=not all(divides(16, step) for step in [*left.steps, problem.depth]))
+    builder.pointer("A", left.storage)
+    builder.pointer("B", packed)
+    is_wide = choice.item_cols % 32 == 0 and (layer.groups == 1 or problem.cols % 8 == 0)
+    write_epilogue(context, builder, layer, filters, 8 if is_wide else 4, INT32)
+    context.report.kernel = f"{choice} of bytes"
+
+
 @plan_layer.register
 def plan_integer_conv(layer: IntegerConv, context: Context) -> None:
     filters, *window, channels = layer.weight.shape
@@ -117,4 +194,5 @@ def plan_integer_conv(layer: IntegerConv, context: Context) -> None:
         tensor_cores=False,
     )
     has_panels = context.device.is_cpu and "gemm_panel" not in context.device.avoided
-    (_plan_cpu if has_panels else _plan_gpu)(context, layer, left, problem)
+    plan = _plan_cpu if has_panels else _plan_tensor if _suits_tensor_cores(layer, context) else _plan_gpu
+    plan(context, layer, left, problem)

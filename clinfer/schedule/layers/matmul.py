@@ -116,6 +116,21 @@ def describe_left(builder: KernelBuilder, left: Left, batches: int, depth: int) 
     builder.sizes(dilation_y=window.dilations[0], dilation_x=window.dilations[1])
 
 
+def describe_tensor_tiles(
+    context: Context, builder: KernelBuilder, problem: Problem, choice: Choice, depth_of_a_split: int
+) -> None:
+    builder.use_header("tensor_cores")
+    builder.define(TILE_ROWS=choice.tile_rows, TILE_COLS=choice.tile_cols, STAGES=choice.stages)
+    builder.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, SPLIT=choice.splits > 1)
+    builder.sizes(split_depth=depth_of_a_split, splits=choice.splits)
+    tiles = tile_count(problem, choice)
+    if choice.splits > 1:
+        partial = context.scratch(FLOAT32, tiles * choice.splits * choice.tile_rows * choice.tile_cols)
+        builder.pointer("PARTIAL", partial, writes=True)
+        builder.pointer("COUNTER", context.counters(tiles), writes=True)
+    builder.grid(tiles * choice.splits, choice.group_size)
+
+
 @dataclass(frozen=True)
 class _Launcher:
     """Writes the launches of one matmul, once its variant is chosen and B is packed."""
@@ -211,27 +226,14 @@ class _Launcher:
             self.choice,
             self.operands.left,
         )
-        builder.use_header("tensor_cores")
-        builder.define(TILE_ROWS=choice.tile_rows, TILE_COLS=choice.tile_cols, STAGES=choice.stages)
-        builder.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, SPLIT=choice.splits > 1)
-        builder.define(
-            HALF=problem.half,
-            NARROW_A=problem.half and not all(divides(8, s) for s in [*left.steps, problem.depth]),
-        )
-        builder.sizes(split_depth=split_depth(problem, choice), splits=choice.splits)
+        describe_tensor_tiles(self.context, builder, problem, choice, split_depth(problem, choice))
+        is_narrow = problem.half and not all(divides(8, s) for s in [*left.steps, problem.depth])
+        builder.define(HALF=problem.half, NARROW_A=is_narrow)
         builder.pointer("A", left.storage)
         builder.pointer("B", self.packed)
         if isinstance(self.layout, PackedLayout):
             self.read_b(builder, 4)
-        tiles = tile_count(problem, choice)
-        if choice.splits > 1:
-            partial = self.context.scratch(
-                FLOAT32, tiles * choice.splits * choice.tile_rows * choice.tile_cols
-            )
-            builder.pointer("PARTIAL", partial, writes=True)
-            builder.pointer("COUNTER", self.context.counters(tiles), writes=True)
         self.epilogue(builder, 8 if problem.half and choice.item_cols % 32 == 0 else 4)
-        builder.grid(tiles * choice.splits, choice.group_size)
 
     def panel(self) -> None:
         builder, problem, choice, left = (

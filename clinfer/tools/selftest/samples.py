@@ -149,6 +149,11 @@ def _integers(m: Sample) -> None:
     m.output(m.op("MatMulInteger", m.feed(left), m.constant(right), m.constant(np.array(7, np.uint8))))
 
 
+def _products_and_integers(m: Sample) -> None:
+    _products(m)
+    _integers(m)
+
+
 def _windows(m: Sample) -> None:
     filtered = m.op("Conv", m.normal(2, 10, 15, 13), m.weight(10, 1, 3, 3), group=10, pads=[1, 1, 1, 1])
     m.output(m.op("MaxPool", filtered, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]))
@@ -209,7 +214,7 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "gemm_register": _products,
     "gemm_tiled": _products,
     "gemm_vector": _matrices(2, 300),
-    "gemm_tensor": _products,
+    "gemm_tensor": _products_and_integers,
     "gemm_integer": _integers,
     "matvec_panel": _one_row,
     "matvec_tiled": _one_row,
