@@ -120,5 +120,5 @@ $(VENV)/.bench: $(VENV)/.dev
 # An environment of its own, since both exporters need transformers 4.
 $(EXPORTERS)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(EXPORTERS)
-	$(EXPORTERS)/bin/pip install -q -e '.[generate]' 'onnxruntime-genai==0.11.2' onnx-ir optimum-onnx torch 'transformers<5'
+	$(EXPORTERS)/bin/pip install -q -e '.[generate]' 'onnxruntime-genai==0.11.2' gguf onnx-ir optimum-onnx torch 'transformers<5'
 	touch $@

@@ -1,16 +1,13 @@
 """SmolLM2-135M on a CPU device, from optimum and in 4 bits, beside ONNX Runtime and llama.cpp.
 
-    python -m benchmarks.decoders [--gguf FILE] [smollm2-optimum] [smollm2-4bit]
+    python -m benchmarks.decoders [--llama-cpp] [smollm2-optimum] [smollm2-4bit]
 
-ONNX Runtime's time is the better of a plain loop and, if it is installed, onnxruntime-genai. With `--gguf`,
-llama.cpp's `llama-bench` must be on the PATH.
+ONNX Runtime runs in a plain loop and, where the folder is its builder's, under onnxruntime-genai.
 """
 
 import argparse
-import json
 import re
 import statistics
-import subprocess
 import time
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -18,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import field_files
+from benchmarks import field_files, llama_cpp
 from benchmarks.shape_programs import decoding_steps
 from benchmarks.timing import print_header, print_row
 from clinfer.engine.decoder import find_decoder
@@ -117,19 +114,10 @@ def long_context_cells(timed: Timed) -> list[str]:
     ]
 
 
-def llama_cpp_row(gguf: str, threads: int) -> list[str]:
-    sizes = ["-p", str(LONG_PROMPT), "-n", str(TOKENS), "-t", str(threads)]
-    printed = subprocess.run(
-        ["llama-bench", "-m", gguf, *sizes, "-o", "json"], check=True, capture_output=True
-    )
-    prompt, decoding = (statistics.median(test["samples_ts"]) for test in json.loads(printed.stdout))
-    return [Path(gguf).name, "llama.cpp", f"{decoding:.1f}", f"{prompt:.0f}"]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(field_files.FOLDERS))
-    parser.add_argument("--gguf", help="the same model in 4 bits, for llama.cpp")
+    parser.add_argument("--llama-cpp", action="store_true", help="its programs must be on the PATH")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--long", action="store_true", help=f"also time a token at {LONG_CONTEXT} of context")
     options, long_rows = parser.parse_args(), []
@@ -150,8 +138,9 @@ def main() -> None:
             token, prompt = map(statistics.median, zip(*turns[1:]))
             print_row([name, runtime, f"{1 / token:.1f}", f"{LONG_PROMPT / prompt:.0f}"])
         long_rows += [[name, *long_context_cells(timed)]] if options.long else []
-    if options.gguf:
-        print_row(llama_cpp_row(options.gguf, timed.model.engine.info.compute_units))
+    if options.llama_cpp:
+        decoding, prompt = llama_cpp.rates(LONG_PROMPT, TOKENS, timed.model.engine.info.compute_units)
+        print_row(["Q4_0", "llama.cpp", f"{decoding:.1f}", f"{prompt:.0f}"])
     if long_rows:
         print_header(["File", *Timed.LONG_CONTEXT_TITLES])
     for row in long_rows:

@@ -1,10 +1,12 @@
 // Attention for CPUs when there are very few queries, as in decoding. A work-item takes one query's HEADS
-// heads, a block of keys at a time, so that heads which share keys find them in the cache. `splits`
+// heads, a block of keys at a time, and SHARING heads together that share those keys. `splits`
 // work-items share a query's keys, and the one that ends last joins their results in a fixed order.
 #define BLOCK 32  // keys between updates of the maximum
 #define HEAD_VECTORS (HEAD_SIZE / 16)
 #define VALUE_VECTORS (VALUE_SIZE / 16)
 #define EACH_HEAD NO_UNROLL for (int h = 0; h < HEADS; h++)
+#define PARTS ((HEAD_VECTORS + SHARING - 1) / SHARING)
+#define EACH_SHARER UNROLL for (int r = 0; r < SHARING; r++)
 #define EACH_VALUE UNROLL for (int at = 0; at < VALUE_VECTORS; at++)
 #define SHARE (HEADS * (VALUE_SIZE + 16))  // floats that a split leaves: each head's sums, top and total
 
@@ -38,40 +40,49 @@ KERNEL(1) void attention_row(PARAMETERS) {
 
     NO_UNROLL for (int first = begin + split * each; first < end; first += BLOCK) {
         const int count = LEAST(BLOCK, end - first);
-        EACH_HEAD {
-            const int head = first_head + h, k_start = ROW_OF(k, head, first), v_start = ROW_OF(v, head, first);
-            float16 weights[BLOCK / 16], highest = top[h];
-            NO_UNROLL for (int key = 0; key < count; key += 16) {
-                float16 products[16];
-                UNROLL for (int i = 0; i < 16; i++) {
-                    const int k_at = k_start + LEAST(key + i, count - 1) * k_token_stride;
-                    products[i] = q[h][0] * LOAD_K(k_at);
-                    UNROLL for (int at = 1; at < HEAD_VECTORS; at++) products[i] += q[h][at] * LOAD_K(k_at + at * 16);
+        NO_UNROLL for (int band = 0; band < HEADS; band += SHARING) {
+            const long k_start = ROW_OF(k, first_head + band, first), v_start = ROW_OF(v, first_head + band, first);
+            float16 weights[SHARING][BLOCK / 16];
+            float decays[SHARING];
+            NO_UNROLL for (int r = 0; r < SHARING; r++) {
+                const int h = band + r;
+                float16 highest = top[h];
+                NO_UNROLL for (int key = 0; key < count; key += 16) {
+                    float16 products[16];
+                    UNROLL for (int i = 0; i < 16; i++) {
+                        const long k_at = k_start + LEAST(key + i, count - 1) * k_token_stride;
+                        // The heads that share a row take turns to fetch its successor in the next block.
+                        PREFETCH_K(k_at + BLOCK * k_token_stride + LEAST(r * PARTS, HEAD_VECTORS - PARTS) * 16, PARTS);
+                        products[i] = q[h][0] * LOAD_K(k_at);
+                        UNROLL for (int at = 1; at < HEAD_VECTORS; at++) products[i] += q[h][at] * LOAD_K(k_at + at * 16);
+                    }
+                    UNROLL for (int width = 8; width > 0; width /= 2)
+                        UNROLL for (int i = 0; i < 8; i++)
+                            if (i < width) products[i] = folded(products[2 * i], products[2 * i + 1]);
+                    const float16 scores = score(ARGUMENTS, first_head + h, query, first + key, products[0]);
+                    weights[r][key / 16] = LANE_NUMBERS16 < count - key ? scores : -INFINITY;
+                    highest = MOST(highest, weights[r][key / 16]);
                 }
-                UNROLL for (int width = 8; width > 0; width /= 2)
-                    UNROLL for (int i = 0; i < 8; i++)
-                        if (i < width) products[i] = folded(products[2 * i], products[2 * i + 1]);
-                const float16 scores = score(ARGUMENTS, head, query, first + key, products[0]);
-                weights[key / 16] = LANE_NUMBERS16 < count - key ? scores : -INFINITY;
-                highest = MOST(highest, weights[key / 16]);
+                const float new_top = most_of_lanes(highest), base = SAFE_MAXIMUM(new_top);
+                decays[r] = new_top == top[h] ? 1.0f : exp_of(top[h] - base);
+                top[h] = new_top, totals[h] *= decays[r];
+                NO_UNROLL for (int key = 0; key < count; key += 16) {
+                    const float16 gap = weights[r][key / 16] - base;
+                    // Subnormal weights count for nothing, and are very slow on some processors.
+                    const int16 negligible = gap < -80.0f;
+                    totals[h] += weights[r][key / 16] = negligible ? 0.0f : vector_exp(negligible ? 0.0f : gap);
+                }
             }
-            const float new_top = most_of_lanes(highest), base = SAFE_MAXIMUM(new_top), decay = exp_of(top[h] - base);
-            top[h] = new_top, totals[h] *= decay;
-            NO_UNROLL for (int key = 0; key < count; key += 16) {
-                const float16 gap = weights[key / 16] - base;
-                // Subnormal weights count for nothing, and are very slow on some processors.
-                const int16 negligible = gap < -80.0f;
-                totals[h] += weights[key / 16] = negligible ? 0.0f : vector_exp(negligible ? 0.0f : gap);
+            float16 parts[SHARING][VALUE_VECTORS];
+            EACH_SHARER EACH_VALUE parts[r][at] = sums[band + r][at] * decays[r];
+            NO_UNROLL for (long key = 0; key < count; key++) {
+                PREFETCH_V(v_start + (key + BLOCK) * v_token_stride, VALUE_VECTORS);
+                EACH_VALUE {
+                    const float16 v = LOAD_V(v_start + key * v_token_stride + at * 16);
+                    EACH_SHARER parts[r][at] += ((float *)weights[r])[key] * v;
+                }
             }
-            float16 parts[VALUE_VECTORS];
-            EACH_VALUE parts[at] = sums[h][at] * decay;
-            NO_UNROLL for (int key = 0; key < count; key++) {
-                // The heads that share a row each fetch a part of its successor in the next block.
-                for (int at = h % k_sharing; at < HEAD_VECTORS; at += k_sharing) PREFETCH_K(k_start + (key + BLOCK) * k_token_stride + at * 16);
-                for (int at = h % v_sharing; at < VALUE_VECTORS; at += v_sharing) PREFETCH_V(v_start + (key + BLOCK) * v_token_stride + at * 16);
-                EACH_VALUE parts[at] += ((float *)weights)[key] * LOAD_V(v_start + key * v_token_stride + at * 16);
-            }
-            EACH_VALUE sums[h][at] = parts[at];
+            EACH_SHARER EACH_VALUE sums[band + r][at] = parts[r][at];
         }
     }
     EACH_HEAD total[h] = sum_of_lanes(totals[h]);

@@ -47,8 +47,8 @@ KERNEL(GROUP_SIZE) void attention_split(PARAMETERS) {
     const int k_start = ROW_OF(k, first_head, 0), v_start = ROW_OF(v, first_head, 0), q_start = ROW_OF(q, first_head, query);
     // Unless there is a window, these are the group's first keys. Two work-items ask for each.
     const int likely = (keys + splits - 1) / splits, early = LEAST(split * likely + LEAST(me / 2, likely - 1), keys - 1);
-    PREFETCH_K(k_start + early * k_token_stride + me % 2 * (HEAD_SIZE / 2));
-    PREFETCH_V(v_start + early * v_token_stride + me % 2 * (VALUE_SIZE / 2));
+    PREFETCH_K(k_start + early * k_token_stride + me % 2 * (HEAD_SIZE / 2), 1);
+    PREFETCH_V(v_start + early * v_token_stride + me % 2 * (VALUE_SIZE / 2), 1);
     AWAIT_INPUTS();
     const int begin = FIRST_KEY(first_head, query), whole_end = KEY_END(first_head, query);
     const int each = whole_end - begin == keys ? likely : (MOST(whole_end - begin, 0) + splits - 1) / splits;

@@ -138,7 +138,13 @@ def fuse_into_producers(network: Network) -> list[Layer]:
 
     def has_own_producer(layer: Layer) -> bool:
         alone = (uses.writer.get(value) for value in layer.sources() if uses.only_reader(value) is layer)
-        return any(writer is not None and not isinstance(writer, Map) for writer in alone)
+        return any(
+            # One that widens, as dequantising does, would have its producer store four times the bytes.
+            x is not None
+            and not isinstance(x, Map)
+            and x.output.dtype.itemsize >= layer.output.dtype.itemsize
+            for x in alone
+        )
 
     def absorb(reader: Layer, writer: Layer) -> Layer | None:
         if isinstance(reader, Map) or not isinstance(writer, Map):

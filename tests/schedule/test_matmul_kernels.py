@@ -8,7 +8,7 @@ from clinfer.schedule.layers import matmul as product
 from clinfer.schedule.matmul_choice import Problem, candidates
 from tests.support import kernels
 from tests.support.graphs import Const, Net
-from tests.support.kernels import LIMITS, STORAGES, assert_close, convolve, engine_for, normal
+from tests.support.kernels import LIMITS, QUICK_STORAGES, assert_close, convolve, engine_for, normal
 
 VARIANTS = [
     ("cpu", "panel"),
@@ -71,7 +71,7 @@ def check(engine, net, cases, precision, pick=None):
     return plan
 
 
-@pytest.mark.parametrize(("mem", "precision"), STORAGES)
+@pytest.mark.parametrize(("mem", "precision"), QUICK_STORAGES)
 @pytest.mark.parametrize("conv", ["direct", "im2col"])
 @pytest.mark.parametrize(("profile", "variant"), VARIANTS)
 def test_convolution(profile, variant, conv, mem, precision):
@@ -86,7 +86,7 @@ def test_convolution(profile, variant, conv, mem, precision):
     assert {(layer.storage, layer.place.dtype) for layer in layers} == {(mem, f"float{precision[2:]}")}
 
 
-@pytest.mark.parametrize(("mem", "precision"), STORAGES)
+@pytest.mark.parametrize(("mem", "precision"), QUICK_STORAGES)
 @pytest.mark.parametrize(("profile", "variant"), [*VARIANTS, ("narrow cpu", "panel")])
 def test_matmul(profile, variant, mem, precision):
     net, rng, cases = Net(), np.random.default_rng(2), []

@@ -9,6 +9,7 @@ from tests.support import kernels
 from tests.support.graphs import Const, Net
 from tests.support.kernels import (
     LIMITS,
+    QUICK_STORAGES,
     STORAGES,
     assert_close,
     convolve,
@@ -60,7 +61,7 @@ def test_windows(profile, mem, precision):
     assert {layer.storage for layer in plan.layers if layer.kernel in ("pool", "depthwise")} == {mem}
 
 
-@pytest.mark.parametrize(("mem", "precision"), STORAGES)
+@pytest.mark.parametrize(("mem", "precision"), QUICK_STORAGES)
 def test_depthwise_takes_several_pixels_on_a_full_gpu(mem, precision):
     net, rng = Net(), np.random.default_rng(2)
     x, weight = normal(rng, 2, 21, 18, 15), normal(rng, 42, 1, 3, 3)
@@ -159,7 +160,7 @@ def add_attention(net, rng, batch, heads, queries, keys, size, mask, zero_undefi
     return y, (expected @ split(v)).transpose(0, 2, 1, 3)
 
 
-@pytest.mark.parametrize(("mem", "precision"), STORAGES)
+@pytest.mark.parametrize(("mem", "precision"), QUICK_STORAGES)
 @pytest.mark.parametrize("profile", ["cpu", "desktop", "mobile", "nvidia"])
 def test_attention(profile, mem, precision):
     net, rng = Net(), np.random.default_rng(7)

@@ -25,6 +25,8 @@ PROFILES = {
     "nvidia": {},
 }
 STORAGES = [("buffer", "fp32"), ("buffer", "fp16"), ("image", "fp32"), ("image", "fp16")]
+# An image of floats is read and written by nearly the same code as one of halves.
+QUICK_STORAGES = [pytest.param(*x, marks=[pytest.mark.slow] * (x == ("image", "fp32"))) for x in STORAGES]
 LIMITS = {"fp32": 1e-5, "fp16": 3e-3}  # relative L2 error of a few layers
 
 

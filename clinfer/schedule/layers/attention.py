@@ -27,6 +27,14 @@ def _sharing(layer: Attention, tensor: Tensor) -> int:
     return int(heads // tensor.shape[1] if tensor.strides[1] or tensor is layer.q else heads)
 
 
+def _common_sharing(layer: Attention) -> int:
+    return gcd(_sharing(layer, layer.k), _sharing(layer, layer.v))
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(count for count in range(1, max(most, 1) + 1) if number % count == 0)
+
+
 def _start(
     layer: Attention, context: Context, template: str, score_lanes: int, lanes: int, along: str = "query"
 ) -> KernelBuilder:
@@ -44,8 +52,14 @@ def _start(
         builder.reader(name.upper(), storage, lanes)
         builder.define(**{f"{name}_sharing": _sharing(layer, tensor)})
         if along == "key":
-            hint = "" if storage.is_image else f"PREFETCH({builder.access(storage).name} + (at))"
-            builder.macros[f"PREFETCH_{name.upper()}(at)"] = hint
+            hint = (
+                ""
+                if storage.is_image
+                else f"PREFETCH({builder.access(storage).name} + (at) + {lanes} * step)"
+            )
+            builder.macros[f"PREFETCH_{name.upper()}(at, vectors)"] = (
+                f"UNROLL for (int step = 0; step < (vectors); step++) {hint}"
+            )
     builder.define(SPANNED=bool(layer.span))
     for name, end in zip(("first_key", "key_end"), layer.span):
         write_expression(
@@ -90,24 +104,23 @@ def _share_keys(
 
 def _plan_row(layer: Attention, context: Context) -> None:
     (batch, heads, queries, _), keys = layer.q.shape, layer.k.shape[2]
-    together = max(count for count in range(1, min(heads, _MOST_CPU_HEADS) + 1) if heads % count == 0)
+    together = _largest_divisor(heads, _MOST_CPU_HEADS)
     tasks = batch * (heads // together) * queries
     most = ceil_div(context.device.compute_units, tasks)
     splits = least(ceil_div(keys * together, _LEAST_CPU_SCORES), most)
     builder = _start(layer, context, "attention_row", 16, 16, "key")
     use_vector_math(builder, 16)
-    builder.define(HEADS=together)
+    in_registers = context.device.vector_width**2 // layer.v.shape[3]
+    builder.define(
+        HEADS=together, SHARING=_largest_divisor(gcd(_common_sharing(layer), together), in_registers)
+    )
     _share_keys(context, builder, tasks, splits, most, together * (layer.v.shape[3] + 16))
     builder.grid(tasks * splits, 1)
 
 
 def _plan_split(layer: Attention, context: Context) -> None:
     (batch, heads, queries, size), keys, value_size = layer.q.shape, layer.k.shape[2], layer.v.shape[3]
-    sharing, fitting = (
-        gcd(_sharing(layer, layer.k), _sharing(layer, layer.v)),
-        _SPLIT_FLOATS // max(size, value_size, 32),
-    )
-    together = max(count for count in range(1, max(fitting, 1) + 1) if sharing % count == 0)
+    together = _largest_divisor(_common_sharing(layer), _SPLIT_FLOATS // max(size, value_size, 32))
     tasks, group_size = batch * (heads // together) * queries, context.chain_group_size or 256
     most = least(greatest(512 // group_size * context.device.compute_units // tasks, 1), _MOST_SPLITS)
     splits = least(greatest(keys // _KEYS_OF_A_SPLIT, 1), most)
