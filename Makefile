@@ -38,6 +38,9 @@ test-gpu-accuracy: $(VENV)/.bench ## The fp32 error on an NVIDIA GPU, beside PyT
 test-expressions: $(VENV)/.dev ## Generated code for every type
 	$(SLOW) tests/ops/test_on_profiles.py tests/ops/test_bfloat16.py
 
+test-ordering: $(VENV)/.dev ## Sorts and scatters of every type, as planned for CPUs and GPUs
+	$(SLOW) tests/schedule/test_ordered_kernels.py
+
 test-networks: $(VENV)/.dev ## Random layers
 	$(SLOW) $(addprefix tests/ops/test_,sweep.py quantize.py normalization.py microsoft_attention.py)
 
@@ -85,6 +88,9 @@ bench-decoders-gpu: $(VENV)/.bench ## Seeded Llamas on an NVIDIA GPU, beside PyT
 
 bench-quantised: $(VENV)/.bench ## ResNet-50 in 8 bits, beside its fp16 self or ONNX Runtime
 	$(BIN)/python -m benchmarks.quantised $(ARGS)
+
+bench-operators: $(VENV)/.bench ## TopK, scatters and NonMaxSuppression, beside ONNX Runtime
+	$(BIN)/python -m benchmarks.slow_operators $(ARGS)
 
 bench-startup: $(VENV)/.bench ## Warm and cold starts, and the power modes
 	$(BIN)/pip install -q 'tinygrad==0.14.*'

@@ -1,7 +1,4 @@
-"""Layers whose result depends on the order of elements, and their NumPy meaning.
-
-None needs scratch memory. Long axes take several such layers.
-"""
+"""Layers whose result depends on the order of elements, and their NumPy meaning."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +21,18 @@ def _add_logs(a: Expr, b: Expr) -> Expr:
     return ex.maximum(a, b) + ex.call("log1p", ex.call("exp", -gap))
 
 
+def order_key(v: Expr) -> Expr:
+    """A signed integer of at least 32 bits that sorts as `v` does. The zeros tie, and NaN is greatest."""
+    signed = ex.INT64 if v.dtype.itemsize == 8 else ex.INT32
+    limits = np.iinfo(signed)
+    if v.dtype.kind == "f":
+        bits = ex.bitcast(ex.cast(v, ex.compute_type(v.dtype)), signed)
+        return ex.where(ex.is_nan(v), limits.max, ex.where(bits < 0, -(bits & limits.max), bits))
+    if v.dtype.kind == "u" and v.dtype.itemsize >= 4:
+        return ex.bitcast(v, signed) ^ limits.min
+    return ex.cast(v, signed)
+
+
 COMBINERS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "sum": lambda a, b: a + b,
     "prod": lambda a, b: a * b,
@@ -44,31 +53,24 @@ class Prefix(Layer):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sort(Layer):
-    """One pass of a merge sort of indices into keys [rows, length]: lowest key first, then lowest index.
+    """The indices of the first `count` elements along the last axis of x, once sorted by `order_key`.
 
-    `order` [rows, count] holds sorted runs of `run` indices. Each `span` of it is merged, and the first
-    `keep` of every span are stored. A row's last run and last span may be short.
+    Equal elements stay in the order of their indices.
     """
 
-    keys: Tensor
-    order: Tensor
-    run: int
-    span: int
-    keep: int
+    x: Tensor
+    count: int
+    descending: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Scatter(Layer):
-    """x [slots, inner], with each row of updates [count, inner] combined into its slot, first to last.
-
-    `order` [count] lists the updates sorted by slot, and `targets` [count] their slots in that order.
-    """
+    """x [slots, inner], with each row of updates [count, inner] combined into its slot, first to last."""
 
     op: ScatterOp
     x: Tensor
     updates: Tensor
-    order: Tensor
-    targets: Tensor
+    slots: Tensor  # [count]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,16 +98,16 @@ def _prefix(layer: Prefix, memory: Memory) -> Array:
 
 @own_result.register
 def _sort(layer: Sort, memory: Memory) -> Array:
-    order = fetch(layer.order, memory)
-    span, place = np.divmod(np.arange(order.shape[1]), layer.span)
-    keys = np.take_along_axis(fetch(layer.keys, memory), order, axis=1)
-    merged = np.lexsort([order, keys, np.broadcast_to(span, order.shape)])
-    return np.take_along_axis(order, merged[:, place < layer.keep], axis=1)
+    x = fetch(layer.x, memory)
+    if not layer.descending:
+        return np.argsort(x, kind="stable")[..., : layer.count].astype(np.int32)
+    # Negating would leave NaN last. Reversing before and after keeps ties in order.
+    backwards = np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+    return np.asarray(x.shape[-1] - 1 - backwards[..., : layer.count], np.int32)
 
 
 @own_result.register
 def _scatter(layer: Scatter, memory: Memory) -> Array:
-    result, targets = fetch(layer.x, memory).copy(), fetch(layer.targets, memory)
-    updates = fetch(layer.updates, memory)[fetch(layer.order, memory)]
-    COMBINE[layer.op].at(result, targets, updates)
+    result = fetch(layer.x, memory).copy()
+    COMBINE[layer.op].at(result, fetch(layer.slots, memory), fetch(layer.updates, memory))
     return result

@@ -97,6 +97,14 @@ def ordered(net, rng):
     ]
 
 
+def serial_orders(net, rng):
+    x, rows = net.name(normal(rng, 2, 555)), rng.integers(0, 2, (260, 1))
+    return [
+        *(net.op("TopK", x, [count], outputs=2)[0] for count in (3, 17, 555)),
+        net.op("Neg", net.op("ScatterND", normal(rng, 2, 3), rows, normal(rng, 260, 3), reduction="max")),
+    ]
+
+
 def recurrences(net, rng):
     def layer(op, gates, **attributes):
         weights = (Const(normal(rng, 2, gates * 19, depth) / 4) for depth in (3, 19))
@@ -179,6 +187,7 @@ def _cases():
     for mem in ("buffer", "image"):
         yield f"winograd-{mem}", partial(prepare, winograd, "cpu", mem=mem)
     yield "grouped", partial(prepare, grouped, "cpu")
+    yield "serial_orders", partial(prepare, serial_orders, "cpu")
     for profile in ("cpu", "desktop", "mobile"):
         for build in (
             ordered,

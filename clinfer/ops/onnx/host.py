@@ -7,15 +7,13 @@ import numpy as np
 
 from clinfer.errors import InputError, ModelError
 from clinfer.ir.builder import Builder, check_size
-from clinfer.ir.tensor import Array, DType, Tensor, constant
+from clinfer.ir.tensor import DType, Tensor, constant
 from clinfer.ops.onnx.control import Host
 from clinfer.ops.operands import (
     BOOLS,
     FLOATS,
     STANDARD,
     element_type,
-    integer,
-    real,
     require_choice,
     require_kind,
     valid_shape,
@@ -54,53 +52,6 @@ def unique(g: Builder, x: Tensor, *, axis: int | None = None, sorted: int = 1) -
         first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]
     found = constant(np.take(array, first, along))
     return [found, *(constant(indices.reshape(-1), np.int64) for indices in (first, inverse, counts))]
-
-
-def _suppress(low: Array, high: Array, order: Array, most: int, threshold: float) -> list[int]:
-    """Of the boxes in `order`, those that overlap no earlier kept one by more than `threshold`."""
-    areas = (high - low).prod(axis=1)
-    kept: list[int] = []
-    while len(order) and len(kept) < most:
-        best, order = order[0], order[1:]
-        kept.append(best)
-        sides = np.minimum(high[best], high[order]) - np.maximum(low[best], low[order])
-        shared = np.maximum(sides, 0).prod(axis=1)
-        order = order[~(shared / (areas[best] + areas[order] - shared) > np.float32(threshold))]
-    return kept
-
-
-@operator("NonMaxSuppression", 10, role="host")
-def non_max_suppression(
-    g: Builder,
-    boxes: Tensor,
-    scores: Tensor,
-    most: Tensor | None = None,
-    overlap: Tensor | None = None,
-    least_score: Tensor | None = None,
-    *,
-    center_point_box: int = 0,
-) -> Tensor:
-    require_kind(FLOATS, boxes, scores)
-    require_choice("center_point_box", center_point_box, 0, 1)
-    if scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
-        raise ModelError(f"boxes {list(boxes.shape)} do not go with scores {list(scores.shape)}")
-    count = integer(g, most) if most and most.size else 0
-    threshold = real(g, overlap) if overlap and overlap.size else 0.0
-    if not 0 <= threshold <= 1:
-        raise InputError(f"iou_threshold is {threshold}, and must lie between 0 and 1")
-    first, second = np.split(g.value(boxes), 2, axis=2)
-    if center_point_box:
-        first, second = first - second / 2, first + second / 2
-    low, high, ranked = np.minimum(first, second), np.maximum(first, second), g.value(scores)
-    selected = []
-    for sample, kind in np.ndindex(scores.shape[:2] if scores.size else (0, 0)):
-        order = np.argsort(-ranked[sample, kind], kind="stable")
-        if least_score and least_score.size:
-            order = order[ranked[sample, kind, order] > real(g, least_score)]
-        selected += [
-            (sample, kind, box) for box in _suppress(low[sample], high[sample], order, count, threshold)
-        ]
-    return constant(np.array(selected, np.int64).reshape(-1, 3))
 
 
 def _drawn_type(shape: Sequence[int], code: int | None, like: Tensor | None = None) -> DType:

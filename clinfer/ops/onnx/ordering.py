@@ -2,24 +2,20 @@
 
 from math import prod
 
-import numpy as np
-
 from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
-from clinfer.ir.extent import is_free, least
+from clinfer.ir.extent import is_free
 from clinfer.ir.ordered import COMBINERS, Prefix, PrefixOp, Sort
 from clinfer.ir.tensor import Tensor, allocate, constant
 from clinfer.ops.onnx.elementwise import convert
 from clinfer.ops.onnx.movement import padded
-from clinfer.ops.onnx.reductions import order_key
 from clinfer.ops.operands import FLOATS, NUMBERS, integer, require_kind
 from clinfer.ops.registry import normal_axis, operator
 
 PREFIX_BLOCK = 256  # elements that one work-item totals in turn
 _LONGEST_FREE_BLOCK = 2048  # so that one plan serves the lengths of most texts
-MERGE_WAYS = 8  # more ways take fewer launches, and more searches in each
 
 
 def _running(g: Builder, op: PrefixOp, x: Tensor) -> Tensor:
@@ -77,24 +73,6 @@ def cumulative_log_sum_exp(g: Builder, x: Tensor, *, axis: int = 0) -> Tensor:
     return cumulative(g, "logsumexp", x, axis)
 
 
-def lowest(g: Builder, keys: Tensor, count: int) -> Tensor:
-    """The int32 indices of the `count` lowest of integer keys [rows, length], in stable order."""
-    rows, length = keys.shape
-    if rows == 0 or count == 0:
-        return constant(np.empty((rows, count), np.int32))
-    order, run = g.generate([length], lambda i: i[0]).expand(keys.shape), 1
-    while run < order.shape[1]:
-        span = min(run * MERGE_WAYS, order.shape[1])
-        keep = min(span, count)
-        spans, rest = divmod(order.shape[1], span)
-        width = order.shape[1] if keep == span else spans * keep + least(rest, keep)
-        result = allocate((rows, width), np.int32)
-        own = ex.accumulator(ex.INT32)
-        layer = Sort(output=result.value, expr=own, keys=keys, order=order, run=run, span=span, keep=keep)
-        order, run = g.emit(layer, result), keep
-    return order
-
-
 def _top(g: Builder, x: Tensor, count: int, axis: int, largest: int) -> tuple[Tensor, Tensor]:
     require_kind(NUMBERS, x)
     axis, last = normal_axis(axis, x.rank), x.rank - 1
@@ -102,9 +80,10 @@ def _top(g: Builder, x: Tensor, count: int, axis: int, largest: int) -> tuple[Te
     *outer, length = rows.shape
     if not 0 <= count <= length:
         raise ModelError(f"cannot take {count} of {length} elements")
-    key = order_key(ex.load(rows))
-    keys = g.generate(rows.shape, lambda _: ~key if largest else key).viewed((prod(outer), length))
-    chosen = lowest(g, keys, count).viewed((*outer, count))
+    chosen, own = allocate((*outer, count), ex.INT32), ex.accumulator(ex.INT32)
+    chosen = g.emit(
+        Sort(output=chosen.value, expr=own, x=rows, count=count, descending=bool(largest)), chosen
+    )
     values = g.generate(chosen.shape, lambda i: ex.at(rows, *i[:-1], ex.load(chosen)))
     return values.move_axis(last, axis), convert(g, chosen, ex.INT64).move_axis(last, axis)
 

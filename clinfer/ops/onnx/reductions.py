@@ -10,6 +10,7 @@ from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices, Term, sizes_tensor
 from clinfer.ir.expr import Expr
 from clinfer.ir.layers import ReduceOp
+from clinfer.ir.ordered import order_key
 from clinfer.ir.tensor import Tensor
 from clinfer.ops.onnx.elementwise import convert
 from clinfer.ops.operands import FLOATS, NUMBERS, STANDARD, integers, require_kind, resized, widened
@@ -100,18 +101,6 @@ def reduce_log_sum_exp(g: Builder, x: Tensor, axes: list[int]) -> Tensor:
     shift = g.map(lambda v: ex.where(abs(v) < np.inf, v, 0), g.reduce("max", x, axes, term=_real))
     total = g.reduce("sum", g.map(lambda v, top: ex.call("exp", _real(v) - top), x, shift), axes)
     return g.map(lambda v, top: ex.cast(ex.call("log", v) + top, x.dtype), total, shift)
-
-
-def order_key(v: Expr) -> Expr:
-    """A signed integer of at least 32 bits that sorts as `v` does. The zeros tie, and NaN is greatest."""
-    signed = ex.INT64 if v.dtype.itemsize == 8 else ex.INT32
-    limits = np.iinfo(signed)
-    if v.dtype.kind == "f":
-        bits = ex.bitcast(widened(v), signed)
-        return ex.where(ex.is_nan(v), limits.max, ex.where(bits < 0, -(bits & limits.max), bits))
-    if v.dtype.kind == "u" and v.dtype.itemsize >= 4:
-        return ex.bitcast(v, signed) ^ limits.min
-    return ex.cast(v, signed)
 
 
 def arg_extreme(g: Builder, x: Tensor, axis: int, largest: bool = True, last: bool = False) -> Tensor:

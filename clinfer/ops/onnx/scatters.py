@@ -1,7 +1,6 @@
 """Operators that write at computed indices.
 
-Each output element collects its own updates: the last one through a table, or all of them once they are
-sorted by target. So repeated indices give the same result on every run and device.
+Updates take effect first to last, so repeated indices give the same result on every run and device.
 """
 
 from collections.abc import Sequence
@@ -17,7 +16,6 @@ from clinfer.ir.ordered import LastIndex, Scatter, ScatterOp
 from clinfer.ir.tensor import Tensor, allocate, constant, dense_strides
 from clinfer.ops.onnx.elementwise import convert, floored_remainder
 from clinfer.ops.onnx.gathers import require_within
-from clinfer.ops.onnx.ordering import lowest
 from clinfer.ops.operands import (
     FLOATS,
     INTEGERS,
@@ -47,16 +45,11 @@ def _replaced_rows(g: Builder, x: Tensor, slots: Tensor, updates: Tensor) -> Ten
 
 
 def _combined_rows(g: Builder, x: Tensor, slots: Tensor, updates: Tensor, reduction: str) -> Tensor:
-    order = lowest(g, slots.viewed((1, slots.size)), slots.size).viewed(slots.shape)
-    targets = g.generate(slots.shape, lambda _: ex.at(slots, ex.load(order)))
-
     def collect(op: ScatterOp, base: Tensor, rows: Tensor) -> Tensor:
         if base.dtype == ex.BOOL and op in ("sum", "prod"):
             op = "max" if op == "sum" else "min"
         result, own = allocate(base.shape, base.dtype), ex.accumulator(base.dtype)
-        layer = Scatter(
-            output=result.value, expr=own, op=op, x=base, updates=rows, order=order, targets=targets
-        )
+        layer = Scatter(output=result.value, expr=own, op=op, x=base, updates=rows, slots=slots)
         return g.emit(layer, result)
 
     if reduction != "mean":
@@ -114,7 +107,7 @@ def scatter_elements(
     require_within(x, indices, axis)
     if updates.shape != indices.shape:
         raise ModelError(f"updates have shape {list(updates.shape)}, and indices {list(indices.shape)}")
-    # An index that is broadcast over whole rows, as graph networks' are, is sorted once for each row.
+    # An index that is broadcast over whole rows, as graph networks' are, is read once for each row.
     depth = x.rank
     while (
         depth > axis + 1

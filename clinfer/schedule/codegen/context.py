@@ -10,7 +10,7 @@ from clinfer.ir.expr import FLOAT16, FLOAT32, FLOAT64, INT32
 from clinfer.ir.extent import free_factor, greatest, is_free, today
 from clinfer.ir.layers import Layer, Network
 from clinfer.ir.matvec import MatVec
-from clinfer.ir.tensor import Array, DType, State, Value, ceil_div
+from clinfer.ir.tensor import Array, DType, State, Tensor, Value, ceil_div
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
@@ -53,6 +53,7 @@ class Context:
         self.report = Report()
         self.checks: list[str] = []
         self.compiled_choices: dict[object, set[Choice]] = {}  # by what else shapes a product's kernel
+        self.sorted_slots: dict[Tensor, tuple[Tensor, Tensor]] = {}  # so that scatters share a sort
         self.problems: dict[str, Problem] = {}
         self.failure_flag = Storage("flags", INT32, 1)
         self._counters = Storage("flags", INT32, 0)

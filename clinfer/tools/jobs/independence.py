@@ -81,8 +81,10 @@ def _units(layer: Layer) -> tuple[int, list[Tensor], list[Tensor]]:
             is_pointwise = window.taps == 1 and window.strides == (1, 1) and window.pads == (0, 0)
             is_pointwise &= [*map(today, window.output)] == [*map(today, x.shape[1:3])]
             return prod(x.shape[: 3 if is_pointwise else 1]), [x], layer.tensors()[1:]
-        case Prefix() | Sort():
-            return layer.tensors()[0].shape[0], layer.tensors(), []
+        case Prefix(x=x):
+            return x.shape[0], [x], []
+        case Sort(x=x):
+            return prod(x.shape[:-1]), [x], []
         case Recurrent():
             by_sample = [layer.x.move_axis(2, 0), layer.hidden.move_axis(1, 0), layer.cell.move_axis(1, 0)]
             return layer.x.shape[2], [*by_sample, layer.lengths], [layer.weights, layer.parameters]

@@ -190,6 +190,11 @@ def _sort(m: Sample) -> None:
     m.output(m.op("TopK", m.normal(3, 75), m.constant(np.array([40])), results=2))
 
 
+def _selection(m: Sample) -> None:
+    for count in (3, 70):
+        m.output(m.op("TopK", m.normal(2, 2501), m.constant(np.array([count])), results=2))
+
+
 def _scatter(m: Sample) -> None:
     rows = m.feed(np.array([[4, 0, 8, 2, 2], [1, 7, 3, 6, 2]], np.int32))
     m.output(m.op("ScatterElements", m.normal(9, 5), rows, m.normal(2, 5), reduction="add"))
@@ -198,6 +203,11 @@ def _scatter(m: Sample) -> None:
 def _replacement(m: Sample) -> None:
     rows = m.feed(np.array([[4, 0, 8, 2, 2], [1, 7, 3, 6, 2]], np.int32))
     m.output(m.op("ScatterElements", m.normal(9, 5), rows, m.normal(2, 5)))
+
+
+def _scatters(m: Sample) -> None:
+    _scatter(m)
+    _replacement(m)
 
 
 # Map comes first, since the others use it to lay out their inputs; im2col follows the products it needs.
@@ -210,6 +220,8 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "merge_runs": _sort,
     "scatter": _scatter,
     "last_index": _replacement,
+    "sort_serial": _selection,
+    "scatter_serial": _scatters,
     "gemm_panel": _products,
     "gemm_register": _products,
     "gemm_tiled": _products,

@@ -45,7 +45,7 @@ def trials_for(device: DeviceInfo) -> list[Trial]:
         for variant in SAMPLES
         for mem in ("buffer", "image")[: 1 + device.has_images]
         for precision in _TOLERANCES
-        if (device.is_cpu or not variant.endswith(("_panel", "_row")))
+        if (device.is_cpu or not variant.endswith(("_panel", "_row", "_serial")))
         and ((device.is_cpu and precision == "fp32") or not variant.startswith("conv_"))
         and (mem == "buffer" or variant not in ("conv_grouped", "chain"))
         and (not device.is_cpu or variant != "attention_vector")
@@ -71,6 +71,8 @@ def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdi
         and f.startswith(family)
         and f != trial.variant
     ]
+    if trial.variant in ("merge_runs", "scatter", "last_index"):
+        rivals = [f for f in SAMPLES if f.endswith("_serial")]
     try:
         conv = {"im2col": "im2col", "conv": "auto"}.get(family, "direct")
         engine = Engine(device, Options(trial.mem, trial.precision, conv=conv))
