@@ -14,7 +14,7 @@ _ROUND = 128  # boxes that are all compared with one another
 _FEW = 64  # classes with no more candidates are suppressed together, since NumPy's calls would cost most
 _LATER = ~np.tri(_ROUND, dtype=np.bool_)
 _SPARSE = 6  # picking a pair out costs about as much as measuring this many
-_PAIRS = 1 << 17  # compared at a time, so that the intermediate arrays stay in cache
+_PAIRS = 1 << 16  # compared at a time, so that the intermediate arrays stay in cache
 
 
 def _measured(boxes: Array, centred: int) -> Array:
@@ -39,14 +39,17 @@ def _overlap(a: Array, b: Array, threshold: float) -> Array:
     return result
 
 
-def _overlap_table(a: Array, b: Array, threshold: float) -> Array:
-    """`_overlap` of each of `a` with each of `b`. Only boxes that meet can exceed a threshold."""
+def _overlap_table(a: Array, b: Array, threshold: float, wanted: Array | None = None) -> Array:
+    """`_overlap` of each of `a` with each of `b`, where `wanted`. Only boxes that meet are measured."""
     rows, columns = a[:, :, None], b[:, None]
     meet = rows[:2] < columns[2:4]
     meet &= rows[2:4] > columns[:2]
     table: Array = meet[0] & meet[1]
+    if wanted is not None:
+        table &= wanted
     if _SPARSE * np.count_nonzero(table) > table.size:
-        return _overlap(rows, columns, threshold)
+        table &= _overlap(rows, columns, threshold)
+        return table
     pairs = np.flatnonzero(table)
     row = pairs // b.shape[1]
     table.reshape(-1)[pairs] = _overlap(
@@ -55,19 +58,23 @@ def _overlap_table(a: Array, b: Array, threshold: float) -> Array:
     return table
 
 
-def _clear_of(kept: Array, boxes: Array, threshold: float) -> Array:
-    """Which of `boxes` overlap none of `kept`."""
-    step = ceil_div(_PAIRS, boxes.shape[1])
-    beaten = np.zeros(boxes.shape[1], np.bool_)
-    for start in range(0, kept.shape[1], step):
-        beaten |= _overlap_table(kept[:, start : start + step], boxes, threshold).any(axis=0)
-    return ~beaten
+def _survivors(kept: Array, order: Array, boxes: Array, threshold: float) -> tuple[Array, Array]:
+    """The indices and measures of those `boxes` that overlap none of `kept`."""
+    done, beaten = 0, np.zeros(len(order), np.bool_)
+    while done < kept.shape[1] and len(order):
+        step = ceil_div(_PAIRS, len(order))
+        beaten |= _overlap_table(kept[:, done : done + step], boxes, threshold).any(axis=0)
+        done += step
+        if done >= kept.shape[1] or 4 * np.count_nonzero(beaten) > len(order):
+            clear = np.flatnonzero(~beaten)
+            order, boxes, beaten = order[clear], boxes.take(clear, axis=1), beaten[clear]
+    return order, boxes
 
 
 def _winners(boxes: Array, threshold: float) -> Array:
     """Which boxes of a round overlap no earlier winner."""
     count = boxes.shape[1]
-    beats = _overlap_table(boxes, boxes, threshold) & _LATER[:count, :count]
+    beats = _overlap_table(boxes, boxes, threshold, _LATER[:count, :count])
     beaten = np.zeros(count, np.bool_)
     for place in np.flatnonzero(beats.any(axis=1)).tolist():
         if not beaten[place]:
@@ -88,19 +95,22 @@ def _best_first(scores: Array, candidates: Array, size: int) -> Iterator[Array]:
 
 def _suppress(boxes: Array, centred: int, batches: Iterator[Array], most: int, threshold: float) -> Array:
     """The first `most` boxes of the batches that overlap no earlier kept one."""
-    rounds: list[Array] = []  # the measured boxes that each has kept
     kept: list[int] = []
-    for order in batches:
-        waiting, applied = _measured(boxes.take(order, axis=0), centred), 0
-        while len(order) and len(kept) < most:
-            if applied < len(rounds):
-                clear = _clear_of(rounds[applied], waiting, threshold)
-                order, waiting, applied = order[clear], waiting.compress(clear, axis=1), applied + 1
-            else:
+    winners, tries = np.empty((5, 0), boxes.dtype), 0
+    for batch in batches:
+        while len(batch) and len(kept) < most:
+            # A few more than are missing; and ever more, while that proves too few.
+            size, tries = ((most - len(kept)) * 9 // 8 + 16) << tries, tries + 1
+            order, batch = batch[:size], batch[size:]
+            order, waiting = _survivors(
+                winners, order, _measured(boxes.take(order, axis=0), centred), threshold
+            )
+            while len(order) and len(kept) < most:
                 won = np.flatnonzero(_winners(waiting[:, :_ROUND], threshold))
-                rounds.append(waiting.take(won, axis=1))
+                newest = waiting.take(won, axis=1)
+                winners = np.concatenate([winners, newest], axis=1)
                 kept += order[won].tolist()
-                order, waiting = order[_ROUND:], waiting[:, _ROUND:]
+                order, waiting = _survivors(newest, order[_ROUND:], waiting[:, _ROUND:], threshold)
         if len(kept) >= most:
             break
     return np.array(kept[:most], np.int64)
@@ -109,8 +119,11 @@ def _suppress(boxes: Array, centred: int, batches: Iterator[Array], most: int, t
 def _suppress_together(boxes: Array, most: int, threshold: float) -> Array:
     """Which are kept of measured boxes [5, rank, class]."""
     kept = np.ones(boxes.shape[1:], np.bool_)
-    for rank in range(len(kept) - 1):
-        kept[rank + 1 :] &= ~(_overlap(boxes[:, rank, None], boxes[:, rank + 1 :], threshold) & kept[rank])
+    step = ceil_div(_PAIRS // 4, kept.size)
+    for first in range(0, len(kept), step):
+        spares = ~_overlap(boxes[:, first : first + step, None], boxes[:, None, first:], threshold)
+        for rank, row in enumerate(spares, first):
+            kept[rank + 1 :] &= row[rank + 1 - first :] | ~kept[rank]
     result: Array = kept & (kept.cumsum(axis=0) <= most)
     return result
 
@@ -134,7 +147,7 @@ def _select(boxes: Array, centred: int, scores: Array, passed: Array, most: int,
     for row in np.flatnonzero(sizes).tolist():
         start = row * count
         candidates = passed[bounds[row] : bounds[row + 1]] - start
-        batches = _best_first(flat[start : start + count], candidates, max(most + most // 4, _ROUND))
+        batches = _best_first(flat[start : start + count], candidates, 2 * most + _ROUND)
         kept.append(start + _suppress(boxes[row // classes], centred, batches, most, threshold))
     joined = np.concatenate(kept)
     return joined[np.argsort(joined // count, kind="stable")]
