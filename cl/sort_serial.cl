@@ -108,7 +108,9 @@ INLINE KEY block_minimum(PARAMETERS, int row, int start, int size) {
         low = LEAST(low, next);
     }
 #if KEY_LANES == 16
-    const int8 eight = LEAST(low.lo, low.hi);
+    // Lane by lane, since Oclgrind 21.10 takes lane 11 of a swizzle for uninitialised.
+    const int8 upper = (int8)(low.s8, low.s9, low.sa, low.sb, low.sc, low.sd, low.se, low.sf);
+    const int8 eight = LEAST(low.lo, upper);
     const int4 four = LEAST(eight.lo, eight.hi);
     const int2 two = LEAST(four.lo, four.hi);
     return LEAST(two.x, two.y);
