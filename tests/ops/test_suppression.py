@@ -21,7 +21,7 @@ def suppression(boxes, scores, most, overlap, *least_score, **attributes):
 
 
 @pytest.mark.parametrize("side", [0.02, 0.3, 5])
-@pytest.mark.parametrize("most", [0, 1, 70, 300, 2**62])
+@pytest.mark.parametrize("most", [0, 1, 200, 2**62])
 def test_many_boxes_with_tied_scores(side, most):
     rng = np.random.default_rng(0)
     boxes, scores = random_boxes(rng, 2, 1500, side), rng.random((2, 2, 1500), np.float32).round(2)

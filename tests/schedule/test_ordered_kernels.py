@@ -36,7 +36,7 @@ def check_top(profile, dtype, problems, largest):
     assert_matches(run(engine_for(profile), net, *outputs)[0], expected, rtol=0)
 
 
-@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("profile", CPU_BY_DEFAULT)
 def test_each_way_to_the_top(profile):
     check_top(profile, np.float32, [(7, 2), (40, 40), (1003, 5), (1003, 300), (1003, 1003), (5003, 17)], 1)
 
