@@ -120,6 +120,7 @@ def test_a_gpu_sorts_slots_once_and_constant_ones_never():
         assert sum(launch.kernel.startswith("merge_runs") for launch in plan.launches) == sorts
 
 
+@pytest.mark.slow
 def test_free_sizes():
     rng, net = np.random.default_rng(6), Net()
     x = net.name(normal(rng, 2, 2))
