@@ -10,16 +10,23 @@
 #define EACH_VALUE UNROLL for (int at = 0; at < VALUE_VECTORS; at++)
 #define SHARE (HEADS * (VALUE_SIZE + 16))  // floats that a split leaves: each head's sums, top and total
 
+// Lanes are named singly: Oclgrind's check of uninitialised reads misreads swizzles that change a vector's length.
+#define QUARTER(v, a, b, c, d) (float4)(v.s##a, v.s##b, v.s##c, v.s##d)
+#define EVEN_LANES(v) v.s0, v.s2, v.s4, v.s6, v.s8, v.sa, v.sc, v.se
+#define ODD_LANES(v) v.s1, v.s3, v.s5, v.s7, v.s9, v.sb, v.sd, v.sf
+
 // Halves both vectors by adding neighbours. A tree of these sums each of 16 vectors into a lane.
-INLINE float16 folded(float16 a, float16 b) { return (float16)(a.even, b.even) + (float16)(a.odd, b.odd); }
+INLINE float16 folded(float16 a, float16 b) {
+    return (float16)(EVEN_LANES(a), EVEN_LANES(b)) + (float16)(ODD_LANES(a), ODD_LANES(b));
+}
 INLINE float sum_of_lanes(float16 all) {
-    const float8 eight = all.lo + all.hi;
-    const float4 four = eight.lo + eight.hi;
+    const float4 four = (QUARTER(all, 0, 1, 2, 3) + QUARTER(all, 8, 9, a, b)) + (QUARTER(all, 4, 5, 6, 7) + QUARTER(all, c, d, e, f));
     return (four.x + four.z) + (four.y + four.w);
 }
 INLINE float most_of_lanes(float16 all) {
-    const float8 eight = MOST(all.lo, all.hi);
-    const float4 four = MOST(eight.lo, eight.hi);
+    const float4 low = MOST(QUARTER(all, 0, 1, 2, 3), QUARTER(all, 4, 5, 6, 7));
+    const float4 high = MOST(QUARTER(all, 8, 9, a, b), QUARTER(all, c, d, e, f));
+    const float4 four = MOST(low, high);
     return MOST(MOST(four.x, four.z), MOST(four.y, four.w));
 }
 INLINE float exp_of(float x) { return vector_exp((float16)x).s0; }

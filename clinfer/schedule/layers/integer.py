@@ -169,7 +169,7 @@ def _plan_tensor(context: Context, layer: IntegerConv, left: Left, problem: Prob
     describe_tensor_tiles(context, builder, in_halves, choice, 2 * split_depth(in_halves, choice))
     has_zero = not layer.x_zero.is_constant or layer.x_zero.array().any()
     builder.define(PANEL=1, INTEGER_SUMS=True, HALF=False, A_IS_SIGNED=layer.x.dtype == np.int8)
-    builder.define(FILLS_PADDING=has_zero and problem.taps > 0)
+    builder.define(FILLS_PADDING=bool(has_zero) and problem.taps > 0)
     builder.define(NARROW_A=not all(divides(16, step) for step in [*left.steps, problem.depth]))
     builder.pointer("A", left.storage)
     builder.pointer("B", packed)
