@@ -1,4 +1,4 @@
-"""clinfer on a CPU device against ONNX Runtime: batch 1, fp32, host array in to host array out.
+"""clinfer on a CPU device against the faster of ONNX Runtime and OpenVINO: batch 1, fp32, host to host.
 
 python -m benchmarks.cpu [--seeded] [NAME...]
 """
@@ -8,21 +8,34 @@ import statistics
 import sys
 
 import onnxruntime
+import openvino
 
 from benchmarks import zoo
 from benchmarks.timing import median_ms, print_header, print_row, relative_error
 from clinfer.engine.model import Model
 
+# OpenVINO would otherwise compute in bfloat16 where the processor can.
+IN_FP32 = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+
+
+def openvino_run(path, feeds: dict):
+    """Compiled for these shapes, at which it is fastest."""
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape({name: list(array.shape) for name, array in feeds.items()})
+    request = core.compile_model(model, "CPU", IN_FP32).create_infer_request()
+    return lambda: request.infer(feeds, share_inputs=True)[0]
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=zoo.NAMES)
+    parser.add_argument("names", nargs="*", default=zoo.ALL_NAMES)
     parser.add_argument("--seeded", action="store_true", help="random weights; needs no network")
     parser.add_argument("--device", default="cpu", help="clinfer's device")
     parser.add_argument("--seconds", type=float, default=3, help="for each side of each row")
     options = parser.parse_args()
     ratios, worst = [], 0.0
-    print_header(["Model", "clinfer, ms", "ONNX Runtime, ms", "Ratio", "Error"])
+    print_header(["Model", "clinfer, ms", "ONNX Runtime, ms", "OpenVINO, ms", "Ratio", "Error"])
     for name in options.names:
         exporter = "published" if "published" in zoo.exporters(name, options.seeded) else "torchscript"
         path, feeds = zoo.onnx_path(name, exporter, options.seeded), zoo.inputs(name, 1)
@@ -31,13 +44,15 @@ def main() -> None:
         sides = [
             lambda session=session, feeds=feeds: session.run(None, feeds)[0] for session in (ours, theirs)
         ]
+        sides.append(openvino_run(path, feeds))
         error = relative_error(sides[0](), sides[1]())
-        our_ms, their_ms = median_ms(sides, options.seconds, pause=0.3)
-        ratios.append(our_ms / their_ms)
+        times = median_ms(sides, options.seconds, pause=0.3)
+        ratios.append(times[0] / min(times[1:]))
         worst = error if not error <= worst else worst
-        print_row([name, f"{our_ms:.2f}", f"{their_ms:.2f}", f"{ratios[-1]:.2f}", f"{error:.1e}"])
+        print_row([name, *(f"{ms:.2f}" for ms in times), f"{ratios[-1]:.2f}", f"{error:.1e}"])
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}.")
-    print(f"clinfer ran on {ours.report()['device']}; ONNX Runtime {onnxruntime.__version__} on the CPU.")
+    peers = f"ONNX Runtime {onnxruntime.__version__} and OpenVINO {openvino.__version__}"
+    print(f"clinfer ran on {ours.report()['device']}; {peers} on the CPU.")
     if not worst <= 1e-4:
         sys.exit("an error is above 1e-4")
 

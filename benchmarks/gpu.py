@@ -1,18 +1,23 @@
-"""clinfer against PyTorch with cuDNN on one NVIDIA GPU, every row's error checked.
+"""clinfer against PyTorch at its best on one NVIDIA GPU, every row's error checked.
 
     python -m benchmarks.gpu [--seeded] [--portable] [NAME...]
 
-PyTorch runs under CUDA graphs with cudnn.benchmark on, batch norm folded, TF32 off, and channels-last
-in fp16. "Host" times go from a host array to a host array; "device" times leave out both transfers.
+PyTorch's time is the least of eager and `torch.compile` with freezing, each under a CUDA graph, with
+pinned or ordinary transfers. cudnn.benchmark is on, batch norm folded, TF32 off, and fp16 channels-last.
+"Host" times go from a host array to a host array; "device" times leave out both transfers.
+
+Each model and precision compiles in a process of its own, all at once. They are then timed one by one.
 """
 
 import argparse
-import copy
+import multiprocessing
+import os
 import statistics
 import sys
-from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 from torch import nn
@@ -23,41 +28,46 @@ from benchmarks.timing import launches_alone, median_ms, print_header, print_row
 from clinfer.engine.model import Model
 
 BATCHES = (1, 32)
+PRECISIONS = ("fp32", "fp16")
+PLACES = ("host", "device")
 
 
 def fold_batch_norm(model: nn.Module) -> nn.Module:
+    """Those that follow a convolution; DenseNet has others."""
     for parent in list(model.modules()):
         children = list(parent.named_children())
         for (conv_name, conv), (norm_name, norm) in pairwise(children):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                 setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
                 setattr(parent, norm_name, nn.Identity())
-    assert not any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
     return model
 
 
 class Graphed:
     """A model captured in a CUDA graph, with fp32 at both ends as clinfer has."""
 
-    def __init__(self, model: nn.Module, feeds: dict, half: bool) -> None:
+    def __init__(self, model: nn.Module, feeds: dict, half: bool, compiled: bool = False) -> None:
         self.sources = [torch.from_numpy(array) for array in feeds.values()]
         self.inputs = [source.cuda() for source in self.sources]
 
-        def forward() -> torch.Tensor:
-            narrowed = (
+        def forward(*inputs: torch.Tensor) -> torch.Tensor:
+            narrowed = [
                 x.to(torch.half, memory_format=torch.channels_last) if half and x.is_floating_point() else x
-                for x in self.inputs
-            )
+                for x in inputs
+            ]
             return model(*narrowed).float()
 
+        run = torch.compile(forward, dynamic=False) if compiled else forward
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(2):
-                forward()
+                run(*self.inputs)
         torch.cuda.synchronize()
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph):
-            self.output = forward()
+            self.output = run(*self.inputs)
+        self.staged = [source.pin_memory() for source in self.sources]
+        self.staged_output = self.output.cpu().pin_memory()
 
     def host(self):
         for target, source in zip(self.inputs, self.sources):
@@ -65,68 +75,125 @@ class Graphed:
         self.graph.replay()
         return self.output.cpu().numpy()
 
+    def pinned(self):
+        """From the caller's array to one that the caller may keep, through pinned memory."""
+        for target, staged, source in zip(self.inputs, self.staged, self.sources):
+            target.copy_(staged.copy_(source), non_blocking=True)
+        self.graph.replay()
+        return self.staged_output.copy_(self.output).clone().numpy()
+
     def device(self) -> None:
         self.graph.replay()
         torch.cuda.synchronize()
 
 
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=zoo.NAMES)
-    parser.add_argument("--seeded", action="store_true", help="random weights; needs no network")
-    parser.add_argument("--portable", action="store_true", help="also time fp32 without tensor cores")
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each side of each row")
-    options = parser.parse_args()
+@dataclass
+class Row:
+    name: str
+    batch: int
+    precision: str
+    device: str
+    times: dict[str, tuple[float, float]]  # clinfer's and PyTorch's, by place
+    portable: list[float]  # with buffers and with images
+    error: float
+    limit: float
+
+
+def prepare(name: str, precision: str, options: argparse.Namespace, turn) -> list:
+    """A function for each batch that times it."""
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    half, path = precision == "fp16", zoo.onnx_path(name, "torchscript", options.seeded)
+    model = fold_batch_norm(zoo.torch_model(name, options.seeded))
+    all_feeds = [zoo.inputs(name, batch) for batch in BATCHES]
+    references = [model(*map(torch.from_numpy, feeds.values())).numpy() for feeds in all_feeds]
+    model = model.cuda().half().to(memory_format=torch.channels_last) if half else model.cuda()
+    session = Model(path, "gpu", precision=precision)
+    storages = ("buffer", "image") if options.portable and not half else ()
+    portable = [Model(path, "gpu", mem, tensor_cores=False) for mem in storages]
 
-    peer = f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}"
-    ratios, portable, failed = defaultdict(list), [], []
-    sides = [f"{who}, {where}" for where in ("host", "device") for who in ("clinfer", "PyTorch", "Ratio")]
+    def timer(batch: int, feeds: dict, reference):
+        with turn:  # cuDNN times its algorithms here
+            eager = Graphed(model, feeds, half)
+        peers = [eager, Graphed(model, feeds, half, compiled=True)]
+        runs = [partial(each.run, None, feeds) for each in (session, *portable)]
+        error = max(relative_error(run()[0], reference) for run in runs)
+        limit = max(1e-2, 2 * relative_error(eager.host(), reference)) if half else 1e-4
+        sides = {
+            "host": [runs[0], *(side for peer in peers for side in (peer.host, peer.pinned))],
+            "device": [launches_alone(session, feeds), *(peer.device for peer in peers)],
+        }
+
+        def measure() -> Row:
+            medians = {place: median_ms(sides[place], options.seconds) for place in PLACES}
+            times = {place: (ours, min(theirs)) for place, (ours, *theirs) in medians.items()}
+            others = median_ms(runs[1:], options.seconds)
+            return Row(name, batch, precision, session.report()["device"], times, others, error, limit)
+
+        return measure
+
+    return list(map(timer, BATCHES, all_feeds, references))
+
+
+@torch.no_grad()
+def compare(name: str, precision: str, options: argparse.Namespace, turn, all_ready) -> list[Row]:
+    try:
+        timers = prepare(name, precision, options, turn)
+    finally:
+        all_ready.wait()
+    with turn:
+        torch.set_num_threads(os.cpu_count())  # which PyTorch's copies on the host use
+        return [measure() for measure in timers]
+
+
+def report(rows: list[Row]) -> None:
+    sides = [f"{who}, {place}" for place in PLACES for who in ("clinfer", "PyTorch", "Ratio")]
     print_header(["Model", "Batch", "Precision", *sides, "Error"])
-    for name in options.names:
-        path = zoo.onnx_path(name, "torchscript", options.seeded)
-        model = fold_batch_norm(zoo.torch_model(name, options.seeded)).cuda()
-        feeds, expected = {batch: zoo.inputs(name, batch) for batch in BATCHES}, {}
-        for precision in ("fp32", "fp16"):
-            if precision == "fp16":
-                model = copy.deepcopy(model).half().to(memory_format=torch.channels_last)
-            session = Model(path, "gpu", precision=precision)
-            for batch in BATCHES:
-                theirs = Graphed(model, feeds[batch], precision == "fp16")
-                host, device = partial(session.run, None, feeds[batch]), launches_alone(session, feeds[batch])
-                reference = expected.setdefault(batch, theirs.host())
-                error = relative_error(host()[0], reference)
-                limit = (
-                    1e-4 if precision == "fp32" else max(1e-2, 2 * relative_error(theirs.host(), reference))
-                )
-                failed += [] if error <= limit else [f"{name} {batch} {precision}"]
-                times, cells = median_ms([host, theirs.host, device, theirs.device], options.seconds), []
-                for where, ours_ms, theirs_ms in (("host", *times[:2]), ("device", *times[2:])):
-                    ratios[precision, where].append(ours_ms / theirs_ms)
-                    cells += [f"{ours_ms:.2f}", f"{theirs_ms:.2f}", f"{ours_ms / theirs_ms:.2f}"]
-                print_row([name, batch, precision, *cells, f"{error:.0e}"])
-        if options.portable:
-            sessions = [Model(path, "gpu", m, tensor_cores=False) for m in ("buffer", "image")]
-            for batch in BATCHES:
-                runs = [partial(session.run, None, feeds[batch]) for session in sessions]
-                error = max(relative_error(run()[0], expected[batch]) for run in runs)
-                failed += [] if error <= 1e-4 else [f"{name} {batch} portable"]
-                portable.append(
-                    [name, batch, *(f"{t:.2f}" for t in median_ms(runs, options.seconds)), f"{error:.0e}"]
-                )
+    for row in rows:
+        cells = [f"{x:.2f}" for ours, theirs in row.times.values() for x in (ours, theirs, ours / theirs)]
+        print_row([row.name, row.batch, row.precision, *cells, f"{row.error:.0e}"])
     print()
-    for (precision, where), values in ratios.items():
-        mean = statistics.geometric_mean(values)
-        print(f"{precision}, {where}: geometric mean {mean:.2f}, worst {max(values):.2f}")
-    if portable:
-        print_header(["Model", "Batch", "Portable, buffer", "Portable, image", "Error"])
+    for precision, batch, place in product(PRECISIONS, BATCHES, PLACES):
+        times = [row.times[place] for row in rows if (row.precision, row.batch) == (precision, batch)]
+        if ratios := [ours / theirs for ours, theirs in times]:
+            mean = statistics.geometric_mean(ratios)
+            print(f"{precision}, batch {batch}, {place}: geometric mean {mean:.2f}, worst {max(ratios):.2f}")
+    if portable := [row for row in rows if row.portable]:
+        print_header(["Model", "Batch", "Portable, buffer", "Portable, image"])
         for row in portable:
-            print_row(row)
-    print(f"\nclinfer ran on {session.report()['device']}; {peer}.")
-    if failed:
-        sys.exit(f"the error is above its limit in: {', '.join(failed)}")
+            print_row([row.name, row.batch, *(f"{ms:.2f}" for ms in row.portable)])
+    peer = f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}"
+    print(f"\nclinfer ran on {', '.join({row.device for row in rows})}; {peer}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", default=zoo.ALL_NAMES)
+    parser.add_argument("--seeded", action="store_true", help="random weights; needs no network")
+    parser.add_argument("--portable", action="store_true", help="also time fp32 without tensor cores")
+    parser.add_argument("--seconds", type=float, default=0.15, help="for each side of each row")
+    options = parser.parse_args()
+    os.environ |= {
+        "TORCHINDUCTOR_FREEZING": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+    cases, context = list(product(PRECISIONS, options.names)), multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
+        shared = options, manager.Lock(), manager.Barrier(len(cases))
+        futures = {
+            f"{name} {precision}": pool.submit(compare, name, precision, *shared) for precision, name in cases
+        }
+        faults = [f"{case}: {future.exception()!r}" for case, future in futures.items() if future.exception()]
+    rows = [row for future in futures.values() if not future.exception() for row in future.result()]
+    report(rows)
+    faults += [
+        f"{row.name} {row.batch} {row.precision}: the error is above {row.limit:.0e}"
+        for row in rows
+        if not row.error <= row.limit
+    ]
+    if faults:
+        sys.exit("\n".join(faults))
 
 
 if __name__ == "__main__":

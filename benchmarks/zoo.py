@@ -1,4 +1,4 @@
-"""The five reference models: as PyTorch modules, as ONNX files, and inputs for them.
+"""The reference models: as PyTorch modules, as ONNX files, and inputs for them.
 
     python -m benchmarks.zoo [--seeded] [--exporter EXPORTER] [NAME...]
 
@@ -18,6 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 NAMES = ("resnet18", "resnet50", "mobilenetv2", "vit", "minilm")
+# torchvision's names. These always have seeded weights, and serve the comparisons of speed.
+OTHER_FAMILIES = ("efficientnet_b0", "convnext_tiny", "densenet121", "swin_t", "shufflenet_v2_x1_0")
+ALL_NAMES = NAMES + OTHER_FAMILIES
 # "opset13" spells LayerNorm and GELU as small operators and keeps the BatchNormalization nodes.
 EXPORTERS = ("torchscript", "dynamo", "published", "opset13")
 PICTURE_SIDE = 224
@@ -30,6 +33,8 @@ def exporters(name: str, seeded: bool = False) -> tuple[str, ...]:
     _check_name(name)
     if name == "minilm" and not seeded:
         return ("torchscript", "dynamo", "published")
+    if name in OTHER_FAMILIES:
+        return ("torchscript",)
     if name in ("resnet18", "vit"):
         return ("torchscript", "dynamo", "opset13")
     return ("torchscript", "dynamo")
@@ -59,7 +64,7 @@ def inputs(name: str, batch: int, seed: int = 0) -> dict[str, NDArray[Any]]:
 def torch_model(name: str, seeded: bool = False) -> Any:
     """An `nn.Module` in eval mode that takes positional tensors and returns one tensor.
 
-    `mobilenetv2` always has seeded weights.
+    `mobilenetv2` and OTHER_FAMILIES always have seeded weights.
     """
     _check_name(name)
     from benchmarks import zoo_torch
@@ -101,22 +106,22 @@ def made_once(file_name: str, make: Callable[[Path], None]) -> Path:
 
 
 def _check_name(name: str) -> None:
-    if name not in NAMES:
-        raise ValueError(f"no model {name!r}; choose from {', '.join(NAMES)}")
+    if name not in ALL_NAMES:
+        raise ValueError(f"no model {name!r}; choose from {', '.join(ALL_NAMES)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Export the reference models into $CLINFER_ZOO.")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(NAMES)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(ALL_NAMES)}")
     parser.add_argument("--seeded", action="store_true", help="random weights; needs no network")
     parser.add_argument("--exporter", action="append", choices=EXPORTERS, help="repeatable; default: all")
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in NAMES]:
-        parser.error(f"no model {unknown[0]!r}; choose from {', '.join(NAMES)}")
+    if unknown := [name for name in options.names if name not in ALL_NAMES]:
+        parser.error(f"no model {unknown[0]!r}; choose from {', '.join(ALL_NAMES)}")
     wanted = [
         (name, exporter)
         for exporter in options.exporter or EXPORTERS
-        for name in options.names or NAMES
+        for name in options.names or ALL_NAMES
         if exporter in exporters(name, options.seeded)
     ]
     if not wanted:

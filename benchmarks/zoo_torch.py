@@ -37,7 +37,7 @@ class TextEncoder(nn.Module):
 def load(name: str, seeded: bool) -> nn.Module:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        if seeded or name == "mobilenetv2":
+        if seeded or name in ("mobilenetv2", *zoo.OTHER_FAMILIES):
             model = _architecture(name)
             _randomise(model)
             _calibrate(name, model)
@@ -95,10 +95,10 @@ def _trained(name: str) -> nn.Module:
 
 
 def _architecture(name: str) -> nn.Module:
-    if name in ("resnet18", "mobilenetv2"):
+    if name in ("resnet18", "mobilenetv2", *zoo.OTHER_FAMILIES):
         from torchvision import models
 
-        return models.resnet18() if name == "resnet18" else models.mobilenet_v2()
+        return models.get_model("mobilenet_v2" if name == "mobilenetv2" else name)
     import transformers as hf
 
     # The default configurations are ResNet-50 and ViT-Base/16.
@@ -128,7 +128,10 @@ def _randomise(model: nn.Module) -> None:
             module.bias.normal_(0, 0.1)
         elif isinstance(module, nn.Linear):
             module.weight.normal_(0, 0.7 * module.in_features**-0.5)
-            module.bias.normal_(0, 0.05)
+            if module.bias is not None:
+                module.bias.normal_(0, 0.05)
+        elif hasattr(module, "layer_scale"):  # ConvNeXt's starts at 1e-6, which hides its whole block
+            module.layer_scale.uniform_(0.2, 0.6)
     for norm in _residual_branch_ends(model):
         norm.weight.mul_(0.4)
         norm.bias.normal_(0, 0.05)
