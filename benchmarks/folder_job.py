@@ -4,17 +4,20 @@
 
 A job is timed from the start of its process to the end, with a warm cache. Its files are links to 64 distinct
 ones, so they come from the page cache and the disk is not measured.
+On a GPU the start is much of a small job: `--files 20000 --seconds 1 --no-memory` is a short run.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.queues import SimpleQueue
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +27,7 @@ from benchmarks.timing import print_header, print_row
 from clinfer.files import load_feeds
 from clinfer.files.preprocessing import parse_preprocessing
 from clinfer.ir.graph import Port
+from clinfer.runtime.process import usable_cores
 
 DISTINCT = 64
 SHAPE = (1, 3, 224, 224)
@@ -78,18 +82,34 @@ def run_job(samples: list[Path], count: int, model: str, options: list[object]) 
     return finished
 
 
-def reading_rate(samples: list[Path], threads: int) -> float:
-    """Files a second that the host reads and preprocesses, with nothing else to do."""
+def _decode(samples: list[Path], seconds: float, start: Barrier, rates: "SimpleQueue[float]") -> None:
     ports, steps = [Port("x", np.dtype(np.float32), SHAPE)], parse_preprocessing("imagenet")
+    load_feeds(ports, samples[:1], preprocessing=steps)
+    start.wait()
+    began, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - began) < seconds:
+        load_feeds(ports, [samples[count % DISTINCT]], preprocessing=steps)
+        count += 1
+    rates.put(count / elapsed)
 
-    def read(path: Path) -> None:
-        load_feeds(ports, [path], preprocessing=steps)
 
-    read(samples[0])
-    with ThreadPoolExecutor(threads) as pool:
-        start = time.perf_counter()
-        count = len(list(pool.map(read, samples * 4)))
-    return count / (time.perf_counter() - start)
+def decoding_rate(samples: list[Path], seconds: float) -> float:
+    """Files a second that a process on every core reads and preprocesses, once all have started."""
+    context = multiprocessing.get_context("spawn")
+    arguments = (
+        samples,
+        seconds,
+        context.Barrier(usable_cores(), timeout=60),
+        (rates := context.SimpleQueue()),
+    )
+    processes = [context.Process(target=_decode, args=arguments) for _ in range(usable_cores())]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    if any(process.exitcode for process in processes):
+        sys.exit("a decoding process failed")
+    return sum(rates.get() for _ in processes)
 
 
 def main() -> None:
@@ -99,7 +119,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, help="default: the job's own")
     parser.add_argument("--device")
     parser.add_argument("--precision", default="fp32")
-    parser.add_argument("--seconds", type=float, default=5, help="for each run of bench")
+    parser.add_argument("--seconds", type=float, default=5, help="for each run of bench, and of decoding")
     parser.add_argument("--no-memory", action="store_true", help="leave out the job of ten times the files")
     given = parser.parse_args()
     shared = ["--precision", given.precision, *(["--device", given.device] if given.device else [])]
@@ -122,20 +142,20 @@ def main() -> None:
         jobs["JPEG"] = run_job(photos, given.files, given.model, [*options, "--preset", "imagenet"])
         if not given.no_memory:
             jobs[".npy, ten times"] = run_job(arrays, 10 * given.files, given.model, options)
-        threads = min(os.cpu_count() or 1, 16)
-        reading = {".npy": reading_rate(arrays, threads), "JPEG": reading_rate(photos, threads)}
+        decoding = decoding_rate(photos, given.seconds)
         photo_size = np.mean([path.stat().st_size for path in photos]) / 1000
 
     limit = (before + after) / 2
     print(f"{given.model} in {given.precision} at batch {warming['batch']} on {warming['device']}")
     print(f"bench: {before:.1f} pictures a second before the first job, {after:.1f} after it")
     print(f"JPEGs are {PHOTO[0]}x{PHOTO[1]}, {photo_size:.0f} kB")
-    print_header(["Input", "Files", "Files/s", "Of bench", f"Reading alone, {threads} threads", "Peak MiB"])
+    print(f"{usable_cores()} processes that do nothing else decode {decoding:.0f} of them a second")
+    print_header(["Input", "Files", "Files/s", "Of bench", "Of decoding", "Peak MiB of a process"])
     shares = {}
     for kind, job in jobs.items():
         count = job.report["files"]["done"]
         shares[kind] = count / job.seconds / limit
-        alone = f"{reading[kind]:.0f}" if kind in reading else ""
+        alone = f"{count / job.seconds / decoding:.0%}" if kind == "JPEG" else ""
         print_row(
             [kind, count, f"{count / job.seconds:.1f}", f"{shares[kind]:.0%}", alone, f"{job.peak_mib:.0f}"]
         )

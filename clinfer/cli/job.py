@@ -64,7 +64,7 @@ def run_job(
 
         wanted = os.environ.get("CLINFER_DEVICE", "") if device is None else device
         devices = [part for part in wanted.split(",") if part.strip()] or [""]
-        outcomes = run_locally(job, listing, devices, reports)
+        outcomes = run_locally(job, listing, devices, reports, total)
 
     counts, told, progress = {"done": 0, "up_to_date": 0, "failed": 0}, set[str](), Progress(total)
     try:

@@ -27,7 +27,7 @@ def _convert(port: Port, array: Array, wanted: DType) -> Array:
         lost = (converted.astype(array.dtype) != array) | ((array < 0) != (converted < 0))
     elif array.dtype.kind == "U" and wanted.kind == "O":
         return array.astype(wanted)
-    elif array.dtype == np.dtype(f"V{wanted.itemsize}") and wanted.kind in "Vf" and wanted.isbuiltin != 1:
+    elif array.dtype == np.dtype(f"V{wanted.itemsize}") and wanted.kind in "Vf" and wanted.isbuiltin == 2:
         return array.view(wanted)  # how NumPy stores the 8-bit floats
     elif array.dtype.kind in "iu" and is_float(wanted):
         raise InputError(f"{mismatch}; integers may need scaling first, so convert them yourself")

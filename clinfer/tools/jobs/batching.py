@@ -4,6 +4,9 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from mmap import mmap
 
 import numpy as np
 
@@ -23,8 +26,9 @@ class Sample:
     stamp: bytes
     feeds: Arrays
     notes: tuple[str, ...]
+    has_old_result: bool = False  # one of version 1, which stands if such files may run together
 
-    @property
+    @cached_property
     def shapes(self) -> tuple[object, ...]:
         return tuple((name, array.shape, array.dtype) for name, array in self.feeds.items())
 
@@ -32,6 +36,19 @@ class Sample:
 def declares_batches(ports: Sequence[Port]) -> bool:
     is_free = [p.shape is None or (len(p.shape) > 0 and not isinstance(p.shape[0], int)) for p in ports]
     return all(is_free) and not any(port.containers for port in ports)
+
+
+def _joined(arrays: Sequence[Array]) -> Array:
+    """Without a copy if they lie end to end in one buffer, as a helper process leaves them."""
+    first = arrays[0]
+    if isinstance(first.base, mmap) and all(array.base is first.base for array in arrays):
+        starts = [array.ctypes.data for array in arrays]
+        if all(later - earlier == first.nbytes for earlier, later in pairwise(starts)):
+            whole = np.lib.stride_tricks.as_strided(
+                first.reshape(-1).view(np.uint8), (len(arrays) * first.nbytes,), (1,)
+            )
+            return whole.view(first.dtype).reshape(-1, *first.shape[1:])
+    return np.concatenate(arrays)
 
 
 def _agree(together: Mapping[str, Array], alone: Mapping[str, Array], tolerance: float) -> bool:
@@ -88,6 +105,10 @@ class Batcher:
         rows = max((len(array) for array in arrays), default=1)
         return max(1, min(self.size // rows, _MOST_BATCH_BYTES // max(1, sum(a.nbytes for a in arrays))))
 
+    def is_settled(self, sample: Sample) -> bool:
+        """Whether running files like this one can no longer change how later ones are run."""
+        return self.capacity(sample) == 1 or self._witnessed.get(sample.shapes, False)
+
     def groups(self, waiting: dict[object, list[Sample]], sample: Sample) -> Iterator[list[Sample]]:
         """Adds `sample` to those that wait for others of their shape, and yields a group that is due."""
         shapes, capacity = sample.shapes, self.capacity(sample)
@@ -132,7 +153,7 @@ class Batcher:
         if any(isinstance(witness, ClinferError) for witness in witnesses.values()):
             raise InputError("a file fails alone")
         padded = [*group, *[group[-1]] * (capacity - len(group))]
-        outputs = self._run({name: np.concatenate([s.feeds[name] for s in padded]) for name in first.feeds})
+        outputs = self._run({name: _joined([s.feeds[name] for s in padded]) for name in first.feeds})
         if not all(array.ndim and len(array) % capacity == 0 for array in outputs.values()):
             raise ClinferError("an output has no batch axis")
         parts = {

@@ -46,6 +46,13 @@ class Outcome:
     messages: tuple[str, ...] = ()
 
 
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()  # which mostly needs no system call
+    except OSError:
+        return False
+
+
 class Listing:
     """The names of a job's inputs. They are never held all at once, so any number takes the same memory."""
 
@@ -72,7 +79,7 @@ class Listing:
                 name = prefix + entry.name
                 if entry.name.startswith(".") or entry.name == "__MACOSX":
                     continue
-                if not os.path.isdir(entry):
+                if not _is_folder(entry):
                     if name.lower().endswith(_INPUT_SUFFIXES):
                         yield name
                     else:

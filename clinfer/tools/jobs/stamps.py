@@ -10,8 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from clinfer.engine import builtin
-from clinfer.engine.source import model_files
 from clinfer.errors import InputError
 from clinfer.files.arrays import Array, numbered_tensors, reading
 from clinfer.ir.graph import Graph
@@ -36,6 +34,9 @@ def _content(paths: Iterable[Path]) -> str:
 
 def model_digest(model: str | Path, graph: Graph) -> str:
     """`model` is a built-in model's name, or a file."""
+    from clinfer.engine import builtin  # not above, where each helper process would load them
+    from clinfer.engine.source import model_files
+
     if isinstance(model, str):
         return builtin.fingerprint(model)
     return _content(model_files(model, graph.external_files))

@@ -1,30 +1,26 @@
 """One session working through a job's files. Threads read and write while the device computes."""
 
-import errno
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from clinfer.atomic_file import partial_in, replacing
 from clinfer.engine import builtin
 from clinfer.engine.model import Model
-from clinfer.errors import ClinferError, DeviceError
+from clinfer.errors import ClinferError
 from clinfer.files.inputs import Feeder
-from clinfer.files.saving import flatten, write_npz
+from clinfer.files.saving import flatten
+from clinfer.runtime.process import usable_cores
 from clinfer.tools.jobs.batching import Arrays, Batcher, Sample, declares_batches
 from clinfer.tools.jobs.job import Job, Outcome
-from clinfer.tools.jobs.stamps import as_version_1, job_digest, model_digest, stamp, stamp_of
+from clinfer.tools.jobs.job_files import JobFiles
+from clinfer.tools.jobs.stamps import job_digest, model_digest
 
 _CPU_BATCH, _GPU_BATCH = 8, 32
 _MOST_READERS = 16
 _MOST_BYTES_AHEAD = 256 << 20
-# These concern one result's path. Any other failure to write, such as a full disk, would meet every file.
-_FAULTS_OF_ONE_PATH = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ)
 
 
 class JobWorker:
@@ -37,21 +33,22 @@ class JobWorker:
         self.job = job
         self.session = Model(model, device, **job.session_options)
         graph = self.session.outline
-        ports, outputs, self._optional = graph.inputs, graph.outputs, graph.initializers
-        shared = Feeder(ports, self._optional, job.preprocessing)
+        ports, outputs, optional = graph.inputs, graph.outputs, frozenset(self.session.optional)
+        shared = Feeder(ports, optional, job.preprocessing)
         shared.add_named(job.named, job.working_folder)
         if not shared.waiting:
             raise ClinferError("the model has no input left for the folder's files")
         self._shared = shared
-        self._ports = [port for port in ports if port.name not in shared.feeds]
         self._outputs = [port.name for port in outputs]
-        self._digest = job_digest(job, model_digest(model, graph), shared.feeds)
+        digest = job_digest(job, model_digest(model, graph), shared.feeds)
         is_cpu = self.session.engine.info.is_cpu
         size = job.batch or (_CPU_BATCH if is_cpu else _GPU_BATCH)
         tolerance = 1e-2 if job.session_options.get("precision") == "fp16" else 1e-4
-        self._may_batch = declares_batches([*shared.waiting, *outputs])
-        self._batcher = Batcher(self._run, self._prove, size if self._may_batch else 1, tolerance)
-        cores = os.cpu_count() or 1
+        may_batch = declares_batches([*shared.waiting, *outputs])
+        self.batcher = Batcher(self._run, self._prove, size if may_batch else 1, tolerance)
+        own = [port for port in ports if port.name not in shared.feeds]
+        self.files = JobFiles(job, digest, own, optional, tuple(shared.notes), may_batch)
+        cores = usable_cores()
         # A CPU device needs the cores itself.
         self._readers = ThreadPoolExecutor(min(cores // 4 + 1 if is_cpu else cores, _MOST_READERS))
         self._writer = ThreadPoolExecutor(1)
@@ -63,7 +60,7 @@ class JobWorker:
 
     def report(self) -> dict[str, Any]:
         outputs = [{"name": name} for name in self._outputs]
-        return {**self.session.report(), "outputs": outputs, "batch": self._batcher.size}
+        return {**self.session.report(), "outputs": outputs, "batch": self.batcher.size}
 
     def process(self, names: Iterable[str]) -> Iterator[Outcome]:
         """An outcome for each name, in any order. Several threads may call this at once."""
@@ -71,21 +68,24 @@ class JobWorker:
         writing: deque[Future[list[Outcome]]] = deque()
 
         def start(group: list[Sample]) -> Iterator[Outcome]:
-            results = list(zip(group, self._batcher.run(group)))
-            writing.append(self._writer.submit(lambda: [self._write(*result) for result in results]))
+            results = list(zip(group, self.batcher.run(group)))
+            writing.append(self._writer.submit(lambda: [self.files.write(*result) for result in results]))
             while len(writing) > 2 or (writing and writing[0].done()):
                 yield from writing.popleft().result()
 
-        for sample in self._read_ahead(names):
+        for sample in self.read_ahead(names):
             if isinstance(sample, Outcome):
                 yield sample
                 continue
-            for group in self._batcher.groups(waiting, sample):
+            for group in self.batcher.groups(waiting, sample):
                 yield from start(group)
         for group in waiting.values():
             yield from start(group)
         for written in writing:
             yield from written.result()
+
+    def write_all(self, results: Iterable[tuple[Sample, Arrays | ClinferError]]) -> Iterator[Outcome]:
+        return self._readers.map(lambda result: self.files.write(*result), results)
 
     def _run(self, feeds: Arrays) -> Arrays:
         return flatten(dict(zip(self._outputs, self.session.run(None, feeds | self._shared.feeds))))
@@ -99,7 +99,7 @@ class JobWorker:
         with self.session.runner.lock:
             prove_independent(self.session.graph, feeds, self._shared.feeds, count)
 
-    def _read_ahead(self, names: Iterable[str]) -> Iterator[Sample | Outcome]:
+    def read_ahead(self, names: Iterable[str]) -> Iterator[Sample | Outcome]:
         reading: deque[Future[Sample | Outcome]] = deque()
         ahead = 2  # until the size of a file is known
         for name in names:
@@ -109,45 +109,16 @@ class JobWorker:
                 if isinstance(sample, Sample):
                     nbytes = sum(array.nbytes for array in sample.feeds.values())
                     ahead = min(
-                        max(2 * self._batcher.size, _MOST_READERS), _MOST_BYTES_AHEAD // (nbytes + 1) + 1
+                        max(2 * self.batcher.size, _MOST_READERS), _MOST_BYTES_AHEAD // (nbytes + 1) + 1
                     )
                 yield sample
         while reading:
             yield reading.popleft().result()
 
     def _read(self, name: str) -> Sample | Outcome:
-        path = self.job.source / name
-        try:
-            # Stamped first: if the file changes meanwhile, the next run sees that.
-            stamped = stamp(self._digest, path)
-            found = stamp_of(self.job.result(name), stamped, as_version_1(stamped))
-            if found == stamped or (found and not self._may_batch):
-                return Outcome(name, "up_to_date")
-            feeder = Feeder(self._ports, self._optional, self.job.preprocessing)
-            feeder.add(path)
-            sample = Sample(name, stamped, feeder.finish(), (*self._shared.notes, *feeder.notes))
-            return Outcome(name, "up_to_date") if found and not self._batcher.objection(sample) else sample
-        except DeviceError:
-            raise
-        except (ClinferError, MemoryError) as error:
-            return _failure(name, path, error)
+        return self.unless_up_to_date(self.files.read(name))
 
-    def _write(self, sample: Sample, result: Arrays | ClinferError) -> Outcome:
-        path, source = self.job.result(sample.name), self.job.source / sample.name
-        if isinstance(result, ClinferError):
-            return _failure(sample.name, source, result)
-        try:
-            if "/" in sample.name:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path, partial_in(self.job.destination, self.job.key), durable=False) as file:
-                write_npz(file, result, sample.stamp)
-        except OSError as error:
-            if error.errno not in _FAULTS_OF_ONE_PATH:
-                raise
-            return _failure(sample.name, source, f"cannot write {path}: {error.strerror}")
-        return Outcome(sample.name, "done", sample.notes)
-
-
-def _failure(name: str, path: Path, cause: object) -> Outcome:
-    text = str(cause) or "out of host memory"
-    return Outcome(name, "failed", (text if text.startswith(str(path)) else f"{path}: {text}",))
+    def unless_up_to_date(self, read: Sample | Outcome) -> Sample | Outcome:
+        if isinstance(read, Sample) and read.has_old_result and not self.batcher.objection(read):
+            return Outcome(read.name, "up_to_date")
+        return read

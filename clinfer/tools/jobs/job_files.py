@@ -1,0 +1,62 @@
+"""Reads a job's inputs and writes its results. It needs no session, so any process can do it."""
+
+import errno
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from clinfer.atomic_file import partial_in, replacing
+from clinfer.errors import ClinferError, DeviceError
+from clinfer.files.inputs import Feeder
+from clinfer.files.saving import write_npz
+from clinfer.ir.graph import Port
+from clinfer.tools.jobs.batching import Arrays, Sample
+from clinfer.tools.jobs.job import Job, Outcome
+from clinfer.tools.jobs.stamps import as_version_1, stamp, stamp_of
+
+# These concern one result's path. Any other failure to write, such as a full disk, would meet every file.
+_FAULTS_OF_ONE_PATH = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ)
+
+
+@dataclass(frozen=True)
+class JobFiles:
+    job: Job
+    digest: str
+    ports: Sequence[Port]  # without the shared inputs
+    optional: Collection[str]
+    notes: tuple[str, ...]  # on the shared inputs
+    may_batch: bool
+
+    def read(self, name: str) -> Sample | Outcome:
+        path = self.job.source / name
+        try:
+            # Stamped first: if the file changes meanwhile, the next run sees that.
+            stamped = stamp(self.digest, path)
+            found = stamp_of(self.job.result(name), stamped, as_version_1(stamped))
+            if found == stamped or (found and not self.may_batch):
+                return Outcome(name, "up_to_date")
+            feeder = Feeder(self.ports, self.optional, self.job.preprocessing)
+            feeder.add(path)
+            return Sample(name, stamped, feeder.finish(), (*self.notes, *feeder.notes), bool(found))
+        except DeviceError:
+            raise
+        except (ClinferError, MemoryError) as error:
+            return self._failure(name, error)
+
+    def write(self, sample: Sample, result: Arrays | ClinferError) -> Outcome:
+        if isinstance(result, ClinferError):
+            return self._failure(sample.name, result)
+        path = self.job.result(sample.name)
+        try:
+            if "/" in sample.name:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path, partial_in(self.job.destination, self.job.key), durable=False) as file:
+                write_npz(file, result, sample.stamp)
+        except OSError as error:
+            if error.errno not in _FAULTS_OF_ONE_PATH:
+                raise
+            return self._failure(sample.name, f"cannot write {path}: {error.strerror}")
+        return Outcome(sample.name, "done", sample.notes)
+
+    def _failure(self, name: str, cause: object) -> Outcome:
+        path, text = self.job.source / name, str(cause) or "out of host memory"
+        return Outcome(name, "failed", (text if text.startswith(str(path)) else f"{path}: {text}",))
