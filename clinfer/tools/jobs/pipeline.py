@@ -57,7 +57,7 @@ class Pipeline:
     def close(self) -> None:
         for helper in self._helpers:
             helper.kill()  # all at once, since each takes a while to end
-        self._lanes.shutdown(wait=False, cancel_futures=True)  # closing the session ends the runs
+        self._lanes.shutdown(cancel_futures=True)
 
     def process(self, names: Iterable[str]) -> Iterator[Outcome]:
         """An outcome for each name, in any order."""
