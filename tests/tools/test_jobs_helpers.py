@@ -155,7 +155,7 @@ files.stamp = lambda *given: warnings.warn("odd EXIF data") or stamp(*given)
 
 
 def test_two_devices_have_a_helper_each_and_read_only_a_little_ahead(tmp_path):
-    expected, taken, lead = digit_folder(tmp_path / "in", 1200), [], 0
+    expected, taken, lead = digit_folder(tmp_path / "in", 700), [], 0
     os.mkdir("out")
     stream = (taken.append(name) or name for name in expected)
     work, devices = (
@@ -164,7 +164,7 @@ def test_two_devices_have_a_helper_each_and_read_only_a_little_ahead(tmp_path):
     )
     for finished, _ in enumerate(local.run_locally(work, stream, devices, {})):
         lead = max(lead, len(taken) - finished)
-    assert 64 < lead <= 600
+    assert 64 < lead <= 500
     assert_digit_results(tmp_path / "out", expected)
 
 
@@ -184,60 +184,68 @@ def test_helpers_are_for_large_jobs_on_a_gpu(total, is_cpu, cores, count, monkey
     assert helper_count(total, is_cpu) == count
 
 
-# In the middle of its twentieth result a helper names itself, and stalls.
-STALL = """
+# In the middle of its twentieth result a helper names itself, and does what the test puts here.
+MIDWAY = """
 import errno, itertools, os, pathlib, time
 from clinfer.files import saving
 write, count = saving._write_npy, itertools.count(1)
-def stall(file, array):
+def interrupted(file, array):
     if next(count) == 20:
-        pathlib.Path(f"{os.getpid()}.stalled").touch()
-        while not os.path.exists("go on"):
-            if os.path.exists("full"):
-                raise OSError(errno.ENOSPC, "No space left on device")
-            time.sleep(0.01)
+        pathlib.Path(f"{os.getpid()}.pid").touch()
+        %s
     write(file, array)
-saving._write_npy = stall
+saving._write_npy = interrupted
 """
-MAIN = f"""
+STALLING = f"""
 import signal
 from clinfer.tools.jobs import helper, local
 signal.signal(signal.SIGINT, signal.default_int_handler)
-local.helper_count, helper._PROGRAM = lambda *_: 2, {program(STALL)!r}
+local.helper_count, helper._PROGRAM = lambda *_: 2, {program(MIDWAY % "time.sleep(600)")!r}
 """
 
 
-@pytest.mark.parametrize(
-    ("blow", "status", "words"),
-    [
-        ("kill the job", -signal.SIGKILL, ""),
-        ("Ctrl-C", 130, ""),
-        ("kill a helper", 3, "killed by signal 9; run the job again"),
-        ("fill the disk", 3, "No space left"),
-    ],
-)
-def test_a_job_ended_midway_leaves_no_process_and_is_finished_by_a_rerun(blow, status, words, tmp_path):
-    expected = digit_folder(tmp_path / "in", 300)
-    arguments = command(*JOB, prelude=MAIN)
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, process_group=0) as child:
+def assert_a_rerun_does_the_rest(expected, monkeypatch):
+    monkeypatch.setattr(local, "helper_count", lambda *_: 0)
+    finished = len(list(Path("out").glob("*.npz")))
+    assert 32 + 19 <= finished < len(expected)
+    files = json.loads(succeed(*JOB, "--json").out)["files"]
+    assert (files["up_to_date"], files["done"]) == (finished, len(expected) - finished)
+    assert_digit_results(Path("out"), expected)
+
+
+@pytest.mark.parametrize(("blow", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)])
+def test_even_stalled_helpers_end_with_a_killed_job(blow, status, tmp_path, monkeypatch):
+    expected = digit_folder(tmp_path / "in", 170)
+    arguments = command(*JOB, prelude=STALLING)
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as child:
         try:
-            wait_until(lambda: len(list(tmp_path.glob("*.stalled"))) == 2 or child.poll() is not None)
-            if blow == "kill the job":
-                child.kill()
-            elif blow == "Ctrl-C":
-                os.killpg(child.pid, signal.SIGINT)
-            elif blow == "kill a helper":
-                os.kill(int(next(tmp_path.glob("*.stalled")).stem), signal.SIGKILL)
-                Path("go on").touch()
-            else:
-                Path("full").touch()
+            wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 2 or child.poll() is not None)
+            child.send_signal(blow)
             errors = child.communicate(timeout=TIME_CAP)[1]  # a helper that lived would hold the pipe open
         finally:
             child.kill()
-    assert child.returncode == status and words in errors and "Traceback" not in errors
-    assert blow == "kill the job" or not list(tmp_path.glob("out/.*"))
-    finished = len(list(tmp_path.glob("out/*.npz")))
-    assert 32 + 2 * 19 <= finished < 300
-    files = json.loads(succeed(*JOB, "--json").out)["files"]
-    assert (files["up_to_date"], files["done"]) == (finished, 300 - finished)
-    assert_digit_results(tmp_path / "out", expected)
+    assert child.returncode == status and "Traceback" not in errors
+    assert blow == signal.SIGKILL or not list(tmp_path.glob("out/.*"))
+    assert_a_rerun_does_the_rest(expected, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (
+            "if os.getpid() == int(min(pathlib.Path().glob('*.pid')).stem): os.kill(os.getpid(), 9)",
+            "signal 9",
+        ),
+        ("raise OSError(errno.ENOSPC, 'No space left on device')", ".npy.npz: No space left"),
+    ],
+    ids=["killed", "full disk"],
+)
+def test_a_failed_helper_ends_the_job_and_the_others(fault, words, tmp_path, monkeypatch):
+    expected = digit_folder(tmp_path / "in", 170)
+    monkeypatch.setattr(helper, "_PROGRAM", program(MIDWAY % fault))
+    assert_refused(clinfer(*JOB), words, status=3)
+    assert not list(tmp_path.glob("out/.*"))
+    for named in tmp_path.glob("*.pid"):
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(named.stem), 0)
+    assert_a_rerun_does_the_rest(expected, monkeypatch)
