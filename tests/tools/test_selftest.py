@@ -106,7 +106,7 @@ def test_a_crash_or_a_hang_fails_one_trial_only():
 
 @pytest.mark.parametrize("variant", ["attention_register", "gemm_integer"])
 def test_a_substitute_gives_the_right_answer(variant, tmp_path):
-    preferred = ["attention_panel", "attention_tensor", "attention_tiled", "gemm_panel"]
+    preferred = ["attention_panel", "attention_tensor", "attention_tiled", "gemm_panel", "gemm_tensor"]
     save_avoided(tmp_path, choose_device().info, [f"{name}/buffer/fp32" for name in preferred])
     model, feeds = model_for(variant)
     variants, outputs = forms_in_use(model, feeds, tmp_path, mem="buffer")

@@ -26,13 +26,19 @@ def refuse_overwrites(job: Job, names: Iterable[str], others: Iterable[Path]) ->
             if os.path.lexists(origin):
                 raise ClinferError(f"-o: the result of {origin} would overwrite {path}, which the job reads")
 
-    for path in others:
-        refuse_if_result(path)
-    for name in names:
+    def refuse_if_among_inputs(name: str) -> None:
         result = job.result(name)
         folder = _real_folder(result.parent)
         is_apart = destination.is_relative_to(source) and folder.is_relative_to(destination)  # never listed
         if folder.is_relative_to(source) and not is_apart:
             raise ClinferError(f"-o: the result of {job.source / name} would be {result}, among the inputs")
-        if name.lower().endswith(".npz") or os.path.islink(job.source / name):
+
+    for path in others:
+        refuse_if_result(path)
+    checked_folder = None
+    for name in names:
+        if (folder := os.path.dirname(name)) != checked_folder:
+            refuse_if_among_inputs(name)
+            checked_folder = folder
+        if name.lower().endswith(".npz") or os.path.islink(os.path.join(job.source, name)):
             refuse_if_result(job.source / name)
