@@ -29,7 +29,7 @@ models: $(VENV)/.bench ## Whisper, DistilGPT2, DETR, PP-OCR, Silero VAD and quan
 optimised-models: $(VENV)/.bench ## MiniLM after ONNX Runtime's optimisers and quantisers, and Kokoro; fetches them
 	$(BIN)/python -m tests.checks.optimised_models $(ARGS)
 
-test-accuracy: $(VENV)/.bench ## The five reference models from each exporter; fetches them
+test-accuracy: $(VENV)/.bench ## Five of the reference models from each exporter; fetches them
 	$(BIN)/python -m tests.checks.accuracy $(ARGS)
 
 test-gpu-accuracy: $(VENV)/.bench ## The fp32 error on an NVIDIA GPU, beside PyTorch's
@@ -73,7 +73,7 @@ decoders: $(EXPORTERS)/.ready ## SmolLM2 from optimum and in 4 bits, beside ONNX
 
 include tests/drivers.mk
 
-bench: $(VENV)/.bench ## Fixed shapes beside ONNX Runtime, and beside PyTorch on an NVIDIA GPU
+bench: $(VENV)/.bench ## Fixed shapes beside ONNX Runtime and OpenVINO, and beside PyTorch on an NVIDIA GPU
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 	if $(BIN)/clinfer devices | grep -q NVIDIA; then $(BIN)/python -m benchmarks.gpu --portable $(ARGS); fi
 
