@@ -65,7 +65,8 @@ def test_warm_alone_repeats_what_the_cache_remembers(tmp_path, monkeypatch):
     assert_warm(site, conv="direct")
 
 
-def test_warm_alone_takes_the_branch_that_was_served(tmp_path):
+def test_warm_alone_takes_the_branch_that_was_served(tmp_path, monkeypatch):
+    monkeypatch.setattr(builtin, "NAMES", ())
     site = Site(tmp_path)
     text = """<ir_version: 9, opset_import: ["" : 18]> m (float[n] x, int64 rate) => (float[] y) {
         usual = Constant<value = int64 {16000}>()  fits = Equal(rate, usual)

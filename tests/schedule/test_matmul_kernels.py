@@ -71,9 +71,19 @@ def check(engine, net, cases, precision, pick=None):
     return plan
 
 
-@pytest.mark.parametrize(("mem", "precision"), QUICK_STORAGES)
-@pytest.mark.parametrize("conv", ["direct", "im2col"])
-@pytest.mark.parametrize(("profile", "variant"), VARIANTS)
+def convolution_cases():
+    """The products after im2col are test_matmul's, so the default run gives each variant one storage."""
+    quick = {"panel": ("buffer", "fp16"), "register": ("image", "fp16")}
+    for profile, variant in VARIANTS:
+        for storage in QUICK_STORAGES:
+            yield pytest.param(profile, variant, "direct", *storage.values, marks=storage.marks)
+            is_slow = storage.values != quick.get(variant, ("buffer", "fp32"))
+            yield pytest.param(
+                profile, variant, "im2col", *storage.values, marks=[pytest.mark.slow] * is_slow
+            )
+
+
+@pytest.mark.parametrize(("profile", "variant", "conv", "mem", "precision"), list(convolution_cases()))
 def test_convolution(profile, variant, conv, mem, precision):
     net, rng = Net(), np.random.default_rng(1)
     cases = random_convs(net, rng, 5, 2 if variant == "vector" else 9)

@@ -10,7 +10,6 @@ from tests.support.graphs import Const, Net
 from tests.support.kernels import (
     LIMITS,
     QUICK_STORAGES,
-    STORAGES,
     assert_close,
     convolve,
     engine_for,
@@ -22,7 +21,11 @@ from tests.support.kernels import (
 
 everywhere = pytest.mark.parametrize(
     ("profile", "mem", "precision"),
-    [(profile, *storage) for profile in ("cpu", "desktop") for storage in STORAGES],
+    [
+        pytest.param(profile, *x.values, marks=x.marks)
+        for profile in ("cpu", "desktop")
+        for x in QUICK_STORAGES
+    ],
 )
 
 
