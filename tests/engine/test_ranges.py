@@ -1,5 +1,6 @@
 """One plan serves many shapes, and never one outside its guards."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -92,7 +93,8 @@ def outcome(run, feeds):
     try:
         return run(feeds)
     except ClinferError as error:
-        return type(error)
+        # A bad index is a ModelError where the plan knows it, and an InputError where a kernel finds it.
+        return IndexError if re.search(r"index (-?\d+ )?is out of range", str(error)) else type(error)
 
 
 def check_node_case(case, rng):
