@@ -9,7 +9,7 @@ run: $(VENV)/.runtime ## Classify a handwritten digit
 	$(BIN)/clinfer run models/digits.onnx models/digit.npy --top 3
 
 help: ## List the targets; pass options to one as ARGS='...'
-	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-20s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 test: $(VENV)/.dev ## The default suite
 	$(BIN)/pytest -q -n 2
