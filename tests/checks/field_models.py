@@ -24,7 +24,6 @@ from numpy.typing import NDArray
 import clinfer
 from benchmarks import field_files, zoo
 from benchmarks.shape_feeds import picture
-from clinfer.engine.model import Model
 from clinfer.errors import ClinferError
 
 Array = NDArray[Any]
@@ -88,8 +87,7 @@ def text_detector(open_model: Open) -> Iterator[Figure]:
 
 def _generate(session: Any, count: int) -> tuple[list[int], Array]:
     """The greedy tokens, and the logits that chose them."""
-    inputs = session.inputs if isinstance(session, Model) else session.get_inputs()
-    names = [port.name for port in inputs if port.name.startswith("past")]
+    names = [port.name for port in session.get_inputs() if port.name.startswith("past")]
     past = [np.zeros((1, 12, 0, 64), np.float32) for _ in names]
     tokens, scores = list(PROMPT), []
     for _ in range(count):
@@ -157,10 +155,10 @@ def every_length(open_model: Open) -> Iterator[Figure]:
         return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids % 2}
 
     errors = [worst_error(ours, theirs, feeds(1))]
-    first = ours.report()["programs_compiled"]
+    first = ours._model.report()["programs_compiled"]
     errors += [worst_error(ours, theirs, feeds(length)) for length in range(2, 257)]
     yield Figure("worst error", float(np.max(errors)), FP32_LIMIT)
-    yield Figure("programs after the first length", ours.report()["programs_compiled"] - first, 10)
+    yield Figure("programs after the first length", ours._model.report()["programs_compiled"] - first, 10)
     before = _resident_mib()
     for length in range(193, 257):
         ours.run(None, feeds(length))
