@@ -50,7 +50,7 @@ handles = [
     for handle in listed(cl.clGetDeviceIDs, cl.cl_device_id, platform, cl.CL_DEVICE_TYPE_ALL)
 ]
 handle = handles[wanted["index"]]
-if wanted["embedded"]:  # without this it compiles nothing on a processor newer than its LLVM
+if wanted["embedded"]:  # without this it fails on a processor newer than its LLVM
     from clinfer.runtime.drivers.embedded_pocl import name_the_processor
     name_the_processor(ctypes.cast(handle, ctypes.c_void_p).value, wanted["version"])
 CLDevice.device_ids = (cl.cl_device_id * 1)(handle)

@@ -1,7 +1,8 @@
-"""Makes the PoCL from PyPI work on processors newer than its compiler.
+"""Makes the PoCL from PyPI work on processors that its compiler misnames.
 
-Its LLVM 14 calls an unknown processor "generic", and then refuses to compile for that name. That
-release has no setting for the target, so the name is replaced in the device's record, in this process.
+Its LLVM 14 names a processor by model number, while PoCL picks its built-in functions by feature flags.
+Where the two disagree, as on Zen 4, they pass vectors differently and kernels crash; for "generic" nothing
+compiles. That release has no setting for the target, so the name is replaced in the device's record.
 """
 
 import ctypes
@@ -22,10 +23,24 @@ _TARGETS: tuple[tuple[str, set[str]], ...] = (
     ("sandybridge", {"avx"}),
     ("x86-64", set()),
 )
+# LLVM 14's names for the processors that have each target's vector instructions. The rest have no AVX.
+_PROCESSORS = {
+    "skylake-avx512": "skylake-avx512 cascadelake cooperlake cannonlake icelake-client icelake-server "
+    "tigerlake rocketlake sapphirerapids",
+    "haswell": "haswell broadwell skylake alderlake bdver4 znver1 znver2 znver3",
+    "sandybridge": "sandybridge ivybridge btver2 bdver1 bdver2 bdver3",
+}
 
 
 def best_target(flags: set[str]) -> str:
     return next(name for name, needed in _TARGETS if needed <= flags)
+
+
+def fitting_name(detected: str, flags: set[str]) -> str:
+    """Keeps LLVM's name where the flags agree with it, since it tunes the code better."""
+    implied = next((target for target, names in _PROCESSORS.items() if detected in names.split()), "x86-64")
+    target = best_target(flags)
+    return detected if implied == target and detected != "generic" else target
 
 
 def processor_flags() -> set[str]:
@@ -41,16 +56,19 @@ def _strings_at(addresses: list[int]) -> list[bytes]:
 
 
 def name_the_processor(device_handle: int, device_version: str) -> None:
-    if not device_version.endswith("-generic"):
+    detected = device_version.partition("x86_64-unknown-linux-gnu-")[2]
+    if not detected:
         return
     try:
+        name = fitting_name(detected, processor_flags())
+        if name == detected:
+            return
         triple, current = _strings_at([device_handle + _TRIPLE_OFFSET, device_handle + _CPU_OFFSET])
-        target = best_target(processor_flags())
     except (OSError, OverflowError):
         triple = b""
     if not triple.startswith(b"x86_64-"):
         raise DeviceError("the embedded PoCL does not know this processor; install your system's PoCL")
-    if current == b"generic":
+    if current == detected.encode():
         strdup = ctypes.CDLL(None).strdup  # the driver owns the string, and may free it
         strdup.restype = ctypes.c_void_p
-        ctypes.c_void_p.from_address(device_handle + _CPU_OFFSET).value = strdup(target.encode())
+        ctypes.c_void_p.from_address(device_handle + _CPU_OFFSET).value = strdup(name.encode())
