@@ -29,7 +29,7 @@ def replay_of(session: "Model", feeds: dict) -> "Replay":
     from clinfer.tools.bench.profile import uses_of_a_run
 
     ((resident, variables, _, _),) = uses_of_a_run(session, feeds)
-    return session.engine.replay(resident, variables)
+    return session.engine.replay(resident, variables, joined=True)
 
 
 def launches_alone(session: "Model", feeds: dict) -> Staged:

@@ -15,20 +15,24 @@
             copy_16_bytes((to) + row * PITCH + chunk * 16, \
                           pointer + (name##_start + (exists ? token : 0) * name##_token_stride + chunk * CHUNK), exists); \
     }
-#define COPY_BLOCK(stage, first) \
-    COPY_ROWS(shared + (stage) * STAGE_BYTES, K_POINTER, k, first, BLOCK, end) \
-    COPY_ROWS(shared + (stage) * STAGE_BYTES + BLOCK * PITCH, V_POINTER, v, first, BLOCK, end)
+#define COPY_BLOCK(buffer, first) \
+    COPY_ROWS(start + (buffer) * STAGE_BYTES, K_POINTER, k, first, BLOCK, end) \
+    COPY_ROWS(start + (buffer) * STAGE_BYTES + BLOCK * PITCH, V_POINTER, v, first, BLOCK, end)
+
+typedef struct { uint4 tiles[2 * STAGE_BYTES / 16]; } Shared;
 
 KERNEL(GROUP_SIZE) void attention_tensor(PARAMETERS) {
-    __local uint4 tiles[2 * STAGE_BYTES / 16];
+    LOCAL_MEMORY(shared);
+    __local uint4 *tiles = shared->tiles;
     const uint blocks = (queries + GROUP_QUERIES - 1) / GROUP_QUERIES, me = get_local_id(0), lane = me % 32;
     const int head = get_group_id(0) / blocks, first_query = get_group_id(0) % blocks * GROUP_QUERIES;
     const int q_start = ROW_OF(q, head, 0), k_start = ROW_OF(k, head, 0), v_start = ROW_OF(v, head, 0);
     const int warp_query = first_query + me / 32 * 16, my_query = warp_query + lane / 4;  // and the one 8 later
-    const uint shared = SHARED_ADDRESS(tiles);
+    const uint start = SHARED_ADDRESS(tiles);
+    AWAIT_INPUTS();
 
     // The queries pass through the second buffer on their way to registers.
-    COPY_ROWS(shared + STAGE_BYTES, Q_POINTER, q, first_query, GROUP_QUERIES, queries)
+    COPY_ROWS(start + STAGE_BYTES, Q_POINTER, q, first_query, GROUP_QUERIES, queries)
     const int begin = FIRST_KEY(head, first_query), end = KEY_END(head, LEAST(first_query + GROUP_QUERIES, queries) - 1);
     COPY_BLOCK(0, begin)
     COMMIT_COPIES();
@@ -36,19 +40,19 @@ KERNEL(GROUP_SIZE) void attention_tensor(PARAMETERS) {
     barrier(CLK_LOCAL_MEM_FENCE);
     uint4 q[CHUNKS / 2];
     UNROLL for (int at = 0; at < CHUNKS / 2; at++)
-        q[at] = load_matrices(shared + STAGE_BYTES + (me / 32 * 16 + lane % 16) * PITCH + (2 * at + lane / 16) * 16);
+        q[at] = load_matrices(start + STAGE_BYTES + (me / 32 * 16 + lane % 16) * PITCH + (2 * at + lane / 16) * 16);
 
     float4 sums[HEAD_SIZE / 8];
     UNROLL for (int at = 0; at < HEAD_SIZE / 8; at++) sums[at] = 0.0f;
     float2 top = -INFINITY, total = 0.0f;
     const int upper = LEAST(my_query, queries - 1), lower = LEAST(my_query + 8, queries - 1);
-    for (int first = begin, stage = 0; first < end; first += BLOCK, stage ^= 1) {
+    for (int first = begin, buffer = 0; first < end; first += BLOCK, buffer ^= 1) {
         AWAIT_COPIES(0);
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (first + BLOCK < end) { COPY_BLOCK(stage ^ 1, first + BLOCK) }
+        if (first + BLOCK < end) { COPY_BLOCK(buffer ^ 1, first + BLOCK) }
         COMMIT_COPIES();
         if (warp_query >= queries) continue;
-        const uint k_tile = shared + stage * STAGE_BYTES, v_tile = k_tile + BLOCK * PITCH;
+        const uint k_tile = start + buffer * STAGE_BYTES, v_tile = k_tile + BLOCK * PITCH;
 
         float4 scores[BLOCK / 8];
         UNROLL for (int j = 0; j < BLOCK / 8; j++) scores[j] = 0.0f;
@@ -101,7 +105,7 @@ KERNEL(GROUP_SIZE) void attention_tensor(PARAMETERS) {
         }
 #else
         // The order of the keys is free, so the values are read in the order that the scores came in.
-        __local const uint *values = (__local const uint *)tiles + (v_tile - shared + lane % 4 * 2 * PITCH) / 4 + lane / 4;
+        __local const uint *values = (__local const uint *)tiles + (v_tile - start + lane % 4 * 2 * PITCH) / 4 + lane / 4;
         float4 recent[HEAD_SIZE / 8];
         UNROLL for (int j = 0; j < BLOCK / 8; j++)
             UNROLL for (int at = 0; at < HEAD_SIZE / 8; at++) {

@@ -1,9 +1,11 @@
-// Runs a stretch of launches as the stages of one. A tile is what a work-group of such a launch would do, and
-// it waits until every tile of the stages before it is done. OpenCL does not promise that all groups run at
-// once, so no group ever waits for one that has not started, and every wait is bounded.
+// Runs a stretch of launches as the stages of one. A tile is what a work-group of such a launch would do.
+// Neighbouring stages that do not touch each other's memory form a phase, and a tile waits until every tile
+// of the phases before it is done. OpenCL does not promise that all groups run at once, so no group ever
+// waits for one that has not started, and every wait is bounded.
 //
-// A stage has STRIDE words in the table: its body, its work-items, then its memories and scalars. A word is a
-// pair: a constant, or one more than the place of a number that changes from run to run.
+// A stage has STRIDE words in the table: its body, its work-items, whether it starts a phase, then its
+// memories and scalars. A word is a pair: a constant, or one more than the place of a number that changes
+// from run to run.
 #define ARRIVED (counters + 32)  // apart from DONE, which is polled
 #define MEMBERS (counters + 33)
 #define LEFT (counters + 34)
@@ -22,19 +24,21 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
     const int numbers[] = {NUMBERS};
     int words[STRIDE];
     stage.memories = memories, stage.words = words;
-    for (int index = 0; index < stages; index++, table += STRIDE) {
-        const int end = stage.before + RESOLVED(table[1]);
+    for (int index = 0, first = 0; index < stages; index++, table += STRIDE) {
+        const int end = first + RESOLVED(table[1]);
+        if (table[2].x) stage.before = first;
         if (*CLAIMED < end) {
             for (int at = 0; at < STRIDE; at++) words[at] = RESOLVED(table[at]);
             await_stages(stage);
         }
         for (int tile = *CLAIMED; tile < end; tile = *CLAIMED) {
             if (atomic_cmpxchg(CLAIMED, tile, tile + 1) != tile) continue;
-            stage.tile = tile - stage.before;
+            stage.tile = tile - first;
+            if (stage.tile == 0) STAMP_POINTER[index] = device_clock();
             RUN_BODY(words[0], stage, 0)
             atomic_inc(stage.done);
         }
-        stage.before = end;
+        first = end;
     }
 #else
     // The groups that answer a roll call share each stage's tiles in turn. Later ones leave at once.
@@ -61,29 +65,37 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
         roster[0] = member, roster[1] = members;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    const int member = roster[0], members = roster[1];
+    // With all present, their own numbers put neighbouring tiles on different compute units.
+    const int members = roster[1], member = members == get_num_groups(0) ? get_group_id(0) : roster[0];
     stage.memories = memories;
     if (me < STRIDE) words[0][me] = RESOLVED(next);
     next = table[LEAST(1, stages - 1) * STRIDE + LEAST(me, STRIDE - 1)];
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int index = 0; index < stages && members; index++) {
+    // Tiles are dealt round the roster, so the next stage goes to groups that have had time to prepare.
+    for (int index = 0, first = 0, tile = member; index < stages && members; index++) {
         // The next stage's words are in place before this one's last barrier, so nobody waits for an announcement.
         if (me < STRIDE) words[(index + 1) % 3][me] = RESOLVED(next);
         next = table[LEAST(index + 2, stages - 1) * STRIDE + LEAST(me, STRIDE - 1)];
         stage.words = words[index % 3];
-        const int tiles = (uint)stage.words[1] / GROUP_SIZE;
-        // Short stages alternate between the ends of the roster, so that the next one's groups are ready.
-        stage.tile = index & 1 ? member : members - 1 - member;
+        const int end = first + (uint)stage.words[1] / GROUP_SIZE;
+        if (stage.words[2]) stage.before = first;
+        int taken = 0;
         do {
-            if (stage.tile < tiles) RUN_BODY(stage.words[0], stage, &shared)
+            if (tile >= end) { barrier(CLK_LOCAL_MEM_FENCE); break; }
+            stage.tile = tile - first, stage.is_ready = taken++;
+            stage.stamp = tile == first ? STAMP_POINTER + index : 0;
+            RUN_BODY(stage.words[0], stage, &shared)
             barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-            if (me == GROUP_SIZE - 1 && stage.tile < tiles) announce_tile(stage);
-        } while ((stage.tile += members) < tiles);
-        stage.before += tiles;
+        } while ((tile += members) < end);
+        if (me == GROUP_SIZE - 1 && taken) announce_tiles(stage, taken);
+        first = end;
     }
 #endif
     if (get_local_id(0) == GROUP_SIZE - 1) {
         GLOBAL_FENCE();
-        if (atomic_inc(LEFT) == get_num_groups(0) - 1) *stage.done = *ARRIVED = *MEMBERS = *LEFT = 0;
+        if (atomic_inc(LEFT) == get_num_groups(0) - 1) {
+            *stage.done = *ARRIVED = *MEMBERS = *LEFT = 0;
+            STAMP_POINTER[stages] = device_clock();
+        }
     }
 }

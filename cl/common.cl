@@ -66,6 +66,11 @@ INLINE void store_halves4(float4 v, __global half *to) {
 INLINE void store_halves8(float8 v, __global half *to) {
     *(__global uint4 *)to = (uint4)(pack_halves(v.s01), pack_halves(v.s23), pack_halves(v.s45), pack_halves(v.s67));
 }
+INLINE float from_lane_xor(float value, int mask) {
+    float theirs;
+    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(theirs) : "f"(value), "r"(mask));
+    return theirs;
+}
 #else
 #define load_halves4(from) vloada_half4(0, from)
 INLINE float4 halves_of(uint2 bits) { return vload_half4(0, (const half *)&bits); }

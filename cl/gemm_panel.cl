@@ -2,7 +2,17 @@
 // a time so that both operands stay in cache, and holds ITEM_ROWS x PANEL sums in vector registers.
 // Operands that are not plain float matrices are first staged as such.
 // With INTEGER_SUMS they are bytes, B's zero points lie in a row after its last, and blocks add up in int.
+// With BYTE_DOT, an element is four bytes in the bits of a float, unsigned in A and signed in B. B has its zero
+// points taken off. A has not, so padding holds A's, and each column's total, at `totals_at`, makes up for it.
 #define VECTORS (PANEL / 16)
+
+#if BYTE_DOT
+#define A_PADDING ((float16)as_float((uchar)(A_ZERO + A_SHIFT) * 0x01010101u))
+#define ADD_PRODUCT(sum, a, b) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"((float16)(a)), "v"(b))
+#else
+#define A_PADDING 0.0f
+#define ADD_PRODUCT(sum, a, b) sum += (a) * (b)
+#endif
 
 #if STAGE_A
 #define A_SPACE __private
@@ -15,7 +25,7 @@
 #define B_SPACE __global
 #endif
 
-#if !INTEGER_SUMS
+#if !INTEGER_SUMS && !BYTE_DOT
 #define AS_SUMS(bits) (bits)
 #elif LANES == 16
 #define AS_SUMS(bits) as_int16(bits)
@@ -39,7 +49,7 @@ INLINE void stage_row(PARAMETERS, RowOfA row, Depth position, int count, float *
         const int run_taps = 0, run = count;
 #endif
         const int from = A_ADDRESS(row, position), exists = A_EXISTS(row, position);
-        NO_UNROLL for (int at = 0; at < run; at += 16) TO_ARRAY(16, to + done + at, exists ? LOAD_A(from + at) : 0.0f);
+        NO_UNROLL for (int at = 0; at < run; at += 16) TO_ARRAY(16, to + done + at, exists ? LOAD_A(from + at) : A_PADDING);
         done += run;
         position.tap += run_taps, position.channel = 0;
     }
@@ -122,9 +132,16 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
                         PREFETCH(ahead + (level + turn) * 16);
 #endif
                         UNROLL for (int i = 0; i < ITEM_ROWS; i++)
-                            UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] += a[i][level + turn] * b[j];
+                            UNROLL for (int j = 0; j < VECTORS; j++) ADD_PRODUCT(sums[i][j], a[i][level + turn], b[j]);
                     }
-#if INTEGER_SUMS
+#if BYTE_DOT
+                UNROLL for (int j = 0; j < VECTORS; j++) {
+                    const int column = batch * panels * PANEL + left + j * 16;
+                    const int16 excess = as_int16(FROM_GLOBAL(16, B_POINTER + totals_at + column)) * (A_ZERO + A_SHIFT);
+                    UNROLL for (int i = 0; i < ITEM_ROWS; i++)
+                        sums[i][j] = as_float16(as_int16(sums[i][j]) + (k > 0 ? as_int16(kept[i * VECTORS + j]) : -excess));
+                }
+#elif INTEGER_SUMS
                 UNROLL for (int i = 0; i < ITEM_ROWS; i++)
                     UNROLL for (int j = 0; j < VECTORS; j++) {
                         const int16 earlier = k > 0 ? as_int16(kept[i * VECTORS + j]) : (int16)0;

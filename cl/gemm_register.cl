@@ -5,6 +5,7 @@
 KERNEL(GROUP_SIZE) void gemm_register(PARAMETERS) {
     const uint across = (cols + ITEM_COLS - 1) / ITEM_COLS, down = (rows + ITEM_ROWS - 1) / ITEM_ROWS;
     const uint item = get_global_id(0), band = item / across, batch = band / down;
+    AWAIT_INPUTS();
     if (batch >= batches) return;
     const int top = (band - batch * down) * ITEM_ROWS, left = (item - band * across) * ITEM_COLS;
 

@@ -12,6 +12,7 @@
 #define STAGE_BYTES ((TILE_ROWS + TILE_COLS) * 128)
 #define DOWN (ITEM_ROWS / 16)
 #define ACROSS (ITEM_COLS / 8)
+#define SHARES_AT_ONCE (DOWN * ACROSS > 4 ? 2 : 4)
 // Eight rows that are read together get different banks.
 #define SWIZZLED(row, chunk) ((row) * 128 + (((chunk) ^ ((row) & 7)) << 4))
 // A lane's sums are two neighbouring columns in each 8-column fragment. Loading B's columns in this
@@ -62,8 +63,11 @@ INLINE uint4 decoded_chunk(PackedChunk chunk) {
 }
 #endif
 
+typedef struct { uint4 tiles[STAGES * STAGE_BYTES / 16] __attribute__((aligned(128))); } Shared;
+
 KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
-    __local uint4 tiles[STAGES * STAGE_BYTES / 16] __attribute__((aligned(128)));
+    LOCAL_MEMORY(shared);
+    __local uint4 *tiles = shared->tiles;
     const uint across = (cols + TILE_COLS - 1) / TILE_COLS, down = (rows + TILE_ROWS - 1) / TILE_ROWS;
 #if SPLIT
     const uint tile = get_group_id(0) / splits, split = get_group_id(0) - tile * splits;
@@ -87,7 +91,7 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
     const Depth step = depth_at(ARGUMENTS, SLICE), piece = depth_at(ARGUMENTS, 4);
     int level = first + me % 8 * CHUNK;
     Depth position = depth_at(ARGUMENTS, level);
-    const uint shared = SHARED_ADDRESS(tiles), my_chunk = shared + SWIZZLED(me / 8, me % 8);
+    const uint start = SHARED_ADDRESS(tiles), my_chunk = start + SWIZZLED(me / 8, me % 8);
 
 #define COPY_A(bytes, to, position) \
     UNROLL for (int i = 0; i < A_LOADS; i++) { \
@@ -112,24 +116,39 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
 #define FETCH_CHUNKS(level) UNROLL for (int i = 0; i < B_LOADS; i++) chunks[i] = fetch_chunk(PACKED_B, b_rows[i] + (level) * PANEL);
     FETCH_CHUNKS(level)
 #define COPY_TILE_B(to) \
-    UNROLL for (int i = 0; i < B_LOADS; i++) tiles[((to) - shared) / 16 + (TILE_ROWS + i * ROWS_PER_PASS) * 8] = decoded_chunk(chunks[i]); \
+    UNROLL for (int i = 0; i < B_LOADS; i++) tiles[((to) - start) / 16 + (TILE_ROWS + i * ROWS_PER_PASS) * 8] = decoded_chunk(chunks[i]); \
     FETCH_CHUNKS(LEAST(level + SLICE, packed_depth - CHUNK))
 #else
 #define COPY_TILE_B(to) \
     UNROLL for (int i = 0; i < B_LOADS; i++) \
         copy_16_bytes((to) + (TILE_ROWS + i * ROWS_PER_PASS) * 128, B_POINTER + (b_rows[i] + level), 1);
 #endif
-#define COPY_SLICE(stage) { \
-    const uint to = my_chunk + (stage) * STAGE_BYTES; \
+#define COPY_SLICE(buffer) { \
+    const uint to = my_chunk + (buffer) * STAGE_BYTES; \
     COPY_TILE_A(to) \
     COPY_TILE_B(to) \
     position = advance(ARGUMENTS, position, step); \
     level += SLICE; \
 }
-    NO_UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
-        if (stage < slices) COPY_SLICE(stage)
+#if CHAINED && CONSTANT_B && !PACKED
+    // While earlier layers finish, the first weights come here, and the rest as far as the L2 cache.
+    NO_UNROLL for (int buffer = 0; buffer < LEAST(slices, STAGES - 1); buffer++, level += SLICE) {
+        COPY_TILE_B(my_chunk + buffer * STAGE_BYTES)
+    }
+    NO_UNROLL for (int slice = STAGES - 1 + me % 8; slice < (top ? 0 : slices); slice += 8)
+        UNROLL for (int i = 0; i < B_LOADS; i++) PREFETCH(B_POINTER + (b_rows[i] + first + slice * SLICE));
+    AWAIT_INPUTS();
+    NO_UNROLL for (int buffer = 0; buffer < STAGES - 1; buffer++, position = advance(ARGUMENTS, position, step)) {
+        if (buffer < slices) { COPY_TILE_A(my_chunk + buffer * STAGE_BYTES) }
         COMMIT_COPIES();
     }
+#else
+    AWAIT_INPUTS();
+    NO_UNROLL for (int buffer = 0; buffer < STAGES - 1; buffer++) {
+        if (buffer < slices) COPY_SLICE(buffer)
+        COMMIT_COPIES();
+    }
+#endif
 
     SUMS sums[DOWN][ACROSS];
     UNROLL for (int i = 0; i < DOWN; i++)
@@ -140,7 +159,7 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
     for (int slice = 0; slice < slices; slice++) {
         AWAIT_COPIES(STAGES - 2);
         barrier(CLK_LOCAL_MEM_FENCE);
-        const uint base = shared + reading * STAGE_BYTES;
+        const uint base = start + reading * STAGE_BYTES;
 #define FRAGMENT(side, part, index) load_matrices(base + (side##_fragment ^ ((part) << 5)) + (index) * 2048)
 #define COPY_AHEAD() { if (slice + STAGES - 1 < slices) COPY_SLICE(writing) COMMIT_COPIES(); }
 #if HALF || INTEGER_SUMS
@@ -175,23 +194,19 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
 
 #if SPLIT
     // The group that arrives last adds every share, always in the same order, and clears the counter.
-    __global float4 *shares = (__global float4 *)PARTIAL_POINTER + tile * splits * (TILE_ROWS * TILE_COLS / 4) + me;
+    if (splits > 1) {
+        __global float4 *shares = (__global float4 *)PARTIAL_POINTER + tile * splits * (TILE_ROWS * TILE_COLS / 4) + me;
 #define SHARE(split, i, j) (shares + (((split) * DOWN + (i)) * ACROSS + (j)) * GROUP_SIZE)
-    UNROLL for (int i = 0; i < DOWN; i++)
-        UNROLL for (int j = 0; j < ACROSS; j++) *SHARE(split, i, j) = as_float4(sums[i][j]), sums[i][j] = 0;
-    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    if (me == 0) {
-        DEVICE_FENCE();
-        const int is_last = atomic_inc(COUNTER_POINTER + tile) == splits - 1;
-        DEVICE_FENCE();
-        if (is_last) COUNTER_POINTER[tile] = 0;
-        tiles[0].x = is_last;
-    }
-    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    if (!tiles[0].x) return;
-    _Pragma("unroll 2") for (int other = 0; other < splits; other++)
         UNROLL for (int i = 0; i < DOWN; i++)
-            UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] += WITH_LANES(as_, SUMS)(load_fresh(SHARE(other, i, j)));
+            UNROLL for (int j = 0; j < ACROSS; j++) *SHARE(split, i, j) = as_float4(sums[i][j]), sums[i][j] = 0;
+        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+        if (me == 0) tiles[0].x = count_arrival(COUNTER_POINTER + tile, splits);
+        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+        if (!tiles[0].x) return;
+        UNROLL_BY(SHARES_AT_ONCE) for (int other = 0; other < splits; other++)
+            UNROLL for (int i = 0; i < DOWN; i++)
+                UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] += WITH_LANES(as_, SUMS)(load_fresh(SHARE(other, i, j)));
+    }
 #endif
 
 #define PAIR(n) (i % 2 ? sums[i / 2][j * LANES / 2 + (n)].zw : sums[i / 2][j * LANES / 2 + (n)].xy)

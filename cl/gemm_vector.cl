@@ -3,8 +3,11 @@
 #define QUADS (TILE_COLS / 4)
 #define SLICES (GROUP_SIZE / QUADS)
 
+typedef struct { float4 shares[GROUP_SIZE]; } Shared;
+
 KERNEL(GROUP_SIZE) void gemm_vector(PARAMETERS) {
-    __local float4 shares[GROUP_SIZE];
+    LOCAL_MEMORY(shared);
+    __local float4 *shares = shared->shares;
     const uint across = (cols + TILE_COLS - 1) / TILE_COLS;
     const uint row = get_group_id(0) % rows, tile = get_group_id(0) / rows, batch = tile / across;
     const int me = get_local_id(0), slice = me / QUADS, col = tile % across * TILE_COLS + me % QUADS * 4;
@@ -13,6 +16,7 @@ KERNEL(GROUP_SIZE) void gemm_vector(PARAMETERS) {
     const Depth step = depth_at(ARGUMENTS, 4 * SLICES);
     Depth position = depth_at(ARGUMENTS, 4 * slice);
     const int column = COLUMN_OF_B(batch, col);
+    AWAIT_INPUTS();
     float4 sums = 0.0f;
     for (int k = 4 * slice; k < depth; k += 4 * SLICES, position = advance(ARGUMENTS, position, step)) {
         const float4 a = FETCH_A(a_row, position);

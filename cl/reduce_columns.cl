@@ -1,12 +1,22 @@
 // Reduces LANES neighbouring outputs at once, for terms that are not contiguous along the reduction.
 // TEAM work-items share the steps of one item.
 #define GROUP_ITEMS (GROUP_SIZE / TEAM)
+#if DEVICE_IS_CPU
+#define STEPS_AT_ONCE 1
+#else
+#define STEPS_AT_ONCE 4
+#endif
+#define FAN_IN LEAST(TEAM, 8)
 #define BLOCK (256 * TEAM)  // long sums go in blocks, which bounds their rounding error
+
+typedef struct { VECTOR shares[GROUP_SIZE]; } Shared;
 
 KERNEL(GROUP_SIZE) void reduce_columns(PARAMETERS) {
 #if TEAM > 1
-    __local VECTOR shares[GROUP_SIZE];
+    LOCAL_MEMORY(shared);
+    __local VECTOR *shares = shared->shares;
 #endif
+    AWAIT_INPUTS();
     const int member = get_local_id(0) / GROUP_ITEMS;
     for (int turn = 0; turn < items_per_team; turn++) {
         const int item = (get_group_id(0) * GROUP_ITEMS + get_local_id(0) % GROUP_ITEMS) * items_per_team + turn;
@@ -16,15 +26,23 @@ KERNEL(GROUP_SIZE) void reduce_columns(PARAMETERS) {
         for (int block = 0; block < end; block += BLOCK) {
             VECTOR part = neutral(0);
             const int block_end = LEAST(block + BLOCK, end);
-            for (int step = block + member; step < block_end; step += TEAM)
+            UNROLL_BY(STEPS_AT_ONCE) for (int step = block + member; step < block_end; step += TEAM)
                 part = combine_vectors(0, part, term(ARGUMENTS, row, col, step));
             total = combine_vectors(0, total, part);
         }
 #if TEAM > 1
         shares[get_local_id(0)] = total;
         barrier(CLK_LOCAL_MEM_FENCE);
+#if TEAM > FAN_IN
+        if (member < FAN_IN) {
+            UNROLL for (int other = FAN_IN; other < TEAM; other += FAN_IN)
+                total = combine_vectors(0, total, shares[get_local_id(0) + other * GROUP_ITEMS]);
+            shares[get_local_id(0)] = total;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+#endif
         if (member == 0)
-            for (int other = 1; other < TEAM; other++)
+            UNROLL for (int other = 1; other < FAN_IN; other++)
                 total = combine_vectors(0, total, shares[get_local_id(0) + other * GROUP_ITEMS]);
 #endif
         if (member == 0 && item < items) epilogue(ARGUMENTS, row, col, total);

@@ -22,7 +22,7 @@ INLINE void slide(PARAMETERS, int image, int out_y, int out_x, int channel, cons
 #if DEVICE_IS_CPU
     NO_UNROLL  // as fast there, and less to compile
 #elif SMALL_WINDOW
-    UNROLL
+    UNROLL_BY(LINES_AT_ONCE)
 #endif
     for (int tap_y = 0; tap_y < WINDOW_HEIGHT; tap_y++) {
         const int y = out_y * STRIDE_Y - pad_top + tap_y * DILATION_Y;
@@ -74,6 +74,11 @@ KERNEL(GROUP_SIZE) void slide_window(PARAMETERS) {
     }
 #else
     const uint item = get_global_id(0), run = item / pixel_items, line = run / runs, image = line / out_height;
+#if CHAINED && WEIGHTED
+    for (int at = item * 32; at < WINDOW_HEIGHT * WINDOW_WIDTH * weight_pitch; at += lines * runs * pixel_items * 32)
+        PREFETCH(WEIGHT_POINTER + at);
+#endif
+    AWAIT_INPUTS();
     if (line >= lines) return;
     slide(ARGUMENTS, image, line - image * out_height, (run - line * runs) * PIXELS,
           (item - run * pixel_items) * LANES, 0);

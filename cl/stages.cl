@@ -11,7 +11,9 @@ typedef struct {
     STAGE_SPACE const ulong *memories;
     STAGE_SPACE const int *words;
     volatile __global int *done, *failure;  // the first counts tiles
-    int code, before, tile;                 // `before` tiles are in earlier stages
+    __global uint *stamp;                   // where to note the time at which it starts, if anywhere
+    int code, tile, is_ready;               // a group's later tiles of a stage need not wait again
+    int before;                             // the tiles of earlier phases
 } Stage;
 
 #ifdef __NV_CL_C_VERSION
@@ -20,19 +22,31 @@ INLINE int tiles_done(Stage stage) {
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(stage.done) : "memory");
     return count;
 }
-INLINE void announce_tile(Stage stage) {
-    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(stage.done) : "memory");
+INLINE void announce_tiles(Stage stage, int count) {
+    asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(stage.done), "r"(count) : "memory");
+}
+INLINE uint device_clock(void) {
+    uint nanoseconds;
+    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(nanoseconds));
+    return nanoseconds;
 }
 #else
 INLINE int tiles_done(Stage stage) { return *stage.done; }
+#if defined(__clang__) && defined(__x86_64__)
+INLINE uint device_clock(void) { return __builtin_readcyclecounter() >> 4; }
+#else
+INLINE uint device_clock(void) { return 0; }
+#endif
 #endif
 
 // A wait that runs out fails the run, and ends all others.
 INLINE void await_stages(Stage stage) {
+    if (stage.is_ready) return;
     if (get_local_id(0) == 0) {
         long polls = 0;
         while (tiles_done(stage) < stage.before && ++polls < PATIENCE) {}
         if (polls == PATIENCE) require(false, stage.failure, stage.code), atomic_or(stage.done, 1 << 30);
+        if (stage.stamp) *stage.stamp = device_clock();
     }
 #if DEVICE_IS_CPU
     GLOBAL_FENCE();

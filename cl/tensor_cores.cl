@@ -122,12 +122,6 @@ INLINE float4 multiply_pairs(PairA a, PairB b) {
     return sums;
 }
 
-INLINE float from_lane_xor(float value, int mask) {
-    float theirs;
-    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(theirs) : "f"(value), "r"(mask));
-    return theirs;
-}
-
 INLINE float exp_of(float x) {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
@@ -144,3 +138,10 @@ INLINE float4 load_fresh(__global const float4 *from) {
     return (float4)(x, y, z, w);
 }
 #define DEVICE_FENCE() asm volatile("fence.acq_rel.gpu;" ::: "memory")
+
+// Whether this group is the last of `groups`, and may read what they all wrote. The counter is then zero again.
+INLINE int count_arrival(__global int *counter, int groups) {
+    int earlier;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(groups - 1) : "memory");
+    return earlier == groups - 1;
+}

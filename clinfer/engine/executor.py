@@ -213,8 +213,15 @@ class Engine:
                     raise
                 limit = error.limit
 
-    def replay(self, resident: ResidentPlan, variables: tuple[int, ...] = ()) -> Replay:
-        return Replay(resident, Lane(self.device, self.queue, self.power), variables)
+    def replay(self, resident: ResidentPlan, variables: tuple[int, ...] = (), joined: bool = False) -> Replay:
+        """As its first run goes, or `joined`, as later ones do."""
+        if joined:
+            resident.join_launches()
+        return Replay(
+            resident.linked if joined else resident.first,
+            Lane(self.device, self.queue, self.power),
+            variables,
+        )
 
     def stop(self) -> None:
         """Refuse further runs, and wait for those in progress."""

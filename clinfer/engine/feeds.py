@@ -63,3 +63,13 @@ def check_feeds(
         if missing := [name for name in names if name not in given and name not in optional]:
             raise InputError(f"no value was given for the model's inputs {missing}")
     return {port.name: _as_value(port, given[port.name]) for port in ports if port.name in given}
+
+
+def request_of(names: Sequence[str] | None, given: Mapping[str, Any]) -> list[object] | None:
+    """Equal for runs that differ only in their values. None unless all inputs are plain arrays."""
+    request: list[object] = [*(names or ())]
+    for name, array in given.items():
+        if type(array) is not np.ndarray or not array.dtype.isnative:
+            return None
+        request.append((name, array.shape, array.dtype))
+    return request

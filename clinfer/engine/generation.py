@@ -80,7 +80,7 @@ class Generator:
     def launches(self) -> int:
         """Of the plan that ran last."""
         work = max(self._runner.steps, key=lambda step: step.last_used).work
-        return len(work.linked.launches) if isinstance(work, ResidentPlan) else 0
+        return len(work.linked.plan.launches) if isinstance(work, ResidentPlan) else 0
 
     def _step(self, lane: Lane, tokens: object, past: int, settings: dict[str, LiveTensor]) -> LiveTensor:
         """Only enqueues."""

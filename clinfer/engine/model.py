@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 from clinfer.cache import drivers
 from clinfer.cache.settings import cache_root
 from clinfer.cache.store import Store
-from clinfer.engine.feeds import check_feeds
+from clinfer.engine.feeds import check_feeds, request_of
 from clinfer.engine.source import ModelSource, Origin
 from clinfer.engine.timings import Timings
 from clinfer.errors import ClinferError
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from clinfer.engine.executor import Engine
     from clinfer.engine.plan_cache import PlanCache
     from clinfer.engine.runner import Runner, Trace
+    from clinfer.engine.shortcut import Shortcut
     from clinfer.runtime.lane import Lane
     from clinfer.runtime.state import StateSlots
 
@@ -72,6 +73,7 @@ class Model:
         self._runner: Runner | None = None
         self._runners: list[Runner] = []  # all that use the cache
         self._plan_cache: PlanCache | None = None
+        self._last: tuple[object, Shortcut | None] = None, None  # the latest run's request
         self._starting = threading.RLock()
         self._has_run = self.is_closed = False
 
@@ -187,6 +189,10 @@ class Model:
     ) -> list[Any]:
         """The named outputs, or all of them: the caller's own arrays, or for `on_device`, live tensors."""
         require_unforked()  # before any lock, which a thread of the parent may have held
+        request = None if on_device or trace or runner else request_of(names, given)
+        last_request, shortcut = self._last
+        if shortcut and request == last_request:
+            return self._repeat(shortcut, given)
         wanted, feeds = self.wanted(names), check_feeds(self.inputs, self.optional, given)
         with self.lane() as lane:
             run = (runner or self.runner).start(feeds, wanted, lane, trace)
@@ -198,7 +204,21 @@ class Model:
             start = time.perf_counter() - sum(seconds.values())
             outputs = run.outputs(on_device)
             seconds["run"] += max(time.perf_counter() - sum(seconds.values()) - start, 0)
+            is_repeated = request is not None and request == last_request
+            self._last = request, run.shortcut() if is_repeated else None
             return outputs
+
+    def _repeat(self, shortcut: "Shortcut", given: Mapping[str, Any]) -> list[Any]:
+        """Does what `lane` does, without the cost of a generator."""
+        start, lane = time.perf_counter(), self.engine.take_lane()
+        try:
+            return shortcut.run(lane, given)
+        except BaseException as interruption:
+            lane.abandon(interruption)
+            raise
+        finally:
+            self.engine.give_back(lane)
+            self.timings.seconds["run"] += time.perf_counter() - start
 
     def close(self) -> None:
         """Free the device's memory and the model's, once the runs in progress have ended."""
@@ -206,6 +226,7 @@ class Model:
             return
         self.is_closed = True
         self.engine.stop()
+        self._last = None, None
         for runner in self._runners:
             runner.release()
         self.engine.release()

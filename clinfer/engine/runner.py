@@ -24,6 +24,7 @@ from clinfer.engine.live import (
     on_host,
     source_of,
 )
+from clinfer.engine.shortcut import Shortcut
 from clinfer.engine.step import Step, Target
 from clinfer.engine.timings import Timings
 from clinfer.errors import ModelError, UnsupportedError
@@ -31,9 +32,10 @@ from clinfer.ir.cursor import Block
 from clinfer.ir.graph import Graph, Port
 from clinfer.ir.tensor import Array, Tensor
 from clinfer.ir.values import Items, Nothing
-from clinfer.plan.formulas import Register
+from clinfer.plan.formulas import Register, resolved
 from clinfer.plan.plan import Plan
-from clinfer.plan.segment import Position, Source
+from clinfer.plan.segment import Computed, Position, Source
+from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import LiveTensor
 
@@ -157,10 +159,12 @@ def _live(given: Any, labels: Labelled | None) -> Live:
 class Run:
     """One run in flight."""
 
+    last_step: tuple[Step, tuple[int, ...], list[int]]  # with its variables and its results' registers
+
     def __init__(self, runner: Runner, route: Route, lane: Lane, feeds: Scope, trace: Trace | None) -> None:
         self.runner, self.route, self.lane, self.feeds, self._trace = runner, route, lane, feeds, trace
         self.in_stages = False  # waits after each stage, so as to time them apart
-        self.trips = 0
+        self.trips = self.steps_taken = 0
         self.is_steered = False  # whether the values of the inputs had a say in its steps
         self._has_added = False
 
@@ -229,6 +233,20 @@ class Run:
             self.runner.cache.remember(self)
         return [x if name in on_device else self._owned(x) for name, x in zip(self.route.wanted, results)]
 
+    def shortcut(self) -> Shortcut | None:
+        """For further runs like this one, which has ended."""
+        if self.steps_taken != 1 or self.is_steered:
+            return None
+        step, variables, registers = self.last_step
+        segment, work = step.segment, step.work
+        if not isinstance(work, ResidentPlan) or work.has_deferred_chains:
+            return None
+        found = map(dict(segment.results).get, self.route.wanted)
+        results = {x.output: resolved(x.shape, registers) for x in found if isinstance(x, Computed)}
+        names = [name for name, _ in segment.inputs if name in self.feeds]
+        is_whole = len(results) == len(self.route.wanted) and len(names) == len(work.plan.inputs)
+        return Shortcut(work.linked, variables, names, results) if is_whole else None
+
     def _owned(self, result: object) -> Any:
         if not isinstance(result, LiveTensor):
             return [*map(self._owned, result)] if isinstance(result, list) else None
@@ -251,7 +269,10 @@ class Run:
     def follow(self, position: Position | None, scope: Scope) -> None:
         """Until the end of the graph or loop body, whose outputs are then in `scope`."""
         while position is not None:
-            step, variables, registers = self.find(position, scope) or self.add(position, scope)
+            step, variables, registers = self.last_step = self.find(position, scope) or self.add(
+                position, scope
+            )
+            self.steps_taken += 1
             segment, step.last_used = step.segment, self.runner.tick()
             self.is_steered |= segment.is_steered
             outputs = self._perform(step, variables, scope) if step.work else ()
@@ -276,6 +297,10 @@ class Run:
                 self.note_host(step.host_nodes, *step.host_reason)
             return step.work.submit(self.lane, variables, inputs)
         self.runner.mem = plan.mem
+        if isinstance(work := step.work, ResidentPlan) and work.has_deferred_chains:
+            with self.runner.lock:
+                if work.earns_chains(variables):
+                    work.join_launches(self.runner.timings.phase("compile"))
         if self._trace is not None:
             if (step, variables) not in self._trace.visits:
                 feeds = {port.name: self.read(tensor) for port, tensor in zip(plan.inputs, inputs)}

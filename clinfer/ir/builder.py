@@ -12,7 +12,7 @@ from clinfer import limits
 from clinfer.errors import ModelError, UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import Expr
-from clinfer.ir.extent import Extent, divides, is_free, same, settled
+from clinfer.ir.extent import Extent, all_same, divides, is_free, same, settled
 from clinfer.ir.integer import Blocks, Quantized
 from clinfer.ir.layers import Conv, Layer, Map, MatMul, Normalize, Origin, Pool, Reduce, ReduceOp, Window
 from clinfer.ir.reference import evaluate, identity
@@ -217,7 +217,20 @@ class Builder:
         return self.emit(Map(output=result.value, expr=ex.load(x)), result)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        return x.view(shape) or self.copy(x).viewed(shape)
+        return x.view(shape) or self._shuffled_channels(x, shape) or self.copy(x).viewed(shape)
+
+    def _shuffled_channels(self, x: Tensor, shape: Sequence[int]) -> Tensor | None:
+        """Merging the axes between the batch and the pixels leaves channels last, if they were."""
+        if len(shape) != 4 or x.rank < 5 or x.value.data is not None or is_free(shape[1]):
+            return None
+        channels = range(1, x.rank - 2)
+        if not all_same((x.shape[0], *x.shape[-2:]), (shape[0], *shape[2:])):
+            return None
+        if not any(same(x.strides[axis], 1) for axis in channels):
+            return None
+        pixels = x.permute([0, x.rank - 2, x.rank - 1, *channels])
+        result = allocate((shape[0], *shape[2:], shape[1]), x.dtype, padded=True)
+        return self.emit(Map(output=result.value, expr=ex.load(pixels)), result).move_axis(3, 1)
 
     def texels(self, x: Tensor) -> Tensor:
         return x if in_texels(x) else self.copy(x, padded=True)

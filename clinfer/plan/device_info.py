@@ -44,6 +44,7 @@ class DeviceInfo:
     avoided: tuple[
         str, ...
     ] = ()  # kernel variants that failed the self-test: plain names, or `avoided_entry`
+    has_vnni: bool = False  # a processor's dot product of bytes, in 512 bits, which its compiler can reach
 
     def under(self, mem: str, precision: str) -> "DeviceInfo":
         """With the variants that failed under this storage and precision avoided by their plain names."""
@@ -89,9 +90,24 @@ class DeviceInfo:
         return self.family == "nvidia"
 
     @property
+    def unit_local_memory(self) -> int:
+        """What the groups on one of NVIDIA's compute units share, in bytes. The driver does not tell."""
+        return {80: 164, 87: 164, 90: 228, 100: 228}.get(self.compute_capability, 100) << 10
+
+    @property
     def fuses_multiply_add(self) -> bool:
         """Whether `a * b + c` is known to round only once."""
         return self.family == "nvidia" or (self.is_cpu and self.is_pocl and self.vector_width >= 16)
+
+    @property
+    def has_accurate_natives(self) -> bool:
+        """Whether `native_exp2` and `native_recip` are known to be within two ulps."""
+        return self.family == "nvidia"
+
+    @property
+    def shuffle_width(self) -> int:
+        """How many neighbouring work-items can trade registers."""
+        return 32 if self.family == "nvidia" and self.compute_capability >= 70 else 1
 
     @property
     def understates_kernel_limits(self) -> bool:

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from clinfer.plan.formulas import Formulas, filled
 
 ALIGNMENT = 128  # a cache line of every device, and a multiple of every vector
-OVERREAD = 16  # elements that a vector load may run past the end; those lanes are discarded
+OVERREAD = 16  # elements, of four bytes at least, that a vector load may run past the end
 LARGEST_SHARED = 2**31  # bytes in an allocation of several tensors, whose bases are 32-bit counts
 
 
 def footprint(nbytes: int, itemsize: int) -> int:
-    return -(-(nbytes + OVERREAD * itemsize) // ALIGNMENT) * ALIGNMENT
+    return -(-(nbytes + OVERREAD * max(itemsize, 4)) // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Launch:
     layer: int
 
 
-CHAIN_HEAD = 2  # words of a stage before its memories: its body and its work-items
+CHAIN_HEAD = 3  # words of a stage before its memories: its body, its work-items and whether it waits
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,8 @@ class Chain:
     launch: Launch
     first: int
     bodies: tuple[int, ...]
+    waits: tuple[bool, ...]  # a stage that does not wait runs beside those before it
+    stamps: Place  # the device's clock at the start of each stage, and at the end
     memories: int
     stride: int  # words of the table for each stage
 
@@ -128,15 +130,15 @@ class Plan:
     formulas: Formulas = Formulas()
     layer_formulas: Formulas = Formulas()  # apart, since no run needs them
     chains: tuple[Chain, ...] = ()
+    defers_chains: bool = False  # until it runs again: compiling them takes longer than a run saves
 
     @property
     def first_kernels(self) -> dict[str, str]:
-        """Without those that chains stand for."""
-        chained = {
-            index for chain in self.chains for index in range(chain.first, chain.first + len(chain.bodies))
-        }
+        """Those that its first run needs."""
+        chains = () if self.defers_chains else self.chains
+        chained = {index for chain in chains for index in range(chain.first, chain.first + len(chain.bodies))}
         used = {launch.kernel for index, launch in enumerate(self.launches) if index not in chained}
-        used |= {chain.launch.kernel for chain in self.chains}
+        used |= {chain.launch.kernel for chain in chains}
         return {name: source for name, source in self.kernels.items() if name in used}
 
     def at(self, variables: Sequence[int]) -> "Plan":

@@ -12,7 +12,7 @@ from clinfer.runtime.devices import Device
 from clinfer.runtime.memory import Array
 from clinfer.runtime.weights import WeightBlock
 
-_OWN_BASES = 2  # of the counters and the flags
+_OWN_BASES = 3  # of the counters, the flags and the stamps
 
 
 def _table(plan: Plan, chain: Chain, blocks: Mapping[str, WeightBlock]) -> tuple[Array, list[int]]:
@@ -25,10 +25,11 @@ def _table(plan: Plan, chain: Chain, blocks: Mapping[str, WeightBlock]) -> tuple
 
     numbers = {number: place for place, number in enumerate(chain.launch.scalars[_OWN_BASES + 1 :], 1)}
     table = np.zeros((len(chain.bodies), chain.stride, 2), np.uint32)
-    for row, body, launch in zip(table, chain.bodies, plan.launches[chain.first :]):
+    for row, body, waits, launch in zip(table, chain.bodies, chain.waits, plan.launches[chain.first :]):
         words = [
             body,
             *launch.global_size,
+            waits,
             *map(place_of, launch.memories),
             *with_weight_bases(plan, launch, blocks),
         ]
@@ -39,11 +40,12 @@ def _table(plan: Plan, chain: Chain, blocks: Mapping[str, WeightBlock]) -> tuple
 def linked(
     plan: Plan, device: Device, blocks: Mapping[str, WeightBlock]
 ) -> tuple[Plan, dict[str, WeightBlock]]:
-    """The plan to enqueue, and its weights with the chains' tables.
+    """The plan to enqueue, with the chains that it has in place of their stages; and its weights and tables.
 
     A chain whose weights are scattered over more blocks than its kernel takes stays plain launches.
     """
     launches, allocations, known = list[Launch](plan.launches), list(plan.allocations), dict(blocks)
+    joined_chains: list[Chain] = []
     for chain in reversed(plan.chains):
         table, memories = _table(plan, chain, blocks)
         if (spare := chain.memories - len(memories)) < 0:
@@ -59,4 +61,7 @@ def linked(
         scalars = (*own.scalars[:_OWN_BASES], 0, *own.scalars[_OWN_BASES:])
         joined = replace(own, memories=(*own.memories, *passed, *passed[:1] * spare), scalars=scalars)
         launches[chain.first : chain.first + len(chain.bodies)] = [joined]
-    return replace(plan, launches=tuple(launches), allocations=tuple(allocations), chains=()), known
+        joined_chains.insert(0, chain)
+    return replace(
+        plan, launches=tuple(launches), allocations=tuple(allocations), chains=tuple(joined_chains)
+    ), known

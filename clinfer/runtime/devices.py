@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import pyopencl as cl
@@ -15,7 +15,7 @@ from clinfer.errors import ClinferError, DeviceError
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.runtime.drivers.after_fork import shield_children
 from clinfer.runtime.drivers.direct import open_context, start_drivers
-from clinfer.runtime.drivers.embedded_pocl import name_the_processor
+from clinfer.runtime.drivers.embedded_pocl import name_the_processor, processor_flags
 from clinfer.runtime.process import before_drivers_start
 
 
@@ -59,7 +59,7 @@ def _describe(device: cl.Device) -> DeviceInfo:
     capability = 0
     if "cl_nv_device_attribute_query" in extensions:
         capability = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
-    return DeviceInfo(
+    info = DeviceInfo(
         name=device.name.strip(),
         vendor=device.vendor.strip(),
         version=device.version.strip(),
@@ -85,6 +85,8 @@ def _describe(device: cl.Device) -> DeviceInfo:
         unified_memory=bool(device.host_unified_memory),
         compute_capability=capability,
     )
+    may_have_vnni = info.is_cpu and info.is_pocl and info.vector_width >= 16 and sys.platform == "linux"
+    return replace(info, has_vnni=may_have_vnni and "avx512_vnni" in processor_flags())
 
 
 def _round_down(nbytes: int) -> int:

@@ -1,8 +1,10 @@
 """A plan's kernel objects. They own no memory, and a run sets only the arguments that have changed."""
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import compress
 from math import prod
 
@@ -19,8 +21,10 @@ from clinfer.runtime.drivers.eventless import EventlessLaunches, status_name
 from clinfer.runtime.drivers.kernel_objects import scalar_setter
 from clinfer.runtime.lane import Lane, blame
 from clinfer.runtime.memory import LiveTensor, Memory
-from clinfer.runtime.programs import Programs
+from clinfer.runtime.programs import BuildError, NotCachedError, Programs
 from clinfer.runtime.weights import WeightBlock
+
+_MOST_RUNS_APART = 256
 
 
 class WorkGroupError(DeviceError):
@@ -36,12 +40,60 @@ class ResidentPlan:
 
     def __init__(self, plan: Plan, programs: Programs, blocks: Mapping[str, WeightBlock]) -> None:
         self.plan, self.blocks, self._programs = plan, blocks, programs
-        self.linked, self.constants = plan, blocks  # what is enqueued, and all the constants that it reads
-        if plan.chains:
-            self.linked, self.constants = linked(plan, programs.device, blocks)
-            programs.prepare({x.kernel: plan.kernels[x.kernel] for x in self.linked.launches}, nullcontext())
-        self._arguments = Arguments(self.linked, self.constants)
-        self._dtypes = [dtype_named(output.dtype) for output in plan.outputs]
+        self.has_deferred_chains = plan.defers_chains and bool(plan.chains)
+        self._runs, self._last_variables = 0, tuple[int, ...]()
+        if plan.chains and not plan.defers_chains:
+            self.first = self._with_chains()
+        else:
+            self.first = LinkedPlan(replace(plan, chains=()), programs, blocks)
+        self.linked = self.first  # what is enqueued
+
+    def _with_chains(self, compiling: AbstractContextManager[None] | None = None) -> "LinkedPlan":
+        plan, constants = linked(self.plan, self._programs.device, self.blocks)
+        self._programs.prepare({x.kernel: plan.kernels[x.kernel] for x in plan.launches}, compiling)
+        return LinkedPlan(plan, self._programs, constants)
+
+    def earns_chains(self, variables: tuple[int, ...]) -> bool:
+        """Counts a run. Chains are worth compiling if it repeats the last, or follows very many."""
+        is_repeated = self._runs > 0 and variables == self._last_variables
+        self._runs, self._last_variables = self._runs + 1, variables
+        if self._runs == 2 and not is_repeated:
+            return self._programs.are_cached(
+                {x.launch.kernel: self.plan.kernels[x.launch.kernel] for x in self.plan.chains}
+            )
+        return is_repeated or self._runs > _MOST_RUNS_APART
+
+    def join_launches(self, compiling: AbstractContextManager[None] | None = None) -> None:
+        """From now on, use the chains that were deferred. They give the same bits."""
+        if self.has_deferred_chains:
+            try:
+                self.linked = self._with_chains(compiling)
+            except NotCachedError:
+                pass  # the separate launches were cached, and they are all that a run needs
+            except BuildError as error:
+                warnings.warn(f"launching layers one by one, since {error}", stacklevel=1)
+            self.has_deferred_chains = False
+
+    def submit(
+        self, lane: Lane, variables: tuple[int, ...], inputs: Sequence[LiveTensor]
+    ) -> list[LiveTensor]:
+        """Enqueue a run. Its outputs can feed further plans at once; `lane.fetch` waits for them."""
+        return self.linked.submit(lane, variables, inputs)
+
+    def release(self) -> None:
+        """Let go of all device memory. It cannot run again."""
+        self.blocks = {}
+        self.first.release()
+        self.linked.release()
+
+
+class LinkedPlan:
+    """One way to launch a plan, with all the constants that it reads."""
+
+    def __init__(self, plan: Plan, programs: Programs, constants: Mapping[str, WeightBlock]) -> None:
+        self.plan, self.constants, self._programs = plan, constants, programs
+        self._arguments = Arguments(plan, constants)
+        self.dtypes = [dtype_named(output.dtype) for output in plan.outputs]
         self._spare = [self._kernels()]  # made now, since a kernel may refuse its work-groups
         self._executables: dict[int, Executable] = {}
 
@@ -53,12 +105,12 @@ class ResidentPlan:
             if prod(launch.local_size) > limit and not self._programs.device.info.understates_kernel_limits:
                 raise WorkGroupError(f"layer {name!r} needs work-groups above the limit of {limit}", limit)
             for index, memory in enumerate(launch.memories):
-                if key := self.linked.allocations[memory].key:
+                if key := self.plan.allocations[memory].key:
                     kernel.set_arg(index, self.constants[key].memory.handle)
         return kernel
 
     def _kernels(self) -> list[cl.Kernel]:
-        return [self._kernel(launch) for launch in self.linked.launches]
+        return [self._kernel(launch) for launch in self.plan.launches]
 
     def executable(self, lane: Lane) -> "Executable":
         """A new one. Each lane needs its own, since kernel objects hold their arguments."""
@@ -66,22 +118,26 @@ class ResidentPlan:
             kernels = self._spare.pop()
         except IndexError:
             kernels = self._kernels()
-        return Executable(self.linked, self._arguments, kernels, lane)
+        return Executable(self.plan, self._arguments, kernels, lane)
+
+    def executable_on(self, lane: Lane) -> "Executable":
+        """The one that its runs on this lane share."""
+        if (executable := self._executables.get(id(lane))) is None:
+            executable = self._executables[id(lane)] = self.executable(lane)
+        return executable
 
     def submit(
         self, lane: Lane, variables: tuple[int, ...], inputs: Sequence[LiveTensor]
     ) -> list[LiveTensor]:
-        """Enqueue a run. Its outputs can feed further plans at once; `lane.fetch` waits for them."""
-        if (executable := self._executables.get(id(lane))) is None:
-            executable = self._executables[id(lane)] = self.executable(lane)
-        plan, sized = self.linked, executable.resize(variables)
+        executable = self.executable_on(lane)
+        plan, sized = self.plan, executable.resize(variables)
         memories = {
             port.place.allocation: lane.on_device(x).memory
             for port, x in zip(plan.inputs, inputs)
             if port.place
         }
         outputs = []
-        for port, shape, dtype in zip(plan.outputs, sized.shapes, self._dtypes):
+        for port, shape, dtype in zip(plan.outputs, sized.shapes, self.dtypes):
             assert port.place is not None
             lease = lane.pool.take(sized.nbytes[port.place.allocation])
             memories[port.place.allocation] = lease.memory
@@ -91,8 +147,7 @@ class ResidentPlan:
         return outputs
 
     def release(self) -> None:
-        """Let go of all device memory. It cannot run again."""
-        self.blocks, self.constants, self._spare, self._executables = {}, {}, [], {}
+        self.constants, self._spare, self._executables = {}, [], {}
 
 
 class Executable:
@@ -134,7 +189,7 @@ class Executable:
         ]
 
     def resize(self, variables: tuple[int, ...]) -> Sized:
-        sized, last = self._arguments.sized(variables), self._sized
+        sized, last, self.lane.bound = self._arguments.sized(variables), self._sized, None
         if sized is not last:
             self._sized, setters = None, self._setters  # after an interruption, all are set again
             if last is not None and setters:

@@ -41,6 +41,7 @@ class Lane:
         self.arena, self.pool = Arena(device), Pool(device)
         self.transfers = Transfers(queue, pinned=not device.info.unified_memory)
         self.state: StateSlots | None = None  # of the run that has the lane now
+        self.bound: tuple[object, list[Lease]] | None = None  # a shortcut's token and memory
         self._waiter = self._transfer_waiter = self.new_waiter()
         self._pending: list[tuple[Plan, Sequence[cl.Event]]] = []
         self._checks: list[tuple[Plan, Array]] = []
@@ -72,15 +73,20 @@ class Lane:
         """All of `source`, to `offset` in `target`; or from the device, `nbytes` of it after `skip`."""
         if not (nbytes := nbytes or source.nbytes):
             return
+        if source.lease is None:
+            assert source.host is not None and not skip
+            self.upload(source.host, target, offset)
+            return
+        with driver_errors("copying a tensor"):
+            from_buffer = source.lease.memory.handle
+            self.transfers.last = _enqueue_copy_buffer(
+                self.queue, from_buffer, target.handle, nbytes, skip, offset
+            )
+
+    def upload(self, array: Array, target: Memory, offset: int = 0) -> None:
         try:
-            if source.lease is not None:
-                from_buffer = source.lease.memory.handle
-                self.transfers.last = _enqueue_copy_buffer(
-                    self.queue, from_buffer, target.handle, nbytes, skip, offset
-                )
-            else:
-                assert source.host is not None and not skip
-                self.transfers.upload(source.host, target, self.finish, offset)
+            if array.size:
+                self.transfers.upload(array, target, self.finish, offset)
         except cl.Error as error:
             raise DeviceError(f"the OpenCL driver failed while sending a tensor: {error}") from None
 
@@ -90,14 +96,16 @@ class Lane:
         for tensor, array in arrays.items():
             if array.size:
                 assert tensor.lease is not None
-                self._download(tensor.lease.memory, array)
+                self.download(tensor.lease.memory, array)
         self.finish()
         for tensor, array in arrays.items():
             tensor.host, tensor.is_private = array, True
 
-    def _download(self, memory: Memory, array: Array) -> None:
+    def download(self, memory: Memory, array: Array) -> None:
+        """`array` is whole after `finish`."""
         try:
-            self.transfers.download(memory, array, self.finish)
+            if array.size:
+                self.transfers.download(memory, array, self.finish)
         except cl.Error as error:
             raise self._locate(error) from None
 
@@ -108,7 +116,7 @@ class Lane:
         if events:
             self.transfers.last = events[-1]
         if plan.checks:
-            self._download(self.arena.slots[FLAGS], code := np.zeros(1, np.int32))
+            self.download(self.arena.slots[FLAGS], code := np.zeros(1, np.int32))
             self._checks.append((plan, code))
         if len(self._pending) >= _MOST_PENDING:
             self.finish()
@@ -165,6 +173,7 @@ class Lane:
 
     def release(self) -> None:
         """Let go of all device memory."""
+        self.bound = None
         self.arena.slots.clear()
         self.pool.clear()
         self.transfers = Transfers(self.queue, pinned=not self.device.info.unified_memory)

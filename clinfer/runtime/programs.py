@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import cast
 
@@ -40,6 +40,10 @@ class BuildError(DeviceError):
 
 class NotCachedError(ClinferError):
     """Compiling is needed, and was forbidden."""
+
+
+def _is_chain(name: str) -> bool:
+    return name.startswith("chain_")
 
 
 def build_options(device: Device) -> bytes:
@@ -86,10 +90,13 @@ def _has_kernels(program: _Program, names: Iterable[str]) -> bool:
 
 
 def split_programs(kernels: Mapping[str, str], most: int) -> list[list[str]]:
-    """The kernels of each program, `most` at most. Long sources are dealt out evenly."""
-    count = -(-len(kernels) // most)
-    names = sorted(kernels, key=lambda name: (len(kernels[name]), name))
-    return [names[start::count] for start in range(count)]
+    """The kernels of each program, `most` at most. Long sources are dealt out evenly, and chains go alone."""
+    by_length = sorted(kernels, key=lambda name: (len(kernels[name]), name))
+    names = [name for name in by_length if not _is_chain(name)]
+    count = -(-len(names) // most)
+    return [[name] for name in reversed(by_length) if _is_chain(name)] + [
+        names[start::count] for start in range(count)
+    ]
 
 
 class Programs:
@@ -130,6 +137,11 @@ class Programs:
                 self._compile(missing)
         drivers.seal()
 
+    def are_cached(self, kernels: Mapping[str, str]) -> bool:
+        if self._store:
+            self._load(self._store, self._missing(kernels))
+        return not self._missing(kernels)
+
     def kernel(self, name: str) -> cl.Kernel:
         """A new kernel object, so that its arguments need setting only once."""
         return make_kernel(self._holding[name], name)
@@ -155,13 +167,13 @@ class Programs:
                 self._loaded[key] = program
                 self._holding.update(dict.fromkeys(names, program))
 
-    def _load_program(self, store: Store, key: str, names: Iterable[str]) -> _Program | None:
+    def _load_program(self, store: Store, key: str, names: Collection[str]) -> _Program | None:
         if program := self._loaded.get(key):
             return program if _has_kernels(program, names) else None
         found = store.read("programs", key)
         return self._from_binary(bytes(found.payload), names) if found else None
 
-    def _from_binary(self, binary: bytes, names: Iterable[str]) -> _Program | None:
+    def _from_binary(self, binary: bytes, names: Collection[str]) -> _Program | None:
         try:
             program = _Program(self.device.context, [self.device.handle], [binary])
             program._build(build_options(self.device))
@@ -176,7 +188,8 @@ class Programs:
                 "compiling: run `clinfer cache warm` with the same options and shapes"
             )
         progress.info("compiling %d kernels", len(kernels), extra={"kernels": len(kernels)})
-        with self.sharing_work() if len(kernels) >= _FEWEST_TO_SHARE else nullcontext():
+        is_much = len(kernels) >= _FEWEST_TO_SHARE or sum(map(_is_chain, kernels)) > 1
+        with self.sharing_work() if is_much else nullcontext():
             for names, program in self._build_all(kernels):
                 self.compiled += 1
                 self._holding.update(dict.fromkeys(names, program))

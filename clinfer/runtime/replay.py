@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyopencl as cl
 
-from clinfer.runtime.executable import ResidentPlan
+from clinfer.runtime.executable import LinkedPlan
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import Array, LiveTensor
 from clinfer.runtime.state import StateSlots
 
 
 class Replay:
-    def __init__(self, resident: ResidentPlan, lane: Lane, variables: tuple[int, ...] = ()) -> None:
-        self.resident, self.lane, self.queue = resident, lane, lane.queue
-        self.plan, self.executable = resident.linked.at(variables), resident.executable(lane)
+    def __init__(self, linked: LinkedPlan, lane: Lane, variables: tuple[int, ...] = ()) -> None:
+        self.linked, self.lane, self.queue = linked, lane, lane.queue
+        self.plan, self.executable = linked.plan.at(variables), linked.executable(lane)
         allocations = list(enumerate(self.plan.allocations))
         self._leases = {i: lane.pool.take(a.nbytes) for i, a in allocations if a.role in ("input", "output")}
         bound = {index: lease.memory for index, lease in self._leases.items()}
@@ -22,7 +22,7 @@ class Replay:
         self.executable.resize(variables)
         self.executable.bind(bound)
         self.memories = [
-            (resident.constants[a.key].memory if a.key else bound[i]).handle for i, a in allocations
+            (linked.constants[a.key].memory if a.key else bound[i]).handle for i, a in allocations
         ]
         self.steps, self.enqueue, self.start = (
             self.executable.steps,

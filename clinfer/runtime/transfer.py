@@ -1,33 +1,23 @@
 """Moves bytes between host arrays and device buffers.
 
 On a discrete GPU they pass through pinned memory. That is several times faster, and with ordinary memory
-NVIDIA's driver spins until the run has ended.
+NVIDIA's driver spins until the run has ended. Only short uploads to an idle queue are quicker without it.
 """
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import cast
 
 import numpy as np
 import pyopencl as cl
 from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
+from clinfer.runtime.copiers import copy_in_parts
 from clinfer.runtime.memory import Array, Memory, size_class
 
 Drain = Callable[[], None]  # waits for every transfer so far, and then calls `deliver`
-_CHUNK = 2 << 20  # large enough to hide a thread's wake-up, small enough to overlap with the bus
+_SHORT = 1 << 20  # bytes that one thread copies before others have woken
 _LEAST_STAGING, _MOST_STAGING = 256 << 10, 256 << 20  # a larger tensor passes through in pieces
 _STAGING_ALIGNMENT = 256
-
-
-@cache
-def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(4, "clinfer-copy")
-
-
-def _chunks(nbytes: int) -> list[slice]:
-    return [slice(start, start + _CHUNK) for start in range(0, nbytes, _CHUNK)]
 
 
 class _Staging:
@@ -71,22 +61,25 @@ class Transfers:
         self.downloads.append(self.last)
 
     def upload(self, array: Array, memory: Memory, drain: Drain, offset: int = 0) -> None:
-        data, queue = np.ascontiguousarray(array).reshape(-1).view(np.uint8), self._queue
-        if self._staging is None:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        is_idle = self.last is None or self.last in self.uploads[:1]
+        if self._staging is None or (len(data) <= _SHORT and is_idle):
             self._write(memory, data, offset)
             return
         for start in range(0, len(data), _MOST_STAGING):
-            piece, at = data[start : start + _MOST_STAGING], offset + start
-            staged = self._staging[0].take(len(piece), drain)
-            if len(piece) <= _CHUNK:
-                staged[:] = piece
-                self._write(memory, staged, at)
-                continue
-            copies = [(p, _copiers().submit(np.copyto, staged[p], piece[p])) for p in _chunks(len(piece))]
-            for part, copied in copies:
-                copied.result()
-                self._write(memory, staged[part], at + part.start)
-                queue.flush()
+            piece = data[start : start + _MOST_STAGING]
+            self._stage(piece, self._staging[0].take(len(piece), drain), memory, offset + start)
+
+    def _stage(self, data: Array, staged: Array, memory: Memory, offset: int) -> None:
+        def send(part: slice) -> None:
+            self._write(memory, staged[part], offset + part.start)
+            self._queue.flush()
+
+        if len(data) <= _SHORT:
+            staged[:] = data
+            self._write(memory, staged, offset)
+        else:
+            copy_in_parts(staged, data, send)
 
     def download(self, memory: Memory, array: Array, drain: Drain) -> None:
         """Start filling `array`, which is whole after `deliver`."""
@@ -103,11 +96,10 @@ class Transfers:
     def deliver(self) -> None:
         """Call it once the events are complete."""
         for piece, staged in self._arrivals:
-            if len(piece) <= _CHUNK:
+            if len(piece) <= _SHORT:
                 piece[:] = staged
-                continue
-            for copied in [_copiers().submit(np.copyto, piece[p], staged[p]) for p in _chunks(len(piece))]:
-                copied.result()
+            else:
+                copy_in_parts(piece, staged)
         self.forget()
 
     def forget(self) -> None:

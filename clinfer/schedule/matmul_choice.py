@@ -18,6 +18,7 @@ GPU_DEPTH_STEP = 64  # packed depths are multiples of it, and it is one of every
 TENSOR_LOCAL_BYTES = 96 << 10  # more than NVIDIA's driver reports; the probe confirms it
 _RESIDENT_BYTES = 220 << 10  # local memory of a compute unit, on the GPU that the costs were fitted on
 _MOST_PARTIAL_SUMS = 1 << 22
+_WORTH_OF_A_BODY = 0.25  # microseconds of a stage, for not compiling another
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,10 @@ class Choice:
         return "im2col + " * (self.method == "im2col") + text
 
 
+_STAGE_VECTOR = Choice("vector", 1, 16, 0, 1, 4, 32)
+_STAGE_REGISTER = Choice("register", 128, 4, 0, 1, 4)
+
+
 @cache
 def _table() -> dict[str, Any]:
     table: dict[str, Any] = json.loads(TILE_TABLE.read_text(encoding="utf-8"))
@@ -168,6 +173,13 @@ def cost_terms(problem: Problem, choice: Choice, device: DeviceInfo) -> dict[str
     }
 
 
+def stage_terms(problem: Problem, choice: Choice, device: DeviceInfo, groups: int) -> dict[str, float]:
+    """`cost_terms` for a stage of a chain, whose `groups` take its tiles in waves."""
+    terms = cost_terms(problem, choice, device)
+    waves = ceil_div(tile_count(problem, choice) * choice.splits, groups)
+    return terms | {"wave": waves, "wave_step": waves * terms["step"]}
+
+
 def tile_kind(problem: Problem) -> str:
     return ("tensor fp16" if problem.half else "tensor fp32") if problem.tensor_cores else "tiled"
 
@@ -182,16 +194,20 @@ def _estimates(problem: Problem, device: DeviceInfo) -> dict[Choice, float]:
     }
 
 
+def _is_tiny(problem: Problem) -> bool:
+    """It gains nothing from tensor cores, so it keeps every bit of fp32."""
+    weights = problem.cols * problem.depth
+    return not problem.half and weights <= 1 << 12 and problem.batches * problem.rows * weights <= 1 << 20
+
+
 def _gpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
     estimates = _estimates(problem, device)
     tiled = sorted(estimates, key=estimates.__getitem__)
     if problem.tensor_cores:
-        # A tiny product gains nothing from tensor cores, so it keeps every bit of fp32.
-        weights = problem.cols * problem.depth
-        is_tiny = (
-            not problem.half and weights <= 1 << 12 and problem.batches * problem.rows * weights <= 1 << 20
+        portable = (
+            _gpu_candidates(replace(problem, tensor_cores=False), device)[:1] if _is_tiny(problem) else []
         )
-        return _gpu_candidates(replace(problem, tensor_cores=False), device)[:1] + tiled if is_tiny else tiled
+        return portable + tiled
     vector = [
         Choice("vector", 1, cols, 0, 1, 4, slices) for cols, slices in ((16, 64), (32, 32), (16, 16), (32, 2))
     ]
@@ -253,6 +269,23 @@ def _untuned(problem: Problem, device: DeviceInfo, allowed: list[Choice], compil
     limit = estimates[allowed[0]] + max(0.05 * estimates[allowed[0]], 1.0)
     close = (choice for choice in allowed if estimates.get(choice, inf) <= limit)
     return next((choice for choice in close if choice.kernel in compiled), allowed[0])
+
+
+def choose_stage(problem: Problem, device: DeviceInfo, groups: int, compiled: Set[Choice]) -> Choice | None:
+    """The likely fastest in a chain of so many groups. None if its kernel failed the self-test."""
+    if _is_tiny(problem):
+        choice = _STAGE_VECTOR if problem.rows <= problem.depth else _STAGE_REGISTER
+    else:
+        estimates = {
+            choice: sum(
+                weights.get(name, 0) * x for name, x in stage_terms(problem, choice, device, groups).items()
+            )
+            for tile, weights in _tiles(tile_kind(problem))
+            if tile.group_size == _STAGE_REGISTER.group_size
+            for choice in _with_splits(problem, tile, device)
+        }
+        choice = min(estimates, key=lambda x: estimates[x] - _WORTH_OF_A_BODY * (x.kernel in compiled))
+    return None if f"gemm_{choice.variant}" in device.avoided else choice
 
 
 def choose(

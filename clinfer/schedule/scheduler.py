@@ -13,7 +13,7 @@ from clinfer.ir.tracer import Tracer
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Binding, Launch, LayerInfo, Plan
-from clinfer.schedule.chains import find_stretches, make_chains
+from clinfer.schedule.chains import Chains
 from clinfer.schedule.codegen.context import Context, Report, Tuning, plan_layer
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.formulas import with_registers
@@ -112,8 +112,8 @@ def schedule(
         )
         reports.append(context.report)
     context.guard_size_class()
-    stretches = find_stretches(context)
-    lifetimes = _lifetimes(context) | ({context.chain_counters: (0, 0)} if stretches else {})
+    joiner = Chains(context, context.staging) if context.staging else None
+    lifetimes = joiner.widen(_lifetimes(context)) if joiner else _lifetimes(context)
     memory = place(device, lifetimes)
 
     def binding(name: str, tensor: Tensor) -> Binding:
@@ -121,7 +121,7 @@ def schedule(
         return Binding(name, tensor.shape, tensor.dtype.name, where)
 
     launches = tuple(_launch(builder, name, layer, memory) for builder, name, layer in named)
-    chains = list(make_chains(context, stretches, launches, memory))
+    chains = list(joiner.made(launches, memory)) if joiner else []
     plan = Plan(
         mem=context.mem,
         allocations=tuple(memory.allocations),
@@ -133,6 +133,7 @@ def schedule(
         checks=tuple(context.checks),
         live_bytes=live_bytes(lifetimes),
         chains=tuple(chain for chain, _ in chains),
+        defers_chains=bool(chains and context.staging and not context.staging.is_decoding),
     )
     described = tuple(
         _describe(layer, report, context, memory) for layer, report in zip(network.layers, reports)

@@ -29,6 +29,7 @@ class RecordedPlan:
 
     lowered: Network
     network: Network  # after the passes: its layers are the plan's
+    resident: ResidentPlan
     executable: Replay
     options: Options  # as they were scheduled with
     feeds: Feeds  # of its first use
@@ -74,7 +75,7 @@ def record_run(session: Model, feeds: Feeds) -> Recording:
         else:
             replay, options = engine.replay(work), engine.probed_options()
             recorded[visit.step] = RecordedPlan(
-                network, optimise(network), replay, options, visit.feeds, visit.count
+                network, optimise(network), work, replay, options, visit.feeds, visit.count
             )
     return Recording(outputs, list(recorded.values()), trace.host_nodes, time.perf_counter() - start)
 

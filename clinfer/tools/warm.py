@@ -16,6 +16,7 @@ from clinfer.engine.generation import Generator
 from clinfer.engine.model import Model
 from clinfer.engine.runner import START
 from clinfer.errors import DeviceError, InputError, ModelError
+from clinfer.runtime.executable import ResidentPlan
 from clinfer.tools.decoder_inputs import decoder_in
 from clinfer.tools.dims import dim_flags, split_ranges
 from clinfer.tools.shapes import Specs, made_up_feeds, resolve_shapes
@@ -122,6 +123,9 @@ def _exercise(session: Model, request: Request) -> tuple[Specs, list[str]]:
                 raise
             first[1].append(f"made-up values took it only so far: {error}")
     assert first is not None
+    for step in session.runner.steps:
+        if isinstance(step.work, ResidentPlan) and step.work.has_deferred_chains:
+            step.work.join_launches()
     if any(step.segment.is_steered for step in session.runner.steps):
         first[1].append("its work depends on the values of its inputs, so other values may need more kernels")
     return first

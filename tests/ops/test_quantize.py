@@ -160,9 +160,18 @@ def test_integer_kernels(profile, count):
             assert_matches(run(engine, net)[0], expected)
 
 
-@pytest.mark.parametrize("first", [0, 8, 16])
-def test_bytes_on_tensor_cores(first):
-    engine, kernels = engine_for("nvidia"), []
+@pytest.mark.parametrize(
+    ("profile", "first"),
+    [
+        ("cpu", 0),
+        *product(["nvidia"], [0, 8, 16]),
+        *(pytest.param("cpu", n, marks=pytest.mark.slow) for n in (8, 16)),
+    ],
+)
+def test_bytes_by_their_own_instructions(profile, first):
+    engine, kernels = engine_for(profile), []
+    if profile == "cpu" and not engine.info.has_vnni:
+        pytest.skip("needs AVX-512 VNNI")
     for seed in range(first, first + 8):
         for net, expected in (random_integer_conv(seed, True), random_integer_matmul(seed, True)):
             results, plan = run(engine, net)

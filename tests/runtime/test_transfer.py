@@ -4,7 +4,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from clinfer.runtime import transfer
+from clinfer.runtime import copiers, transfer
 from clinfer.runtime.devices import choose_device
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import LiveTensor
@@ -12,7 +12,9 @@ from clinfer.runtime.memory import LiveTensor
 
 @pytest.mark.parametrize("count", [1, 250, 251, 750, 751, 2309])
 def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, monkeypatch):
-    monkeypatch.setattr(transfer, "_CHUNK", 1000)
+    monkeypatch.setattr(transfer, "_SHORT", 1000)
+    monkeypatch.setattr(copiers, "_PAGE", 64)
+    monkeypatch.setattr(copiers, "_PART_BYTES", 300)
     monkeypatch.setattr(transfer, "_MOST_STAGING", 3000)
     device = choose_device()
     lane = Lane(device, cl.CommandQueue(device.context))

@@ -79,7 +79,7 @@ def _compile_apart(engine, network):
         if storage.role in ("activations", "input", "output"):
             sizes[where.allocation] = storage.nbytes
             slack = executable.memories[where.allocation].size - storage.nbytes
-            assert (where.offset, slack) == (0, OVERREAD * storage.dtype.itemsize)
+            assert (where.offset, slack) == (0, OVERREAD * max(storage.dtype.itemsize, 4))
     return executable, sizes
 
 

@@ -90,7 +90,11 @@ def c_operation(node: Expr, args: list[str], lanes: int) -> str:
         return f"({args[0]} ? {args[1]} : {args[2]})"
     if op == "multiply_add":
         return f"multiply_add_{value_type(dtype, lanes)}({', '.join(args)})"
-    if op in FLOAT_FUNCTIONS or op == "pow" or (op == "rem" and dtype.kind == "f"):
+    if (
+        op in FLOAT_FUNCTIONS
+        or op in ("pow", "native_exp2", "native_recip")
+        or (op == "rem" and dtype.kind == "f")
+    ):
         return f"{'fmod' if op == 'rem' else op}({', '.join(args)})"
     if dtype.kind in "iu" and (text := _integer(node, args, lanes)):
         return text

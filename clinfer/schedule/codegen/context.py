@@ -7,22 +7,21 @@ from typing import Any
 
 from clinfer.errors import ClinferError, UnsupportedError
 from clinfer.ir.expr import FLOAT16, FLOAT32, FLOAT64, INT32
-from clinfer.ir.extent import free_factor, greatest, is_free, today
+from clinfer.ir.extent import divides, free_factor, greatest, is_free, today
 from clinfer.ir.layers import Layer, Network
-from clinfer.ir.matvec import MatVec
 from clinfer.ir.tensor import Array, DType, State, Tensor, Value, ceil_div
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.matmul_choice import Choice, Problem
 from clinfer.schedule.precision import half_values, is_kept
+from clinfer.schedule.staging import staging_for
 from clinfer.schedule.storage import Storage, is_supported_type
 from clinfer.schedule.tuning_keys import GROUP_SIZES, find_record, group_fields, is_matmul, storage_key
 
 Tuning = Mapping[str, Mapping[str, Any]]  # kernel choices by problem
 _TYPICAL_ON_CPU = 768
 _SMALLEST_CLASS = 16
-_CHAIN_GROUP = 512  # one on each compute unit, with 128 registers a work-item
 _NARROWEST_IMAGE = 8  # as a shift. One width lets most tensors share images.
 
 
@@ -57,9 +56,9 @@ class Context:
         self.problems: dict[str, Problem] = {}
         self.failure_flag = Storage("flags", INT32, 1)
         self._counters = Storage("flags", INT32, 0)
-        self.chain_counters = Storage("flags", INT32, 64)
-        self.chain_group_size = self._chain_group_size(network)
-        self.chain_reserve = 4096 * bool(self.chain_group_size)  # bytes of local memory
+        self.has_state = any(layer.output.state for layer in network.layers)
+        self.staging = staging_for(network, self.device, self.mem, self.uses_tensor_cores)
+        self.stage_group_size = 0  # what lets the layer in hand be a stage of a chain; 0 if nothing would
         self._storages: dict[Value, Storage] = {}
         self._constants: dict[str, Storage] = {}
         self._ports = {tensor.value for tensor in (*network.inputs.values(), *network.outputs.values())}
@@ -78,18 +77,9 @@ class Context:
         """Their kernels copy straight from buffers."""
         return self.options.tensor_cores and self.device.may_have_tensor_cores and self.mem == "buffer"
 
-    def _chain_group_size(self, network: Network) -> int:
-        """That of all stages; 0 for no chains. Each is compiled anew, which only decoding repays."""
-        layers, device = network.layers, self.device
-        is_decoding = any(x.output.state for x in layers) and sum(isinstance(x, MatVec) for x in layers) > 1
-        if not is_decoding or self.mem == "image" or "chain" in device.avoided or not device.has_int64:
-            return 0
-        if device.is_cpu:
-            return 1
-        return _CHAIN_GROUP * (self.uses_tensor_cores and device.max_work_group >= _CHAIN_GROUP)
-
     def start_layer(self, layer: Layer) -> None:
         self.report, self._tuned_group_size, self._layer = Report(), None, layer
+        self.stage_group_size = self.staging.group_size * self.staging.is_short(layer) if self.staging else 0
         if self.tuning and not is_matmul(layer):
             size = (find_record(self.tuning, group_fields(layer, self.options, self.mem)) or {}).get(
                 "group_size"
@@ -105,6 +95,7 @@ class Context:
                 "substitute; try another --mem, --precision or --device"
             )
         self.builders.append(KernelBuilder(template, self.device, list(includes)))
+        self.builders[-1].can_be_stage = self.stage_group_size > 0
         self.report.kernel = self.report.kernel or template
         return self.builders[-1]
 
@@ -112,6 +103,10 @@ class Context:
         """The largest power of two up to `wanted` that the device allows; 1 on a CPU."""
         wanted = self._tuned_group_size or wanted
         return 1 if self.device.is_cpu else 1 << min(wanted, self.device.max_work_group).bit_length() - 1
+
+    def stage_group_size_or(self, otherwise: int) -> int:
+        """For a kernel that can be a stage of a chain. A tuned size wins."""
+        return otherwise if self._tuned_group_size else self.stage_group_size or otherwise
 
     def typical(self, size: int) -> int:
         """What to choose a kernel by, where every choice is right at every size.
@@ -144,6 +139,13 @@ class Context:
 
     def lanes(self, cols: int) -> int:
         return 16 if self.device.is_cpu and self.typical(cols) > 8 else 4
+
+    def wide_lanes(self, cols: int, output: Value) -> int:
+        """`lanes`, or as many as a GPU stores at once if `output` is in halves."""
+        is_half = output.dtype == FLOAT16 or output in self._halves
+        if self.device.is_cpu or self.mem == "image" or output.state or not (is_half and divides(8, cols)):
+            return self.lanes(cols)
+        return 8
 
     def require_type(self, dtype: DType) -> None:
         if not is_supported_type(dtype):

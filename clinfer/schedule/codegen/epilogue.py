@@ -5,8 +5,9 @@ from clinfer.ir.extent import divides
 from clinfer.ir.layers import Layer
 from clinfer.ir.tensor import DType
 from clinfer.schedule.codegen.context import Context
-from clinfer.schedule.codegen.expression import Space, add_function, write_expression
+from clinfer.schedule.codegen.expression import add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
+from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.storage import Access, value_type
 
 _MASK_TYPES = {"char": "char", "short": "short", "long": "long", "double": "long"}
@@ -59,7 +60,16 @@ def write_epilogue(
     access = builder.access(
         context.place_output(output, in_texels=lanes > 1 and divides(4, pitch)), writes=True
     )
-    write_expression(context, builder, f"element{suffix}", layer.expr, space, own, statistics)
+    write_expression(
+        context,
+        builder,
+        f"element{suffix}",
+        layer.expr,
+        space,
+        own,
+        statistics,
+        is_for_half=access.storage.is_half,
+    )
 
     result_type = value_type(output.dtype, lanes)
     last = "own" if own is not None else "statistics" if statistics is not None else None

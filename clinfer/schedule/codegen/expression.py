@@ -2,18 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum
 from math import prod
 
 import numpy as np
 
-from clinfer.ir.expr import BOOL, FLOAT16, FLOAT32, FLOAT_FUNCTIONS, INT32, Expr, compute_type, walk
+from clinfer.ir.expr import BOOL, FLOAT_FUNCTIONS, INT32, Expr
 from clinfer.ir.extent import divides
-from clinfer.ir.tensor import POSITIONS, Dims, Tensor, split_dims
+from clinfer.ir.tensor import POSITIONS, Tensor
 from clinfer.schedule.codegen.c_syntax import c_literal, c_operation, repeats_arguments
 from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
+from clinfer.schedule.codegen.lanes import Space, Spread, find_spreads, known_factor
 from clinfer.schedule.codegen.shortcuts import with_shortcuts
 from clinfer.schedule.storage import value_type
 
@@ -22,97 +21,6 @@ _OWN_VECTOR_MATH = ("exp", "erf", "tanh")
 _APPROXIMATE = FLOAT_FUNCTIONS - {"floor", "ceil", "rint", "trunc"} | {"pow"}
 # Fused, a product would have other bits in a sum than where it is compared or computed again.
 _NO_CONTRACTION = "#pragma OPENCL FP_CONTRACT OFF"
-
-
-@dataclass(frozen=True)
-class Space:
-    """The coordinates of an element, outermost first. Vector lanes run along the one named `along`."""
-
-    coordinates: dict[str, int]
-    along: str
-    lanes: int
-    agrees_with: int = 1  # scalars must get the bits that another function's vectors of this width do
-
-    @property
-    def is_ragged(self) -> bool:
-        return not divides(self.lanes, self.coordinates[self.along])
-
-
-class Spread(Enum):
-    UNIFORM = 0  # the same in every lane: a scalar
-    LINEAR = 1  # counts up from lane to lane: the first lane's scalar
-    VARYING = 2
-
-
-_KEEPS_LINEAR = {
-    ("add", Spread.LINEAR, Spread.UNIFORM),
-    ("add", Spread.UNIFORM, Spread.LINEAR),
-    ("sub", Spread.LINEAR, Spread.UNIFORM),
-}
-
-
-def _groups(tensor: Tensor, space: Space) -> dict[str, Dims] | None:
-    groups = split_dims(tensor.dims, list(space.coordinates.values()))
-    return None if groups is None else dict(zip(space.coordinates, groups))
-
-
-def _lane_stride(tensor: Tensor, space: Space) -> int | None:
-    """How far apart the lanes of a vector lie; None if that varies."""
-    groups = _groups(tensor, space)
-    if groups is None:
-        return None
-    dims = groups[space.along]
-    if not dims:
-        return 0
-    return dims[-1][1] if len(dims) == 1 or divides(space.lanes, dims[-1][0]) else None
-
-
-def _is_aligned(tensor: Tensor, space: Space) -> bool:
-    groups = _groups(tensor, space)
-    assert groups is not None
-    outer = [s for name, dims in groups.items() for _, s in (dims[:-1] if name == space.along else dims)]
-    return all(divides(4, stride) for stride in (tensor.offset, *outer))
-
-
-def _spreads(root: Expr, space: Space) -> dict[Expr, Spread] | None:
-    """How each node varies over the lanes; None if some node has no vector form."""
-    spreads: dict[Expr, Spread] = {}
-    for node in walk([root]):
-        args = [spreads[arg] for arg in node.args]
-        spread = Spread.UNIFORM if all(arg is Spread.UNIFORM for arg in args) else Spread.VARYING
-        if space.lanes == 1:
-            pass
-        elif node.op in ("accumulator", "operand"):
-            spread = Spread.VARYING
-        elif node.op == "load" and (stride := _lane_stride(node.payload, space)) != 0:
-            spread = Spread.LINEAR if stride == 1 and node.payload.value is POSITIONS else Spread.VARYING
-        elif (node.op, *args) in _KEEPS_LINEAR:
-            spread = Spread.LINEAR
-        if spread is Spread.VARYING and not _has_vector_form(node, args):
-            return None
-        spreads[node] = spread
-    return spreads
-
-
-def _has_vector_form(node: Expr, args: list[Spread]) -> bool:
-    types = {compute_type(n.dtype) for n in (node, *node.args)}
-    if any(dtype.itemsize > 4 for dtype in types):
-        return False
-    if node.op == "read":
-        return args == [Spread.LINEAR]
-    if node.op == "check":
-        return args[1] is Spread.UNIFORM
-    if node.op == "cast":
-        if node.dtype == FLOAT16:
-            return types == {FLOAT32}
-        return node.dtype != BOOL or types <= {BOOL, FLOAT32, INT32}
-    if node.op == "bitcast":
-        return {node.dtype, node.args[0].dtype} <= {FLOAT32, INT32}
-    if node.op in ("div", "rem") and node.dtype == INT32:
-        return False
-    if node.op in ("lt", "le") and node.args[0].dtype == BOOL:
-        return False
-    return node.op == "load" or types <= {BOOL, FLOAT32, INT32}
 
 
 class _Body:
@@ -212,7 +120,7 @@ class _Body:
         return f"as_float({words[0]})" if name == "float" else f"(({name}){words[0]})"
 
     def _address(self, tensor: Tensor) -> str:
-        groups, scalar_argument = _groups(tensor, self.space), self.builder.scalar_argument
+        groups, scalar_argument = self.space.groups(tensor), self.builder.scalar_argument
         if groups is None:
             names = list(self.space.coordinates)
             flat = names[0]
@@ -238,8 +146,13 @@ class _Body:
         access = self.builder.access(self.context.storage(tensor.value))
         if lanes == 1:
             return access.load(address)
-        if _lane_stride(tensor, self.space) == 1:
-            return access.load(address, lanes, _is_aligned(tensor, self.space))
+        if self.space.lane_stride(tensor) == 1:
+            return access.load(address, lanes, self.space.address_factor(tensor) >= 4)
+        if tensor.dtype.kind == "f" and (runs := self.space.interleaved(tensor)):
+            (count, stride), first = runs, self._declare("int", address)
+            apart = self.builder.scalar_argument(stride)
+            places = (f"{first} + {lane % count} * {apart} + {lane // count}" for lane in range(lanes))
+            return f"(({value_type(tensor.dtype, lanes)})({', '.join(map(access.load, places))}))"
         return self._lane_by_lane(access.load(address), tensor.dtype)
 
     def _lane_by_lane(self, element: str, dtype: np.dtype[np.generic]) -> str:
@@ -266,10 +179,14 @@ class _Body:
         address = self.text(node.args[0])
         if lanes == 1:
             return access.load(f"clamp_address({address}, {last})")
+        factor = known_factor(node.args[0], self.space)
+        if factor == lanes and divides(lanes, node.payload.extent):
+            return access.load(f"clamp_address({address}, {last} - {lanes - 1})", lanes, aligned=True)
         first = self._declare("int", address)
         element = ("-" if node.dtype == BOOL else "") + access.load(f"clamp_address({first} + {{}}, {last})")
         is_inside = f"{first} >= 0 && {first} <= {last} - {lanes - 1}"
-        return f"({is_inside} ? {access.load(first, lanes)} : {from_lanes(element, node.dtype, lanes)})"
+        whole, apart = access.load(first, lanes, factor >= 4), from_lanes(element, node.dtype, lanes)
+        return f"({is_inside} ? {whole} : {apart})"
 
 
 def from_lanes(element: str, dtype: np.dtype[np.generic], lanes: int) -> str:
@@ -298,6 +215,7 @@ def write_expression(
     own: np.dtype[np.generic] | None = None,
     statistics: np.dtype[np.generic] | None = None,
     has_operands: bool = False,
+    is_for_half: bool = False,
 ) -> None:
     """Define `name(ARGUMENTS, coordinates..., own or statistics)`. Lanes past the end hold anything."""
     lanes = space.lanes
@@ -307,8 +225,8 @@ def write_expression(
     head += "" if own is None else f", {value_type(own, lanes)} own"
     head += "" if statistics is None else f", const {value_type(statistics)} *statistics"
     head += f", const {value_type(root.dtype, lanes)} *operands" if has_operands else ""
-    root = with_shortcuts(root, context.device.fuses_multiply_add)
-    spreads = _spreads(root, space)
+    root = with_shortcuts(root, context.device, is_for_half)
+    spreads = find_spreads(root, space)
     if spreads is not None:
         body = _Body(context, builder, space, spreads)
         result = body.vector(root)

@@ -57,6 +57,8 @@ class KernelBuilder:
     accesses: dict[tuple[Storage, bool], Access] = field(default_factory=dict)  # by (storage, is written)
     groups: int = 0
     group_size: int = 1
+    local_bytes: int = 0  # stated only where it may be too much for a chain
+    can_be_stage: bool = False  # its layer is short enough for a chain
     whole_buffers: int = 0  # further memories, with no bases; any two memories may then be one
 
     def define(self, **constants: int | str) -> None:

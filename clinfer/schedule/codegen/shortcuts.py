@@ -1,9 +1,13 @@
-"""Cheaper forms of expressions, as accurate as float32 allows the plain ones to be."""
+"""Cheaper forms of expressions, as accurate as the type that their result is stored in allows."""
 
 import math
+from collections.abc import Sequence
 
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import Expr
+from clinfer.plan.device_info import DeviceInfo
+
+_LOG2_E = math.log2(math.e)
 
 # log(erfc(x)) / x on [0, 4], highest power first: a minimax fit that errs by 2e-08 in erfc.
 _LOG_ERFC = (
@@ -16,19 +20,32 @@ _LOG_ERFC = (
     -6.365977562e-01,
     -1.128380250e00,
 )
+# The same in base 2, for results that are stored as halves. It errs by 2e-06, and falls for ever.
+_SHORT_LOG2_ERFC = (-0.0028223737, 0.029099179, -0.14801547, -0.91882959, -1.6278441)
 
 
-def _one_plus_erf(x: Expr) -> Expr:
+def _series(coefficients: Sequence[float], x: Expr) -> Expr:
+    """With no constant term."""
+    total = ex.literal(coefficients[0], x.dtype)
+    for coefficient in coefficients[1:]:
+        total = ex.multiply_add(total, x, coefficient)
+    return total * x
+
+
+def _native(function: str, x: Expr) -> Expr:
+    return Expr(f"native_{function}", x.dtype, (x,))
+
+
+def _erfc(size: Expr, is_native: bool, is_for_half: bool) -> Expr:
+    if not is_native:
+        return ex.where(size > 4, 0, ex.call("exp", _series(_LOG_ERFC, size)))
+    if is_for_half:
+        return _native("exp2", _series(_SHORT_LOG2_ERFC, size))
+    return ex.where(size > 4, 0, _native("exp2", _series([_LOG2_E * c for c in _LOG_ERFC], size)))
+
+
+def _one_plus_erf(node: Expr, is_native: bool, is_for_half: bool) -> Expr | None:
     """The sum in GELU needs only absolute accuracy, which takes half the work of erf itself."""
-    size = abs(x)
-    series = ex.literal(_LOG_ERFC[0], x.dtype)
-    for coefficient in _LOG_ERFC[1:]:
-        series = ex.multiply_add(series, size, coefficient)
-    tail = ex.where(size > 4, 0, ex.call("exp", series * size))
-    return ex.where(x > 0, 2 - tail, tail)
-
-
-def _shortcut(node: Expr) -> Expr | None:
     if node.op != "add" or ex.compute_type(node.dtype) != ex.FLOAT32:
         return None
     for erf, one in (node.args, node.args[::-1]):
@@ -36,8 +53,18 @@ def _shortcut(node: Expr) -> Expr | None:
             x = erf.args[0]
             if x.op == "div" and (divisor := x.args[1].number) and 1e-30 < math.fabs(divisor) < 1e30:
                 x = x.args[0] * ex.argument(1 / divisor, x.dtype)
-            return _one_plus_erf(x)
+            tail = _erfc(abs(x), is_native, is_for_half)
+            return ex.where(x > 0, 2 - tail, tail)
     return None
+
+
+def _native_sigmoid(node: Expr) -> Expr | None:
+    if node.op != "div" or ex.compute_type(node.dtype) != ex.FLOAT32 or node.args[0].number != 1:
+        return None
+    total = node.args[1]
+    if total.op != "add" or total.args[0].number != 1 or total.args[1].op != "exp":
+        return None
+    return _native("recip", 1 + _native("exp2", total.args[1].args[0] * _LOG2_E))
 
 
 def _load_last(node: Expr) -> Expr | None:
@@ -61,6 +88,9 @@ def _quotient_by_multiplying(node: Expr) -> Expr | None:
     return ex.where(node.args[2] < result, result, node.args[2])
 
 
-def with_shortcuts(root: Expr, fuses_multiply_add: bool) -> Expr:
-    root = ex.rewrite(ex.rewrite(root, _load_last), _shortcut)
-    return ex.rewrite(root, _quotient_by_multiplying) if fuses_multiply_add else root
+def with_shortcuts(root: Expr, device: DeviceInfo, is_for_half: bool) -> Expr:
+    is_native = device.has_accurate_natives
+    root = ex.rewrite(ex.rewrite(root, _load_last), lambda node: _one_plus_erf(node, is_native, is_for_half))
+    if is_native and is_for_half:
+        root = ex.rewrite(root, _native_sigmoid)
+    return ex.rewrite(root, _quotient_by_multiplying) if device.fuses_multiply_add else root

@@ -8,8 +8,9 @@ from clinfer.ir.layers import Attention
 from clinfer.ir.tensor import Tensor, ceil_div
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
-from clinfer.schedule.codegen.expression import Space, use_vector_math, write_expression
+from clinfer.schedule.codegen.expression import use_vector_math, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
+from clinfer.schedule.codegen.lanes import Space
 
 _FEW_QUERIES = 3
 _MOST_CPU_HEADS = 32
@@ -65,7 +66,8 @@ def _start(
         write_expression(
             context, builder, name, end, Space({"head": batch * heads, "query": queries}, "query", 1)
         )
-    space = Space({"head": batch * heads, "query": queries, "key": keys}, along, score_lanes)
+    coordinates = {"head": batch * heads, "query": queries, "key": keys}
+    space = Space(coordinates, along, score_lanes, starts_anywhere=along == "key")
     write_expression(context, builder, "score", layer.score, space, FLOAT32)
     write_epilogue(context, builder, layer, layer.v.shape[3], lanes)
     return builder
@@ -121,7 +123,7 @@ def _plan_row(layer: Attention, context: Context) -> None:
 def _plan_split(layer: Attention, context: Context) -> None:
     (batch, heads, queries, size), keys, value_size = layer.q.shape, layer.k.shape[2], layer.v.shape[3]
     together = _largest_divisor(_common_sharing(layer), _SPLIT_FLOATS // max(size, value_size, 32))
-    tasks, group_size = batch * (heads // together) * queries, context.chain_group_size or 256
+    tasks, group_size = batch * (heads // together) * queries, max(context.stage_group_size, 256)
     most = least(greatest(512 // group_size * context.device.compute_units // tasks, 1), _MOST_SPLITS)
     splits = least(greatest(keys // _KEYS_OF_A_SPLIT, 1), most)
     builder = _start(layer, context, "attention_split", 1, 4, "key")
@@ -169,6 +171,7 @@ def plan_attention(layer: Attention, context: Context) -> None:
         builder.use_header("tensor_cores")
         half = context.storage(layer.q.value).is_half
         builder.define(HALF=half, BLOCK=64 if half else 32)
+        builder.local_bytes = 512 * size + (4096 if half else 2048)
         for name, tensor in (("Q", layer.q), ("K", layer.k), ("V", layer.v)):
             builder.pointer(name, context.storage(tensor.value))
         builder.grid(batch * heads * ceil_div(queries, 64), 128)

@@ -9,20 +9,29 @@ from clinfer.ir.expr import BOOL, FLOAT32, Expr, compute_type, rewrite, walk
 from clinfer.ir.extent import common_factor, is_free, today
 from clinfer.ir.layers import Layer, Map, Normalize, Reduce
 from clinfer.ir.reference import identity
-from clinfer.ir.tensor import POSITIONS, DType, Tensor, ceil_div, split_dims
+from clinfer.ir.tensor import POSITIONS, Dims, DType, Tensor, ceil_div, split_dims
 from clinfer.schedule.codegen.c_syntax import c_extreme, c_literal
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
-from clinfer.schedule.codegen.expression import Space, add_function, write_expression
+from clinfer.schedule.codegen.expression import add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
+from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.sensitivity import COMPARISONS, STEPPED
 from clinfer.schedule.storage import value_type
 
 _LEAST_CPU_WORK = 16384  # elements that are worth waking another core for
+_MOST_TURNS = 4  # vectors of a row that a GPU's work-item keeps in registers
 
 
 def _loads(root: Expr) -> list[Tensor]:
     return [node.payload for node in walk([root]) if node.op == "load"]
+
+
+def _last_run(dims: Dims) -> int:
+    """A few contiguous runs that take turns count as one."""
+    size = dims[-1][0]
+    is_interleaved = len(dims) > 1 and not is_free(size, dims[-2][1]) and size in (2, 4) and dims[-2][1] == 1
+    return size * dims[-2][0] if is_interleaved else size
 
 
 def _row_length(layer: Layer, steps: int = 1, term: Expr | None = None) -> int:
@@ -33,17 +42,19 @@ def _row_length(layer: Layer, steps: int = 1, term: Expr | None = None) -> int:
     runs = [tensor.dims for tensor in _loads(layer.expr)]
     for tensor in _loads(term) if term is not None else []:
         runs.append((split_dims(tensor.dims, [size, steps]) or [[]])[0])
-    return reduce(common_factor, (dims[-1][0] for dims in runs if dims), size)
+    return reduce(common_factor, (_last_run(dims) for dims in runs if dims), size)
 
 
 def map_lanes(layer: Map, context: Context) -> int:
     cols, is_narrow = _row_length(layer), layer.output.dtype.itemsize <= 4 and layer.output.dtype != BOOL
-    return context.lanes(cols) if is_narrow and (is_free(cols) or cols > 2 or layer.output.has_gaps) else 1
+    if not (is_narrow and (is_free(cols) or cols > 2 or layer.output.has_gaps)):
+        return 1
+    return context.lanes(cols) if context.has_state else context.wide_lanes(cols, layer.output)
 
 
 def plan_maps(layers: Sequence[Map], context: Context) -> None:
     """One launch for them all. None may read what another writes, and their lanes must be equal."""
-    builder, group_size = context.start_kernel("map"), context.chain_group_size or context.group_size(128)
+    builder, group_size = context.start_kernel("map"), context.stage_group_size_or(context.group_size(128))
     groups, branches = 0, list[str]()
     for index, layer in enumerate(layers):
         cols, lanes, suffix = _row_length(layer), map_lanes(layer, context), f"_{index}"
@@ -105,31 +116,34 @@ def write_stages(
 
 def _team(context: Context, work: int, teams: int, group_size: int) -> int:
     """How many work-items share `work` turns: enough to fill the device, and to read whole cache lines."""
-    team, work, teams = 1, context.typical(work), context.typical(teams)
-    while (
-        team < group_size
-        and team < work
-        and (team < 32 or work > 8 * team or teams * team < 256 * context.device.compute_units)
-    ):
+    team, work, teams, device = 1, context.typical(work), context.typical(teams), context.device
+    while team < min(group_size, work):
+        is_idle = teams * team < 256 * device.compute_units
+        if team == device.shuffle_width > 1:  # a larger team needs barriers
+            is_idle &= work > _MOST_TURNS * team
+        if not (team < 4 or work > (_MOST_TURNS if team < 32 else 8) * team or is_idle):
+            break
         team *= 2
     return team
 
 
 def _plan_rows(
-    context: Context, ops: Sequence[str], terms: Sequence[Expr], rows: int, length: int
+    context: Context, ops: Sequence[str], terms: Sequence[Expr], rows: int, length: int, lanes: int
 ) -> tuple[KernelBuilder, int]:
     dtype = compute_type(terms[0].dtype)
-    lanes = context.lanes(length) if dtype == FLOAT32 else 1
+    lanes = lanes if dtype == FLOAT32 else 1
     group_size = context.group_size(min(256, context.device.local_memory // 8))
-    team = _team(context, ceil_div(length, lanes), rows, group_size)
-    group_size = context.chain_group_size or min(group_size, max(team, 128))
+    work = ceil_div(length, lanes)
+    team = _team(context, work, rows, min(group_size, context.stage_group_size_or(group_size)))
+    group_size = context.stage_group_size_or(min(group_size, max(team, 128)))
     rows_per_team = context.span(rows, _LEAST_CPU_WORK // length)
     builder = context.start_kernel("reduce_rows")
     builder.sizes(rows=rows, length=length, rows_per_team=rows_per_team)
     space = Space({"row": rows, "col": length}, "col", lanes)
-    builder.define(
-        STAGES=len(ops), TEAM=team, FAN_IN=min(team, 8 if team <= 64 else 16), RAGGED=space.is_ragged
-    )
+    shuffled = min(team, context.device.shuffle_width) if dtype == FLOAT32 else 1
+    builder.define(STAGES=len(ops), TEAM=team, SHUFFLED=shuffled, RAGGED=space.is_ragged)
+    is_short = not (context.device.is_cpu or is_free(work)) and work <= _MOST_TURNS * team
+    builder.define(TURNS=ceil_div(work, team) if is_short else 0)
     builder.define(TERM_LANES=lanes, LANE_NUMBERS=f"LANE_NUMBERS{lanes}")
     write_stages(context, builder, ops, terms, space)
     builder.grid(ceil_div(ceil_div(rows, rows_per_team) * team, group_size), group_size)
@@ -165,9 +179,8 @@ def _may_round_twice(layer: Normalize) -> bool:
 
 @plan_layer.register
 def plan_normalize(layer: Normalize, context: Context) -> None:
-    builder, lanes = _plan_rows(
-        context, layer.ops, layer.terms, layer.output.size // layer.length, layer.length
-    )
+    rows, lanes = layer.output.size // layer.length, context.wide_lanes(layer.length, layer.output)
+    builder, lanes = _plan_rows(context, layer.ops, layer.terms, rows, layer.length, lanes)
     builder.define(ONE_RESULT=False)
     if _may_round_twice(layer):
         layer = replace(layer, expr=rewrite(layer.expr, _multiply_by_reciprocal))
@@ -189,7 +202,8 @@ def _runs_along_steps(layer: Reduce) -> bool:
 def plan_reduce(layer: Reduce, context: Context) -> None:
     dtype = compute_type(layer.term.dtype)
     if _runs_along_steps(layer):
-        builder, _ = _plan_rows(context, [layer.op], [layer.term], layer.output.size, layer.steps)
+        lanes = context.lanes(layer.steps)
+        builder, _ = _plan_rows(context, [layer.op], [layer.term], layer.output.size, layer.steps, lanes)
         builder.define(ONE_RESULT=True)
         write_epilogue(context, builder, layer, 1, 1, dtype)
         return
@@ -201,7 +215,7 @@ def plan_reduce(layer: Reduce, context: Context) -> None:
     )
     row_items = ceil_div(cols, lanes)
     items = layer.output.size // cols * row_items
-    group_size = context.group_size(min(256, context.device.local_memory // 16))
+    group_size = context.stage_group_size_or(context.group_size(min(256, context.device.local_memory // 16)))
     team, most = 1, min(group_size, context.typical(layer.steps) // 4)
     while team < most and context.typical(items) * team < 512 * context.device.compute_units:
         team *= 2

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from clinfer.ir.expr import INT32, walk
+from clinfer.ir.expr import FLOAT32, INT32, walk
 from clinfer.ir.extent import divides
 from clinfer.ir.integer import EXACT_FLOAT_TERMS, IntegerConv
 from clinfer.ir.tensor import TEXEL, Array, ceil_div, round_up
@@ -13,8 +13,14 @@ from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.cpu_blocks import cpu_blocks
-from clinfer.schedule.layers.matmul import Left, describe_left, describe_tensor_tiles, left_of_conv
-from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, GPU_PANEL, Problem, candidates, choose, split_depth
+from clinfer.schedule.layers.matmul import (
+    Left,
+    default_choice,
+    describe_left,
+    describe_tensor_tiles,
+    left_of_conv,
+)
+from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, GPU_PANEL, Choice, Problem, candidates, split_depth
 from clinfer.schedule.storage import Storage, stored_type
 
 _GPU_ITEM_ROWS = 4
@@ -39,10 +45,10 @@ def _identity(layer: IntegerConv) -> object:
 
 
 def _start_product(
-    context: Context, template: str, layer: IntegerConv, left: Left, problem: Problem
+    context: Context, template: str, layer: IntegerConv, left: Left, problem: Problem, per_element: int = 1
 ) -> KernelBuilder:
     builder = context.start_kernel(template, "gemm_operands")
-    describe_left(builder, left, layer.groups, problem.depth)
+    describe_left(builder, left, layer.groups, problem.depth, per_element)
     builder.sizes(cols=problem.cols, batch_rows=0, batch_cols=problem.cols)
     zero = layer.x_zero
     if zero.is_constant:
@@ -83,21 +89,69 @@ def _define_reader(
     builder.macros[f"LOAD_{name}(at)"] = f"(convert_{kind}{lanes}({raw}) - ({kind}){less})"
 
 
-def _plan_cpu(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
-    """The float kernel is the fastest that a CPU has, and exact while its blocks are short."""
-    choice = candidates(problem.sized_by(context.typical), context.device)[0]
-    choice = replace(choice, tile_depth=min(choice.tile_depth, EXACT_FLOAT_TERMS))
-    builder, packed = _start(context, "gemm_panel", layer, left, problem, choice.item_cols)
-    builder.define(INTEGER_SUMS=True, STAGE_A=True, STAGE_B=True, ITEM_ROWS=choice.item_rows)
-    builder.define(BLOCK_DEPTH=choice.tile_depth, MOST_ROWS=choice.tile_rows)
+def _cpu_choice(context: Context, problem: Problem) -> Choice:
+    return candidates(problem.sized_by(context.typical), context.device)[0]
+
+
+def _finish_panels(
+    context: Context, builder: KernelBuilder, layer: IntegerConv, problem: Problem, choice: Choice
+) -> None:
+    builder.define(ITEM_ROWS=choice.item_rows, BLOCK_DEPTH=choice.tile_depth, MOST_ROWS=choice.tile_rows)
     builder.define(CARRIED_SUMS=choice.tile_rows * choice.tile_cols)
-    _define_reader(builder, "A", left.storage, "float", 16, "A_ZERO")
-    _define_reader(builder, "B", packed, "float", 16)
     lanes = 4 if layer.groups > 1 and problem.cols % 16 else 16  # a vector must not run into the next group
     write_epilogue(context, builder, layer, layer.weight.shape[0], lanes, INT32)
     block_rows, block_panels, blocks = cpu_blocks(problem, choice, context.device.compute_units)
     builder.sizes(block_rows=block_rows, block_panels=block_panels)
     builder.grid(blocks, 1)
+
+
+def _plan_cpu(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
+    """In floats, which are exact while the blocks are short."""
+    choice = _cpu_choice(context, problem)
+    choice = replace(choice, tile_depth=min(choice.tile_depth, EXACT_FLOAT_TERMS))
+    builder, packed = _start(context, "gemm_panel", layer, left, problem, choice.item_cols)
+    builder.define(INTEGER_SUMS=True, STAGE_A=True, STAGE_B=True)
+    _define_reader(builder, "A", left.storage, "float", 16, "A_ZERO")
+    _define_reader(builder, "B", packed, "float", 16)
+    _finish_panels(context, builder, layer, problem, choice)
+
+
+def _pack_words(layer: IntegerConv, panel: int, words: int) -> Array:
+    """[group, panel, word, column], each word four int8 along the depth; and then each column's total."""
+    centred, cols = _centred(layer), layer.weight.shape[0] // layer.groups
+    channels = centred.shape[3]
+    by_tap = np.pad(centred, [(0, 0)] * 3 + [(0, -channels % TEXEL)]).reshape(layer.groups, cols, -1)
+    columns = np.zeros((layer.groups, round_up(cols, panel), 4 * words), np.int8)
+    columns[:, :cols, : by_tap.shape[2]] = by_tap
+    panels = columns.view(np.int32).reshape(-1, panel, words).swapaxes(1, 2)
+    return np.concatenate([panels.reshape(-1), columns.sum(axis=2, dtype=np.int32).reshape(-1)]).view(FLOAT32)
+
+
+def _plan_vnni(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
+    """Four bytes travel and multiply as one float does."""
+    in_words = replace(problem, depth=problem.depth // 4)
+    choice, words = _cpu_choice(context, in_words), round_up(in_words.depth, 2)
+    columns = round_up(problem.cols, choice.item_cols)
+    packed = context.constant(
+        repr((_identity(layer), "words", choice.item_cols)),
+        FLOAT32,
+        layer.groups * columns * (words + 1),
+        lambda: _pack_words(layer, choice.item_cols, words),
+        shared=layer.weight.value.label is not None,
+    )
+    builder = _start_product(context, "gemm_panel", layer, left, problem, per_element=4)
+    builder.sizes(
+        packed_depth=words, b_batch_stride=columns * words, totals_at=layer.groups * columns * words
+    )
+    shift = 128 * (layer.x.dtype == np.int8)
+    builder.define(BYTE_DOT=True, PANEL=choice.item_cols, A_SHIFT=shift, STAGE_A=bool(shift or left.window))
+    builder.pointer("B", packed)
+    builder.define(A_POINTER=f"((__global const float *){builder.access(left.storage).name})")
+    builder.macros["LOAD_A(at)"] = (
+        "as_float16(as_uint16(FROM_GLOBAL(16, A_POINTER + (at))) ^ A_SHIFT * 0x01010101u)"
+    )
+    _finish_panels(context, builder, layer, in_words, choice)
+    context.report.kernel = f"{choice} of bytes"
 
 
 def _plan_gpu(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
@@ -122,11 +176,8 @@ def _centred(layer: IntegerConv) -> Array:
     return layer.weight.array().astype(np.int16) - layer.weight_zero.array().reshape(-1, 1, 1, 1)
 
 
-def _suits_tensor_cores(layer: IntegerConv, context: Context) -> bool:
-    """They take the weights as int8 with no zero point, which is how quantisers make them by default."""
-    device = context.device
-    if not context.uses_tensor_cores or device.max_work_group < 256 or "gemm_tensor" in device.avoided:
-        return False
+def _has_signed_weights(layer: IntegerConv) -> bool:
+    """Whether they are int8 once their zero points are off, which is how quantisers make them by default."""
     (low, high), zeros = layer.weight.value.extremes, layer.weight_zero.array()
     return bool(low - zeros.max() >= -128 and high - zeros.min() <= 127)
 
@@ -150,7 +201,7 @@ def _plan_tensor(context: Context, layer: IntegerConv, left: Left, problem: Prob
     compiled = context.compiled_choices.setdefault(
         (problem.taps > 0, *(x.op for x in walk([layer.expr]))), set()
     )
-    choice = choose(in_halves.sized_by(context.typical), context.device, None, "direct", compiled)
+    choice = default_choice(context, in_halves.sized_by(context.typical), "direct", compiled)
     compiled.add(choice.kernel)
     filters, packed_depth = layer.weight.shape[0], round_up(problem.depth, 2 * GPU_DEPTH_STEP)
     packed = context.constant(
@@ -169,7 +220,7 @@ def _plan_tensor(context: Context, layer: IntegerConv, left: Left, problem: Prob
     describe_tensor_tiles(context, builder, in_halves, choice, 2 * split_depth(in_halves, choice))
     has_zero = not layer.x_zero.is_constant or layer.x_zero.array().any()
     builder.define(PANEL=1, INTEGER_SUMS=True, HALF=False, A_IS_SIGNED=layer.x.dtype == np.int8)
-    builder.define(FILLS_PADDING=bool(has_zero) and problem.taps > 0)
+    builder.define(CONSTANT_B=True, FILLS_PADDING=bool(has_zero) and problem.taps > 0)
     builder.define(NARROW_A=not all(divides(16, step) for step in [*left.steps, problem.depth]))
     builder.pointer("A", left.storage)
     builder.pointer("B", packed)
@@ -193,6 +244,11 @@ def plan_integer_conv(layer: IntegerConv, context: Context) -> None:
         image=False,
         tensor_cores=False,
     )
-    has_panels = context.device.is_cpu and "gemm_panel" not in context.device.avoided
-    plan = _plan_cpu if has_panels else _plan_tensor if _suits_tensor_cores(layer, context) else _plan_gpu
+    device = context.device
+    if device.is_cpu and "gemm_panel" not in device.avoided:
+        plan = _plan_vnni if device.has_vnni and _has_signed_weights(layer) else _plan_cpu
+    elif context.uses_tensor_cores and device.max_work_group >= 256 and "gemm_tensor" not in device.avoided:
+        plan = _plan_tensor if _has_signed_weights(layer) else _plan_gpu
+    else:
+        plan = _plan_gpu
     plan(context, layer, left, problem)

@@ -24,6 +24,7 @@ from clinfer.schedule.matmul_choice import (
     Choice,
     Problem,
     choose,
+    choose_stage,
     split_depth,
     tile_count,
 )
@@ -89,23 +90,27 @@ class Operands:
         )
 
 
-def describe_left(builder: KernelBuilder, left: Left, batches: int, depth: int) -> None:
+def describe_left(builder: KernelBuilder, left: Left, batches: int, depth: int, per_element: int = 1) -> None:
+    """The kernel takes `per_element` neighbours along the depth for one."""
+
+    def distances(**counts: int) -> None:
+        builder.sizes(**{name: count // per_element for name, count in counts.items()})
+
     builder.define(GATHER=left.image is not None)
-    builder.sizes(batches=batches, rows=left.rows, depth=depth, first_row=left.first_row)
-    builder.sizes(a_offset=left.offset, a_batch_stride=left.batch_stride)
+    builder.sizes(batches=batches, rows=left.rows, first_row=left.first_row)
+    distances(depth=depth, a_offset=left.offset, a_batch_stride=left.batch_stride)
     image, window = left.image, left.window
     if image is None or window is None:
-        builder.sizes(a_row_stride=left.row_stride)
+        distances(a_row_stride=left.row_stride)
         return
     if window.size[0] > 1 and window.taps * window.size[1] >= 2**31:
         raise UnsupportedError(f"its window, {window.size[0]}x{window.size[1]}, is too large")
     # For a window of one line the quotient is zero, however long that line is.
     reciprocal = ceil_div(2**31, window.size[1]) if window.size[0] > 1 else 0
     builder.sizes(window_width=window.size[1], window_reciprocal=(reciprocal + 2**31) % 2**32 - 2**31)
-    builder.sizes(
-        height=image.shape[1], width=image.shape[2], channels=round_up(image.shape[3], 4), taps=window.taps
-    )
-    builder.sizes(image_stride=image.strides[0], y_stride=image.strides[1], x_stride=image.strides[2])
+    builder.sizes(height=image.shape[1], width=image.shape[2], taps=window.taps)
+    distances(channels=round_up(image.shape[3], 4))
+    distances(image_stride=image.strides[0], y_stride=image.strides[1], x_stride=image.strides[2])
     builder.sizes(out_height=window.output[0], out_width=window.output[1])
     builder.sizes(
         stride_y=window.strides[0],
@@ -123,7 +128,7 @@ def describe_tensor_tiles(
     builder.define(TILE_ROWS=choice.tile_rows, TILE_COLS=choice.tile_cols, STAGES=choice.stages)
     builder.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, SPLIT=choice.splits > 1)
     builder.sizes(split_depth=depth_of_a_split, splits=choice.splits)
-    tiles = tile_count(problem, choice)
+    builder.local_bytes, tiles = choice.local_bytes, tile_count(problem, choice)
     if choice.splits > 1:
         partial = context.scratch(FLOAT32, tiles * choice.splits * choice.tile_rows * choice.tile_cols)
         builder.pointer("PARTIAL", partial, writes=True)
@@ -228,12 +233,13 @@ class _Launcher:
         )
         describe_tensor_tiles(self.context, builder, problem, choice, split_depth(problem, choice))
         is_narrow = problem.half and not all(divides(8, s) for s in [*left.steps, problem.depth])
-        builder.define(HALF=problem.half, NARROW_A=is_narrow)
+        builder.define(HALF=problem.half, NARROW_A=is_narrow, CONSTANT_B=self.packed.content is not None)
         builder.pointer("A", left.storage)
         builder.pointer("B", self.packed)
         if isinstance(self.layout, PackedLayout):
             self.read_b(builder, 4)
-        self.epilogue(builder, 8 if problem.half and choice.item_cols % 32 == 0 else 4)
+        is_wide = problem.half and choice.item_cols % 32 == 0 and divides(8, self.operands.layer.output.pitch)
+        self.epilogue(builder, 8 if is_wide else 4)
 
     def panel(self) -> None:
         builder, problem, choice, left = (
@@ -308,6 +314,17 @@ def _plan_im2col(launcher: _Launcher) -> None:
         first += slice_rows
 
 
+def default_choice(context: Context, problem: Problem, conv: str, compiled: set[Choice]) -> Choice:
+    device, staging = context.device, context.staging
+    is_stage = context.stage_group_size and problem.tensor_cores and conv != "im2col"
+    staged = (
+        choose_stage(problem, device, staging.groups, compiled)
+        if is_stage and staging and staging.has_products
+        else None
+    )
+    return staged or choose(problem, device, None, conv, compiled)
+
+
 def _plan_matmul(context: Context, operands: Operands) -> None:
     problem = operands.problem(context)
     context.problems[problem.key] = problem
@@ -326,7 +343,7 @@ def _plan_matmul(context: Context, operands: Operands) -> None:
     compiled = context.compiled_choices.setdefault(structure, set())
     # Only defaults count as compiled, so that tuning one layer changes no other.
     typical = problem.sized_by(context.typical)
-    choice = choose(typical, context.device, None, conv, compiled)
+    choice = default_choice(context, typical, conv, compiled)
     compiled.add(choice.kernel)
     if tuned:
         choice = choose(problem.sized_by(today), context.device, tuned, conv, compiled)

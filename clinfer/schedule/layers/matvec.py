@@ -12,8 +12,9 @@ from clinfer.ir.packed import PackedMatMul, PackedWeights
 from clinfer.ir.tensor import Tensor, allocate, ceil_div, round_up
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
-from clinfer.schedule.codegen.expression import Space, write_expression
+from clinfer.schedule.codegen.expression import write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
+from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.layers.elementwise import write_stages
 from clinfer.schedule.layers.packed import GPU_PACKED_PANEL, PackedLayout, describe_format
 from clinfer.schedule.layers.packing import Layout, filters_of, pack
@@ -109,8 +110,11 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
         _BUSY_ITEMS * device.compute_units,
         _BYTES_IN_FLIGHT // (1 if context.uses_tensor_cores else 2),
     )
-    if 4 * tiles <= (resident := context.chain_group_size * device.compute_units):
-        group_size, busy = context.chain_group_size, resident
+    local_memory = device.local_memory
+    if (staging := context.staging) and context.stage_group_size:
+        local_memory = min(local_memory, staging.local_bytes)
+        if 4 * tiles <= (resident := staging.group_size * staging.groups):
+            group_size, busy = staging.group_size, resident
     slices, steps, narrowest = (
         group_size // quads,
         ceil_div(layer.depth, step),
@@ -120,7 +124,7 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
         slices >= 2 * steps or (tiles * quads * slices > busy and quads * slices > narrowest)
     ):
         slices //= 2
-    room = (device.local_memory - 17 * group_size - 256 - context.chain_reserve) // (4 * step)
+    room = (local_memory - 17 * group_size - 256) // (4 * step)
     chunk_steps = ceil_div(steps, ceil_div(steps, room))
     turns = ceil_div(chunk_steps, slices)
     at_once = ceil_div(turns, ceil_div(turns, max(in_flight // step_bytes, 1)))

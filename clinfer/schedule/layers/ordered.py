@@ -17,8 +17,9 @@ from clinfer.ir.tensor import POSITIONS, DType, Tensor, allocate, ceil_div, cons
 from clinfer.schedule.codegen.c_syntax import c_literal
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
-from clinfer.schedule.codegen.expression import Space, write_expression
+from clinfer.schedule.codegen.expression import write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
+from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.storage import value_type
 
 _MERGE_WAYS = 8  # more ways take fewer launches, and more searches in each
@@ -82,7 +83,8 @@ def _sort_serially(layer: Sort, context: Context, key: Expr, rows: int, length: 
         LEAST_BLOCK=_LEAST_BLOCK,
     )
     for name, width in (("key_of", 1), ("keys_of", lanes)):
-        write_expression(context, builder, name, key, Space({"row": rows, "col": length}, "col", width))
+        space = Space({"row": rows, "col": length}, "col", width, starts_anywhere=True)
+        write_expression(context, builder, name, key, space)
     lists = {
         "KEYS": (key.dtype, length),
         "SPARE_KEYS": (key.dtype, length),

@@ -8,8 +8,9 @@ from clinfer.ir.recurrent import Recurrent
 from clinfer.ir.tensor import Tensor, ceil_div, round_up
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
-from clinfer.schedule.codegen.expression import Space, add_function, write_expression
+from clinfer.schedule.codegen.expression import add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
+from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.layers.packing import Filters, Layout, pack
 
 _LEAST_SHARE_BYTES = 96 << 10  # of weights; with fewer, cores would spend their time meeting

@@ -3,7 +3,8 @@
 from clinfer.errors import UnsupportedError
 from clinfer.ir.sampling import UNDEFINED_LOGITS, Sample
 from clinfer.schedule.codegen.context import Context, plan_layer
-from clinfer.schedule.codegen.expression import Space, use_vector_math, write_expression
+from clinfer.schedule.codegen.expression import use_vector_math, write_expression
+from clinfer.schedule.codegen.lanes import Space
 
 _MOST_TOKENS = 1 << 24  # the kernel holds their indices as floats
 
@@ -16,9 +17,8 @@ def plan_sample(layer: Sample, context: Context) -> None:
     lanes = 16 if device.is_cpu else 4
     if device.is_cpu:
         use_vector_math(builder, lanes)
-    write_expression(
-        context, builder, "logit", layer.logit, Space({"row": 1, "col": layer.count}, "col", lanes)
-    )
+    space = Space({"row": 1, "col": layer.count}, "col", lanes, starts_anywhere=True)
+    write_expression(context, builder, "logit", layer.logit, space)
     for name, tensor in (("SETTING", layer.settings), ("SEED", layer.seed)):
         builder.reader(name, context.storage(tensor.value), 1)
     builder.pointer("FLAGS", context.failure_flag, writes=True)

@@ -32,10 +32,9 @@ def _fit_together(maps: Sequence[Map], context: Context) -> bool:
 def sharing_launches(layers: Sequence[Layer], context: Context) -> Iterator[Sequence[Layer]]:
     """The layers in order, in groups. Other maps stay alone, so that more plans share their kernels."""
     start = 0
-    has_state = any(layer.output.state for layer in layers)
     while start < len(layers):
         maps: list[Map] = []
-        for layer in layers[start : start + _MOST_MAPS] if has_state else ():
+        for layer in layers[start : start + _MOST_MAPS] if context.has_state else ():
             if not isinstance(layer, Map) or not _fit_together([*maps, layer], context):
                 break
             maps.append(layer)

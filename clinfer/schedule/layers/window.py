@@ -8,6 +8,8 @@ from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.packing import Filters, Layout, pack
 
+_LOADS_IN_FLIGHT = 20  # vectors; a GPU has no registers for more
+
 
 def describe_picture(builder: KernelBuilder, x: Tensor, window: Window) -> None:
     """Where the pixels lie, for a kernel that reads its windows in place."""
@@ -38,6 +40,10 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
         device.is_cpu or context.typical(lines * window.output[1] * pixel_items) > 2048 * device.compute_units
     )
     pixels = 4 if is_small and is_large_grid and context.typical(window.output[1]) >= 4 else 1
+    if is_small and not device.is_cpu and window.size[1] >= 5:  # wide windows overlap more
+        pixels = 2 if pixels == 1 else 7 if window.strides[1] == 1 else pixels
+    reach = (pixels - 1) * window.strides[1] + (window.size[1] - 1) * window.dilations[1] + 1
+    lines_at_once = min(window.size[0], max(_LOADS_IN_FLIGHT // (reach + window.size[1]), 1))
 
     builder = context.start_kernel("slide_window")
     context.report.kernel = "pool" if weights is None else "depthwise"
@@ -47,6 +53,8 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
         STRIDE_Y=window.strides[0], STRIDE_X=window.strides[1], PIXELS=pixels, VECTOR=f"float{lanes}"
     )
     builder.define(DILATION_Y=window.dilations[0], DILATION_X=window.dilations[1])
+    if not device.is_cpu:
+        builder.define(LINES_AT_ONCE=lines_at_once if window.taps > 9 else window.size[0])
     span = context.span(lines, 4096 // (window.output[1] * channels))
     describe_picture(builder, x, window)
     builder.sizes(lines=lines, span=span)
@@ -54,6 +62,7 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
     builder.reader("X", context.storage(x.value), lanes)
     if weights is not None:
         builder.reader("WEIGHT", weights, lanes)
+        builder.pointer("WEIGHT", weights)
     write_epilogue(context, builder, layer, channels, lanes)
     group_size = context.group_size(128)
     items = lines if device.is_cpu else lines * ceil_div(window.output[1], pixels) * pixel_items

@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,14 @@ from clinfer.engine.model import Model
 from clinfer.engine.runner import Trace
 from clinfer.errors import DeviceError
 from clinfer.ir.tensor import Array
-from clinfer.plan.plan import LayerInfo, Plan
+from clinfer.plan.plan import Launch, LayerInfo, Plan
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.replay import Replay
 from clinfer.runtime.waiting import open_queue
 from clinfer.tools.bench.held_runs import HeldRuns, KernelTimes
+from clinfer.tools.bench.stages import layer_times
 
 _MOST_RUNS = 200
 UPLOAD, DOWNLOAD = -1, -2
@@ -73,6 +74,7 @@ class _Run:
 
     kernels: KernelTimes
     stamps: list[tuple[int, int, int]]  # (layer or transfer, start, end) in ns
+    layer_ms: Array
 
     def transfer_ms(self, way: int) -> float:
         return sum(end - start for owner, start, end in self.stamps if owner == way) / 1e6
@@ -89,13 +91,17 @@ class Profiler:
         self._layers: list[LayerInfo] = []
         self._repeats: list[int] = []
         self._owners: dict[Replay, list[int]] = {}  # each launch's layer, counted over all plans
+        self._separate: dict[Replay, tuple[Sequence[Launch], int]] = {}  # and the number of its first layer
         for used, variables, feeds, count in uses:
-            twin = Replay(used, Lane(engine.device, queue, engine.power), variables)
+            used.join_launches()
+            twin = Replay(used.linked, Lane(engine.device, queue, engine.power), variables)
             self._calls += [(twin, feeds)] * count
             self._owners[twin] = [len(self._layers) + launch.layer for launch in twin.plan.launches]
+            self._separate[twin] = used.plan.launches, len(self._layers)
             self._layers += twin.plan.layers
             self._repeats += [count] * len(twin.plan.layers)
         self._launch_owners = np.array([n for twin, _ in self._calls for n in self._owners[twin]], int)
+        self._no_time = np.zeros(len(self._layers))
         self._runs: list[list[_Run]] = []
 
     @property
@@ -107,10 +113,14 @@ class Profiler:
         self._runs.clear()
 
     def run(self) -> None:
-        runs = [self._stamped_run(*call) for call in self._calls]
-        if held := self._held:
-            runs = [replace(run, kernels=held.kernel_times(*call)) for run, call in zip(runs, self._calls)]
-        self._runs = [*self._runs[-_MOST_RUNS:], runs]
+        self._runs = [*self._runs[-_MOST_RUNS:], [self._timed_run(*call) for call in self._calls]]
+
+    def _timed_run(self, executable: Replay, feeds: Mapping[str, Array]) -> _Run:
+        run = self._stamped_run(executable, feeds)
+        if self._held is None:
+            return run
+        kernels = self._held.kernel_times(executable, feeds)
+        return _Run(kernels, run.stamps, self._by_layer(executable, kernels.launch_ms))
 
     def _stamped_run(self, executable: Replay, feeds: Mapping[str, Array]) -> _Run:
         uploads = executable.upload(feeds)
@@ -127,16 +137,20 @@ class Profiler:
         kernels = [(begin, end) for owner, begin, end in stamps if owner >= 0]
         idle_ms = sum(max(after[0] - before[1], 0) for before, after in pairwise(kernels)) / 1e6
         times = KernelTimes(np.array([end - begin for begin, end in kernels]) / 1e6, idle_ms, enqueue_ms)
-        return _Run(times, stamps)
+        return _Run(times, stamps, self._by_layer(executable, times.launch_ms))
 
-    def _by_layer(self, launch_ms: Iterable[Array]) -> Array:
-        return np.bincount(self._launch_owners, np.concatenate([[], *launch_ms]), len(self._layers))
+    def _by_layer(self, executable: Replay, launch_ms: Array) -> Array:
+        (launches, first), times = self._separate[executable], self._no_time.copy()
+        times[first : first + len(executable.plan.layers)] = layer_times(executable, launches, launch_ms)
+        return times
 
     def time_layers(self) -> Array:
         """Each layer's milliseconds in one more run, timestamps included: enough to compare two plans."""
         if held := self._held:
-            return self._by_layer(held.stamped_ms(*call) for call in self._calls)
-        return self._by_layer(self._stamped_run(*call).kernels.launch_ms for call in self._calls)
+            return sum(
+                (self._by_layer(call[0], held.stamped_ms(*call)) for call in self._calls), self._no_time
+            )
+        return sum((self._stamped_run(*call).layer_ms for call in self._calls), self._no_time)
 
     def profile(self) -> Profile:
         ranked = sorted(self._runs, key=lambda runs: sum(run.kernels.launch_ms.sum() for run in runs))
@@ -145,7 +159,7 @@ class Profiler:
         def mean(part: Callable[[_Run], float]) -> float:
             return sum(part(run) for runs in middle for run in runs) / len(middle)
 
-        layer_ms = np.mean([self._by_layer(run.kernels.launch_ms for run in runs) for runs in middle], axis=0)
+        layer_ms = np.mean([sum((run.layer_ms for run in runs), self._no_time) for runs in middle], axis=0)
         launches = np.bincount(self._launch_owners, minlength=len(self._layers))
         layers = []
         for info, repeats, count, ms in zip(

@@ -23,7 +23,7 @@ class InModel:
         """`segments` were planned with `tuning`. A timing takes about `seconds`."""
         self._engine, self._segments, self._seconds = engine, segments, seconds
         self._tuning = dict(tuning)
-        self._default = Profiler(engine, [(s.executable.resident, (), s.feeds, s.runs) for s in segments])
+        self._default = Profiler(engine, [(s.resident, (), s.feeds, s.runs) for s in segments])
         self._rival = self._default
 
     def plan(self, records: Mapping[str, Record]) -> None:

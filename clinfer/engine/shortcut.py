@@ -1,0 +1,62 @@
+"""Repeats a run that was a single plan, without matching its signature or binding its memory again.
+
+At batch 1 on a GPU, those would take a quarter of a small model's time.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from clinfer.ir.tensor import Array
+from clinfer.runtime.executable import Executable, LinkedPlan
+from clinfer.runtime.lane import Lane
+from clinfer.runtime.memory import Lease, Memory
+
+
+@dataclass(frozen=True)
+class _Bound:
+    token: object  # the lane has it for as long as nothing else has used its memory
+    executable: Executable
+    inputs: list[tuple[str, Memory]]
+    outputs: list[Memory]
+
+
+class Shortcut:
+    def __init__(
+        self,
+        linked: LinkedPlan,
+        variables: tuple[int, ...],
+        names: Sequence[str],
+        results: Mapping[int, tuple[int, ...]],
+    ) -> None:
+        """`names` are those of the plan's inputs, and `results` the wanted outputs' places and shapes."""
+        self._linked, self._variables, self._names, self._results = linked, variables, names, results
+        self._layouts = [(shape, linked.dtypes[index]) for index, shape in results.items()]
+        self._bound: dict[int, _Bound] = {}
+
+    def _bind(self, lane: Lane) -> _Bound:
+        executable, plan = self._linked.executable_on(lane), self._linked.plan
+        nbytes = executable.resize(self._variables).nbytes
+        places = [port.place.allocation for port in (*plan.inputs, *plan.outputs) if port.place]
+        leases: dict[int, Lease] = {place: lane.pool.take(nbytes[place]) for place in places}
+        executable.bind({place: lease.memory for place, lease in leases.items()})
+        inputs = [(n, leases[x.place.allocation].memory) for n, x in zip(self._names, plan.inputs) if x.place]
+        outputs = [leases[x.allocation].memory for index in self._results if (x := plan.outputs[index].place)]
+        bound = self._bound[id(lane)] = _Bound(token := object(), executable, inputs, outputs)
+        lane.bound = token, list(leases.values())
+        return bound
+
+    def run(self, lane: Lane, given: Mapping[str, Array]) -> list[Array]:
+        bound = self._bound.get(id(lane))
+        if bound is None or lane.bound is None or lane.bound[0] is not bound.token:
+            bound = self._bind(lane)
+        for name, memory in bound.inputs:
+            lane.upload(given[name], memory)
+        executable = bound.executable
+        lane.note(executable.plan, executable.start(), executable.waiter)
+        arrays = [np.empty(shape, dtype) for shape, dtype in self._layouts]
+        for memory, array in zip(bound.outputs, arrays, strict=True):
+            lane.download(memory, array)
+        lane.finish()
+        return arrays

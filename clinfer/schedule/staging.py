@@ -1,0 +1,74 @@
+"""Whether a plan gets chains, and what their stages must then be like."""
+
+from dataclasses import dataclass
+
+from clinfer.ir.extent import today
+from clinfer.ir.layers import Layer, Network, Reduce
+from clinfer.ir.matvec import MatVec
+from clinfer.plan.device_info import DeviceInfo
+from clinfer.schedule.matmul_choice import TENSOR_LOCAL_BYTES
+
+_DECODING_GROUP = 512  # one on each compute unit, with 128 registers a work-item
+_DECODING_RESERVE = 4096  # bytes of local memory, for the chain itself
+_LAYER_GROUP = 128  # up to two on each compute unit, with all the registers that a work-item can have
+_LAYER_LOCAL_BYTES = 97 << 10  # the largest tile's, and the chain's own
+# For each compute unit. A larger layer hides the cost of its launch, and runs better with tiles of its own.
+_MOST_ROW_WEIGHTS, _MOST_FLOPS, _MOST_ELEMENTS = 32_000, 10_000_000, 10_000
+_MOST_CPU_FLOPS = 20_000_000  # of the mean layer; above it, a chain saves too little to be worth compiling
+
+
+@dataclass(frozen=True)
+class Staging:
+    is_decoding: bool  # a step of a language model, which is sure to be repeated
+    templates: tuple[str, ...]  # of the kernels that can be stages
+    fewest_stages: int
+    units: int
+    groups: int
+    group_size: int
+    local_bytes: int  # that a stage may use
+
+    @property
+    def has_products(self) -> bool:
+        return "gemm_tensor" in self.templates
+
+    def is_short(self, layer: Layer) -> bool:
+        if self.is_decoding or self.group_size == 1:
+            return True
+        flops, elements = today(layer.flops), [today(x.size) for x in layer.tensors() if not x.is_constant]
+        if isinstance(layer, MatVec):
+            return flops <= 2 * _MOST_ROW_WEIGHTS * self.units
+        elements.append(flops if isinstance(layer, Reduce) else today(layer.output.size))
+        return flops <= _MOST_FLOPS * self.units and max(elements) <= _MOST_ELEMENTS * self.units
+
+
+def staging_for(network: Network, device: DeviceInfo, mem: str, uses_tensor_cores: bool) -> Staging | None:
+    layers, units = network.layers, device.compute_units
+    is_decoding = any(x.output.state for x in layers) and sum(isinstance(x, MatVec) for x in layers) > 1
+    if mem == "image" or "chain" in device.avoided or not device.has_int64:
+        return None
+    templates: tuple[str, ...]
+    if device.is_cpu:
+        templates = ("map", "matvec_panel", "attention_row", "reduce_rows")
+        if not is_decoding:
+            if sum(today(layer.flops) for layer in layers) > _MOST_CPU_FLOPS * units * len(layers):
+                return None
+            templates += (
+                "reduce_columns",
+                "slide_window",
+                "attention_panel",
+                "gemm_panel",
+                "conv_winograd",
+                "conv_grouped",
+            )
+        return Staging(is_decoding, templates, 3 if is_decoding else 6, units, units, 1, device.local_memory)
+    if not uses_tensor_cores or device.max_work_group < _DECODING_GROUP:
+        return None
+    templates = ("map", "matvec_tiled", "reduce_rows")
+    if is_decoding:
+        local_bytes = device.local_memory - _DECODING_RESERVE
+        return Staging(True, (*templates, "attention_split"), 3, units, units, _DECODING_GROUP, local_bytes)
+    templates += ("reduce_columns", "slide_window", "attention_tensor")
+    templates += ("gemm_tensor", "gemm_vector", "gemm_register")
+    groups = units * min(device.unit_local_memory // _LAYER_LOCAL_BYTES, 2)
+    staging = Staging(False, templates, 6, units, groups, _LAYER_GROUP, TENSOR_LOCAL_BYTES)
+    return staging if sum(map(staging.is_short, layers)) >= staging.fewest_stages else None
