@@ -1,21 +1,54 @@
 """clinfer on a CPU device against the faster of ONNX Runtime and OpenVINO: batch 1, fp32, host to host.
 
 python -m benchmarks.cpu [--seeded] [NAME...]
+
+The reference models come first, and then the field models, which are fetched or exported.
 """
 
 import argparse
 import statistics
 import sys
 
+import numpy as np
 import onnxruntime
 import openvino
 
-from benchmarks import zoo
+from benchmarks import field_files, shape_feeds, zoo
 from benchmarks.timing import median_ms, print_header, print_row, relative_error
 from clinfer.engine.model import Model
 
 # OpenVINO would otherwise compute in bfloat16 where the processor can.
 IN_FP32 = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+
+
+def _noise(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).normal(0, 0.5, shape).astype(np.float32)
+
+
+def _next_token(past: int = 64) -> dict:
+    caches = (f"past.{layer}.{part}" for layer in range(6) for part in ("key", "value"))
+    return {
+        "input_ids": np.array([[464]]),
+        "attention_mask": np.ones((1, past + 1), np.int64),
+        "position_ids": np.array([[past]]),
+        **dict.fromkeys(caches, _noise(1, 12, past, 64)),
+    }
+
+
+FIELD_FEEDS = {
+    "silero-vad": lambda: {"input": _noise(1, 576), "state": _noise(2, 1, 128), "sr": np.array(16000)},
+    "ppocr-det": lambda: {"x": shape_feeds.picture(480, 736)},
+    "whisper-encoder": lambda: {"input_features": _noise(1, 80, 3000)},
+    "distilgpt2": _next_token,
+    "detr": lambda: {"pixel_values": _noise(1, 3, 320, 416)},
+}
+
+
+def case(name: str, seeded: bool) -> tuple:
+    if name in FIELD_FEEDS:
+        return field_files.onnx_path(name), FIELD_FEEDS[name]()
+    exporter = "published" if "published" in zoo.exporters(name, seeded) else "torchscript"
+    return zoo.onnx_path(name, exporter, seeded), zoo.inputs(name, 1)
 
 
 def openvino_run(path, feeds: dict):
@@ -29,16 +62,15 @@ def openvino_run(path, feeds: dict):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=zoo.ALL_NAMES)
-    parser.add_argument("--seeded", action="store_true", help="random weights; needs no network")
+    parser.add_argument("names", nargs="*", default=[*zoo.ALL_NAMES, *FIELD_FEEDS])
+    parser.add_argument("--seeded", action="store_true", help="random weights for the reference models")
     parser.add_argument("--device", default="cpu", help="clinfer's device")
     parser.add_argument("--seconds", type=float, default=3, help="for each side of each row")
     options = parser.parse_args()
     ratios, worst = [], 0.0
     print_header(["Model", "clinfer, ms", "ONNX Runtime, ms", "OpenVINO, ms", "Ratio", "Error"])
     for name in options.names:
-        exporter = "published" if "published" in zoo.exporters(name, options.seeded) else "torchscript"
-        path, feeds = zoo.onnx_path(name, exporter, options.seeded), zoo.inputs(name, 1)
+        path, feeds = case(name, options.seeded)
         ours = Model(path, options.device)
         theirs = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         sides = [

@@ -191,7 +191,7 @@ class Model:
         require_unforked()  # before any lock, which a thread of the parent may have held
         request = None if on_device or trace or runner else request_of(names, given)
         last_request, shortcut = self._last
-        if shortcut and request == last_request:
+        if shortcut and request == last_request and shortcut.serves(given):
             return self._repeat(shortcut, given)
         wanted, feeds = self.wanted(names), check_feeds(self.inputs, self.optional, given)
         with self.lane() as lane:

@@ -235,17 +235,22 @@ class Run:
 
     def shortcut(self) -> Shortcut | None:
         """For further runs like this one, which has ended."""
-        if self.steps_taken != 1 or self.is_steered:
+        if self.steps_taken != 1:
             return None
         step, variables, registers = self.last_step
         segment, work = step.segment, step.work
-        if not isinstance(work, ResidentPlan) or work.has_deferred_chains:
+        if not isinstance(work, ResidentPlan) or work.has_deferred_chains or segment.between is not None:
             return None
+        steering = {
+            x.source[0]: self.read(live).tobytes()
+            for x in segment.signature.operands
+            if x.elements and isinstance(live := self.feeds[x.source[0]], LiveTensor)
+        }
         found = map(dict(segment.results).get, self.route.wanted)
         results = {x.output: resolved(x.shape, registers) for x in found if isinstance(x, Computed)}
         names = [name for name, _ in segment.inputs if name in self.feeds]
         is_whole = len(results) == len(self.route.wanted) and len(names) == len(work.plan.inputs)
-        return Shortcut(work.linked, variables, names, results) if is_whole else None
+        return Shortcut(work.linked, variables, names, results, steering) if is_whole else None
 
     def _owned(self, result: object) -> Any:
         if not isinstance(result, LiveTensor):

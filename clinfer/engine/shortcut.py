@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from clinfer.ir.tensor import Array
+from clinfer.runtime.devices import driver_errors
+from clinfer.runtime.drivers.host_view import host_view
 from clinfer.runtime.executable import Executable, LinkedPlan
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import Lease, Memory
@@ -20,6 +22,7 @@ class _Bound:
     executable: Executable
     inputs: list[tuple[str, Memory]]
     outputs: list[Memory]
+    views: tuple[list[Array], list[Array]] | None  # of both, if the host can reach them
 
 
 class Shortcut:
@@ -29,13 +32,19 @@ class Shortcut:
         variables: tuple[int, ...],
         names: Sequence[str],
         results: Mapping[int, tuple[int, ...]],
+        steering: Mapping[str, bytes],
     ) -> None:
         """`names` are those of the plan's inputs, and `results` the wanted outputs' places and shapes."""
         self._linked, self._variables, self._names, self._results = linked, variables, names, results
         self._layouts = [(shape, linked.dtypes[index]) for index, shape in results.items()]
+        self._steering = steering.items()
         self._bound: dict[int, _Bound] = {}
 
-    def _bind(self, lane: Lane) -> _Bound:
+    def serves(self, given: Mapping[str, Array]) -> bool:
+        """Whether the inputs that chose the plan have the same values."""
+        return not self._steering or all(given[name].tobytes() == value for name, value in self._steering)
+
+    def _bind(self, lane: Lane, given: Mapping[str, Array]) -> _Bound:
         executable, plan = self._linked.executable_on(lane), self._linked.plan
         nbytes = executable.resize(self._variables).nbytes
         places = [port.place.allocation for port in (*plan.inputs, *plan.outputs) if port.place]
@@ -43,17 +52,33 @@ class Shortcut:
         executable.bind({place: lease.memory for place, lease in leases.items()})
         inputs = [(n, leases[x.place.allocation].memory) for n, x in zip(self._names, plan.inputs) if x.place]
         outputs = [leases[x.allocation].memory for index in self._results if (x := plan.outputs[index].place)]
-        bound = self._bound[id(lane)] = _Bound(token := object(), executable, inputs, outputs)
+        views = None
+        if lane.device.info.maps_in_place:
+            with driver_errors("mapping memory"):
+                views = (
+                    [host_view(lane.queue, memory, given[name]) for name, memory in inputs],
+                    [
+                        host_view(lane.queue, x, np.empty(*layout))
+                        for x, layout in zip(outputs, self._layouts)
+                    ],
+                )
+        bound = self._bound[id(lane)] = _Bound(token := object(), executable, inputs, outputs, views)
         lane.bound = token, list(leases.values())
         return bound
 
     def run(self, lane: Lane, given: Mapping[str, Array]) -> list[Array]:
         bound = self._bound.get(id(lane))
         if bound is None or lane.bound is None or lane.bound[0] is not bound.token:
-            bound = self._bind(lane)
+            bound = self._bind(lane, given)
+        executable = bound.executable
+        if bound.views:
+            for (name, _), view in zip(bound.inputs, bound.views[0]):
+                view[...] = given[name]
+            lane.note(executable.plan, executable.start(), executable.waiter)
+            lane.finish()
+            return [view.copy() for view in bound.views[1]]
         for name, memory in bound.inputs:
             lane.upload(given[name], memory)
-        executable = bound.executable
         lane.note(executable.plan, executable.start(), executable.waiter)
         arrays = [np.empty(shape, dtype) for shape, dtype in self._layouts]
         for memory, array in zip(bound.outputs, arrays, strict=True):

@@ -76,6 +76,11 @@ class DeviceInfo:
         return self.is_pocl and self.driver == "3.0-rc2" and "RELOC" in self.platform_version
 
     @property
+    def maps_in_place(self) -> bool:
+        """Whether mapping a buffer is known to give the very memory that kernels use."""
+        return self.is_pocl and self.is_cpu
+
+    @property
     def may_have_tensor_cores(self) -> bool:
         return self.family == "nvidia" and self.compute_capability >= 80
 

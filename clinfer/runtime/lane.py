@@ -170,6 +170,7 @@ class Lane:
             abandon(self.queue, (cause, dict(vars(self.transfers)), dict(self.arena.slots)))
         self.transfers.forget()
         self._forget()
+        self.bound = None  # a shortcut would write to memory that the device still reads
 
     def release(self) -> None:
         """Let go of all device memory."""

@@ -108,10 +108,21 @@ def test_threads_share_a_shortcut(lookup):
         list(pool.map(check, range(400)))
 
 
-def test_values_that_steer_get_no_shortcut():
+def test_a_shortcut_notices_a_value_that_steers():
     net, x = Net(), np.arange(6, dtype=np.float32)
     net.op("Neg", net.op("Reshape", x, np.array([2, 3])))
     with Model(net.model()) as model:
         for shape in [(2, 3)] * 4 + [(3, 2)]:
             (actual,) = model.run(None, {"x0": x, "x1": np.array(shape)})
             np.testing.assert_array_equal(actual, -x.reshape(shape))
+
+
+def test_a_mean_over_a_free_size_needs_one_plan_in_fp16(tmp_path):
+    rng, net = np.random.default_rng(3), Net()
+    net.op("Mul", x := net.name(normal(rng, 1, 8, 20, 5)), net.op("GlobalAveragePool", x))
+    saved = onnx.load_from_string(net.model())
+    saved.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
+    with Model(saved.SerializeToString(), precision="fp16", cache_dir=tmp_path) as model:
+        for x in (normal(rng, 1, 8, height, 5) for height in (20, 21, 22)):
+            assert_within(model.run(None, {"x0": x})[0], x * x.mean((2, 3), keepdims=True), "fp16")
+        assert model.runner.planned == 1
