@@ -9,7 +9,7 @@ run: $(VENV)/.runtime ## Classify a handwritten digit
 	$(BIN)/clinfer run models/digits.onnx models/digit.npy --top 3
 
 help: ## List the targets; pass options to one as ARGS='...'
-	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-20s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-20s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 test: $(VENV)/.dev ## The default suite
 	$(BIN)/pytest -q -n 2
@@ -108,7 +108,7 @@ bench-job: $(VENV)/.runtime ## Folder jobs
 operator-table: $(VENV)/.dev ## Rewrite the table in docs/operators.md
 	$(BIN)/python -m generators.operator_table
 
-.PHONY: $(shell awk -F: '/^[a-z-]+:/ {print $$1}' $(MAKEFILE_LIST))
+.PHONY: $(shell awk -F: '/^[a-z0-9-]+:/ {print $$1}' $(MAKEFILE_LIST))
 
 $(VENV)/.runtime: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -37,6 +37,12 @@ typedef float16 __attribute__((aligned(4))) loose_float16;
 #define PREFETCH(pointer)
 #endif
 #endif
+// Left alone, AMD's compiler takes a few registers too many for four waves on a SIMD.
+#ifdef __AMDGCN__
+#define FOUR_WAVES __attribute__((amdgpu_waves_per_eu(4)))
+#else
+#define FOUR_WAVES
+#endif
 // These expand `lanes` first, so that it may be a macro.
 #define FROM_ARRAY(lanes, array) LOAD_FLOATS(lanes, __private, array)
 #define FROM_GLOBAL(lanes, pointer) LOAD_FLOATS(lanes, __global, pointer)

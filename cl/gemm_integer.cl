@@ -1,7 +1,25 @@
 // The product of bytes for GPUs, summed in int. A work-item holds ITEM_ROWS x 4 sums, and SLICES teams
 // in a group divide the depth, so that small products fill the device too.
 // LOAD_A has A's zero point taken off. B's zero points fill its panels from `depth` on.
+// With DOT_PRODUCT, an instruction multiplies words of four signed bytes. B is then packed as such, with its
+// zero points off. A keeps its own, so padding holds it, and each column's total makes up for it.
 #define TEAM (GROUP_SIZE / SLICES)
+
+#if DOT_PRODUCT
+INLINE int add_dot(int a, int b, int sum) {
+#if DOT_sdot4
+    return __builtin_amdgcn_sdot4(a, b, sum, false);
+#elif DOT_sudot4
+    return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+#elif DOT_dp4a
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+#else
+    return dot(as_char4(a), as_char4(b)) + sum;
+#endif
+}
+#define WORDS_OF_B(at) as_int4(*(__global const float4 *)(B_POINTER + (at)))
+#endif
 
 KERNEL(GROUP_SIZE) void gemm_integer(PARAMETERS) {
     const uint across = (cols + 3) / 4, down = (rows + ITEM_ROWS - 1) / ITEM_ROWS;
@@ -16,6 +34,20 @@ KERNEL(GROUP_SIZE) void gemm_integer(PARAMETERS) {
     const Depth step = depth_at(ARGUMENTS, 4 * SLICES);
     Depth position = depth_at(ARGUMENTS, 4 * slice);
     const int column = COLUMN_OF_B(batch, left);
+#if DOT_PRODUCT
+    const int zero = A_ZERO - A_SHIFT, padding = (zero & 255) * 0x01010101u;
+    const int4 excess = zero * WORDS_OF_B(totals_at + batch * ((cols + PANEL - 1) / PANEL * PANEL) + left);
+    UNROLL for (int i = 0; i < ITEM_ROWS; i++) sums[i] = slice ? 0 : -excess;
+    for (int k = 4 * slice; k < depth; k += 4 * SLICES, position = advance(ARGUMENTS, position, step)) {
+        const int4 b = WORDS_OF_B(column + k / 4 * PANEL);
+        UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
+            __global const int *word = (__global const int *)(A_POINTER + A_ADDRESS(a_rows[i], position));
+            const int a = A_EXISTS(a_rows[i], position) ? *word ^ (int)(A_SHIFT * 0x01010101u) : padding;
+            sums[i] = (int4)(add_dot(a, b.x, sums[i].x), add_dot(a, b.y, sums[i].y),
+                             add_dot(a, b.z, sums[i].z), add_dot(a, b.w, sums[i].w));
+        }
+    }
+#else
     const int4 zero = LOAD_B(column + depth * PANEL);
     for (int k = 4 * slice; k < depth; k += 4 * SLICES, position = advance(ARGUMENTS, position, step)) {
         int4 b[4];
@@ -25,6 +57,7 @@ KERNEL(GROUP_SIZE) void gemm_integer(PARAMETERS) {
             sums[i] += a.x * b[0] + a.y * b[1] + a.z * b[2] + a.w * b[3];
         }
     }
+#endif
 
 #if SLICES > 1
     __local int4 shares[ITEM_ROWS][GROUP_SIZE];

@@ -101,7 +101,7 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
                 for (int level = 0; level < count; level++) staged_b[level * VECTORS + j] -= zero;
             }
 #endif
-            const float *b_panel = (const float *)staged_b;
+            __private const float *b_panel = (__private const float *)staged_b;
 #else
             __global const float *b_panel = B_POINTER + b_at;
             __global const float *b_next =
@@ -113,7 +113,7 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
                 float16 *kept = carried + (depth > BLOCK_DEPTH ? (panel * block_rows + row) * VECTORS : 0);
                 UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
 #if STAGE_A
-                    a[i] = (const float *)staged_a + LEAST(row + i, my_rows - 1) * BLOCK_DEPTH;
+                    a[i] = (__private const float *)staged_a + LEAST(row + i, my_rows - 1) * BLOCK_DEPTH;
 #else
                     a[i] = A_POINTER + row_of_a(ARGUMENTS, batch, top + row + i).at + k;
 #endif

@@ -12,7 +12,7 @@
 #define B_LOADS (TILE_DEPTH * B_QUADS / GROUP_SIZE)
 #define STAGE_QUADS (TILE_DEPTH * (A_PITCH + TILE_COLS) / 4)
 
-KERNEL(GROUP_SIZE) void gemm_tiled(PARAMETERS) {
+KERNEL(GROUP_SIZE) FOUR_WAVES void gemm_tiled(PARAMETERS) {
     __local float4 tiles[MOST(STAGES * STAGE_QUADS, (SLICES - 1) * TILE_ROWS * B_QUADS)];
     const uint across = (cols + TILE_COLS - 1) / TILE_COLS, down = (rows + TILE_ROWS - 1) / TILE_ROWS;
     const uint band = get_group_id(0) / across, product = band / down;

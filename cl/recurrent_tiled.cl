@@ -32,7 +32,7 @@ KERNEL(GROUP_SIZE) void recurrent_tiled(PARAMETERS) {
         team[0] = atomic_inc(ARRIVED);
         if (team[0] == 0) {
             // About as long as an earlier chain takes to make room.
-            reaches(ARRIVED, groups, 64 + 16 * LEAST(TICKS, 1 << 16));
+            reaches(ARRIVED, groups, 64 + 16 * LEAST(end_tick - first_tick, 1 << 16));
             atomic_xchg(MEMBERS, *ARRIVED);
         }
         if (!reaches(MEMBERS, 1, PATIENCE)) REPORT_STALL;
@@ -47,7 +47,7 @@ KERNEL(GROUP_SIZE) void recurrent_tiled(PARAMETERS) {
 
     float4 weights[CHUNK / 4];
     int held = -1;
-    for (int tick = 0; tick < (member < members ? TICKS : 0); tick++) {
+    for (int tick = first_tick; tick < (member < members ? end_tick : 0); tick++) {
         const Moment now = moment_of(ARGUMENTS, chain, tick);
         for (int tile = member; tile < tiles; tile += members) {
             const int unit = tile * UNITS + me % UNITS, has_unit = my_row < ITEM_ROWS && unit < size;
@@ -94,7 +94,7 @@ KERNEL(GROUP_SIZE) void recurrent_tiled(PARAMETERS) {
         if (me == 0) {
             GLOBAL_FENCE();
             atomic_inc(MET);
-            if (!reaches(MET, (uint)(tick + 1) * members, patience)) REPORT_STALL, patience = 0;
+            if (!reaches(MET, (uint)(tick - first_tick + 1) * members, patience)) REPORT_STALL, patience = 0;
             GLOBAL_FENCE();
         }
         barrier(CLK_GLOBAL_MEM_FENCE);

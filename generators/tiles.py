@@ -163,9 +163,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("action", choices=("measure", "fit"))
     parser.add_argument("times", type=Path)
-    parser.add_argument("--kind", action="append", help="a section of tiles.json; default: all")
+    parser.add_argument(
+        "--kind", action="append", help="a section of tiles.json; default: all that have costs"
+    )
     arguments = parser.parse_args()
     if arguments.action == "measure":
-        measure(arguments.times, arguments.kind or list(json.loads(TILE_TABLE.read_text())))
+        measure(arguments.times, arguments.kind or ["tensor fp16", "tensor fp32", "tiled"])
     else:
         fit(arguments.times)

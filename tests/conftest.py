@@ -9,6 +9,9 @@ import tempfile
 # A shell starts a background job with Ctrl-C ignored, and children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# On a GPU, each test with a cache of its own would otherwise measure.
+os.environ.setdefault("CLINFER_CALIBRATE", "0")
+
 # Set on import, before any test starts a driver. Workers and child processes inherit it.
 if not os.environ.get("CLINFER_CACHE_DIR"):
     os.environ["CLINFER_CACHE_DIR"] = tempfile.mkdtemp(prefix="clinfer-tests-")

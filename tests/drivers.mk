@@ -1,18 +1,21 @@
 # The kernel tests on other OpenCL drivers. Each target installs its driver; apt needs root.
 # Pass options for pytest as ARGS='-n 0 -k attention'.
-KERNEL_TESTS := tests/schedule/test_matmul_kernels.py tests/schedule/test_row_kernels.py tests/schedule/test_recurrent_kernels.py tests/schedule/test_schedule.py tests/schedule/test_decoding_kernels.py
+KERNEL_TESTS := tests/schedule/test_matmul_kernels.py tests/schedule/test_row_kernels.py tests/schedule/test_recurrent_kernels.py tests/schedule/test_schedule.py tests/schedule/test_decoding_kernels.py tests/schedule/test_watchdog.py
 KERNEL_PYTEST = $(BIN)/pytest -q -n 2 $(ARGS)
 ICDS := $(abspath build/icd)
 INTEL := $(abspath build/intel)
+POCL7 := $(abspath build/pocl7)
+UNSTABLE := $(abspath build/unstable)
+WINE := $(abspath build/wine)
 APT_INSTALL = dpkg -s $(1) >/dev/null 2>&1 || (apt-get update && apt-get install -y --no-install-recommends $(1))
 # The embedded PoCL is always listed, after the system's drivers, so it is device 0 if ours fails to load.
-# $(1): a word in the platform's name or version, which no other driver has; $(2): the driver's library.
+# $(1): a pattern in the platform's name or version, which no other driver has; $(2): the driver's library.
 ON_DRIVER = mkdir -p $(ICDS)/$(1) && echo $(2) > $(ICDS)/$(1)/driver.icd && \
 	export OCL_ICD_VENDORS=$(ICDS)/$(1) CLINFER_DEVICE=0 && unset OCL_ICD_FILENAMES && \
 	$(BIN)/python -m tests.support.require_driver $(1)
 
 test-kernels: $(VENV)/.dev ## Every tile of every kernel variant, on the default device
-	$(KERNEL_PYTEST) -m '' $(KERNEL_TESTS)
+	$(KERNEL_PYTEST) -m '' $(KERNEL_TESTS) tests/schedule/test_vendor_kernels.py
 
 test-gpu: $(VENV)/.dev ## The same on the GPU
 	CLINFER_DEVICE=gpu $(KERNEL_PYTEST) -m '' $(KERNEL_TESTS)
@@ -27,6 +30,41 @@ test-intel: $(VENV)/.dev $(INTEL)/.installed ## The kernel tests on Intel's CPU 
 
 $(INTEL)/.installed: | $(VENV)/.dev
 	$(BIN)/pip install -q --ignore-installed --prefix $(INTEL) intel-opencl-rt intel-cmplr-lib-rt
+	touch $@
+
+# All that a user would try on a new driver, under both storages.
+define WHOLE_DRIVER
+export CLINFER_CACHE_DIR=$$(mktemp -d) && trap 'rm -r $$CLINFER_CACHE_DIR' EXIT && \
+$(BIN)/clinfer devices --check && $(KERNEL_PYTEST) $(KERNEL_TESTS) && $(BIN)/python -m tests.systems.builtin_models
+endef
+
+test-pocl7: $(VENV)/.dev $(POCL7)/.installed ## The self-test, kernel tests and built-in models on PoCL 7
+	$(call ON_DRIVER,PoCL.7,$$(cat $(POCL7)/etc/OpenCL/vendors/pocl.icd)) && $(WHOLE_DRIVER)
+
+$(POCL7)/.installed:
+	micromamba create -q -y -p $(POCL7) -c conda-forge pocl-cpu=7.1
+	touch $@
+
+test-rusticl: $(VENV)/.dev $(UNSTABLE)/.installed ## The same on Mesa's Rusticl, posing as a GPU
+	RUSTICL_ENABLE=llvmpipe RUSTICL_DEVICE_TYPE=gpu tests/systems/unstable.sh run $(UNSTABLE) $(MAKE) on-rusticl
+
+on-rusticl:
+	$(call ON_DRIVER,rusticl,libRusticlOpenCL.so.1) && $(WHOLE_DRIVER)
+
+test-vendors: $(VENV)/.dev $(UNSTABLE)/.installed ## Compile plans for nine Intel and AMD GPUs, and count spills and waves
+	tests/systems/unstable.sh run $(UNSTABLE) $(BIN)/python -m tests.systems.vendor_plans $(ARGS)
+
+$(UNSTABLE)/.installed:
+	tests/systems/unstable.sh fetch $(UNSTABLE) mesa-opencl-icd intel-ocloc libigc2 libigdfcl2 clang-21 rocm-device-libs-21
+	touch $@
+
+test-wine: $(WINE)/.installed ## The command-line, cache and job tests on Windows's Python, under Wine
+	tests/systems/wine.sh run $(WINE) -m pytest -q -p no:cacheprovider $(ARGS) \
+		tests/cli tests/cache tests/files tests/tools/test_jobs.py tests/tools/test_jobs_helpers.py tests/runtime/test_workarounds.py
+
+$(WINE)/.installed: tests/systems/wine.sh | $(VENV)/.dev
+	$(call APT_INSTALL,wine wine64)
+	tests/systems/wine.sh install $(WINE) $(BIN)/pip
 	touch $@
 
 # Oclgrind 21.10 cannot simulate some instructions that optimising and inlining produce.

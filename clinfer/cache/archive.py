@@ -12,7 +12,7 @@ from clinfer.atomic_file import replacing
 from clinfer.cache import drivers, entry
 from clinfer.cache.entry import DamagedEntryError
 from clinfer.cache.settings import size_text
-from clinfer.cache.store import KEY_PATTERN, KINDS, Store, draft_in, is_tuning_name, write_private
+from clinfer.cache.store import KEY_PATTERN, KINDS, Store, draft_in, is_tuning_name, make_way, write_private
 from clinfer.errors import DeviceError, InputError
 
 _LABEL = "clinfer-cache.json"
@@ -32,10 +32,10 @@ def _destination(store: Store, name: str) -> Path | None:
 
 
 def _members(store: Store) -> Iterator[tuple[str, Path]]:
-    drivers.discard_damaged(store)
+    are_drivers_sound = drivers.discard_damaged(store)
     for file in store.files():
         name = file.path.relative_to(store.folder).as_posix()
-        if _DRIVER_NAME.fullmatch(name):
+        if are_drivers_sound and _DRIVER_NAME.fullmatch(name):
             yield name, file.path
         elif _ENTRY_NAME.fullmatch(name) and file.path.name != drivers.SEALS:
             found = store.peek(file.kind, file.path.name)
@@ -124,6 +124,7 @@ def _install(store: Store, archive: zipfile.ZipFile) -> int:
         for draft, (member, path) in zip(drafts, members):
             if not (member.filename.startswith("drivers/") and path.exists()):
                 store.make_folder(path.parent)
+                make_way(path)
                 draft.replace(path)
     finally:
         for draft in drafts:

@@ -19,15 +19,17 @@ from pathlib import Path
 
 from clinfer.cache.digests import key_of
 from clinfer.cache.entry import is_trusted
+from clinfer.cache.sharing import alone_in, hold
 from clinfer.cache.store import Store
 
 FOLDERS = {
     "CUDA_CACHE_PATH": "nvidia",
     "NEO_CACHE_DIR": "intel",
     "AMD_COMGR_CACHE_DIR": "amd",
+    "MESA_SHADER_CACHE_DIR": "mesa",
 }
 # Every driver cache that a truly cold start must find empty.
-CACHE_VARIABLES = (*FOLDERS, "POCL_CACHE_DIR", "MESA_SHADER_CACHE_DIR")
+CACHE_VARIABLES = (*FOLDERS, "POCL_CACHE_DIR")
 # Records what was set here, so that a child process does not take it for the user's choice.
 _OURS = "CLINFER_DRIVER_SETTINGS"
 _SCRATCH_PREFIX = "clinfer-scratch-"
@@ -49,21 +51,35 @@ def settle(store: Store | None) -> None:
         _settled = True
         scratch = _make_scratch(store)
         _store = store if store and _is_private(store) else None
+        if _store and not discard_damaged(_store):
+            _store = None
+        if _store:
+            hold(_store.folder)
         # Otherwise PoCL compiles once more for a saved binary, and again at the first launch of each grid.
         wanted = {"POCL_WORK_GROUP_SPECIALIZATION": "0"}
         if scratch:
             wanted["POCL_CACHE_DIR"] = str(scratch)
         if home := _store.drivers if _store else scratch:
             wanted |= {variable: str(home / name) for variable, name in FOLDERS.items()}
+            with suppress(OSError):  # Intel's driver turns its cache off if the folder is missing
+                (home / FOLDERS["NEO_CACHE_DIR"]).mkdir(0o700, exist_ok=True)
         inherited = _inherited()
         ours = {k: v for k, v in wanted.items() if os.environ.get(k) in (None, "", inherited.get(k))}
         os.environ.update(ours, **{_OURS: json.dumps(ours)})
-        if _store:
-            discard_damaged(_store)
 
 
 def is_settled() -> bool:
     return _settled
+
+
+def is_noted(key: str) -> bool:
+    return bool(_store and _store.read("notes", key))
+
+
+def note(key: str) -> None:
+    """Remember a fact about a driver."""
+    if _store:
+        _store.write("notes", key, None)
 
 
 def _inherited() -> dict[str, str]:
@@ -135,19 +151,29 @@ def _seals(store: Store) -> dict[str, int] | None:
     return None if os.path.exists(store.path("notes", SEALS)) else {}
 
 
-def discard_damaged(store: Store) -> None:
-    """Empty the folder of any driver that has a changed file, since its index may describe that file."""
-    seals = _seals(store)
-    if seals is None:
-        shutil.rmtree(store.drivers, ignore_errors=True)
-        with suppress(OSError):
-            store.make_folder(store.drivers)
-    for name, checksum in (seals or {}).items():
-        with suppress(OSError):
-            if zlib.crc32((store.drivers / name).read_bytes()) != checksum:
-                for driver in set(FOLDERS.values()) & {name.split("/")[0]}:
-                    shutil.rmtree(store.drivers / driver)
+def _has_changed(path: Path, checksum: int) -> bool:
+    try:
+        return zlib.crc32(path.read_bytes()) != checksum
+    except OSError:
+        return False
+
+
+def discard_damaged(store: Store) -> bool:
+    """Empty the folder of any driver that has a changed file, since its index may describe that file.
+
+    Returns False if damage remains, because another process may be using that folder.
+    """
+    seals, names = _seals(store), set(FOLDERS.values())
+    if seals is not None:
+        names &= {name.split("/")[0] for name in seals if _has_changed(store.drivers / name, seals[name])}
+    if names:
+        with alone_in(store.folder) as is_alone:
+            if not is_alone:
+                return False
+            for name in names:
+                shutil.rmtree(store.drivers / name, ignore_errors=True)
     seal(store)  # forgets what has gone, before the driver writes it anew
+    return True
 
 
 def seal(store: Store | None = None) -> None:
@@ -158,8 +184,12 @@ def seal(store: Store | None = None) -> None:
     known, seals, added = recorded or {}, {}, 0
     for file in store.driver_files():
         name = file.path.relative_to(store.drivers).as_posix()
-        # An index changes whenever the driver looks something up.
-        if file.path.name != "index" and not file.path.name.startswith("config"):
+        # An index changes whenever the driver looks something up. Mesa appends, and has checksums of its own.
+        if (
+            file.path.name != "index"
+            and not file.path.name.startswith("config")
+            and not name.startswith("mesa/")
+        ):
             with suppress(OSError):
                 seals[name] = known[name] if name in known else zlib.crc32(file.path.read_bytes())
                 added += file.size * (name not in known)

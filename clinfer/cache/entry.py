@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.cache.digests import checksums
+from clinfer.cache.sharing import open_movable
 
 FORMAT_VERSION = 1
 _MAGIC = b"clinfer\0"
@@ -58,7 +59,7 @@ def is_trusted(status: os.stat_result) -> bool:
 
 
 def read(path: Path, name: str) -> Entry:
-    with path.open("rb") as file:
+    with open(path, "rb", opener=open_movable) as file:
         status = os.fstat(file.fileno())
         if not is_trusted(status):
             raise PermissionError("another user can write to its files")

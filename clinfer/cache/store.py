@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from clinfer.atomic_file import replacing
 from clinfer.cache import entry
 from clinfer.cache.entry import DamagedEntryError, Entry, Piece
 from clinfer.cache.settings import cache_root, size_limit, size_text
+from clinfer.cache.sharing import alone_in
 
 KINDS = ("graphs", "plans", "weights", "programs", "kernels", "notes", "requests")
 KEY_PATTERN = "[0-9a-f]{64}"
@@ -53,9 +54,26 @@ def _check_file_size(size: int) -> None:
             raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
 
 
+def remove(path: Path) -> None:
+    """Windows deletes no file that is mapped, but lets it become a draft, which a later `trim` removes."""
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:
+        if sys.platform != "win32":
+            raise
+        path.rename(draft_in(path.parent))
+
+
+def make_way(path: Path) -> None:
+    """For a file that is about to be renamed to `path`."""
+    if sys.platform == "win32":
+        remove(path)
+
+
 def write_private(path: Path, pieces: Iterable[Piece]) -> None:
     with replacing(path, draft_in(path.parent), durable=False, private=True) as file:
         file.writelines(pieces)
+        make_way(path)
 
 
 class Store:
@@ -154,19 +172,27 @@ class Store:
         # Requests go last: they are tiny, and let `cache warm` restore all the rest.
         files = sorted(self.files(), key=lambda file: (file.kind == "requests", file.used))
         total, stale = sum(file.size for file in files), time.time() - _DRAFT_LIFE
-        for file in files:
-            if file.used < stale if file.is_draft else total > self.limit:
-                with suppress(OSError):
-                    file.path.unlink(missing_ok=True)
-                    total -= file.size
+        with alone_in(self.folder) if total > self.limit else nullcontext(False) as is_alone:
+            for file in files:
+                is_due = file.used < stale if file.is_draft else total > self.limit
+                if is_due and (is_alone or file.kind != "drivers"):
+                    with suppress(OSError):
+                        remove(file.path)
+                        total -= file.size
         return total
 
     def clear(self, tunings: bool = False) -> int:
-        """Returns the bytes freed. Unlike reading and writing, it raises OSError."""
+        """Returns the bytes freed. Unlike reading and writing, it raises OSError.
+
+        The drivers' files stay while another process may be using them.
+        """
         files = [*self.files(), *_measure("tunings", map(str, self.tuning_files() if tunings else []))]
-        for file in files:
-            file.path.unlink(missing_ok=True)
-        shutil.rmtree(self.drivers, ignore_errors=True)
+        with alone_in(self.folder) as is_alone:
+            files = [file for file in files if is_alone or file.kind != "drivers"]
+            for file in files:
+                remove(file.path)
+            if is_alone:
+                shutil.rmtree(self.drivers, ignore_errors=True)
         for folder in (*(self.folder / kind for kind in KINDS), self.folder, *[self.tunings] * tunings):
             with suppress(OSError):
                 folder.rmdir()

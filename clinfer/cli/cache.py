@@ -153,6 +153,8 @@ def clear(
 
     store = Store(cache_dir)
     freed = store.clear(tunings)
+    if any(store.driver_files()):
+        tell("note: the drivers' own files were kept, since another process is using them")
     if store.tuning_files():
         tell("note: the tunings were kept; --tunings removes them too")
     _finish(json, {"bytes": freed}, f"removed {size_text(freed)} from {store.root}")

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 Check = Annotated[
     bool, typer.Option("--check", help="Test every kernel variant on the device, and avoid those that fail.")
 ]
+Calibrate = Annotated[
+    bool, typer.Option("--calibrate", help="Measure again which kernels suit a GPU, and show the results.")
+]
 
 
 def _facts(device: "Device", is_default: bool, cache: Path) -> dict[str, Any]:
@@ -36,6 +39,7 @@ def _show_device(facts: dict[str, Any]) -> None:
     types = [name for name in ("fp16", "fp64", "int64") if facts[f"has_{name}"]]
     rows = {
         "vendor": facts["vendor"],
+        "board": facts["board"],
         "platform": f"{facts['platform']}; {facts['platform_version']}",
         "driver": f"{facts['driver']}; {facts['version']}",
         "compute": f"{facts['compute_units']} units, work-groups of up to {facts['max_work_group']}",
@@ -92,8 +96,25 @@ def _check(device: "Device", cache: Path, json: bool) -> None:
         raise DeviceError(f"{len(avoided)} checks failed; {path} now keeps those kernels off this device")
 
 
+def _calibrate(device: "Device", cache: Path, json: bool) -> None:
+    from clinfer.cache.store import Store
+    from clinfer.engine.calibration.record import calibrate
+
+    if device.info.is_cpu:
+        raise ClinferError(f"{device.info.name} is a CPU, whose kernels have no rivals; see `clinfer tune`")
+    record = calibrate(device, Store(cache))
+    if json:
+        show_json({"device": asdict(device.info), **record})
+        return
+    for rival, result in record["results"].items():
+        show(f"{rival:32}{result}" + " ms" * isinstance(result, float))
+    show("winners: " + ", ".join(f"{contest}: {name}" for contest, name in record["winners"].items()))
+    show(f"event times are multiplied by {record['event_scale']:.3g}; measuring took {record['seconds']} s")
+
+
 def devices(
     check: Check = False,
+    calibrate: Calibrate = False,
     device: options.Device = None,
     cache_dir: options.CacheDir = None,
     json: options.Json = False,
@@ -105,6 +126,11 @@ def devices(
 
     drivers.settle(None)  # so that a check compiles afresh
     cache = cache_root(cache_dir)
+    if check and calibrate:
+        raise ClinferError("give --check or --calibrate, not both")
+    if calibrate:
+        _calibrate(choose_device(device), cache, json)
+        return
     if check:
         _check(choose_device(device), cache, json)
         return

@@ -26,7 +26,8 @@ def show_compile_progress() -> None:
 
     class Lines(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if getattr(record, "kernels", 0) >= _LONG_COMPILE and not is_mid_text():
+            is_news = record.levelno > logging.INFO or getattr(record, "kernels", 0) >= _LONG_COMPILE
+            if is_news and not is_mid_text():
                 tell(record.getMessage())
 
     logger = logging.getLogger("clinfer.compile")

@@ -1,6 +1,7 @@
 """One device with what a model keeps on it: compiled kernels, weights, and a lane for each run in flight."""
 
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
@@ -15,9 +16,11 @@ from clinfer.engine.timings import Timings
 from clinfer.errors import ClinferError
 from clinfer.ir.tensor import DType
 from clinfer.plan import plan as plans
+from clinfer.plan.device_info import LARGE_LOCAL_MEMORY
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Allocation, Plan
 from clinfer.runtime.devices import Device, driver_errors
+from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.executable import ResidentPlan, WorkGroupError
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import Array
@@ -52,7 +55,7 @@ class BlockCache(Protocol):
     def write_block(self, block: PackedBlock) -> None: ...
 
 
-class Engine:
+class Engine(KeptInChild):
     """Serves one model, since the keys of weight blocks mean something only within a model."""
 
     def __init__(
@@ -77,7 +80,7 @@ class Engine:
         self.block_cache: BlockCache | None = None
         self.weights: WeakValueDictionary[str, WeightBlock] = WeakValueDictionary()  # while a plan needs them
         self._residents: WeakSet[ResidentPlan] = WeakSet()
-        self._probe: Future[bool] | None = None
+        self._probe: Future[int] | None = None
         # One run uploads, one computes and one downloads; on shared memory the first and last are short.
         self.most_lanes = 2 if device.info.unified_memory else 3
         self.lanes = [Lane(device, self.queue, power)]
@@ -136,7 +139,11 @@ class Engine:
     def probed_options(self) -> Options:
         """Without tensor cores, if the device has some that fail their probe."""
         self.start_probe()
-        return replace(self.options, tensor_cores=self._probe.result()) if self._probe else self.options
+        if self._probe is None:
+            return self.options
+        if 0 < self._probe.result() < self.info.large_local_memory:
+            self.info = replace(self.info, avoided=(*self.info.avoided, LARGE_LOCAL_MEMORY))
+        return replace(self.options, tensor_cores=self._probe.result() > 0)
 
     def start_probe(self) -> None:
         """Try the tensor cores in the background, if a plan could use them."""
@@ -146,19 +153,25 @@ class Engine:
             self._probe = pool.submit(self._probe_tensor_cores)
             pool.shutdown(wait=False)
 
-    def _probe_tensor_cores(self) -> bool:
-        from clinfer.runtime.probe import tensor_cores_work
+    def _probe_tensor_cores(self) -> int:
+        """The local memory with which they work; 0 if they do not."""
+        from clinfer.runtime.probe import tensor_core_fault
         from clinfer.schedule.probe import tensor_probe_source
 
-        probe = tensor_probe_source()
-        # Only a success is kept, since a failure may have been the moment's.
-        key = key_of("passed", driver_key(self.device), probe)
-        if self._store and self._store.read("notes", key):
-            return True
-        works = tensor_cores_work(self.programs, self.queue, *probe)
-        if self._store and works:
-            self._store.write("notes", key, None)
-        return works
+        for nbytes in (self.info.large_local_memory, self.info.local_memory):
+            probe = tensor_probe_source(nbytes)
+            # Only a success is kept, since a failure may have been the moment's.
+            key = key_of("passed", driver_key(self.device), probe)
+            if self._store and self._store.read("notes", key):
+                return nbytes
+            if (fault := tensor_core_fault(self.programs, self.queue, *probe)) is None:
+                if self._store:
+                    self._store.write("notes", key, None)
+                return nbytes
+        warnings.warn(
+            f"using the portable kernels, since tensor cores do not work here: {fault}", stacklevel=1
+        )
+        return 0
 
     def _gather(
         self, absent: dict[str, Allocation], contents: Contents | None, stored: Sequence[str]

@@ -87,6 +87,7 @@ class Model:
     ) -> "Engine":
         with self.timings.phase("import"):  # while the model is being hashed
             from clinfer.engine.avoided import with_avoided
+            from clinfer.engine.calibration.record import calibrated
             from clinfer.engine.executor import Engine
             from clinfer.engine.tunings import load_tunings
             from clinfer.runtime.devices import choose_device
@@ -103,7 +104,10 @@ class Model:
         # Even with no cache: a kernel known to be wrong here must stay unused.
         engine.info = with_avoided(cache_root(cache_dir), device.info)
         if self.store:
-            engine.tuning.update(load_tunings(self.store.root, device.info))
+            tunings = load_tunings(self.store.root, device.info)
+            with self.timings.phase("device_start"):
+                engine.info, tunings = calibrated(device, engine.info, tunings, self.store, not require_cache)
+            engine.tuning.update(tunings)
         return engine
 
     def _take_outline(self, graph: Graph) -> None:
@@ -244,7 +248,7 @@ class Model:
         return {
             "device": info.name,
             "mem": next((runner.mem for runner in self._runners if runner.mem), None)
-            or (info.default_mem if options.mem == "auto" else options.mem),
+            or (info.default_mem(options.precision) if options.mem == "auto" else options.mem),
             "precision": options.precision,
             "programs_compiled": self.engine.programs.compiled,
             "host_nodes": [name for runner in self._runners for name in runner.host_nodes],

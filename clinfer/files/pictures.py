@@ -17,8 +17,6 @@ from clinfer.limits import PICTURE_PIXELS
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _IMAGENET_CROP, _IMAGENET_MARGIN = 224, 256 / 224
 
-Image.MAX_IMAGE_PIXELS = None  # PICTURE_PIXELS takes its place
-
 
 @dataclass(frozen=True)
 class _Target:
@@ -61,10 +59,14 @@ def _decode(path: Path, mode: str) -> tuple[Image.Image, list[str]]:
         file.seek(0)
         # Only these formats: others would have Pillow start outside programs.
         Image.init()
+        # Pillow's guard is the whole process's, as on a Dask worker: it is moved, and never removed.
+        Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, PICTURE_PIXELS.value)
         try:
             opened = Image.open(file, formats=[name for name in PICTURE_FORMATS if name in Image.OPEN])
         except UnidentifiedImageError:
             raise InputError("this is no picture of a known kind, or it is damaged") from None
+        except Image.DecompressionBombError:
+            raise InputError(f"it has far too many pixels; {PICTURE_PIXELS.variable} sets the limit") from None
         PICTURE_PIXELS.check(opened.width * opened.height, "decoding it", InputError)
         changes = ["took the first frame"] if getattr(opened, "is_animated", False) else []
         if opened.getexif().get(ExifTags.Base.Orientation, 1) != 1:

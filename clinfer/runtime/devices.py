@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,12 +12,21 @@ from functools import cache, cached_property
 
 import pyopencl as cl
 
+from clinfer.cache import drivers
+from clinfer.cache.digests import key_of
 from clinfer.errors import ClinferError, DeviceError
 from clinfer.plan.device_info import DeviceInfo
-from clinfer.runtime.drivers.after_fork import shield_children
-from clinfer.runtime.drivers.direct import open_context, start_drivers
+from clinfer.plan.families import INSTRUCTIONS
+from clinfer.runtime.drivers.after_fork import KeptInChild, shield_children
+from clinfer.runtime.drivers.direct import device_fact, open_context, start_drivers
 from clinfer.runtime.drivers.embedded_pocl import name_the_processor, processor_flags
+from clinfer.runtime.drivers.private_calls import RefusedError, build_program
 from clinfer.runtime.process import before_drivers_start
+
+_TRIAL_KERNEL = (
+    "__kernel void trial(__global float *x) { x[get_global_id(0)] = exp(vload_half(0, (__global half *)x)); }"
+)
+_AMD_BOARD_NAME, _INTEL_UNITS_PER_SUBSLICE = 0x4038, 0x4254
 
 
 @contextmanager
@@ -28,7 +38,7 @@ def driver_errors(doing: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True, eq=False)
-class Device:
+class Device(KeptInChild):
     index: int
     info: DeviceInfo
     handle: cl.Device
@@ -39,6 +49,12 @@ class Device:
         with driver_errors(f"opening {self.info.name}"):
             if not (self.handle.available and self.handle.compiler_available):
                 raise DeviceError(f"{self.info.name} is unavailable, or has no OpenCL compiler")
+            if self.info.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):
+                hint = "; Mesa's newer driver, Rusticl, is turned on by RUSTICL_ENABLE"
+                raise DeviceError(
+                    f"{self.info.platform} offers only {self.info.version[:10]} for {self.info.name}, "
+                    f"and clinfer needs 1.2{hint * ('Mesa' in self.info.version)}"
+                )
             if self.info.is_embedded_pocl:
                 name_the_processor(self.handle.int_ptr, self.info.version)
             return open_context(self.handle)
@@ -49,6 +65,20 @@ class Device:
             _ = self.context
         except DeviceError as error:
             return str(error)
+        return self._compiler_fault
+
+    @cached_property
+    def _compiler_fault(self) -> str | None:
+        """A driver may list a GPU for which it has no compiler or library. Only a success is remembered."""
+        info = self.info
+        key = key_of("compiles", info.name, info.version, info.driver, info.platform_version)
+        if info.is_pocl or info.platform == "NVIDIA CUDA" or drivers.is_noted(key):
+            return None
+        try:
+            build_program(self.context, info.build_options, _TRIAL_KERNEL)
+        except RefusedError as error:
+            return f"{info.name} on {info.platform} compiles no kernel: {str(error).strip()[:500]}"
+        drivers.note(key)
         return None
 
 
@@ -85,8 +115,25 @@ def _describe(device: cl.Device) -> DeviceInfo:
         unified_memory=bool(device.host_unified_memory),
         compute_capability=capability,
     )
-    may_have_vnni = info.is_cpu and info.is_pocl and info.vector_width >= 16 and sys.platform == "linux"
+    if not info.is_cpu:
+        return _with_gpu_facts(info, device, extensions)
+    may_have_vnni = info.is_pocl and info.vector_width >= 16 and sys.platform == "linux"
     return replace(info, has_vnni=may_have_vnni and "avx512_vnni" in processor_flags())
+
+
+def _with_gpu_facts(info: DeviceInfo, device: cl.Device, extensions: list[str]) -> DeviceInfo:
+    def fact(extension: str, name: int) -> bytes:
+        return device_fact(device, name) if extension in extensions else b""
+
+    units = int.from_bytes(fact("cl_intel_device_attribute_query", _INTEL_UNITS_PER_SUBSLICE), sys.byteorder)
+    offers = " ".join([info.name, *sorted(extensions, reverse=True)])
+    return replace(
+        info,
+        board=fact("cl_amd_device_attribute_query", _AMD_BOARD_NAME).rstrip(b"\0").decode(errors="replace"),
+        units_per_core=1 if info.platform == "rusticl" else units,  # Mesa counts cores
+        has_watchdog=not info.compute_capability or bool(device.kernel_exec_timeout_nv),
+        instructions=tuple(name for name, (_, pattern) in INSTRUCTIONS.items() if re.search(pattern, offers)),
+    )
 
 
 def _round_down(nbytes: int) -> int:
@@ -121,13 +168,14 @@ def install_advice() -> str:
     if sys.platform == "win32":
         return "Install your GPU vendor's driver, or Intel's CPU Runtime for OpenCL."
     if sys.platform == "darwin":
-        return "macOS includes OpenCL for its GPUs; for the CPU, install PoCL (brew install pocl)."
+        return "pyopencl's wheel uses only Apple's driver; for PoCL, take pyopencl and pocl from conda-forge."
     cpu = "apt install pocl-opencl-icd"
     if platform.machine() == "x86_64":
         cpu = f"pip install pocl-binary-distribution, or {cpu}"
     return (
         "Install your GPU's OpenCL driver (NVIDIA: the proprietary driver; Intel: intel-opencl-icd; "
-        f"AMD: rocm-opencl-icd or mesa-opencl-icd; Mali, Adreno: the board's library). For the CPU: {cpu}."
+        "AMD: rocm-opencl-icd, or mesa-opencl-icd with RUSTICL_ENABLE=radeonsi; "
+        f"Mali, Adreno: the board's library). For the CPU: {cpu}."
     )
 
 
@@ -138,7 +186,7 @@ def _merit(device: Device) -> tuple[bool, bool, bool, bool, int]:
         info.is_cpu,
         not info.unified_memory,
         info.is_embedded_pocl,
-        info.compute_units,
+        info.cores,
     )
 
 
@@ -153,7 +201,7 @@ def choose_device(wanted: int | str | None = None) -> Device:
     elif text in ("gpu", "cpu"):
         fitting = [device for device in devices if device.info.kind == text]
     else:
-        fitting = [d for d in devices if text in f"{d.info.name}\n{d.info.platform}".lower()]
+        fitting = [d for d in devices if d.info.answers_to(text)]
     if not fitting:
         listed = "; ".join(f"{d.index}: {d.info.name} ({d.info.kind})" for d in devices)
         hint = " (only a folder job takes a list)" * ("," in text)

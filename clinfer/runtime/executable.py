@@ -17,8 +17,9 @@ from clinfer.plan.plan import Launch, Plan
 from clinfer.runtime.arguments import Arguments, Sized
 from clinfer.runtime.chains import linked
 from clinfer.runtime.devices import driver_errors
+from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.eventless import EventlessLaunches, status_name
-from clinfer.runtime.drivers.kernel_objects import scalar_setter
+from clinfer.runtime.drivers.private_calls import scalar_setter
 from clinfer.runtime.lane import Lane, blame
 from clinfer.runtime.memory import LiveTensor, Memory
 from clinfer.runtime.programs import BuildError, NotCachedError, Programs
@@ -87,7 +88,7 @@ class ResidentPlan:
         self.linked.release()
 
 
-class LinkedPlan:
+class LinkedPlan(KeptInChild):
     """One way to launch a plan, with all the constants that it reads."""
 
     def __init__(self, plan: Plan, programs: Programs, constants: Mapping[str, WeightBlock]) -> None:
@@ -150,14 +151,14 @@ class LinkedPlan:
         self.constants, self._spare, self._executables = {}, [], {}
 
 
-class Executable:
+class Executable(KeptInChild):
     """`resize`, `bind`, and then `start` or `enqueue`."""
 
     def __init__(self, plan: Plan, arguments: Arguments, kernels: list[cl.Kernel], lane: Lane) -> None:
         self.plan, self.lane, self.waiter = plan, lane, lane.new_waiter()
         self._arguments, self._kernels = arguments, kernels
         info = lane.device.info
-        self._flush_every = info.launches_per_flush
+        self._flush_every = info.traits.launches_per_flush
         self._wants_eventless = info.has_costly_events and len(kernels) > 1 and EventlessLaunches.available()
         self._eventless: EventlessLaunches | None = None
         self._sized: Sized | None = None

@@ -9,11 +9,12 @@ from math import prod
 
 import numpy as np
 import pyopencl as cl
-from pyopencl._cl import _enqueue_copy_buffer
 
 from clinfer.errors import ClinferError, DeviceError, InputError
 from clinfer.plan.plan import Plan, footprint
 from clinfer.runtime.devices import Device, driver_errors
+from clinfer.runtime.drivers.after_fork import KeptInChild
+from clinfer.runtime.drivers.private_calls import copy_buffer
 from clinfer.runtime.memory import Arena, Array, Lease, LiveTensor, Memory, Pool
 from clinfer.runtime.state import StateSlots
 from clinfer.runtime.transfer import Transfers
@@ -35,7 +36,7 @@ def _is_complete(event: cl.Event) -> bool:
         return False
 
 
-class Lane:
+class Lane(KeptInChild):
     def __init__(self, device: Device, queue: cl.CommandQueue, power: str = "normal") -> None:
         self.device, self.queue, self.power = device, queue, power
         self.arena, self.pool = Arena(device), Pool(device)
@@ -79,9 +80,7 @@ class Lane:
             return
         with driver_errors("copying a tensor"):
             from_buffer = source.lease.memory.handle
-            self.transfers.last = _enqueue_copy_buffer(
-                self.queue, from_buffer, target.handle, nbytes, skip, offset
-            )
+            self.transfers.last = copy_buffer(self.queue, from_buffer, target.handle, nbytes, skip, offset)
 
     def upload(self, array: Array, target: Memory, offset: int = 0) -> None:
         try:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from clinfer.plan.plan import Allocation
 from clinfer.runtime.devices import Device, driver_errors
+from clinfer.runtime.drivers.after_fork import KeptInChild
 
 Array = NDArray[Any]
 _MOST_IDLE_BYTES = 32 << 20
@@ -17,7 +18,7 @@ _MOST_IDLE_BUFFERS = 8192  # of one size
 _serials = itertools.count()
 
 
-class Memory:
+class Memory(KeptInChild):
     """A buffer or an image. Kernels remember its serial number, which does not keep it alive."""
 
     __slots__ = ("capacity", "handle", "serial")

@@ -1,7 +1,5 @@
 """Tries the tensor-core instructions on a device before any plan relies on them."""
 
-import warnings
-
 import numpy as np
 import pyopencl as cl
 
@@ -10,7 +8,7 @@ from clinfer.runtime.programs import BuildError, Programs
 _EXPECTED = 24.0  # see tensor_probe.cl
 
 
-def tensor_cores_work(programs: Programs, queue: cl.CommandQueue, name: str, source: str) -> bool:
+def tensor_core_fault(programs: Programs, queue: cl.CommandQueue, name: str, source: str) -> str | None:
     result = np.zeros(1, np.float32)
     try:
         programs.prepare({name: source})
@@ -23,11 +21,6 @@ def tensor_cores_work(programs: Programs, queue: cl.CommandQueue, name: str, sou
             kernel.set_arg(index, buffer)
         cl.enqueue_nd_range_kernel(queue, kernel, (32,), (32,))
         cl.enqueue_copy(queue, result, buffers[1])
-        fault = None if result[0] == _EXPECTED else f"the probe gave {result[0]}, not {_EXPECTED}"
+        return None if result[0] == _EXPECTED else f"the probe gave {result[0]}, not {_EXPECTED}"
     except (BuildError, cl.Error) as error:
-        fault = str(error)
-    if fault:
-        warnings.warn(
-            f"using the portable kernels, since tensor cores do not work here: {fault}", stacklevel=1
-        )
-    return fault is None
+        return str(error)

@@ -33,6 +33,17 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def can_start_python() -> bool:
+    """In a program that embeds Python, `sys.executable` may be that program."""
+    return os.path.basename(sys.executable or "").lower().startswith("python")
+
+
+def python_command(module: str, function: str) -> list[str]:
+    """Calls it in a new process. Unlike multiprocessing's children, that does not import the main program."""
+    program = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import {function}; {function}()"
+    return [sys.executable, "-c", program, *sys.path]
+
+
 def is_forked() -> bool:
     return _forked
 

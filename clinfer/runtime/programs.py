@@ -4,21 +4,22 @@ import logging
 import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
 
 import pyopencl as cl
-from pyopencl._cl import _Program
 
 from clinfer.cache import drivers
 from clinfer.cache.digests import key_of
 from clinfer.cache.store import Store
 from clinfer.errors import ClinferError, DeviceError
 from clinfer.runtime.devices import Device
+from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.compilers import Compilers, useful_processes
 from clinfer.runtime.drivers.direct import generate_code
 from clinfer.runtime.drivers.embedded_pocl import best_target, processor_flags
 from clinfer.runtime.drivers.kernel_objects import make_kernel
+from clinfer.runtime.drivers.private_calls import Program, RefusedError, build_program
 
 _MOST_KERNELS = 16  # in one program, so that progress shows and Ctrl-C is heard
 _SHARED_KERNELS = 2  # in one program, when several processes compile
@@ -46,11 +47,6 @@ def _is_chain(name: str) -> bool:
     return name.startswith("chain_")
 
 
-def build_options(device: Device) -> bytes:
-    # Quantisation rounds quotients, so they must be the exact ones.
-    return b"-cl-std=CL1.2 -w" + (b" -cl-fp32-correctly-rounded-divide-sqrt" * device.info.exact_division)
-
-
 def driver_key(device: Device) -> str:
     """Stands for all that a binary depends on, besides its source."""
     info = device.info
@@ -58,28 +54,21 @@ def driver_key(device: Device) -> str:
         [info.name, info.vendor, info.version, info.driver, info.platform, info.platform_version],
         # The embedded PoCL gives one name to all the processors that it does not know.
         best_target(processor_flags()) if info.is_embedded_pocl else info.vector_width,
-        build_options(device).decode(),
+        device.info.build_options.decode(),
         [os.environ.get(name) for name in _COMPILER_VARIABLES],
     )
 
 
-def compile_source(device: Device, source: str) -> _Program:
-    """Goes beneath `pyopencl.Program`, which has its own cache and takes options from the environment."""
+def compile_source(device: Device, source: str) -> Program:
     if device.info.is_embedded_pocl and shutil.which("ld") is None:
         raise DeviceError("the embedded PoCL needs the system linker `ld`: install binutils")
     try:
-        program = _Program(device.context, source)
-        # Plain `build` warns of any log, and NVIDIA's compiler writes one when it succeeds.
-        program._build(build_options(device))
-    except cl.Error as error:
-        log = ""
-        with suppress(cl.Error, UnboundLocalError):
-            log = str(program.get_build_info(device.handle, cl.program_build_info.LOG))
-        raise BuildError(f"{device.info.name} could not compile a kernel: {error}\n{log[:2000]}") from None
-    return program
+        return build_program(device.context, device.info.build_options, source)
+    except RefusedError as error:
+        raise BuildError(f"{device.info.name} could not compile a kernel: {str(error)[:2000]}") from None
 
 
-def _has_kernels(program: _Program, names: Iterable[str]) -> bool:
+def _has_kernels(program: Program, names: Iterable[str]) -> bool:
     """A driver may accept a binary, and then find no kernel in it."""
     try:
         for name in names:
@@ -99,15 +88,15 @@ def split_programs(kernels: Mapping[str, str], most: int) -> list[list[str]]:
     ]
 
 
-class Programs:
+class Programs(KeptInChild):
     """The compiled kernels of one device, by name."""
 
     def __init__(self, device: Device, store: Store | None = None, may_compile: bool = True) -> None:
         self.device, self._store, self._may_compile = device, store, may_compile
         self.compiled = 0  # programs built from source
         self.saves = True  # off while tuning, whose candidates would fill the cache
-        self._holding: dict[str, _Program] = {}
-        self._loaded: dict[str, _Program] = {}  # by their keys in the cache
+        self._holding: dict[str, Program] = {}
+        self._loaded: dict[str, Program] = {}  # by their keys in the cache
         self._driver = driver_key(device) if store else ""
         self._compilers: Compilers | None = None
 
@@ -117,7 +106,7 @@ class Programs:
         if self._compilers or not (count := useful_processes(self.device)):
             yield
             return
-        self._compilers = Compilers(self.device, build_options(self.device), count)
+        self._compilers = Compilers(self.device, self.device.info.build_options, count)
         try:
             yield
         finally:
@@ -167,17 +156,16 @@ class Programs:
                 self._loaded[key] = program
                 self._holding.update(dict.fromkeys(names, program))
 
-    def _load_program(self, store: Store, key: str, names: Collection[str]) -> _Program | None:
+    def _load_program(self, store: Store, key: str, names: Collection[str]) -> Program | None:
         if program := self._loaded.get(key):
             return program if _has_kernels(program, names) else None
         found = store.read("programs", key)
         return self._from_binary(bytes(found.payload), names) if found else None
 
-    def _from_binary(self, binary: bytes, names: Collection[str]) -> _Program | None:
+    def _from_binary(self, binary: bytes, names: Collection[str]) -> Program | None:
         try:
-            program = _Program(self.device.context, [self.device.handle], [binary])
-            program._build(build_options(self.device))
-        except cl.Error:
+            program = build_program(self.device.context, self.device.info.build_options, binary)
+        except RefusedError:
             return None
         return program if _has_kernels(program, names) else None
 
@@ -200,7 +188,7 @@ class Programs:
                     "compiled %d of %d kernels", done, len(kernels), extra={"kernels": len(kernels)}
                 )
 
-    def _build_all(self, kernels: Mapping[str, str]) -> Iterator[tuple[list[str], _Program]]:
+    def _build_all(self, kernels: Mapping[str, str]) -> Iterator[tuple[list[str], Program]]:
         groups = split_programs(kernels, _SHARED_KERNELS if self._compilers else _MOST_KERNELS)
         sources = ["\n".join(kernels[name] for name in names) for names in groups]
         answers = self._compilers.share(sources) if self._compilers else enumerate([None] * len(sources))
@@ -208,13 +196,13 @@ class Programs:
             program = self._from_binary(binary, groups[index]) if binary else None
             yield groups[index], program or self._build(sources[index])
 
-    def _build(self, source: str) -> _Program:
+    def _build(self, source: str) -> Program:
         program = compile_source(self.device, source)
         if self.device.info.is_pocl:
             generate_code(program)
         return program
 
-    def _save(self, store: Store, kernels: Mapping[str, str], program: _Program) -> None:
+    def _save(self, store: Store, kernels: Mapping[str, str], program: Program) -> None:
         try:
             for name in kernels:  # some drivers finish compiling only now
                 make_kernel(program, name)

@@ -9,9 +9,10 @@ from typing import cast
 
 import numpy as np
 import pyopencl as cl
-from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
 from clinfer.runtime.copiers import copy_in_parts
+from clinfer.runtime.drivers.after_fork import KeptInChild
+from clinfer.runtime.drivers.private_calls import read_buffer, write_buffer
 from clinfer.runtime.memory import Array, Memory, size_class
 
 Drain = Callable[[], None]  # waits for every transfer so far, and then calls `deliver`
@@ -41,7 +42,7 @@ class _Staging:
         return self._bytes[start : start + nbytes]
 
 
-class Transfers:
+class Transfers(KeptInChild):
     """Those of one queue. pyopencl waits for a transfer when its event is dropped, so they are kept."""
 
     def __init__(self, queue: cl.CommandQueue, pinned: bool) -> None:
@@ -53,11 +54,11 @@ class Transfers:
         self.last: cl.Event | None = None  # of any command on the queue, until it has been waited for
 
     def _write(self, memory: Memory, data: Array, offset: int) -> None:
-        self.last = _enqueue_write_buffer(self._queue, memory.handle, data, offset, None, False)
+        self.last = write_buffer(self._queue, memory.handle, data, offset)
         self.uploads.append(self.last)
 
     def _read(self, memory: Memory, data: Array, offset: int) -> None:
-        self.last = _enqueue_read_buffer(self._queue, memory.handle, data, offset, None, False)
+        self.last = read_buffer(self._queue, memory.handle, data, offset)
         self.downloads.append(self.last)
 
     def upload(self, array: Array, memory: Memory, drain: Drain, offset: int = 0) -> None:

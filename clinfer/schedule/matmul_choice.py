@@ -15,8 +15,7 @@ from clinfer.resources import PACKAGE
 TILE_TABLE = PACKAGE / "schedule" / "tiles.json"  # fitted by generators/tiles.py
 GPU_PANEL = 32
 GPU_DEPTH_STEP = 64  # packed depths are multiples of it, and it is one of every tile's depth
-TENSOR_LOCAL_BYTES = 96 << 10  # more than NVIDIA's driver reports; the probe confirms it
-_RESIDENT_BYTES = 220 << 10  # local memory of a compute unit, on the GPU that the costs were fitted on
+_USABLE_SHARE = 0.965  # of a core's local memory; the driver keeps some for each group
 _MOST_PARTIAL_SUMS = 1 << 22
 _WORTH_OF_A_BODY = 0.25  # microseconds of a stage, for not compiling another
 
@@ -35,6 +34,7 @@ class Problem:
     image: bool
     tensor_cores: bool  # whether they may be used
     bits: int = 0  # of packed weights
+    matrix_unit: str = ""  # another vendor's instruction that may be used
 
     def sized_by(self, change: Callable[[int], int]) -> "Problem":
         sizes = {name: change(getattr(self, name)) for name in ("batches", "rows", "cols", "depth", "taps")}
@@ -56,7 +56,7 @@ class Problem:
 class Choice:
     """A variant and its parameters; each variant's source says what they mean, and ignores the rest."""
 
-    variant: str  # panel, tiled, register, vector or tensor
+    variant: str  # panel, tiled, register, vector, tensor or matrix
     tile_rows: int = 0
     tile_cols: int = 0
     tile_depth: int = 0
@@ -81,6 +81,8 @@ class Choice:
         if self.variant == "tiled":
             tiles = self.stages * self.tile_depth * (self.tile_rows + 4 + self.tile_cols)
             return 4 * max(tiles, (self.slices - 1) * self.tile_rows * self.tile_cols)
+        if self.variant == "matrix":
+            return 80 * self.tile_rows + 64 * (self.tile_cols + 4)
         return 16 * self.group_size if self.variant == "vector" else 0
 
     @property
@@ -116,8 +118,10 @@ def _table() -> dict[str, Any]:
     return table
 
 
-def _tiles(kind: str) -> list[tuple[Choice, Mapping[str, float]]]:
-    return [(Choice.from_record(entry["choice"]), entry["cost"]) for entry in _table()[kind]]
+def _tiles(kind: str, device: DeviceInfo) -> list[tuple[Choice, Mapping[str, float]]]:
+    """A family does not get the tiles that its compiler spills, or that leave its cores half empty."""
+    entries = (entry for entry in _table()[kind] if device.family not in entry.get("not_for", ()))
+    return [(Choice.from_record(entry["choice"]), entry.get("cost", {})) for entry in entries]
 
 
 def depth_step(problem: Problem, choice: Choice) -> int:
@@ -141,7 +145,7 @@ def _with_splits(problem: Problem, choice: Choice, device: DeviceInfo) -> Iterat
     for splits in (2, 3, 4, 6, 8, 12, 16):
         split = replace(choice, splits=splits)
         if (
-            tiles * splits > 5 * device.compute_units
+            tiles * splits > 5 * device.cores
             or tiles * splits * choice.tile_rows * choice.tile_cols > _MOST_PARTIAL_SUMS
         ):
             return
@@ -153,15 +157,16 @@ def cost_terms(problem: Problem, choice: Choice, device: DeviceInfo) -> dict[str
     """What a launch's time is made of. Each tile in the table has a fitted weight for each term."""
     groups = tile_count(problem, choice) * choice.splits
     steps = split_depth(problem, choice) // depth_step(problem, choice)
-    turns = ceil_div(groups, device.compute_units)  # groups on the busiest compute unit
-    resident = max(min(_RESIDENT_BYTES // choice.local_bytes, 2048 // choice.group_size), 1)
+    turns = ceil_div(groups, device.cores)  # groups on the busiest core
+    room = int(_USABLE_SHARE * device.core_local_memory)
+    resident = max(min(room // choice.local_bytes, device.traits.core_items // choice.group_size), 1)
     waves = ceil_div(turns, resident)
     return {
         "launch": 1,
         "wave": waves,
         "wave_step": waves * steps,
-        "mean_step": groups * steps / device.compute_units,
-        "output": problem.batches * problem.rows * problem.cols / device.compute_units,
+        "mean_step": groups * steps / device.cores,
+        "output": problem.batches * problem.rows * problem.cols / device.cores,
         "gather_step": steps * (problem.taps > 0),
         "step": steps,
         "group": turns,
@@ -189,7 +194,7 @@ def _estimates(problem: Problem, device: DeviceInfo) -> dict[Choice, float]:
     """Microseconds for each choice in the table, on the GPU that it was fitted on."""
     return {
         choice: sum(weights.get(name, 0) * term for name, term in cost_terms(problem, choice, device).items())
-        for tile, weights in _tiles(tile_kind(problem))
+        for tile, weights in _tiles(tile_kind(problem), device)
         for choice in _with_splits(problem, tile, device)
     }
 
@@ -200,14 +205,23 @@ def _is_tiny(problem: Problem) -> bool:
     return not problem.half and weights <= 1 << 12 and problem.batches * problem.rows * weights <= 1 << 20
 
 
+def _matrix_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
+    """The largest tile that fills the device comes first."""
+    tiles = [tile for tile, _ in _tiles(problem.matrix_unit, device)]
+    return sorted(tiles, key=lambda tile: max(2 * device.cores - tile_count(problem, tile), 0))
+
+
 def _gpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
-    estimates = _estimates(problem, device)
-    tiled = sorted(estimates, key=estimates.__getitem__)
-    if problem.tensor_cores:
-        portable = (
-            _gpu_candidates(replace(problem, tensor_cores=False), device)[:1] if _is_tiny(problem) else []
-        )
-        return portable + tiled
+    if problem.tensor_cores or problem.matrix_unit:
+        portable = _gpu_candidates(replace(problem, tensor_cores=False, matrix_unit=""), device)
+        if problem.matrix_unit:
+            own, wins = _matrix_candidates(problem, device), problem.rows > 16
+        else:
+            own = sorted(estimates := _estimates(problem, device), key=estimates.__getitem__)
+            wins = device.tensor_cores_win(problem.half) and not _is_tiny(problem)
+        first, second = (own, portable) if wins else (portable, own)
+        return first[:3] + second[:1] + first[3:] + second[1:]  # so that `tune` soon tries the other kind
+    tiled = sorted(estimates := _estimates(problem, device), key=estimates.__getitem__)
     vector = [
         Choice("vector", 1, cols, 0, 1, 4, slices) for cols, slices in ((16, 64), (32, 32), (16, 16), (32, 2))
     ]
@@ -257,12 +271,14 @@ def candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
         for choice in _gpu_candidates(problem, device)
         if choice.group_size <= device.max_work_group
         and f"gemm_{choice.variant}" not in device.avoided
-        and choice.local_bytes <= (TENSOR_LOCAL_BYTES if choice.variant == "tensor" else device.local_memory)
+        and choice.local_bytes
+        <= (device.large_local_memory if choice.variant == "tensor" else device.local_memory)
     ]
 
 
 def _untuned(problem: Problem, device: DeviceInfo, allowed: list[Choice], compiled: Set[Choice]) -> Choice:
     """A kernel that the plan has anyway is worth a little speed, since each new one delays a cold start."""
+    problem = replace(problem, tensor_cores=allowed[0].variant == "tensor")
     estimates = {} if device.is_cpu else _estimates(problem, device)
     if allowed[0] not in estimates:
         return allowed[0]
@@ -280,7 +296,7 @@ def choose_stage(problem: Problem, device: DeviceInfo, groups: int, compiled: Se
             choice: sum(
                 weights.get(name, 0) * x for name, x in stage_terms(problem, choice, device, groups).items()
             )
-            for tile, weights in _tiles(tile_kind(problem))
+            for tile, weights in _tiles(tile_kind(problem), device)
             if tile.group_size == _STAGE_REGISTER.group_size
             for choice in _with_splits(problem, tile, device)
         }

@@ -22,6 +22,7 @@ from clinfer.schedule.layers.side_by_side import sharing_launches
 from clinfer.schedule.matmul_choice import Problem
 from clinfer.schedule.memory import MemoryMap, live_bytes, place
 from clinfer.schedule.storage import Storage
+from clinfer.schedule.watchdog import FLOPS_OF_A_BYTE, cut_by_groups
 
 # Importing a module registers the planners in it.
 for _module in pkgutil.iter_modules(clinfer.schedule.layers.__path__):
@@ -101,15 +102,17 @@ def schedule(
             else:
                 plan_layer(layer, context)
             builders = context.builders[len(named) :]
+            context.report.traffic = sum(s.nbytes for s in {s for x in builders for s, _ in x.accesses})
+            if device.has_watchdog:
+                work = layer.flops + FLOPS_OF_A_BYTE * context.report.traffic
+                builders = [piece for builder in builders for piece in cut_by_groups(builder, work)]
+                context.builders[len(named) :] = builders
             for builder in builders:
                 name, source = builder.source()
                 kernels[name] = source
                 named.append((builder, name, index))
         except UnsupportedError as error:
             raise UnsupportedError(f"layer {layer.name!r}: {error}") from None
-        context.report.traffic = sum(
-            s.nbytes for s in {s for builder in builders for s, _ in builder.accesses}
-        )
         reports.append(context.report)
     context.guard_size_class()
     joiner = Chains(context, context.staging) if context.staging else None

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from clinfer.ir.extent import today
 from clinfer.ir.layers import Layer, Network, Reduce
 from clinfer.ir.matvec import MatVec
-from clinfer.plan.device_info import DeviceInfo
-from clinfer.schedule.matmul_choice import TENSOR_LOCAL_BYTES
+from clinfer.plan.device_info import LARGE_LOCAL_MEMORY, DeviceInfo
 
 _DECODING_GROUP = 512  # one on each compute unit, with 128 registers a work-item
 _DECODING_RESERVE = 4096  # bytes of local memory, for the chain itself
 _LAYER_GROUP = 128  # up to two on each compute unit, with all the registers that a work-item can have
-_LAYER_LOCAL_BYTES = 97 << 10  # the largest tile's, and the chain's own
+_LAYER_RESERVE = 1024
 # For each compute unit. A larger layer hides the cost of its launch, and runs better with tiles of its own.
 _MOST_ROW_WEIGHTS, _MOST_FLOPS, _MOST_ELEMENTS = 32_000, 10_000_000, 10_000
 _MOST_CPU_FLOPS = 20_000_000  # of the mean layer; above it, a chain saves too little to be worth compiling
@@ -42,7 +41,7 @@ class Staging:
 
 
 def staging_for(network: Network, device: DeviceInfo, mem: str, uses_tensor_cores: bool) -> Staging | None:
-    layers, units = network.layers, device.compute_units
+    layers, units = network.layers, device.cores
     is_decoding = any(x.output.state for x in layers) and sum(isinstance(x, MatVec) for x in layers) > 1
     if mem == "image" or "chain" in device.avoided or not device.has_int64:
         return None
@@ -61,7 +60,11 @@ def staging_for(network: Network, device: DeviceInfo, mem: str, uses_tensor_core
                 "conv_grouped",
             )
         return Staging(is_decoding, templates, 3 if is_decoding else 6, units, units, 1, device.local_memory)
-    if not uses_tensor_cores or device.max_work_group < _DECODING_GROUP:
+    if (
+        not uses_tensor_cores
+        or LARGE_LOCAL_MEMORY in device.avoided
+        or device.max_work_group < _DECODING_GROUP
+    ):
         return None
     templates = ("map", "matvec_tiled", "reduce_rows")
     if is_decoding:
@@ -69,6 +72,8 @@ def staging_for(network: Network, device: DeviceInfo, mem: str, uses_tensor_core
         return Staging(True, (*templates, "attention_split"), 3, units, units, _DECODING_GROUP, local_bytes)
     templates += ("reduce_columns", "slide_window", "attention_tensor")
     templates += ("gemm_tensor", "gemm_vector", "gemm_register")
-    groups = units * min(device.unit_local_memory // _LAYER_LOCAL_BYTES, 2)
-    staging = Staging(False, templates, 6, units, groups, _LAYER_GROUP, TENSOR_LOCAL_BYTES)
+    groups = units * min(device.core_local_memory // device.large_local_memory, 2)
+    staging = Staging(
+        False, templates, 6, units, groups, _LAYER_GROUP, device.large_local_memory - _LAYER_RESERVE
+    )
     return staging if sum(map(staging.is_short, layers)) >= staging.fewest_stages else None

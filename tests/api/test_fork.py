@@ -61,8 +61,9 @@ def test_a_child_releases_no_object_of_the_driver(tmp_path):
     script = """
 import pyopencl
 from clinfer.runtime.devices import choose_device
+from clinfer.runtime.memory import Memory
 buffer = pyopencl.Buffer(choose_device().context, pyopencl.mem_flags.READ_WRITE, 64)
-copies = [pyopencl.Buffer.from_int_ptr(buffer.int_ptr) for _ in range(3)]
+copies = [Memory(pyopencl.Buffer.from_int_ptr(buffer.int_ptr), 64) for _ in range(3)]
 def drop():
     copies.pop()
     print(buffer.reference_count)

@@ -12,6 +12,7 @@ import pytest
 from onnx import load, save
 
 from clinfer.runtime import devices
+from clinfer.runtime.drivers.private_calls import RefusedError
 from tests.support.commands import DIGIT, DIGITS, assert_refused, clinfer, save_model, succeed
 
 GPU, CPU = cl.device_type.GPU, cl.device_type.CPU
@@ -66,7 +67,11 @@ def install(monkeypatch):
     def context(handles):
         if getattr(handles[0], "is_broken", False):
             raise driver_error(cl.status_code.OUT_OF_RESOURCES)
-        return object()
+        return handles[0]
+
+    def build_program(handle, *_):
+        if getattr(handle, "lacks_library", False):
+            raise RefusedError("cannot find libclc")
 
     def install(*handles):
         def get_platforms():
@@ -76,6 +81,8 @@ def install(monkeypatch):
 
         monkeypatch.setattr(cl, "get_platforms", get_platforms)
         monkeypatch.setattr(cl, "Context", context)
+        monkeypatch.setattr(devices, "build_program", build_program)
+        monkeypatch.setattr(devices.drivers, "is_noted", lambda _: False)
         # A cache of its own, so that the real devices and their contexts outlast the test.
         monkeypatch.setattr(devices, "all_devices", cache(unwrapped))
 
@@ -108,12 +115,31 @@ def test_a_device_is_chosen_by_number_kind_name_or_environment(install, monkeypa
     assert_refused(clinfer("run", DIGITS, DIGIT, "--device", "0,1"), "folder job")
 
 
-@pytest.mark.parametrize("fault", [{"is_broken": True}, {"compiler_available": False}])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"is_broken": True},
+        {"compiler_available": False},
+        {"lacks_library": True},
+        {"version": "OpenCL 1.1 Mesa"},
+    ],
+)
 def test_a_broken_gpu_gives_way_with_a_warning_unless_it_was_asked_for(fault, install):
     install(fake_device("card", GPU, **fault), fake_device("processor", CPU))
     with pytest.warns(UserWarning, match="using processor, because .*card"):
         assert devices.choose_device().index == 1
     assert_refused(clinfer("run", DIGITS, DIGIT, "--device", "gpu"), "card", status=3)
+
+
+def test_a_card_that_rocm_names_by_its_chip_answers_to_radeon(install):
+    install(fake_device("Arc", GPU), fake_device("gfx1100", GPU, vendor="Advanced Micro Devices, Inc."))
+    assert devices.choose_device("Radeon").index == 1
+    assert devices.choose_device("gfx").info.instructions == ("wmma", "sudot4", "amd_shuffle")
+
+
+def test_intels_execution_units_are_not_taken_for_cores(install):
+    install(fake_device("Iris Xe", GPU, vendor="Intel(R) Corporation", max_compute_units=96))
+    assert devices.choose_device().info.cores == 6
 
 
 def test_a_broken_platform_hides_no_other(install):
@@ -130,7 +156,7 @@ def test_with_no_device_the_error_says_what_to_install(arguments, install):
 
 
 @pytest.mark.parametrize(
-    ("system", "words"), [("linux", "pocl-opencl-icd"), ("darwin", "brew"), ("win32", "Intel")]
+    ("system", "words"), [("linux", "pocl-opencl-icd"), ("darwin", "conda-forge"), ("win32", "Intel")]
 )
 def test_the_advice_suits_the_system(system, words, monkeypatch):
     monkeypatch.setattr(sys, "platform", system)

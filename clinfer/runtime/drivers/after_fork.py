@@ -8,22 +8,17 @@ import ctypes
 import os
 from functools import cache
 
-from pyopencl import _cl
-
-_DEALLOCATOR = 52  # Py_tp_dealloc
-_WORDS_SEARCHED = 16  # of a type object
+_kept: list[object] = []  # empty except in a child
 
 
-def _keep_opencl_objects() -> None:
-    """Swaps the deallocator of pyopencl's classes for a function that revives the object."""
-    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
-        ("PyType_GetSlot", ctypes.pythonapi)
-    )
-    revive = ctypes.cast(ctypes.pythonapi.Py_IncRef, ctypes.c_void_p).value
-    for wrapper in vars(_cl).values():
-        if type(wrapper) is type(_cl.Context):
-            words = (ctypes.c_void_p * _WORDS_SEARCHED).from_address(id(wrapper))
-            words[list(words).index(get_slot(wrapper, _DEALLOCATOR))] = revive
+class KeptInChild:
+    """For whatever owns objects of the driver. In a child it never dies, and so never releases them."""
+
+    __slots__ = ()
+
+    def __del__(self, kept: list[object] = _kept) -> None:  # the module's names may be gone by then
+        if kept:
+            kept.append(self)
 
 
 def _skip_exit_handlers() -> None:
@@ -36,7 +31,8 @@ def _skip_exit_handlers() -> None:
 
 @cache  # a grandchild inherits both changes
 def _shield() -> None:
-    _keep_opencl_objects()
+    _kept.append(None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_kept))
     _skip_exit_handlers()
 
 

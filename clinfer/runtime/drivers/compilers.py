@@ -8,18 +8,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from io import BufferedIOBase
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import TYPE_CHECKING, cast
 
 import pyopencl as cl
-from pyopencl import _cl
 
 from clinfer.runtime.drivers import compiler_process
 from clinfer.runtime.drivers.compiler_process import receive, send
-from clinfer.runtime.drivers.direct import entry_point
-from clinfer.runtime.process import usable_cores
+from clinfer.runtime.drivers.direct import entry_point, loader_path
+from clinfer.runtime.process import can_start_python, usable_cores
 
 if TYPE_CHECKING:
     from clinfer.runtime.devices import Device
@@ -32,9 +30,7 @@ _Job = tuple[int, str, SimpleQueue[Answer]]
 
 
 def useful_processes(device: "Device") -> int:
-    # In a program that embeds Python, `sys.executable` may be that program.
-    is_python = Path(sys.executable or "").name.lower().startswith("python")
-    if device.info.family != "nvidia" or not is_python or entry_point("clBuildProgram") is None:
+    if device.info.family != "nvidia" or not can_start_python() or entry_point("clBuildProgram") is None:
         return 0
     return min(usable_cores() - 1, device.info.global_memory // _MEMORY_A_PROCESS, _MOST_PROCESSES)
 
@@ -47,7 +43,7 @@ class Compilers:
         self._processes: list[subprocess.Popen[bytes]] = []
         platform = device.handle.platform
         place = (cl.get_platforms().index(platform), platform.get_devices().index(device.handle))
-        command = [sys.executable, "-I", "-S", compiler_process.__file__, _cl.__file__, *map(str, place)]
+        command = [sys.executable, "-I", "-S", compiler_process.__file__, loader_path(), *map(str, place)]
         pipe = subprocess.PIPE
         with suppress(OSError, RuntimeError):  # the system may allow no more processes or threads
             for _ in range(count):

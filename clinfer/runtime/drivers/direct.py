@@ -1,20 +1,40 @@
 """Calls into the OpenCL loader beneath pyopencl, for slow ones during which it would stop other threads."""
 
 import ctypes
+import sys
 from functools import cache
 from typing import Any
 
 import pyopencl as cl
-from pyopencl import _cl
+
+from clinfer.runtime.drivers.private_calls import Program
+
+
+def loader_path() -> str:
+    """Except on Windows, pyopencl's module also offers the symbols of the loader that it links."""
+    return "OpenCL.dll" if sys.platform == "win32" else str(sys.modules[cl.Context.__module__].__file__)
 
 
 @cache
 def entry_point(name: str) -> Any:
     """The function in the loader that pyopencl is linked to; None where the platform cannot find it."""
     try:
-        return getattr(ctypes.CDLL(_cl.__file__), name)
+        return getattr(ctypes.CDLL(loader_path()), name)
     except (OSError, AttributeError):
         return None
+
+
+def device_fact(device: cl.Device, name: int) -> bytes:
+    """For a vendor's query that pyopencl does not know. Empty if there is no answer."""
+    answer, size = ctypes.create_string_buffer(256), ctypes.c_size_t()
+    ask, address = entry_point("clGetDeviceInfo"), getattr(device, "int_ptr", None)
+    if (
+        ask
+        and address
+        and not ask(ctypes.c_void_p(address), name, ctypes.c_size_t(256), answer, ctypes.byref(size))
+    ):
+        return answer.raw[: size.value]
+    return b""
 
 
 def start_drivers() -> None:
@@ -32,7 +52,7 @@ def open_context(device: cl.Device) -> cl.Context:
     return cl.Context([device])  # which also reports a failure properly
 
 
-def generate_code(program: _cl._Program) -> None:
+def generate_code(program: Program) -> None:
     """PoCL makes machine code when asked for a binary's size. Through ctypes, other threads go on running."""
     if ask := entry_point("clGetProgramInfo"):  # otherwise the code is made on first need
         size = ctypes.c_size_t()

@@ -14,4 +14,4 @@ def host_view(queue: cl.CommandQueue, memory: Memory, like: Array) -> Array:
     content = (ctypes.c_char * like.nbytes).from_address(mapped.ctypes.data)
     del mapped
     queue.finish()
-    return np.ndarray(like.shape, like.dtype, content)
+    return np.ndarray(like.shape, like.dtype, memoryview(content))

@@ -11,6 +11,7 @@ from clinfer.ir.extent import divides, free_factor, greatest, is_free, today
 from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import Array, DType, State, Tensor, Value, ceil_div
 from clinfer.plan.device_info import DeviceInfo
+from clinfer.plan.families import INSTRUCTIONS
 from clinfer.plan.options import Options
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.matmul_choice import Choice, Problem
@@ -38,7 +39,7 @@ class Report:
 class Context:
     def __init__(self, network: Network, device: DeviceInfo, options: Options, tuning: Tuning) -> None:
         self.device, self.options, self.tuning = device, options, tuning
-        self.mem = device.default_mem if options.mem == "auto" else options.mem
+        self.mem = device.default_mem(options.precision) if options.mem == "auto" else options.mem
         if options.mem == "auto" and tuning and device.has_images:
             tuned_mem = tuning.get(storage_key(network, options), {}).get("mem")
             self.mem = tuned_mem if tuned_mem in ("image", "buffer") else self.mem
@@ -76,6 +77,17 @@ class Context:
     def uses_tensor_cores(self) -> bool:
         """Their kernels copy straight from buffers."""
         return self.options.tensor_cores and self.device.may_have_tensor_cores and self.mem == "buffer"
+
+    def multiplies_on_tensor_cores(self, half: bool) -> bool:
+        device = self.device
+        return (
+            self.uses_tensor_cores and device.tensor_cores_win(half) and "gemm_tensor" not in device.avoided
+        )
+
+    def instruction(self, contest: str) -> str:
+        """The one beyond OpenCL C that won there, if any did and the options allow it."""
+        winner = self.device.winner(contest)
+        return winner if self.options.tensor_cores and winner in INSTRUCTIONS else ""
 
     def start_layer(self, layer: Layer) -> None:
         self.report, self._tuned_group_size, self._layer = Report(), None, layer
@@ -132,9 +144,7 @@ class Context:
     def span(self, items: int, fewest: int) -> int:
         """How many items a work-item takes: one on a GPU; on a CPU a share, but at least `fewest`."""
         return (
-            greatest(ceil_div(items, 8 * self.device.compute_units), greatest(fewest, 1))
-            if self.device.is_cpu
-            else 1
+            greatest(ceil_div(items, 8 * self.device.cores), greatest(fewest, 1)) if self.device.is_cpu else 1
         )
 
     def lanes(self, cols: int) -> int:

@@ -59,6 +59,8 @@ class KernelBuilder:
     group_size: int = 1
     local_bytes: int = 0  # stated only where it may be too much for a chain
     can_be_stage: bool = False  # its layer is short enough for a chain
+    can_be_cut: bool = True  # into launches of some groups each, since no group waits for another
+    sub_group_size: int = 0  # that Intel's compiler must use
     whole_buffers: int = 0  # further memories, with no bases; any two memories may then be one
 
     def define(self, **constants: int | str) -> None:
@@ -147,7 +149,13 @@ class KernelBuilder:
         unpacking = "".join(f" const {s} = scalars{i // 16}.s{i % 16:x};" for i, s in enumerate(scalars))
         text, head = self._text(memories + scalars), f"void {self.template}(PARAMETERS) {{"
         assert head in text
-        text = text.replace(head, f"void {self.template}({', '.join(packed)}) {{{unpacking}")
+        attribute = f"__attribute__((intel_reqd_sub_group_size({self.sub_group_size}))) " * (
+            self.sub_group_size > 0
+        )
+        text = text.replace(head, f"{attribute}void {self.template}({', '.join(packed)}) {{{unpacking}")
+        if "groups_before" in self.scalars:
+            text = text.replace("get_group_id(0)", "(get_group_id(0) + groups_before)")
+            text = text.replace("get_global_id(0)", "(get_global_id(0) + (size_t)groups_before * GROUP_SIZE)")
         return _isolate(self.template, tuple(self.headers), self.device.is_cpu, text)
 
     def stage_source(self) -> tuple[str, str]:

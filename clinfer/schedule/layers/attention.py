@@ -73,6 +73,10 @@ def _start(
     return builder
 
 
+def _tensor_local_bytes(size: int) -> int:
+    return 512 * size + 4096
+
+
 def _fits_tensor_cores(layer: Attention, context: Context) -> bool:
     operands, size = (layer.q, layer.k, layer.v), layer.q.shape[3]
     if (
@@ -80,6 +84,7 @@ def _fits_tensor_cores(layer: Attention, context: Context) -> bool:
         or size != layer.v.shape[3]
         or size % 16
         or size > 128
+        or _tensor_local_bytes(size) > context.device.large_local_memory
         or context.device.max_work_group < 128
     ):
         return False
@@ -108,7 +113,7 @@ def _plan_row(layer: Attention, context: Context) -> None:
     (batch, heads, queries, _), keys = layer.q.shape, layer.k.shape[2]
     together = _largest_divisor(heads, _MOST_CPU_HEADS)
     tasks = batch * (heads // together) * queries
-    most = ceil_div(context.device.compute_units, tasks)
+    most = ceil_div(context.device.cores, tasks)
     splits = least(ceil_div(keys * together, _LEAST_CPU_SCORES), most)
     builder = _start(layer, context, "attention_row", 16, 16, "key")
     use_vector_math(builder, 16)
@@ -124,7 +129,7 @@ def _plan_split(layer: Attention, context: Context) -> None:
     (batch, heads, queries, size), keys, value_size = layer.q.shape, layer.k.shape[2], layer.v.shape[3]
     together = _largest_divisor(_common_sharing(layer), _SPLIT_FLOATS // max(size, value_size, 32))
     tasks, group_size = batch * (heads // together) * queries, max(context.stage_group_size, 256)
-    most = least(greatest(512 // group_size * context.device.compute_units // tasks, 1), _MOST_SPLITS)
+    most = least(greatest(512 // group_size * context.device.cores // tasks, 1), _MOST_SPLITS)
     splits = least(greatest(keys // _KEYS_OF_A_SPLIT, 1), most)
     builder = _start(layer, context, "attention_split", 1, 4, "key")
     builder.use_header("tensor_cores")
@@ -171,24 +176,21 @@ def plan_attention(layer: Attention, context: Context) -> None:
         builder.use_header("tensor_cores")
         half = context.storage(layer.q.value).is_half
         builder.define(HALF=half, BLOCK=64 if half else 32)
-        builder.local_bytes = 512 * size + (4096 if half else 2048)
+        builder.local_bytes = _tensor_local_bytes(size)
         for name, tensor in (("Q", layer.q), ("K", layer.k), ("V", layer.v)):
             builder.pointer(name, context.storage(tensor.value))
         builder.grid(batch * heads * ceil_div(queries, 64), 128)
     elif _fits_local_memory(layer, context) and "attention_tiled" not in device.avoided:
         groups = batch * heads * ceil_div(queries, 32)
         # With few groups, more work-items in each hide the waits.
-        item_queries = (
-            2 if context.typical(groups) < 4 * device.compute_units and device.max_work_group >= 128 else 4
-        )
+        is_light = device.traits.has_few_registers or context.typical(groups) < 4 * device.cores
+        item_queries = 2 if is_light and device.max_work_group >= 128 else 4
         builder = _start(layer, context, "attention_tiled", 1, 4)
         builder.define(ITEM_QUERIES=item_queries)
         builder.grid(groups, 8 * 32 // item_queries)
     else:
         group_size = context.group_size(min(128, device.local_memory // 16))
-        team = (
-            min(8, group_size) if context.typical(batch * heads * queries) < 128 * device.compute_units else 1
-        )
+        team = min(8, group_size) if context.typical(batch * heads * queries) < 128 * device.cores else 1
         builder = _start(layer, context, "attention_register", 1, 4)
         builder.define(TEAM=team)
         builder.grid(batch * heads * ceil_div(queries, group_size // team), group_size)

@@ -10,6 +10,7 @@ from clinfer.ir.extent import common_factor, is_free, today
 from clinfer.ir.layers import Layer, Map, Normalize, Reduce
 from clinfer.ir.reference import identity
 from clinfer.ir.tensor import POSITIONS, Dims, DType, Tensor, ceil_div, split_dims
+from clinfer.plan.families import INSTRUCTIONS
 from clinfer.schedule.codegen.c_syntax import c_extreme, c_literal
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
@@ -21,6 +22,10 @@ from clinfer.schedule.storage import value_type
 
 _LEAST_CPU_WORK = 16384  # elements that are worth waking another core for
 _MOST_TURNS = 4  # vectors of a row that a GPU's work-item keeps in registers
+_SHUFFLES = {
+    "amd_shuffle": "as_float(__builtin_amdgcn_ds_bpermute((get_local_id(0) ^ mask) * 4, as_int(value)))",
+    "intel_shuffle": "intel_sub_group_shuffle_xor(value, mask)",
+}
 
 
 def _loads(root: Expr) -> list[Tensor]:
@@ -118,7 +123,7 @@ def _team(context: Context, work: int, teams: int, group_size: int) -> int:
     """How many work-items share `work` turns: enough to fill the device, and to read whole cache lines."""
     team, work, teams, device = 1, context.typical(work), context.typical(teams), context.device
     while team < min(group_size, work):
-        is_idle = teams * team < 256 * device.compute_units
+        is_idle = teams * team < 256 * device.cores
         if team == device.shuffle_width > 1:  # a larger team needs barriers
             is_idle &= work > _MOST_TURNS * team
         if not (team < 4 or work > (_MOST_TURNS if team < 32 else 8) * team or is_idle):
@@ -141,6 +146,9 @@ def _plan_rows(
     builder.sizes(rows=rows, length=length, rows_per_team=rows_per_team)
     space = Space({"row": rows, "col": length}, "col", lanes)
     shuffled = min(team, context.device.shuffle_width) if dtype == FLOAT32 else 1
+    if shuffled > 1 and (shuffle := context.device.winner("reduction")) in INSTRUCTIONS:
+        builder.macros["from_lane_xor(value, mask)"] = _SHUFFLES[shuffle]
+        builder.sub_group_size = context.device.shuffle_width * (shuffle == "intel_shuffle")
     builder.define(STAGES=len(ops), TEAM=team, SHUFFLED=shuffled, RAGGED=space.is_ragged)
     is_short = not (context.device.is_cpu or is_free(work)) and work <= _MOST_TURNS * team
     builder.define(TURNS=ceil_div(work, team) if is_short else 0)
@@ -217,7 +225,7 @@ def plan_reduce(layer: Reduce, context: Context) -> None:
     items = layer.output.size // cols * row_items
     group_size = context.stage_group_size_or(context.group_size(min(256, context.device.local_memory // 16)))
     team, most = 1, min(group_size, context.typical(layer.steps) // 4)
-    while team < most and context.typical(items) * team < 512 * context.device.compute_units:
+    while team < most and context.typical(items) * team < 512 * context.device.cores:
         team *= 2
     span = context.span(items, _LEAST_CPU_WORK // (lanes * layer.steps))
     builder = context.start_kernel("reduce_columns")

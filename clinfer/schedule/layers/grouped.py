@@ -42,7 +42,7 @@ def plan_grouped(layer: Conv, context: Context) -> None:
     )
 
     blocks, panels = ceil_div(rows, _BLOCK_ROWS), ceil_div(cols, _PANEL)
-    block_cols = _PANEL * ceil_div(panels, ceil_div(4 * context.device.compute_units, blocks))
+    block_cols = _PANEL * ceil_div(panels, ceil_div(4 * context.device.cores, blocks))
     builder = context.start_kernel("conv_grouped")
     context.report.kernel = f"grouped by {_ITEM_ROWS}x{_PANEL}"
     builder.define(

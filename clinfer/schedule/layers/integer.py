@@ -100,7 +100,7 @@ def _finish_panels(
     builder.define(CARRIED_SUMS=choice.tile_rows * choice.tile_cols)
     lanes = 4 if layer.groups > 1 and problem.cols % 16 else 16  # a vector must not run into the next group
     write_epilogue(context, builder, layer, layer.weight.shape[0], lanes, INT32)
-    block_rows, block_panels, blocks = cpu_blocks(problem, choice, context.device.compute_units)
+    block_rows, block_panels, blocks = cpu_blocks(problem, choice, context.device.cores)
     builder.sizes(block_rows=block_rows, block_panels=block_panels)
     builder.grid(blocks, 1)
 
@@ -127,25 +127,32 @@ def _pack_words(layer: IntegerConv, panel: int, words: int) -> Array:
     return np.concatenate([panels.reshape(-1), columns.sum(axis=2, dtype=np.int32).reshape(-1)]).view(FLOAT32)
 
 
-def _plan_vnni(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
-    """Four bytes travel and multiply as one float does."""
-    in_words = replace(problem, depth=problem.depth // 4)
-    choice, words = _cpu_choice(context, in_words), round_up(in_words.depth, 2)
-    columns = round_up(problem.cols, choice.item_cols)
+def _describe_words(
+    context: Context, builder: KernelBuilder, layer: IntegerConv, panel: int, words: int
+) -> None:
+    columns = round_up(layer.weight.shape[0] // layer.groups, panel)
     packed = context.constant(
-        repr((_identity(layer), "words", choice.item_cols)),
+        repr((_identity(layer), "words", panel)),
         FLOAT32,
         layer.groups * columns * (words + 1),
-        lambda: _pack_words(layer, choice.item_cols, words),
+        lambda: _pack_words(layer, panel, words),
         shared=layer.weight.value.label is not None,
     )
-    builder = _start_product(context, "gemm_panel", layer, left, problem, per_element=4)
     builder.sizes(
         packed_depth=words, b_batch_stride=columns * words, totals_at=layer.groups * columns * words
     )
-    shift = 128 * (layer.x.dtype == np.int8)
-    builder.define(BYTE_DOT=True, PANEL=choice.item_cols, A_SHIFT=shift, STAGE_A=bool(shift or left.window))
+    builder.define(PANEL=panel)
     builder.pointer("B", packed)
+
+
+def _plan_vnni(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
+    """Four bytes travel and multiply as one float does."""
+    in_words = replace(problem, depth=problem.depth // 4)
+    choice = _cpu_choice(context, in_words)
+    builder = _start_product(context, "gemm_panel", layer, left, problem, per_element=4)
+    _describe_words(context, builder, layer, choice.item_cols, round_up(in_words.depth, 2))
+    shift = 128 * (layer.x.dtype == np.int8)
+    builder.define(BYTE_DOT=True, A_SHIFT=shift, STAGE_A=bool(shift or left.window))
     builder.define(A_POINTER=f"((__global const float *){builder.access(left.storage).name})")
     builder.macros["LOAD_A(at)"] = (
         "as_float16(as_uint16(FROM_GLOBAL(16, A_POINTER + (at))) ^ A_SHIFT * 0x01010101u)"
@@ -155,18 +162,22 @@ def _plan_vnni(context: Context, layer: IntegerConv, left: Left, problem: Proble
 
 
 def _plan_gpu(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
-    builder, packed = _start(context, "gemm_integer", layer, left, problem, GPU_PANEL)
-    _define_reader(builder, "A", left.storage, "int", 4, "A_ZERO")
-    _define_reader(builder, "B", packed, "int", 4)
+    if (dot := context.instruction("bytes")) and _has_signed_weights(layer):
+        builder = _start_product(context, "gemm_integer", layer, left, problem)
+        _describe_words(context, builder, layer, GPU_PANEL, problem.depth // 4)
+        builder.define(DOT_PRODUCT=True, A_SHIFT=128 * (layer.x.dtype == np.uint8), **{f"DOT_{dot}": True})
+        builder.pointer("A", left.storage)
+        context.report.kernel += f" by {dot}"
+    else:
+        builder, packed = _start(context, "gemm_integer", layer, left, problem, GPU_PANEL)
+        _define_reader(builder, "A", left.storage, "int", 4, "A_ZERO")
+        _define_reader(builder, "B", packed, "int", 4)
     write_epilogue(context, builder, layer, layer.weight.shape[0], 4, INT32)
     group_size = context.group_size(min(128, context.device.local_memory // (16 * _GPU_ITEM_ROWS)))
     tiles = layer.groups * ceil_div(problem.rows, _GPU_ITEM_ROWS) * ceil_div(problem.cols, 4)
     most_slices = min(group_size // 8, problem.depth // 32)
     slices = 1
-    while (
-        2 * slices <= most_slices
-        and context.typical(tiles) * slices < _BUSY_ITEMS * context.device.compute_units
-    ):
+    while 2 * slices <= most_slices and context.typical(tiles) * slices < _BUSY_ITEMS * context.device.cores:
         slices *= 2
     builder.define(ITEM_ROWS=_GPU_ITEM_ROWS, SLICES=slices)
     builder.grid(ceil_div(tiles * slices, group_size), group_size)
@@ -247,7 +258,7 @@ def plan_integer_conv(layer: IntegerConv, context: Context) -> None:
     device = context.device
     if device.is_cpu and "gemm_panel" not in device.avoided:
         plan = _plan_vnni if device.has_vnni and _has_signed_weights(layer) else _plan_cpu
-    elif context.uses_tensor_cores and device.max_work_group >= 256 and "gemm_tensor" not in device.avoided:
+    elif context.multiplies_on_tensor_cores(half=True) and device.max_work_group >= 256:
         plan = _plan_tensor if _has_signed_weights(layer) else _plan_gpu
     else:
         plan = _plan_gpu

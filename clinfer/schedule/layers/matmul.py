@@ -87,6 +87,7 @@ class Operands:
             and (b_is_half or not left.storage.is_half)
             and (not isinstance(right, PackedWeights) or right.block % 8 == 0),  # a copy takes one scale
             bits=bits,
+            matrix_unit=context.instruction("fp16") if left.storage.is_half and b_is_half else "",
         )
 
 
@@ -224,6 +225,15 @@ class _Launcher:
         self.epilogue(join, 4)
         join.grid(ceil_div(quads, group_size), group_size)
 
+    def matrix(self) -> None:
+        builder, unit = self.portable("gemm_matrix"), self.problem.matrix_unit
+        builder.includes.append("matrix_units")
+        builder.define(TILE_ROWS=self.choice.tile_rows, SUB_GROUP=self.choice.slices, **{f"UNIT_{unit}": 1})
+        builder.define(**{f"UNIT_{other}": 0 for other in ("wmma", "wmma12") if other != unit})
+        builder.sub_group_size = self.choice.slices * unit.startswith("dpas")
+        self.epilogue(builder, 4)
+        builder.grid(tile_count(self.problem, self.choice), self.choice.group_size)
+
     def tensor(self) -> None:
         builder, problem, choice, left = (
             self.start("gemm_tensor"),
@@ -262,7 +272,7 @@ class _Launcher:
         builder.pointer("B", self.packed)
         self.read_b(builder, 16)
         self.epilogue(builder, 16)
-        block_rows, block_panels, blocks = cpu_blocks(problem, choice, self.context.device.compute_units)
+        block_rows, block_panels, blocks = cpu_blocks(problem, choice, self.context.device.cores)
         builder.sizes(block_rows=block_rows, block_panels=block_panels)
         builder.grid(blocks, 1)
 
@@ -316,7 +326,8 @@ def _plan_im2col(launcher: _Launcher) -> None:
 
 def default_choice(context: Context, problem: Problem, conv: str, compiled: set[Choice]) -> Choice:
     device, staging = context.device, context.staging
-    is_stage = context.stage_group_size and problem.tensor_cores and conv != "im2col"
+    wins = problem.tensor_cores and device.tensor_cores_win(problem.half)
+    is_stage = context.stage_group_size and wins and conv != "im2col"
     staged = (
         choose_stage(problem, device, staging.groups, compiled)
         if is_stage and staging and staging.has_products

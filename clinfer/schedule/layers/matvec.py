@@ -46,7 +46,7 @@ def _part(context: Context, weights: Weights, on_panels: bool, half: bool) -> _P
     if on_panels:
         layout = Layout(cpu_panel(filters.cols, context.device), filters.depth(), dtype)
     else:
-        panel = 1 if context.uses_tensor_cores and "gemm_tensor" not in context.device.avoided else GPU_PANEL
+        panel = 1 if context.multiplies_on_tensor_cores(half) else GPU_PANEL
         layout = Layout(panel, round_up(filters.depth(), GPU_DEPTH_STEP), dtype)
     return _Part(pack(context, filters, layout), layout.panel, layout.depth)
 
@@ -107,7 +107,7 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
         builder.define(B_TYPE="half" if half else "float", WEIGHT_BYTES=2 if half else 4)
     # Every group computes the row, so there are only as many as fill the device, unless teams get too narrow.
     busy, in_flight = (
-        _BUSY_ITEMS * device.compute_units,
+        _BUSY_ITEMS * device.cores,
         _BYTES_IN_FLIGHT // (1 if context.uses_tensor_cores else 2),
     )
     local_memory = device.local_memory

@@ -160,7 +160,7 @@ def _scatter_serially(layer: Scatter, context: Context) -> None:
     (slots, inner), output = layer.x.shape, layer.output
     # Each work-item reads every slot number, so there is no more than one for each core.
     work = greatest(layer.x.size, layer.updates.size)
-    span = ceil_div(slots, least(ceil_div(work, _LEAST_SCATTERED), context.device.compute_units))
+    span = ceil_div(slots, least(ceil_div(work, _LEAST_SCATTERED), context.device.cores))
     builder = context.start_kernel("scatter_serial")
     builder.sizes(slots=slots, span=span)
     builder.grid(ceil_div(slots, span), 1)

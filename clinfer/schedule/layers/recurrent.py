@@ -1,4 +1,4 @@
-"""Plans Recurrent layers: one launch, however long the sequence is."""
+"""Plans Recurrent layers: one launch for a whole sequence, unless a watchdog would end it."""
 
 from clinfer.ir import expr as ex
 from clinfer.ir import recurrent
@@ -12,9 +12,11 @@ from clinfer.schedule.codegen.expression import add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.layers.packing import Filters, Layout, pack
+from clinfer.schedule.watchdog import pieces_for, with_sizes
 
 _LEAST_SHARE_BYTES = 96 << 10  # of weights; with fewer, cores would spend their time meeting
 _COUNTERS = 32  # for each member on a CPU, and each chain on a GPU
+_FLOPS_OF_A_TICK = 200_000  # what its barriers are worth
 _STALL = "the device stopped a recurrent layer's work-groups from meeting"
 
 
@@ -80,7 +82,7 @@ def _plan_cpu(layer: Recurrent, context: Context) -> None:
     builder.macros["STORE_STATE(at, value)"] = "STORE_FLOATS(16, __global, at, value)"
     chains = directions * ceil_div(batch, rows)
     most = min(4 * gates * size * size // _LEAST_SHARE_BYTES, ceil_div(size, 16))
-    members = greatest(least(device.compute_units // chains, most), 1)
+    members = greatest(least(device.cores // chains, most), 1)
     builder.define(TEAM=(has_team := not same(members, 1)))
     if has_team:
         _form_teams(context, builder, chains * members)
@@ -93,7 +95,7 @@ def _power_of_two(at_least: int) -> int:
 
 
 def _plan_gpu(layer: Recurrent, context: Context) -> None:
-    directions, _, batch, _, _ = layer.x.shape
+    directions, steps, batch, _, _ = layer.x.shape
     size, device, gates = int(layer.x.shape[4]), context.device, layer.phase_gates
     has_teams = device.groups_can_meet
     threads = 1 << min(256, device.max_work_group, device.local_memory // 32).bit_length() - 1
@@ -110,7 +112,7 @@ def _plan_gpu(layer: Recurrent, context: Context) -> None:
     while (
         2 * rows <= most_rows
         and rows < samples
-        and directions * ceil_div(samples, rows) * groups > device.compute_units
+        and directions * ceil_div(samples, rows) * groups > device.cores
     ):
         rows *= 2
     layout = Layout(units, round_up(size, slices * chunk), FLOAT32, channel_step=1)
@@ -123,6 +125,15 @@ def _plan_gpu(layer: Recurrent, context: Context) -> None:
         _form_teams(context, builder, chains)
     builder.sizes(groups=groups)
     builder.grid(chains * groups, group_size)
+    builder.can_be_cut, ticks = False, 1 + steps * layer.phases
+    waves = ceil_div(chains * groups, device.cores)
+    count = pieces_for(
+        ticks * waves * (2 * rows * gates * size * size // groups + _FLOPS_OF_A_TICK), ticks, 1, device
+    )
+    context.builders[-1:] = [
+        with_sizes(builder, first_tick=ticks * index // count, end_tick=ticks * (index + 1) // count)
+        for index in range(count)
+    ]
 
 
 @plan_layer.register

@@ -37,7 +37,7 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
     if device.is_cpu and weights is None:
         is_small = False  # unrolled pooling takes most of a second to compile, and saves microseconds
     is_large_grid = (
-        device.is_cpu or context.typical(lines * window.output[1] * pixel_items) > 2048 * device.compute_units
+        device.is_cpu or context.typical(lines * window.output[1] * pixel_items) > 2048 * device.cores
     )
     pixels = 4 if is_small and is_large_grid and context.typical(window.output[1]) >= 4 else 1
     if is_small and not device.is_cpu and window.size[1] >= 5:  # wide windows overlap more

@@ -58,9 +58,9 @@ def plan_winograd(layer: Conv, context: Context) -> None:
 
     # With too few tiles for every core, the cores share out the filters and each transforms the patches.
     fewest_blocks, panels = ceil_div(tiles, _MOST_TILES), ceil_div(cols, panel)
-    shares = least(panels, greatest(device.compute_units // fewest_blocks, 1))
+    shares = least(panels, greatest(device.cores // fewest_blocks, 1))
     block_cols = ceil_div(panels, shares) * panel
-    block_tiles = ceil_div(tiles, round_up(fewest_blocks, greatest(device.compute_units // shares, 1)))
+    block_tiles = ceil_div(tiles, round_up(fewest_blocks, greatest(device.cores // shares, 1)))
     item_tiles = 5 if is_free(block_tiles) else min((5, 4), key=lambda count: round_up(block_tiles, count))
     block_tiles = round_up(block_tiles, item_tiles)
     builder = context.start_kernel("conv_winograd")

@@ -11,11 +11,11 @@ from functools import cache
 
 import numpy as np
 import pyopencl as cl
-from pyopencl._cl import _Program
 
 from clinfer.ir.tensor import Array
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.kernel_objects import make_kernel
+from clinfer.runtime.drivers.private_calls import Program
 from clinfer.runtime.programs import compile_source
 from clinfer.runtime.replay import Replay
 from clinfer.schedule.codegen.kernel_builder import kernel_file
@@ -41,7 +41,7 @@ def without_stamps(stamped_ms: Array, total_ms: float) -> Array:
 
 
 @cache
-def _program(device: Device) -> _Program:
+def _program(device: Device) -> Program:
     return compile_source(device, kernel_file("hold"))
 
 

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,7 @@ class Profiler:
         with driver_errors("opening a profiling queue"):
             queue = open_queue(engine.device, engine.power, True)
         self._held = HeldRuns(engine.device, queue) if engine.device.info.has_costly_events else None
+        self._event_scale = Fraction(engine.info.event_scale)  # a float would round the clock
         self._calls: list[tuple[Replay, Mapping[str, Array]]] = []
         self._layers: list[LayerInfo] = []
         self._repeats: list[int] = []
@@ -133,7 +135,11 @@ class Profiler:
         with driver_errors("reading timestamps"):
             executable.queue.finish()
             events = (*uploads, *launches, *downloads)
-            stamps = [(owner, event.profile.start, event.profile.end) for owner, event in zip(owners, events)]
+            scale = self._event_scale
+            stamps = [
+                (owner, round(event.profile.start * scale), round(event.profile.end * scale))
+                for owner, event in zip(owners, events)
+            ]
         kernels = [(begin, end) for owner, begin, end in stamps if owner >= 0]
         idle_ms = sum(max(after[0] - before[1], 0) for before, after in pairwise(kernels)) / 1e6
         times = KernelTimes(np.array([end - begin for begin, end in kernels]) / 1e6, idle_ms, enqueue_ms)

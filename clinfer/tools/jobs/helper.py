@@ -6,17 +6,15 @@ Not through multiprocessing, whose children import the main program again and ou
 import os
 import pickle
 import subprocess
-import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, cast
 
 from clinfer.errors import DeviceError
+from clinfer.runtime.process import python_command
 from clinfer.tools.jobs.helper_process import Reply, Request, serve
 from clinfer.tools.jobs.job_files import JobFiles
 from clinfer.tools.jobs.slots import map_slots, new_memory
-
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {serve.__module__} import serve; serve()"
 
 
 class Helper:
@@ -26,7 +24,7 @@ class Helper:
         with new_memory() as handle:
             self.slots = map_slots(handle)
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *sys.path],
+                python_command(serve.__module__, serve.__name__),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # or each starts a thread for every core

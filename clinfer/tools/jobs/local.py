@@ -1,16 +1,14 @@
 """Runs a job on this machine's devices. Each takes the next file when ready, so a fast one does more."""
 
-import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from math import ceil
-from pathlib import Path
 from queue import Queue
 from typing import Any
 
 from clinfer.atomic_file import partial_pattern
-from clinfer.runtime.process import usable_cores
+from clinfer.runtime.process import can_start_python, usable_cores
 from clinfer.tools.jobs.helper import Helper
 from clinfer.tools.jobs.job import Job, Outcome
 from clinfer.tools.jobs.pipeline import Pipeline
@@ -60,9 +58,7 @@ def _in_parallel(runners: Sequence[Process], names: Iterator[str]) -> Iterator[O
 
 def helper_count(total: int, is_cpu: bool) -> int:
     """A CPU device needs the cores itself, and threads finish a small job before processes have started."""
-    # In a program that embeds Python, `sys.executable` may be that program.
-    is_python = Path(sys.executable or "").name.lower().startswith("python")
-    if is_cpu or total < _FEWEST_FILES or usable_cores() == 1 or not is_python:
+    if is_cpu or total < _FEWEST_FILES or usable_cores() == 1 or not can_start_python():
         return 0
     return min(usable_cores(), _MOST_HELPERS, total // _FILES_A_HELPER)
 

@@ -12,6 +12,7 @@ from clinfer.ir.reference import evaluate_network
 from clinfer.plan.device_info import DeviceInfo, avoided_entry
 from clinfer.plan.options import Options
 from clinfer.runtime.devices import Device
+from clinfer.runtime.executable import WorkGroupError
 from clinfer.tools.selftest.samples import SAMPLES, Sample
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}  # relative L2 error
@@ -85,6 +86,8 @@ def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdi
         # Without the kernels that surround it, a variant cannot be shown to work.
         is_blocked = avoided_entry("map", trial.mem, trial.precision) in failed
         return Verdict(trial, "failed" if is_blocked else "unused", str(error))
+    except WorkGroupError as error:
+        return Verdict(trial, "unused", f"too large for this driver: {error}")
     except (DeviceError, InputError) as error:
         return Verdict(trial, "failed", str(error))
     with np.errstate(all="ignore"):

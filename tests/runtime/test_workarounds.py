@@ -1,0 +1,103 @@
+"""The workarounds touch nothing of anyone else's, and survive the loss of what they lean on."""
+
+import subprocess
+import sys
+from importlib.metadata import requires, version
+
+import pytest
+
+from clinfer.errors import DeviceError
+from clinfer.runtime.devices import choose_device
+from clinfer.runtime.drivers import embedded_pocl
+from tests.support.commands import DIGIT, DIGITS
+
+RUN = f"""
+import numpy, clinfer
+session = clinfer.InferenceSession({str(DIGITS)!r})
+for _ in range(4):
+    (scores,) = session.run(None, {{session.get_inputs()[0].name: numpy.load({str(DIGIT)!r})}})
+print(scores.round(3).tolist())
+"""
+
+
+def output_of(script):
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_pyopencl_is_unchanged_for_other_code():
+    before = """
+import sys, pyopencl as cl
+def members():
+    owners = [cl, cl._cl, *(x for x in vars(cl).values() if isinstance(x, type))]
+    return {(owner, n): x for owner in owners for n, x in vars(owner).items() if type(x) is not type(sys)}
+earlier = members()
+"""
+    after = """
+assert members() == earlier
+context = session._model.engine.device.context
+queue, numbers = cl.CommandQueue(context), numpy.zeros(3, numpy.int32)
+buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, 12)
+program = cl.Program(context, "__kernel void fill(__global int *x, int n) { x[get_global_id(0)] = n; }").build()
+program.fill(queue, (3,), None, buffer, numpy.int32(7))
+cl.enqueue_copy(queue, numbers, buffer)
+print(numbers)
+"""
+    assert output_of(before + RUN + after).splitlines()[1] == "[7 7 7]"
+
+
+def test_public_calls_serve_where_private_ones_are_gone():
+    hide = """
+from clinfer.runtime.drivers import direct, kernel_objects, private_calls
+private_calls._private = {}
+direct.loader_path = lambda: "no such loader"
+kernel_objects._MODULE = "pyopencl.renamed"
+"""
+    assert output_of(hide + RUN) == output_of(RUN)
+
+
+def test_the_loader_is_reached_directly():
+    from clinfer.runtime.drivers.direct import device_fact
+
+    device = choose_device()
+    assert device_fact(device.handle, 0x102B).rstrip(b"\0").decode().strip() == device.info.name
+
+
+@pytest.fixture
+def embedded():
+    if not (device := choose_device()).info.is_embedded_pocl:
+        pytest.skip("needs the embedded PoCL")
+    return device
+
+
+def test_the_embedded_pocl_is_the_pinned_build(embedded):
+    assert any(
+        f"pocl-binary-distribution=={version('pocl-binary-distribution')};" in x for x in requires("clinfer")
+    )
+
+
+def test_the_edit_of_the_record_reaches_the_compiler(embedded):
+    """A processor is renamed whatever this one is, and Clang's macros tell what was compiled for."""
+    script = """
+from clinfer.runtime.drivers import embedded_pocl
+from clinfer.runtime.devices import choose_device
+from clinfer.runtime.programs import compile_source
+from clinfer.cache import drivers
+drivers.settle(None)
+embedded_pocl.fitting_name = lambda *_: "core2"
+compile_source(choose_device(), "#ifndef __core2__\\n#error\\n#endif\\n__kernel void nothing() {}")
+print("renamed")
+"""
+    assert output_of(script) == "renamed\n"
+
+
+@pytest.mark.parametrize("offset", [0, 8, 1 << 60])
+def test_another_layout_of_the_record_is_refused_unedited(embedded, offset, monkeypatch):
+    address = embedded.handle.int_ptr
+    name = embedded_pocl._strings_at([address + embedded_pocl._CPU_OFFSET])
+    monkeypatch.setattr(embedded_pocl, "fitting_name", lambda *_: "core2")
+    monkeypatch.setattr(embedded_pocl, "_TRIPLE_OFFSET", offset)
+    with pytest.raises(DeviceError, match="install your system's PoCL"):
+        embedded_pocl.name_the_processor(address, embedded.info.version)
+    assert embedded_pocl._strings_at([address + embedded_pocl._CPU_OFFSET]) == name

@@ -1,0 +1,103 @@
+"""AMD's and Intel's instructions in plain OpenCL C, so that the kernels which use them run on any device.
+
+The layouts are those of the RDNA 3, RDNA 4 and CDNA 2 instruction set manuals, and of the extensions
+cl_intel_subgroup_matrix_multiply_accumulate and cl_intel_subgroups. Lanes meet in local memory.
+"""
+
+import re
+
+from clinfer.runtime.programs import Programs
+
+# For D = A B + C: the lane and the half that hold A[i][k] and B[k][j], and the i and j of a lane's sum `r`.
+_LAYOUTS = {
+    # Lanes 16 to 31 must repeat lanes 0 to 15, so each half of the wave reads the other's.
+    "wmma": ("i + 16 - lane / 16 * 16, k", "j + 16 - lane / 16 * 16, k", "2 * r + lane / 16", "lane % 16"),
+    "wmma12": (
+        "k / 4 % 2 * 16 + i, k / 8 * 4 + k % 4",
+        "k / 4 % 2 * 16 + j, k / 8 * 4 + k % 4",
+        "lane / 16 * 8 + r",
+        "lane % 16",
+    ),
+    "mfma": ("k / 4 * 16 + i, k % 4", "k / 4 * 16 + j, k % 4", "lane / 16 * 4 + r", "lane % 16"),
+    "dpas8": ("k / 2, 2 * i + k % 2", "j, k", "r", "lane"),
+    "dpas16": ("k, i", "j, k", "r", "lane"),
+}
+# Each one's name, and the types of A, B and the sums. Halves travel as words, since a device may have none.
+_SIGNATURES = {
+    "wmma": ("__builtin_amdgcn_wmma_f32_16x16x16_f16_w32", "uint8", "uint8", 8),
+    "wmma12": ("__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12", "uint4", "uint4", 8),
+    "mfma": ("__builtin_amdgcn_mfma_f32_16x16x16f16", "uint2", "uint2", 4),
+    "dpas8": ("intel_sub_group_f16_f16_matrix_mad_k16", "int8", "int8", 8),
+    "dpas16": ("intel_sub_group_f16_f16_matrix_mad_k16", "short8", "int8", 8),
+}
+_MATRIX = """
+#undef as_half4
+#undef as_half8
+#undef as_half16
+#define as_half4 as_uint2
+#define as_half8 as_uint4
+#define as_half16 as_uint8
+#define HELD(operand, lane, index) vload_half(index, (__local half *)(sub_group + 2 * (lane) + operand))
+float{count} emulate({a_type} a, {b_type} b, float{count} c, __local uint8 *room) {{
+    const int lane = get_local_id(0) % WAVE;
+    __local uint8 *sub_group = room + 2 * (get_local_id(0) - lane);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    *(__local {a_type} *)(sub_group + 2 * lane) = a;
+    *(__local {b_type} *)(sub_group + 2 * lane + 1) = b;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float sums[{count}];
+    vstore{count}(c, 0, sums);
+    _Pragma("nounroll") for (int term = 0; term < 16 * {count}; term++) {{
+        const int r = term / 16, k = term % 16, i = {i}, j = {j};
+        sums[r] += HELD(0, {a}) * HELD(1, {b});
+    }}
+    return vload{count}(0, sums);
+}}
+#define {name}(a, b, c, flags...) emulate(a, b, c, room)
+"""
+_OTHERS = """
+#define get_sub_group_id() (get_local_id(0) / WAVE)
+#define get_sub_group_local_id() (get_local_id(0) % WAVE)
+int from_lane(int value, int lane, __local int *room) {
+    barrier(CLK_LOCAL_MEM_FENCE);
+    room[get_local_id(0)] = value;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return room[get_local_id(0) / WAVE * WAVE + lane];
+}
+#define __builtin_amdgcn_ds_bpermute(byte, value) from_lane(value, (byte) / 4 % WAVE, (__local int *)room)
+#define intel_sub_group_shuffle_xor(value, mask) ((mask) >= WAVE ? NAN : \\
+    as_float(from_lane(as_int(value), get_sub_group_local_id() ^ (mask), (__local int *)room)))
+int total_of(int4 terms) { return terms.x + terms.y + terms.z + terms.w; }
+#define BYTES(is_signed, word) (is_signed ? convert_int4(as_char4(word)) : convert_int4(as_uchar4(word)))
+#define __builtin_amdgcn_sudot4(a_is_signed, a, b_is_signed, b, sum, clamps) \\
+    (total_of(BYTES(a_is_signed, a) * BYTES(b_is_signed, b)) + (sum))
+#define __builtin_amdgcn_sdot4(a, b, sum, clamps) __builtin_amdgcn_sudot4(true, a, true, b, sum, clamps)
+#undef dot
+#define dot(a, b) total_of(convert_int4(a) * convert_int4(b))
+"""
+_REQUIRED_SIZE = re.compile(r"__attribute__\(\(intel_reqd_sub_group_size\((\d+)\)\)\)")
+_USERS = ("gemm_matrix", "gemm_integer", "reduce_rows")
+
+
+def _emulating(source, instruction, wave):
+    """Intel's kernels get the sub-groups that they ask for, and otherwise the compiler's whim."""
+    if required := _REQUIRED_SIZE.search(source):
+        wave, source = int(required[1]), source.replace(required[0], "")
+    text = f"#define WAVE {wave}\n{_OTHERS}"
+    if instruction in _LAYOUTS:
+        keys = ("a", "b", "i", "j", "name", "a_type", "b_type", "count")
+        text += _MATRIX.format(**dict(zip(keys, _LAYOUTS[instruction] + _SIGNATURES[instruction])))
+    head = re.compile(r"^KERNEL\(GROUP_SIZE\).*?\) \{", re.M)
+    return text + head.sub(r"\g<0> __local uint8 room[2 * GROUP_SIZE];", source)
+
+
+class EmulatingPrograms(Programs):
+    def __init__(self, device, instruction, wave):
+        super().__init__(device)
+        self._emulated = instruction, wave
+
+    def prepare(self, kernels, compiling=None):
+        for name, source in kernels.items():
+            super().prepare(
+                {name: _emulating(source, *self._emulated) if name.startswith(_USERS) else source}
+            )
