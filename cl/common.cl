@@ -112,10 +112,12 @@ MULTIPLY_ADD(float) MULTIPLY_ADD(float4) MULTIPLY_ADD(float8) MULTIPLY_ADD(float
 #define LANE_NUMBERS8 ((int8)(0, 1, 2, 3, 4, 5, 6, 7))
 #define LANE_NUMBERS16 ((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15))
 
+// Read back by a call: PoCL 3.0 takes a variable that only a call writes for the same in all work-items,
+// and keeps one copy of it across a barrier.
 INLINE ushort half_to_bits(float value) {
-    ushort bits;
-    vstore_half(value, 0, (half *)&bits);
-    return bits;
+    ushort bits[2] = {0, 0};
+    vstore_half(value, 0, (half *)bits);
+    return vload2(0, bits).x;
 }
 INLINE float bits_to_half(ushort bits) { return vload_half(0, (const half *)&bits); }
 INLINE float round_to_half(float value) { return bits_to_half(half_to_bits(value)); }

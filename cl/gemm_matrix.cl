@@ -9,9 +9,13 @@
 #define ACROSS (ITEM_COLS / UNIT_COLS)
 
 INLINE uint2 as_halves(float4 values) {
-    uint2 bits;
-    vstore_half4(values, 0, (half *)&bits);
-    return bits;
+#ifdef cl_khr_fp16
+    return as_uint2(convert_half4(values));
+#else
+    ushort bits[4];  // read back as in half_to_bits
+    vstore_half4(values, 0, (half *)bits);
+    return as_uint2(vload4(0, bits));
+#endif
 }
 
 KERNEL(GROUP_SIZE) void gemm_matrix(PARAMETERS) {

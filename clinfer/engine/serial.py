@@ -64,33 +64,38 @@ def encode(value: Any) -> tuple[Any, list[Piece]]:
     return encoder.value(value), encoder.pieces
 
 
-def decode(stored: Any, payload: memoryview, *modules: ModuleType) -> Any:
-    """Only the dataclasses of `modules` can be named. Arrays are read-only views of `payload`."""
-    known: dict[str, Any] = {n: c for m in modules for n, c in vars(m).items() if dataclasses.is_dataclass(c)}
-    payload = payload.toreadonly()
+class _Decoder:
+    """No closure: one that calls itself is a cycle, and would keep the file mapped."""
 
-    def value(item: Any) -> Any:
+    def __init__(self, payload: memoryview, known: dict[str, Any]) -> None:
+        self._payload, self._known = payload.toreadonly(), known
+
+    def value(self, item: Any) -> Any:
         if type(item) is list:
-            return tuple([value(part) if type(part) in (list, dict) else part for part in item])
+            return tuple([self.value(part) if type(part) in (list, dict) else part for part in item])
         if type(item) is not dict:
             return item
         ((tag, content),) = item.items()
         match tag:
             case "list":
-                return list(value(content))
+                return list(self.value(content))
             case "dict":
-                return dict(value(content))
+                return dict(self.value(content))
             case "bytes":
                 return bytes.fromhex(content)
             case "dtype":
                 return _dtype(content)
             case "scalar":
-                return value(content)[()]
+                return self.value(content)[()]
             case "objects":
-                return np.fromiter(value(content[1]), object).reshape(content[0])
+                return np.fromiter(self.value(content[1]), object).reshape(content[0])
             case "array":
                 shape, name, start = content
-                return np.frombuffer(payload, _dtype(name), prod(shape), start).reshape(shape)
-        return known[tag](*value(content))
+                return np.frombuffer(self._payload, _dtype(name), prod(shape), start).reshape(shape)
+        return self._known[tag](*self.value(content))
 
-    return value(stored)
+
+def decode(stored: Any, payload: memoryview, *modules: ModuleType) -> Any:
+    """Only the dataclasses of `modules` can be named. Arrays are read-only views of `payload`."""
+    known = {n: c for m in modules for n, c in vars(m).items() if dataclasses.is_dataclass(c)}
+    return _Decoder(payload, known).value(stored)

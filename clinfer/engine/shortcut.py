@@ -10,8 +10,8 @@ import numpy as np
 
 from clinfer.ir.tensor import Array
 from clinfer.runtime.devices import driver_errors
-from clinfer.runtime.drivers.host_view import host_view
 from clinfer.runtime.executable import Executable, LinkedPlan
+from clinfer.runtime.host_view import host_view
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import Lease, Memory
 

@@ -66,7 +66,9 @@ def _decode(path: Path, mode: str) -> tuple[Image.Image, list[str]]:
         except UnidentifiedImageError:
             raise InputError("this is no picture of a known kind, or it is damaged") from None
         except Image.DecompressionBombError:
-            raise InputError(f"it has far too many pixels; {PICTURE_PIXELS.variable} sets the limit") from None
+            raise InputError(
+                f"it has far too many pixels; {PICTURE_PIXELS.variable} sets the limit"
+            ) from None
         PICTURE_PIXELS.check(opened.width * opened.height, "decoding it", InputError)
         changes = ["took the first frame"] if getattr(opened, "is_animated", False) else []
         if opened.getexif().get(ExifTags.Base.Orientation, 1) != 1:

@@ -37,17 +37,14 @@ class Sabotaged(Programs):
         self._prefix = prefix
 
     def prepare(self, kernels, compiling=None):
-        spoil = {
-            n: s.replace("KERNEL(GROUP_SIZE)", self._prefix + "KERNEL(GROUP_SIZE)")
-            for n, s in kernels.items()
-        }
+        spoil = {n: s.replace("\nKERNEL(", f"\n{self._prefix}KERNEL(") for n, s in kernels.items()}
         for name in kernels:
             super().prepare({name: (spoil if name.startswith("gemm_tiled") else kernels)[name]})
 
 
 @pytest.mark.parametrize(
     ("prefix", "fault"),
-    [("#define depth_at(x, y) depth_at(x, (y) & ~4)\n", "wrong"), ("nonsense ", "could not compile")],
+    [("#undef A_ADDRESS\n#define A_ADDRESS(row, position) 0\n", "wrong"), ("nonsense ", "could not compile")],
 )
 def test_a_wrong_or_unbuildable_variant_is_not_chosen(gpu, prefix, fault):
     programs = Sabotaged(gpu, prefix)

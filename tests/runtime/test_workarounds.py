@@ -4,11 +4,16 @@ import subprocess
 import sys
 from importlib.metadata import requires, version
 
+import numpy as np
+import pyopencl as cl
 import pytest
 
 from clinfer.errors import DeviceError
+from clinfer.resources import resource_folder
 from clinfer.runtime.devices import choose_device
 from clinfer.runtime.drivers import embedded_pocl
+from clinfer.runtime.drivers.kernel_objects import make_kernel
+from clinfer.runtime.programs import compile_source
 from tests.support.commands import DIGIT, DIGITS
 
 RUN = f"""
@@ -39,7 +44,7 @@ assert members() == earlier
 context = session._model.engine.device.context
 queue, numbers = cl.CommandQueue(context), numpy.zeros(3, numpy.int32)
 buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, 12)
-program = cl.Program(context, "__kernel void fill(__global int *x, int n) { x[get_global_id(0)] = n; }").build()
+program = cl.Program(context, "kernel void fill(global int *x, int n) { x[get_global_id(0)] = n; }").build()
 program.fill(queue, (3,), None, buffer, numpy.int32(7))
 cl.enqueue_copy(queue, numbers, buffer)
 print(numbers)
@@ -62,6 +67,32 @@ def test_the_loader_is_reached_directly():
 
     device = choose_device()
     assert device_fact(device.handle, 0x102B).rstrip(b"\0").decode().strip() == device.info.name
+
+
+@pytest.mark.parametrize(
+    "rounded", ["round_to_half(x[me])", "round_to_halves4(x[me]).x", "half_to_bits(x[me])"]
+)
+def test_a_rounded_value_is_each_work_items_own_across_a_barrier(rounded):
+    device, x = choose_device(), np.random.default_rng(0).standard_normal(16, np.float32)
+    source = (
+        (resource_folder("cl") / "common.cl").read_text()
+        + f"""
+    KERNEL(16) void reverse(__global float *x) {{
+        const int me = get_local_id(0);
+        for (int turn = 0; turn < get_num_groups(0); turn++) {{
+            const float mine = {rounded};
+            barrier(CLK_GLOBAL_MEM_FENCE);
+            x[15 - me] = mine;
+            barrier(CLK_GLOBAL_MEM_FENCE);
+        }}
+    }}"""
+    )
+    kernel, queue = make_kernel(compile_source(device, source), "reverse"), cl.CommandQueue(device.context)
+    kernel.set_arg(0, buffer := cl.Buffer(device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=x))
+    cl.enqueue_nd_range_kernel(queue, kernel, (16,), (16,))
+    cl.enqueue_copy(queue, result := np.empty_like(x), buffer)
+    expected = x[::-1].astype(np.float16)
+    np.testing.assert_array_equal(result, expected.view(np.uint16) if "bits" in rounded else expected)
 
 
 @pytest.fixture
