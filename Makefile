@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXPORTERS ?= build/exporters
+PROGRAMS ?= build/programs
 SLOW = $(BIN)/pytest -q -m slow $(ARGS)
 
 run: $(VENV)/.runtime ## Classify a handwritten digit
@@ -71,6 +72,9 @@ test-decoding: $(VENV)/.dev ## The kernels of language models, for every format 
 decoders: $(EXPORTERS)/.ready ## SmolLM2 from optimum and in 4 bits, beside ONNX Runtime; exports them
 	$(EXPORTERS)/bin/python -m tests.checks.decoders $(ARGS)
 
+programs: $(PROGRAMS)/.ready ## RapidOCR, Piper, fastembed and optimum under `clinfer exec`, beside ONNX Runtime
+	$(PROGRAMS)/bin/python -m benchmarks.programs $(ARGS)
+
 include tests/drivers.mk
 
 bench: $(VENV)/.bench ## Fixed shapes beside ONNX Runtime and OpenVINO, and beside PyTorch on an NVIDIA GPU
@@ -127,4 +131,9 @@ $(VENV)/.bench: $(VENV)/.dev
 $(EXPORTERS)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(EXPORTERS)
 	$(EXPORTERS)/bin/pip install -q -e '.[generate]' 'onnxruntime-genai==0.11.2' gguf onnx-ir optimum-onnx torch 'transformers<5'
+	touch $@
+
+$(PROGRAMS)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(PROGRAMS)
+	$(PROGRAMS)/bin/pip install -q -e . rapidocr-onnxruntime==1.4.4 piper-tts fastembed 'optimum-onnx[onnxruntime]' torch 'transformers<5'
 	touch $@

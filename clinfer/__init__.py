@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     )
     from clinfer.api.session import InferenceSession
     from clinfer.api.values import OrtValue
+    from clinfer.replacement.install import replace_onnxruntime
 
 __all__ = [
     "ClinferError",
@@ -29,14 +30,18 @@ __all__ = [
     "SessionOptions",
     "__version__",
     "get_available_providers",
+    "replace_onnxruntime",
 ]
+_HOMES = {
+    "InferenceSession": "api.session",
+    "IOBinding": "api.binding",
+    "OrtValue": "api.values",
+    "replace_onnxruntime": "replacement.install",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `clinfer --help` loads neither NumPy nor a driver.
     if name in __all__:
-        module = {"InferenceSession": "session", "OrtValue": "values", "IOBinding": "binding"}.get(
-            name, "compat"
-        )
-        return getattr(importlib.import_module(f"clinfer.api.{module}"), name)
+        return getattr(importlib.import_module(f"clinfer.{_HOMES.get(name, 'api.compat')}"), name)
     raise AttributeError(f"module 'clinfer' has no attribute {name!r}")

@@ -11,6 +11,10 @@ class ModelError(ClinferError):
     """The model is unreadable or breaks the ONNX specification."""
 
 
+class NoModelError(ModelError):
+    """The bytes are no ONNX model at all."""
+
+
 class UnsupportedError(ModelError):
     """The model is valid, but uses something that clinfer or this device cannot run."""
 

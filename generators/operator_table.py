@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onnx import defs
 
-from clinfer.ir.graph import GENERATION_DOMAIN
+from clinfer.ir.graph import ENGINE_DOMAIN
 from clinfer.loader import LATEST_OPSET, OLDEST_OPSET
 from clinfer.ops.registry import OPERATORS
 
@@ -30,7 +30,7 @@ def table():
         if schema.since_version <= LATEST_OPSET:
             schemas[schema.domain, schema.name].append(schema)
     rows = defaultdict(list)
-    for domain, op in sorted(schemas.keys() | {key for key in OPERATORS if key[0] != GENERATION_DOMAIN}):
+    for domain, op in sorted(schemas.keys() | {key for key in OPERATORS if key[0] != ENGINE_DOMAIN}):
         known, versions, name = schemas[domain, op], OPERATORS.get((domain, op)), op
         if versions:
             role, since = ROLES.get(op, versions[-1].role), min(version.since for version in versions)

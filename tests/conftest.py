@@ -4,7 +4,10 @@ import atexit
 import os
 import shutil
 import signal
+import sys
 import tempfile
+
+import pytest
 
 # A shell starts a background job with Ctrl-C ignored, and children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -16,3 +19,8 @@ os.environ.setdefault("CLINFER_CALIBRATE", "0")
 if not os.environ.get("CLINFER_CACHE_DIR"):
     os.environ["CLINFER_CACHE_DIR"] = tempfile.mkdtemp(prefix="clinfer-tests-")
     atexit.register(shutil.rmtree, os.environ["CLINFER_CACHE_DIR"], ignore_errors=True)
+
+
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and item.get_closest_marker("posix"):
+        pytest.skip("needs a POSIX system")

@@ -11,7 +11,7 @@ DEVICE_TYPE = "opencl"
 
 def tensor_type(dtype: Any) -> str:
     name = "undefined" if dtype is None else dtype.name
-    return f"tensor({ {'float32': 'float', 'float64': 'double'}.get(name, name) })"
+    return f"tensor({ {'float32': 'float', 'float64': 'double', 'object': 'string'}.get(name, name) })"
 
 
 @dataclass(frozen=True)

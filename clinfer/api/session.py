@@ -30,6 +30,10 @@ _worker = threading.local()
 
 def _describe(port: Port) -> NodeArg:
     text = tensor_type(port.dtype)
+    if port.keys:
+        return NodeArg(
+            port.name, [], f"seq(map({'string' if isinstance(port.keys[0], str) else 'int64'},{text}))"
+        )
     for container in reversed(port.containers):
         text = f"{container.replace('sequence', 'seq')}({text})"
     return NodeArg(port.name, [] if "sequence" in port.containers else list(port.shape or ()), text)
@@ -41,6 +45,8 @@ class InferenceSession:
     Any number of threads may call it; their runs overlap. ONNX Runtime's session options and providers
     are accepted, by keyword or in its positions, and have no effect: `device` chooses the device.
     """
+
+    _value_type = OrtValue
 
     def __init__(
         self,
@@ -61,7 +67,7 @@ class InferenceSession:
         providers: Sequence[object] | None = None,
         provider_options: Sequence[object] | None = None,
     ) -> None:
-        self._model = Model(
+        model = Model(
             path_or_bytes,
             None if device is None or is_session_options(device) else str(device),
             "auto" if isinstance(mem, list | tuple | None) else str(mem),
@@ -75,6 +81,11 @@ class InferenceSession:
             require_cache=require_cache,
             no_host=no_host,
         )
+        self._adopt(model)
+
+    def _adopt(self, model: Model) -> None:
+        self._model = model
+        self._keys = {port.name: port.keys for port in self._model.outputs if port.keys}
         self._lock, self._is_closing = threading.Lock(), False
         self._values: WeakSet[OrtValue] = WeakSet()
         self._workers: ThreadPoolExecutor | None = None
@@ -100,7 +111,14 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Array]:
         """The named outputs, or all of them, as arrays that the caller owns."""
-        return self._model.run(output_names, self._unwrapped(input_feed))
+        return self._zipped(output_names, self._model.run(output_names, self._unwrapped(input_feed)))
+
+    def _zipped(self, names: Sequence[str] | None, outputs: list[Any]) -> list[Any]:
+        """A ZipMap's output is a dictionary for each row."""
+        for index, name in enumerate(self._model.wanted(names) if self._keys else ()):
+            if keys := self._keys.get(name):
+                outputs[index] = [dict(zip(keys, row)) for row in outputs[index].tolist()]
+        return outputs
 
     def _unwrapped(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         device = self._model.engine.device
@@ -115,7 +133,7 @@ class InferenceSession:
         for name, result in zip(names, self._model.run(names, self._unwrapped(feeds), on_device=on_device)):
             if result is None or isinstance(result, list):
                 raise ClinferError(f"output {name!r} is no tensor: use run for it")
-            values.append(OrtValue(result, self._model.engine.device if name in on_device else None))
+            values.append(self._value_type(result, self._model.engine.device if name in on_device else None))
         with self._lock:
             self._values.update(value for name, value in zip(names, values) if name in on_device)
         return values
@@ -160,7 +178,7 @@ class InferenceSession:
         def work() -> None:
             _worker.is_running = True
             try:
-                outputs, message = model.run(names, feeds), ""
+                outputs, message = self._zipped(names, model.run(names, feeds)), ""
             except Exception as error:
                 outputs, message = [], str(error) or type(error).__name__
             try:

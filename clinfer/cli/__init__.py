@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from clinfer.cli import bench, cache, devices, generate, inspect, run, tune, verify
+from clinfer.cli import bench, cache, devices, exec, generate, inspect, run, tune, verify
 from clinfer.cli.failures import exit_status
 from clinfer.cli.lifetime import hasten_start, leave, show_compile_progress
 from clinfer.cli.terminal import plain
@@ -16,6 +16,7 @@ from clinfer.version import __version__
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(run.run)
 app.command()(generate.generate)
+app.command("exec", context_settings=exec.PARSING)(exec.execute)
 app.command()(bench.bench)
 app.command()(verify.verify)
 app.command()(inspect.inspect)

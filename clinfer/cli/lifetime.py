@@ -16,7 +16,9 @@ _LONG_COMPILE = 10  # kernels; fewer take a few seconds at most
 def hasten_start(app: typer.Typer) -> None:
     gc.set_threshold(50_000)  # imports make many objects, and almost no garbage
     # Typer analyses every command's signature, which only help and mistakes need.
-    named = [c for c in app.registered_commands if c.callback and [c.callback.__name__] == sys.argv[1:2]]
+    named = [
+        c for c in app.registered_commands if c.callback and [c.name or c.callback.__name__] == sys.argv[1:2]
+    ]
     if named:
         app.registered_commands, app.registered_groups = named, []
 

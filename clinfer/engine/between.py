@@ -139,8 +139,10 @@ class _Between(Host):
     def generator(self, seed: float | None) -> np.random.Generator:
         generators, node = self.run.runner.generators, self._node.outputs
         if node not in generators:
+            shared = self.run.runner.seed
+            usual = None if shared is None else [shared % 2**64, *repr(node).encode()]
             generators[node] = np.random.default_rng(
-                None if seed is None else np.float32(seed).view(np.uint32)
+                usual if seed is None else np.float32(seed).view(np.uint32)
             )
         return generators[node]
 

@@ -24,6 +24,8 @@ def _as_array(port: Port, given: Any) -> Any:
         raise InputError(f"input {port.name!r} is not an array: {error}") from None
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind in "SU" and port.dtype == np.dtype(object):
+        array = array.astype(str).astype(object)
     if port.dtype is not None and array.dtype != port.dtype:
         raise InputError(f"input {port.name!r} has type {array.dtype}, and the model takes {port.dtype}")
     if port.shape is not None and (

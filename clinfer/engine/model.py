@@ -54,7 +54,11 @@ class Model:
         use_cache: bool = True,
         require_cache: bool = False,
         no_host: bool = False,
+        threads: int = 0,
+        seed: int | None = None,
+        may_lack_kept: bool = False,
     ) -> None:
+        """`threads` limits a CPU device. `may_lack_kept` is for `keep_fp32` that serves several models."""
         require_unforked()
         kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(sorted(set(keep_fp32)))
         options = Options(mem, precision, kept, conv, tensor_cores)
@@ -62,12 +66,12 @@ class Model:
             raise ClinferError(f"power must be one of {', '.join(_POWER_MODES)}, not {power!r}")
         if require_cache and not use_cache:
             raise ClinferError("--require-cache contradicts --no-cache")
-        self.no_host = no_host
+        self.no_host, self._seed, self._may_lack_kept = no_host, seed, may_lack_kept
         self.timings = Timings()
         self.store = Store(cache_dir) if use_cache else None
         self.source = ModelSource(origin, self.store, self.timings)
         wanted_device = None if device is None else str(device)
-        self.engine = self._start(wanted_device, options, cache_dir, power, require_cache)
+        self.engine = self._start(wanted_device, threads, options, cache_dir, power, require_cache)
         with self.timings.phase("load"):
             self._take_outline(self.source.open(self.engine.start_probe))
         self._runner: Runner | None = None
@@ -80,6 +84,7 @@ class Model:
     def _start(
         self,
         wanted: str | None,
+        threads: int,
         options: Options,
         cache_dir: str | os.PathLike[str] | None,
         power: str,
@@ -90,13 +95,13 @@ class Model:
             from clinfer.engine.calibration.record import calibrated
             from clinfer.engine.executor import Engine
             from clinfer.engine.tunings import load_tunings
-            from clinfer.runtime.devices import choose_device
+            from clinfer.runtime.devices import choose_device, with_threads
 
         with self.timings.phase("device_start"), ThreadPoolExecutor(1, "clinfer-import") as importer:
             drivers.settle(self.store)
             for module in _NEEDED_TO_RUN:  # while the driver starts; a failure shows at the real import
                 importer.submit(import_module, module)
-            device = choose_device(wanted)
+            device = with_threads(choose_device(wanted), threads)
             if options.mem == "image" and not device.info.has_images:
                 raise ClinferError(f"{device.info.name} has no images: use --mem buffer")
             engine = Engine(device, options, store=self.store, power=power, may_compile=not require_cache)
@@ -117,7 +122,7 @@ class Model:
         if unknown := set(self.engine.options.keep_fp32):
             for node in (*graph.nodes, *all_nodes(graph)):
                 unknown -= {node.name, node.op}
-        if unknown:
+        if unknown and not self._may_lack_kept:
             raise ClinferError(f"keep_fp32: the model has no node or operator {min(unknown)!r}")
 
     @property
@@ -157,6 +162,7 @@ class Model:
             runner = Runner(
                 graph, inputs, self.engine, no_host=self.no_host, cache=self._plan_cache, timings=self.timings
             )
+            runner.seed = self._seed
             self._runners.append(runner)
         return runner
 

@@ -108,6 +108,7 @@ class Runner:
         self.host_nodes: dict[str, None] = {}  # of all runs so far, in order
         self.planned = 0  # segments
         self.mem: str | None = None  # of the latest plan
+        self.seed: int | None = None  # for the nodes that draw random numbers, and have none of their own
         self.generators: dict[tuple[str, ...], np.random.Generator] = {}
         self.lock = threading.RLock()  # for planning
         self._labels = {port.name: _labels(port) for port in inputs}

@@ -1,8 +1,10 @@
 """A model's graph: from the cache if it is there, else from the loader, which imports onnx."""
 
+import gc
 import importlib
 import os
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -40,6 +42,7 @@ class ModelSource:
         self.key: str | None = None  # stands for the content and for clinfer's code; None if not cached
         self._graph: Graph | None = None
         self._unchecked: Entry | None = None
+        self._mapping: Callable[[], object] = lambda: None
         self._started = time.time_ns()
         self._parsing: list[Future[Graph | None]] = []  # emptied on use, since a future holds its result
         if store:
@@ -101,6 +104,8 @@ class ModelSource:
         if self._store and key and (found := self._store.peek("graphs", key)):
             self._store.touch("graphs", key)
             self.key, self._unchecked = key, found
+            if found.payload:
+                self._mapping = weakref.ref(found.payload.obj)
             self._graph = serial.decode(found.header["graph"], found.payload, clinfer.ir.graph)
             return self.outline
         on_miss()
@@ -131,6 +136,8 @@ class ModelSource:
     def close(self) -> None:
         self._graph = self._unchecked = None
         self._forget_bytes()
+        if self._mapping() is not None:  # planning leaves cycles that refer to the weights
+            gc.collect()
 
     def _forget_bytes(self) -> None:
         if isinstance(self._origin, bytes):

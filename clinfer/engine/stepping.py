@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from clinfer.engine.decoder import Cache, Decoder
-from clinfer.ir.graph import GENERATION_DOMAIN, Graph, Node, Port
+from clinfer.ir.graph import ENGINE_DOMAIN, Graph, Node, Port
 
 LENGTH, SETTINGS, SEED, TOKEN = (f"generation:{name}" for name in ("past", "settings", "seed", "token"))
 _TOTAL, _LAST, _LOGITS = (f"generation:{name}" for name in ("total", "last", "logits"))
@@ -20,7 +20,7 @@ _ROW_BY_ROW = ("Identity", "Cast", "Tanh", "Add", "Sub", "Mul", "Div")
 
 
 def _node(op: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: object) -> Node:
-    return Node(op, f"generation:{op}", tuple(inputs), tuple(outputs), 1, attributes, GENERATION_DOMAIN)
+    return Node(op, f"generation:{op}", tuple(inputs), tuple(outputs), 1, attributes, ENGINE_DOMAIN)
 
 
 def _with_last_logits_only(graph: Graph, logits: str) -> list[Node]:

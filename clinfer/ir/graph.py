@@ -7,7 +7,8 @@ from typing import Any
 
 from clinfer.ir.tensor import Array, DType
 
-GENERATION_DOMAIN = "\udc80"  # of the nodes that the engine adds; it is no UTF-8, so no file can name it
+ENGINE_DOMAIN = "\udc80"  # of the nodes that the engine adds; it is no UTF-8, so no file can name it
+ML_DOMAIN = "ai.onnx.ml"
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Port:
     dtype: DType | None
     shape: tuple[int | str | None, ...] | None
     containers: tuple[str, ...] = ()  # what holds the tensors, outermost first: optional, sequence or map
+    keys: tuple[int | str, ...] = ()  # of a ZipMap's output, which is a matrix here: each column's class
 
 
 @dataclass(frozen=True)

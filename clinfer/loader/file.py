@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from clinfer.errors import ModelError
+from clinfer.errors import ModelError, NoModelError
 
 _LARGEST_MESSAGE = 2**31 - 1
 _OTHER_FORMATS = {
@@ -25,17 +25,17 @@ _ORT_MARK = b"ORTM"  # a FlatBuffer's identifier, which follows a four-byte offs
 def _parse(content: bytes | memoryview, subject: str) -> onnx.ModelProto:
     head = bytes(content[:32])
     if not head:
-        raise ModelError(f"{subject} is empty")
+        raise NoModelError(f"{subject} is empty")
     for mark, description in _OTHER_FORMATS.items():
         if head.startswith(mark):
-            raise ModelError(f"{subject} is not an ONNX model, but {description}")
+            raise NoModelError(f"{subject} is not an ONNX model, but {description}")
     if head[4:].startswith(_ORT_MARK) and head[0] % 4 == head[3] == 0:
-        raise ModelError(
+        raise NoModelError(
             f"{subject} is not an ONNX model, but in ONNX Runtime's own .ort format: "
             "use the .onnx file that it was converted from"
         )
     if len(content) > _LARGEST_MESSAGE:
-        raise ModelError(f"{subject} is not an ONNX model: one over 2 GiB keeps its weights in other files")
+        raise NoModelError(f"{subject} is not an ONNX model: one over 2 GiB keeps its weights in other files")
     # Every exporter writes the IR version first.
     starts_well = head[0] == 0x08
     model = onnx.ModelProto()
@@ -46,9 +46,9 @@ def _parse(content: bytes | memoryview, subject: str) -> onnx.ModelProto:
     else:
         is_whole = model.HasField("graph")
     if not is_whole:
-        raise ModelError(f"{subject} is {'truncated or damaged' if starts_well else 'not an ONNX model'}")
+        raise NoModelError(f"{subject} is {'truncated or damaged' if starts_well else 'not an ONNX model'}")
     if not model.opset_import:
-        raise ModelError(f"{subject} names no opset: it is truncated, or older than opset 7")
+        raise NoModelError(f"{subject} names no opset: it is truncated, or older than opset 7")
     return model
 
 

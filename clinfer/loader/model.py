@@ -15,6 +15,7 @@ from clinfer.errors import ModelError, UnsupportedError
 from clinfer.ir.graph import Graph, Node, Port
 from clinfer.ir.tensor import Array
 from clinfer.loader import schemas
+from clinfer.loader.classical import restate_classical
 from clinfer.loader.file import read_model
 from clinfer.loader.order import in_dependency_order
 from clinfer.loader.tensors import TensorReader, are_identical, element_type
@@ -33,8 +34,8 @@ def load_graph(source: Path | bytes, has_lowering: HasLowering | None = None) ->
     if not graph.outputs:
         raise ModelError("the model has no outputs")
     external = tuple(tensors.external_files)
-    return replace(
-        graph, initializers=reader.initializers, external_files=external, metadata=_metadata(model)
+    return restate_classical(
+        replace(graph, initializers=reader.initializers, external_files=external, metadata=_metadata(model))
     )
 
 

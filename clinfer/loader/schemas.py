@@ -13,6 +13,7 @@ OLDEST_OPSET = 7
 LATEST_OPSET = 29  # the last that the operators were written against
 # As in ONNX Runtime, a domain that the model does not import is at its latest version. Most have only one.
 IMPLIED_OPSETS = {"": LATEST_OPSET, "ai.onnx.ml": defs.onnx_ml_opset_version(), "com.microsoft": 1}
+_EXPERIMENTAL = ("Affine", "Crop", "ImageScaler")  # they have one version, and no schema
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def find_schema(domain: str, op: str, opset: int) -> Schema | None:
 
 def effective_opset(domain: str, op: str, opset: int) -> int:
     """An older opset serves only for an operator that is unchanged in the oldest supported one."""
-    if domain or OLDEST_OPSET <= opset <= LATEST_OPSET:
+    if domain or OLDEST_OPSET <= opset <= LATEST_OPSET or op in _EXPERIMENTAL:
         return opset
     oldest = find_schema("", op, OLDEST_OPSET)
     if oldest is not None and oldest.definition.since_version <= opset < OLDEST_OPSET:

@@ -8,7 +8,7 @@ import numpy as np
 from clinfer.errors import NotInPlaceError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, sizes_tensor
-from clinfer.ir.graph import GENERATION_DOMAIN
+from clinfer.ir.graph import ENGINE_DOMAIN
 from clinfer.ir.sampling import Sample
 from clinfer.ir.state import open_state
 from clinfer.ir.tensor import Tensor, allocate, constant
@@ -16,7 +16,7 @@ from clinfer.ops import bfloat16
 from clinfer.ops.operands import float_type, integer, require, resized
 from clinfer.ops.registry import operator
 
-_added = partial(operator, domain=GENERATION_DOMAIN)
+_added = partial(operator, domain=ENGINE_DOMAIN)
 
 
 def _length(g: Builder, length: Tensor) -> int:

@@ -24,6 +24,7 @@ class Operator:
     function: Callable[..., Any]
     since: int
     role: Role = "device"
+    further: tuple[str, ...] = ()  # attributes that the function takes by `**`
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -31,21 +32,22 @@ class Operator:
 
     @cached_property
     def attributes(self) -> frozenset[str]:
-        return frozenset(name for name, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY)
+        named = (name for name, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY)
+        return frozenset([*named, *self.further])
 
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
 
 def operator(
-    op: str, since: int = 1, domain: str = "", role: Role = "device"
+    op: str, since: int = 1, domain: str = "", role: Role = "device", further: Sequence[str] = ()
 ) -> Callable[[Function], Function]:
     """Register the meaning that `op` has from opset `since` until its next registration."""
 
     def register(function: Function) -> Function:
         versions = OPERATORS.setdefault((domain, op), [])
         assert all(version.since != since for version in versions), f"{op}-{since} is registered twice"
-        versions.append(Operator(function, since, role))
+        versions.append(Operator(function, since, role, tuple(further)))
         return function
 
     return register

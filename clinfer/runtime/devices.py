@@ -214,3 +214,13 @@ def choose_device(wanted: int | str | None = None) -> Device:
             return device
         faults.append(fault)
     raise DeviceError(f"no working OpenCL device: {'; '.join(faults)}. {install_advice()}")
+
+
+@cache
+def with_threads(device: Device, threads: int) -> Device:
+    """A part of a CPU device, with that many threads. 0 stands for all."""
+    if not (device.info.is_cpu and 0 < threads < device.info.compute_units):
+        return device
+    with driver_errors(f"limiting {device.info.name} to {threads} threads"):
+        part = device.handle.create_sub_devices([cl.device_partition_property.EQUALLY, threads])[0]  # type: ignore[list-item]
+    return Device(device.index, replace(device.info, compute_units=threads), part)

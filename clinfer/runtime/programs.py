@@ -24,6 +24,7 @@ from clinfer.runtime.drivers.private_calls import Program, RefusedError, build_p
 _MOST_KERNELS = 16  # in one program, so that progress shows and Ctrl-C is heard
 _SHARED_KERNELS = 2  # in one program, when several processes compile
 _FEWEST_TO_SHARE = 6  # kernels; fewer are done before another process has started
+_LONG_WAIT = 10  # kernels; fewer take a few seconds at most
 _COMPILER_VARIABLES = (
     "POCL_EXTRA_BUILD_FLAGS",
     "POCL_WORK_GROUP_METHOD",
@@ -94,6 +95,7 @@ class Programs(KeptInChild):
     def __init__(self, device: Device, store: Store | None = None, may_compile: bool = True) -> None:
         self.device, self._store, self._may_compile = device, store, may_compile
         self.compiled = 0  # programs built from source
+        self._effort = 0
         self.saves = True  # off while tuning, whose candidates would fill the cache
         self._holding: dict[str, Program] = {}
         self._loaded: dict[str, Program] = {}  # by their keys in the cache
@@ -169,13 +171,26 @@ class Programs(KeptInChild):
             return None
         return program if _has_kernels(program, names) else None
 
+    def _announce(self, kernels: Collection[str]) -> None:
+        """A long wait is a warning, once, which Python prints even if logging is not set up."""
+        earlier = self._effort
+        self._effort += sum(_LONG_WAIT if _is_chain(name) else 1 for name in kernels)
+        if earlier < _LONG_WAIT <= self._effort:
+            advice = "later starts will use the cache" if self._store else "the cache is off"
+            name = self.device.info.name
+            progress.warning(
+                "compiling %d kernels for %s, which takes a while; %s", len(kernels), name, advice
+            )
+        else:
+            progress.info("compiling %d kernels", len(kernels), extra={"kernels": len(kernels)})
+
     def _compile(self, kernels: Mapping[str, str]) -> None:
         if not self._may_compile:
             raise NotCachedError(
                 f"the cache lacks {len(kernels)} of the model's kernels, and --require-cache forbids "
                 "compiling: run `clinfer cache warm` with the same options and shapes"
             )
-        progress.info("compiling %d kernels", len(kernels), extra={"kernels": len(kernels)})
+        self._announce(kernels)
         is_much = len(kernels) >= _FEWEST_TO_SHARE or sum(map(_is_chain, kernels)) > 1
         with self.sharing_work() if is_much else nullcontext():
             for names, program in self._build_all(kernels):

@@ -220,13 +220,16 @@ def test_changed_code_misses_the_plan_and_a_changed_kernel_the_binary(site):
     assert run_after_editing("cl/common.cl", "// new\n") == (["onnx", "clinfer.schedule"], True)
 
 
-@pytest.mark.parametrize(("works", "probes"), [(True, 1), (False, 2)])
+@pytest.mark.parametrize(("works", "probes"), [(True, 1), (False, 4)])
+@pytest.mark.filterwarnings("ignore:using the portable kernels")
 def test_a_passed_tensor_core_probe_is_not_repeated(tmp_path, monkeypatch, works, probes):
     calls = []
-    monkeypatch.setattr(clinfer.runtime.probe, "tensor_cores_work", lambda *_: calls.append(1) or works)
+    monkeypatch.setattr(
+        clinfer.runtime.probe, "tensor_core_fault", lambda *_: calls.append(1) or (None if works else "no")
+    )
     for _ in range(2):
         engine = Engine(devices.choose_device(), Options(), store=Store(tmp_path))
-        assert engine._probe_tensor_cores() == works
+        assert bool(engine._probe_tensor_cores()) == works
     assert len(calls) == probes
 
 

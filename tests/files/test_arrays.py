@@ -112,6 +112,7 @@ def test_a_test_data_set_is_one_input_and_no_job(tmp_path):
     assert_near(np.load(tmp_path / "out.npy"), digit_scores(CLEAN))
 
 
+@pytest.mark.posix
 def test_an_array_may_come_from_a_pipe():
     reader, writer = os.pipe()
     os.write(writer, npy(CLEAN))

@@ -45,7 +45,8 @@ def programs_compiled(device, names, store=None):
     queue, out = cl.CommandQueue(device.context), cl.Buffer(device.context, cl.mem_flags.READ_WRITE, 4)
     for name in names:
         result = np.zeros(1, np.int32)
-        built.kernel(name)(queue, (1,), (1,), out)
+        (kernel := built.kernel(name)).set_arg(0, out)
+        cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,))
         cl.enqueue_copy(queue, result, out)
         assert result[0] == int(name[1]) ** 2
     return built.compiled

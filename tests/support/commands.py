@@ -46,6 +46,7 @@ def command(*arguments, prelude="pass"):
 
 def capped(*arguments):
     prelude = f"import resource; resource.setrlimit(resource.RLIMIT_DATA, ({MEMORY_CAP}, {MEMORY_CAP}))"
+    prelude = "pass" if sys.platform == "win32" else prelude
     done = subprocess.run(
         command(*arguments, prelude=prelude), capture_output=True, text=True, timeout=TIME_CAP
     )

@@ -66,7 +66,8 @@ def test_every_kernel_has_a_trial():
     kernels = {
         p.stem for p in resource_folder("cl").glob("*.cl") if f"void {p.stem}(PARAMETERS" in p.read_text()
     }
-    assert kernels - {"gemm_join"} == set(SAMPLES)  # which is the second half of gemm_tiled
+    # One is the second half of gemm_tiled, and the other is used only once calibration has checked it.
+    assert kernels - {"gemm_join", "gemm_matrix"} == set(SAMPLES)
 
 
 def test_a_form_that_fails_is_reported_avoided_and_forgiven_once_it_passes(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from clinfer.ir.graph import GENERATION_DOMAIN
+from clinfer.ir.graph import ENGINE_DOMAIN
 from clinfer.ir.layers import Network
 from clinfer.ir.tensor import Array
 from clinfer.loader import load_graph
@@ -54,9 +54,7 @@ class Sample:
 
     def network(self) -> Network:
         graph = load_graph(self.serialise())
-        nodes = tuple(
-            replace(n, domain=GENERATION_DOMAIN) if n.domain == GENERATION else n for n in graph.nodes
-        )
+        nodes = tuple(replace(n, domain=ENGINE_DOMAIN) if n.domain == GENERATION else n for n in graph.nodes)
         specs = {name: (array.shape, array.dtype) for name, array in self.feeds.items()}
         return lower(replace(graph, nodes=nodes), specs, self._outputs)
 

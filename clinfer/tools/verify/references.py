@@ -10,6 +10,7 @@ import onnx
 
 from clinfer.errors import ClinferError
 from clinfer.loader.model import subgraphs_of
+from clinfer.resources import PACKAGE
 from clinfer.tools.verify.same_signs import give_same_signs
 
 REFERENCES = ("onnxruntime", "onnx")
@@ -21,7 +22,9 @@ class ReferenceFailure(ClinferError):
 
 def default_references() -> tuple[str, ...]:
     """Those that are installed, the preferred first."""
-    return REFERENCES if importlib.util.find_spec("onnxruntime") else REFERENCES[1:]
+    spec = importlib.util.find_spec("onnxruntime")
+    is_ours = spec and Path(spec.origin or "").is_relative_to(PACKAGE)  # as under `clinfer exec`
+    return REFERENCES if spec and not is_ours else REFERENCES[1:]
 
 
 def _forbid_rounding(graph: onnx.GraphProto) -> None:

@@ -1,0 +1,95 @@
+"""ONNX Runtime's exceptions. Each is a `ClinferError` too."""
+
+from typing import Any, NoReturn
+
+from clinfer.errors import ClinferError, InputError, ModelError, NoModelError, UnsupportedError
+
+__all__ = [
+    "DeviceReset",
+    "EPFail",
+    "EngineError",
+    "Fail",
+    "InvalidArgument",
+    "InvalidGraph",
+    "InvalidProtobuf",
+    "ModelLoadCanceled",
+    "ModelLoaded",
+    "ModelRequiresCompilation",
+    "NoModel",
+    "NoSuchFile",
+    "NotFound",
+    "NotImplemented",
+    "RuntimeException",
+]
+
+
+class DeviceReset(ClinferError): ...
+
+
+class EPFail(ClinferError): ...
+
+
+class EngineError(ClinferError): ...
+
+
+class Fail(ClinferError): ...
+
+
+class InvalidArgument(InputError): ...
+
+
+class InvalidGraph(ModelError): ...
+
+
+class InvalidProtobuf(ModelError): ...
+
+
+class ModelLoadCanceled(ClinferError): ...
+
+
+class ModelLoaded(ClinferError): ...
+
+
+class ModelRequiresCompilation(ClinferError): ...
+
+
+class NoModel(ClinferError): ...
+
+
+class NoSuchFile(ModelError): ...
+
+
+class NotFound(ClinferError): ...
+
+
+class NotImplemented(UnsupportedError): ...
+
+
+class RuntimeException(ClinferError): ...
+
+
+class MissingInput(InvalidArgument, ValueError):
+    """ONNX Runtime finds this fault in Python, and raises a ValueError."""
+
+
+def translated(error: ClinferError, is_loading: bool = False) -> ClinferError:
+    if type(error).__module__ == __name__:
+        return error
+    kinds = {
+        NoModelError: InvalidProtobuf,
+        UnsupportedError: NotImplemented,
+        ModelError: InvalidGraph if is_loading else Fail,
+        InputError: InvalidArgument,
+    }
+    other = next((theirs for ours, theirs in kinds.items() if isinstance(error, ours)), Fail)(str(error))
+    other.exit_status = error.exit_status
+    return other
+
+
+def left_out(name: str, reason: str) -> Any:
+    """Stands for a function or method that cannot work here."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise NotImplemented(f"clinfer has no {name}: {reason}")  # noqa: F901
+
+    return refuse

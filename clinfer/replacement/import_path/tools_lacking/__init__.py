@@ -1,0 +1,1 @@
+"""What programs need for inference from ONNX Runtime's tools, where those are not installed."""

@@ -1,0 +1,59 @@
+"""Puts clinfer in ONNX Runtime's place. It imports nothing heavy, since a program may first set variables."""
+
+import json
+import os
+import sys
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+from clinfer.errors import ClinferError
+
+FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "import_path")
+_DEFAULTS = "CLINFER_SESSION_DEFAULTS"  # a variable, so that child processes have them
+_KEYWORDS = "device mem precision cache_dir keep_fp32 conv tensor_cores power use_cache require_cache no_host"
+
+
+class _Finder(MetaPathFinder):
+    """Holds whatever the program does to `sys.path`."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [FOLDER]) if name in ("onnxruntime", "onnxruntime_genai") else None
+
+
+def session_defaults() -> dict[str, Any]:
+    return dict(json.loads(os.environ.get(_DEFAULTS) or "{}"))
+
+
+def hand_down(defaults: dict[str, Any]) -> None:
+    """To every Python that this process starts."""
+    from clinfer.plan.options import Options
+
+    if unknown := defaults.keys() - _KEYWORDS.split():
+        raise ClinferError(f"a session has no option {min(unknown)!r}; it has {_KEYWORDS.replace(' ', ', ')}")
+    Options(**{name: defaults[name] for name in ("mem", "precision", "conv") if name in defaults})
+    if defaults.get("cache_dir"):
+        defaults = defaults | {"cache_dir": os.path.abspath(defaults["cache_dir"])}
+    os.environ[_DEFAULTS] = json.dumps(defaults, default=list)
+    others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != FOLDER]
+    os.environ["PYTHONPATH"] = os.pathsep.join([FOLDER, *others])
+
+
+def replace_onnxruntime(**defaults: Any) -> None:
+    """From now on `import onnxruntime` gives clinfer. The keywords are `InferenceSession`'s."""
+    if (loaded := sys.modules.get("onnxruntime")) and not hasattr(loaded, "__clinfer__"):
+        raise ClinferError(
+            "onnxruntime is already imported, and what holds it would go on using it: "
+            "call replace_onnxruntime() first, or start the program with `clinfer exec`"
+        )
+    hand_down(defaults)
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+    if FOLDER not in sys.path:
+        sys.path.insert(0, FOLDER)
+
+
+def installed_folders() -> list[str]:
+    """That of the real package, if there is one."""
+    spec = PathFinder.find_spec("onnxruntime", [path for path in sys.path if path != FOLDER])
+    return list(spec.submodule_search_locations or ()) if spec else []
