@@ -73,6 +73,7 @@ decoders: $(EXPORTERS)/.ready ## SmolLM2 from optimum and in 4 bits, beside ONNX
 	$(EXPORTERS)/bin/python -m tests.checks.decoders $(ARGS)
 
 programs: $(PROGRAMS)/.ready ## RapidOCR, Piper, fastembed and optimum under `clinfer exec`, beside ONNX Runtime
+	$(PROGRAMS)/bin/python -m compileall -q clinfer  # as an install would
 	$(PROGRAMS)/bin/python -m benchmarks.programs $(ARGS)
 
 include tests/drivers.mk

@@ -18,6 +18,7 @@
 #if DEVICE_IS_CPU && defined(__clang__) && defined(__x86_64__)
 // Without the attribute, 512-bit vectors are split in two.
 #define KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1), min_vector_width(512)))
+#define OUTLINED static __attribute__((noinline, min_vector_width(512)))
 // Some CPU drivers do not inline vloadn and vstoren; a vector type of scalar alignment needs no call.
 typedef float4 __attribute__((aligned(4))) loose_float4;
 typedef float8 __attribute__((aligned(4))) loose_float8;
@@ -28,6 +29,7 @@ typedef float16 __attribute__((aligned(4))) loose_float16;
 #define PREFETCH(pointer) __builtin_prefetch(pointer, 0, 2)
 #else
 #define KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1)))
+#define OUTLINED static __attribute__((noinline))
 #define LOAD_FLOATS(lanes, space, pointer) vload##lanes(0, pointer)
 #define STORE_FLOATS(lanes, space, pointer, value) vstore##lanes(value, 0, pointer)
 #define HIGH_PRODUCT(a, b) mul_hi((uint)(a), (uint)(b))

@@ -2,9 +2,11 @@
 #if DEVICE_IS_CPU
 #define STAGE_SPACE __private
 #define PATIENCE (1L << 36)
+#define IS_FIRST_ITEM true
 #else
 #define STAGE_SPACE __local
 #define PATIENCE (1 << 24)
+#define IS_FIRST_ITEM (get_local_id(0) == 0)
 #endif
 
 typedef struct {
@@ -42,7 +44,7 @@ INLINE uint device_clock(void) { return 0; }
 // A wait that runs out fails the run, and ends all others.
 INLINE void await_stages(Stage stage) {
     if (stage.is_ready) return;
-    if (get_local_id(0) == 0) {
+    if (IS_FIRST_ITEM) {
         long polls = 0;
         while (tiles_done(stage) < stage.before && ++polls < PATIENCE) {}
         if (polls == PATIENCE) require(false, stage.failure, stage.code), atomic_or(stage.done, 1 << 30);

@@ -1,4 +1,4 @@
-"""Element types, with those that NumPy has from ml_dtypes. That is imported only for a model that has one."""
+"""Element types, with those of ml_dtypes. Its import can take a second, so it waits until one is needed."""
 
 from importlib import import_module
 from typing import Any
@@ -10,6 +10,10 @@ def dtype_named(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import_module("ml_dtypes")  # which makes the name known
     return np.dtype(name)
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16"
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

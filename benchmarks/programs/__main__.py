@@ -2,8 +2,8 @@
 
     python -m benchmarks.programs [--turns N] [NAME...]
 
-The first start has an empty cache, and OCR then reads one page. Two more runs fill the cache. Each timed run has
-inputs that no earlier one had. The exit status is 1 if an answer differs.
+The first start has an empty cache, and OCR then reads one page. Two more runs fill the cache.
+Each timed run has inputs that no earlier one had. The exit status is 1 if an answer differs.
 """
 
 import argparse

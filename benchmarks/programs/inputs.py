@@ -14,7 +14,14 @@ from benchmarks.zoo import made_once
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 ENCODER_FILES = "onnx/model.onnx config.json tokenizer.json tokenizer_config.json special_tokens_map.json"
 WORDS = (
-    ("The old captain", "A young teacher", "My neighbour", "Every farmer in the valley", "Nobody", "The museum"),
+    (
+        "The old captain",
+        "A young teacher",
+        "My neighbour",
+        "Every farmer in the valley",
+        "Nobody",
+        "The museum",
+    ),
     ("opened", "painted", "never found", "quietly repaired", "wanted to sell", "wrote a letter about"),
     ("the green door", "a small wooden boat", "twelve broken clocks", "the bridge", "an empty garden"),
     ("", " before breakfast", " after the long winter", " while the children were asleep", " in the rain"),
@@ -53,7 +60,9 @@ def _speech(path: Path, text: str) -> str:
 
     chunks = list(PiperVoice.load(models()["voice"]).synthesize(text))
     sound = np.concatenate([chunk.audio_float_array for chunk in chunks])
-    np.save(path, np.interp(np.arange(0, len(sound), chunks[0].sample_rate / 16000), range(len(sound)), sound))
+    np.save(
+        path, np.interp(np.arange(0, len(sound), chunks[0].sample_rate / 16000), range(len(sound)), sound)
+    )
     return str(path)
 
 

@@ -8,14 +8,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from clinfer.dtypes import dtype_named
+from clinfer.dtypes import dtype_named, is_bfloat16
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.expr import Expr
 from clinfer.ir.layers import Map
 from clinfer.ir.tensor import DType, Tensor, Value
 
-BFLOAT16 = dtype_named("bfloat16")
 UINT16 = np.dtype(np.uint16)
 
 _widened: WeakKeyDictionary[Value, Value] = WeakKeyDictionary()
@@ -37,7 +36,7 @@ def from_float(v: Expr) -> Expr:
     high = bits >> 16
     is_nan = (bits & 0x7FFFFFFF) > 0x7F800000  # its upper half alone might be an infinity
     rounded = ex.where(is_nan, high | 0x40, (bits + 0x7FFF + (high & 1)) >> 16)
-    return ex.bitcast(ex.cast(rounded, UINT16), BFLOAT16)
+    return ex.bitcast(ex.cast(rounded, UINT16), dtype_named("bfloat16"))
 
 
 def _like(value: Value, dtype: DType) -> Value:
@@ -52,7 +51,7 @@ def _converted(g: Builder, value: Value, dtype: DType) -> Value:
         result.label = value.label and f"{value.label} as {dtype}"
         return result
     whole = value.whole()
-    element = from_float(ex.load(whole)) if dtype == BFLOAT16 else to_float(load(whole))
+    element = from_float(ex.load(whole)) if is_bfloat16(dtype) else to_float(load(whole))
     return g.emit(Map(output=result, expr=element), result.whole()).value
 
 
@@ -76,7 +75,7 @@ def widened_on_device(g: Builder, x: Tensor) -> Tensor:
 
 def narrowed(g: Builder, y: Tensor, must_round: bool) -> Value:
     """If every reader takes the unrounded value instead, the layer that rounds is dropped as dead."""
-    result = _converted(g, y.value, BFLOAT16)
+    result = _converted(g, y.value, dtype_named("bfloat16"))
     if result.data is None and not must_round:
         _unrounded[result] = y
     return result
@@ -84,7 +83,7 @@ def narrowed(g: Builder, y: Tensor, must_round: bool) -> Value:
 
 def standing_for(g: Builder, y: Tensor) -> Tensor:
     """`narrowed` for a cache, which is kept as float32 and may be empty."""
-    result = _like(y.value, BFLOAT16)
+    result = _like(y.value, dtype_named("bfloat16"))
     g.layers.append(Map(output=result, expr=from_float(ex.load(y.value.whole())), origins=g.origins))
     _unrounded[result] = y
     return replace(y, value=result)
@@ -99,7 +98,7 @@ def read_directly(g: Builder, first_layer: int, origins: dict[Value, Value]) -> 
             return None
         if node.op == "load":
             return to_float(load(replace(node.payload, value=origins[wide])))
-        return to_float(Expr("read", BFLOAT16, node.args, origins[wide]))
+        return to_float(Expr("read", dtype_named("bfloat16"), node.args, origins[wide]))
 
     for index in range(first_layer, len(g.layers)):
         if isinstance(layer := g.layers[index], Map):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.dtypes import is_bfloat16
 from clinfer.errors import ClinferError, DeviceError, ModelError, UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, NotStaticError, check_size
@@ -231,7 +232,7 @@ def as_output(
     ):
         return tensor
     result = allocate(tensor.shape, tensor.dtype)
-    load = bfloat16.load if tensor.dtype == bfloat16.BFLOAT16 else ex.load
+    load = bfloat16.load if is_bfloat16(tensor.dtype) else ex.load
     g.layers.append(Map(output=result.value, expr=load(tensor), origins=origins))
     return result
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.dtypes import dtype_named, is_bfloat16
 from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
@@ -13,7 +14,7 @@ from clinfer.ir.graph import Node
 from clinfer.ir.tensor import DType, Tensor, Value, constant
 from clinfer.ir.values import Item, Items, is_known
 from clinfer.ops import bfloat16
-from clinfer.ops.bfloat16 import BFLOAT16, UINT16
+from clinfer.ops.bfloat16 import UINT16
 from clinfer.ops.registry import Operator
 
 Operands = Sequence[Item | None]
@@ -55,7 +56,7 @@ def _dtype(item: object) -> DType | None:
 
 
 def _has_bfloat16(item: object) -> bool:
-    return (dtype := _dtype(item)) is not None and dtype == BFLOAT16
+    return (dtype := _dtype(item)) is not None and is_bfloat16(dtype)
 
 
 def _has_float32(item: object) -> bool:
@@ -112,7 +113,7 @@ def _bit_cast(g: Builder, node: Node, x: Item | None, lower: Lower) -> Operands:
         x = recast(x, UINT16)
     if node.attributes["to"] != _BFLOAT16_CODE:
         return lower([x], node.attributes)
-    return [recast(lower([x], {"to": _UINT16_CODE})[0], BFLOAT16)]
+    return [recast(lower([x], {"to": _UINT16_CODE})[0], dtype_named("bfloat16"))]
 
 
 def lower_widened(g: Builder, node: Node, operator: Operator, inputs: Operands, lower: Lower) -> Operands:
@@ -150,7 +151,7 @@ def lower_widened(g: Builder, node: Node, operator: Operator, inputs: Operands, 
     results = lower(widened, {name: setting(name, value) for name, value in node.attributes.items()})
     bfloat16.read_directly(g, first_layer, origins)
     return [
-        _with_values(y, BFLOAT16, narrow)
+        _with_values(y, dtype_named("bfloat16"), narrow)
         if _has_float32(y) and _gives_bfloat16(node, operator, inputs, n)
         else y
         for n, y in enumerate(results)

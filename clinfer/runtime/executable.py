@@ -26,6 +26,7 @@ from clinfer.runtime.programs import BuildError, NotCachedError, Programs
 from clinfer.runtime.weights import WeightBlock
 
 _MOST_RUNS_APART = 256
+_REPEATS_IN_A_PIPELINE = 32
 
 
 class WorkGroupError(DeviceError):
@@ -42,7 +43,7 @@ class ResidentPlan:
     def __init__(self, plan: Plan, programs: Programs, blocks: Mapping[str, WeightBlock]) -> None:
         self.plan, self.blocks, self._programs = plan, blocks, programs
         self.has_deferred_chains = plan.defers_chains and bool(plan.chains)
-        self._runs, self._last_variables = 0, tuple[int, ...]()
+        self._runs, self._repeats, self._last_variables = 0, 0, tuple[int, ...]()
         if plan.chains and not plan.defers_chains:
             self.first = self._with_chains()
         else:
@@ -58,6 +59,11 @@ class ResidentPlan:
         """Counts a run. Chains are worth compiling if it repeats the last, or follows very many."""
         is_repeated = self._runs > 0 and variables == self._last_variables
         self._runs, self._last_variables = self._runs + 1, variables
+        if (
+            is_repeated and self._programs.is_one_of_several
+        ):  # a pipeline, which one model's chains help little
+            self._repeats += 1
+            is_repeated = self._repeats > _REPEATS_IN_A_PIPELINE
         if self._runs == 2 and not is_repeated:
             return self._programs.are_cached(
                 {x.launch.kernel: self.plan.kernels[x.launch.kernel] for x in self.plan.chains}

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
+from weakref import WeakSet
 
 import pyopencl as cl
 
@@ -34,6 +35,7 @@ _COMPILER_VARIABLES = (
 )
 
 progress = logging.getLogger("clinfer.compile")
+_in_use: "WeakSet[Programs]" = WeakSet()  # of the open sessions that have run
 
 
 class BuildError(DeviceError):
@@ -121,6 +123,7 @@ class Programs(KeptInChild):
         """`compiling` is entered only if something must be built from source."""
         if not (missing := self._missing(kernels)):
             return
+        _in_use.add(self)
         if self._store:
             self._load(self._store, missing)
         if missing := self._missing(missing):
@@ -137,7 +140,13 @@ class Programs(KeptInChild):
         """A new kernel object, so that its arguments need setting only once."""
         return make_kernel(self._holding[name], name)
 
+    @property
+    def is_one_of_several(self) -> bool:
+        """Whether this is on a CPU, in a program that uses other models too."""
+        return self.device.info.is_cpu and len(_in_use) > 1
+
     def release(self) -> None:
+        _in_use.discard(self)
         self._holding.clear()
         self._loaded.clear()
 
@@ -204,7 +213,10 @@ class Programs(KeptInChild):
                 )
 
     def _build_all(self, kernels: Mapping[str, str]) -> Iterator[tuple[list[str], Program]]:
-        groups = split_programs(kernels, _SHARED_KERNELS if self._compilers else _MOST_KERNELS)
+        most = _SHARED_KERNELS if self._compilers else _MOST_KERNELS
+        if self._compilers and self.device.info.is_cpu:  # where each program costs as much as two kernels
+            most = min(-(-len(kernels) // (self._compilers.count + 1)), _MOST_KERNELS)
+        groups = split_programs(kernels, most)
         sources = ["\n".join(kernels[name] for name in names) for names in groups]
         answers = self._compilers.share(sources) if self._compilers else enumerate([None] * len(sources))
         for index, binary in answers:

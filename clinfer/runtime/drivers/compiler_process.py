@@ -1,7 +1,8 @@
 """A script that turns sources into binaries. It imports only the standard library, so as to start at once.
 
-Its arguments are the OpenCL library, the device's platform and position there, its name and the build
-options. An empty message says that it is ready. It ends at any failure, and when its input does.
+Its arguments are the OpenCL library, the device's platform and position there, its name, the build
+options, and for the embedded PoCL its version. An empty message says that it is ready.
+It ends at any failure, and when its input does.
 """
 
 import ctypes
@@ -55,12 +56,17 @@ def _build(driver: ctypes.CDLL, context: c_void_p, source: bytes, options: bytes
     return binary.raw
 
 
-def _serve(library: str, platform: str, position: str, name: str, options: str) -> None:
+def _serve(library: str, platform: str, position: str, name: str, options: str, embedded: str) -> None:
     with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as answers:
         os.dup2(2, 1)  # a driver may print
         driver = ctypes.CDLL(library)
         driver.clCreateContext.restype = driver.clCreateProgramWithSource.restype = c_void_p
         device = _find_device(driver, int(platform), int(position), name)
+        if embedded and device.value:
+            sys.path.insert(0, __file__.rsplit(os.sep, 4)[0])
+            from clinfer.runtime.drivers.embedded_pocl import name_the_processor
+
+            name_the_processor(device.value, embedded)
         if not (context := driver.clCreateContext(None, 1, byref(device), None, None, None)):
             sys.exit(f"{name} cannot be opened")
         send(answers, b"")

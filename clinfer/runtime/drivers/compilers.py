@@ -1,4 +1,4 @@
-"""Compiles in further processes, since NVIDIA's compiler builds one program at a time in each.
+"""Compiles in further processes, since NVIDIA's compiler and PoCL's build one program at a time in each.
 
 They only save time. This process takes whatever they are too slow for or fail at, and reports any error.
 """
@@ -30,7 +30,11 @@ _Job = tuple[int, str, SimpleQueue[Answer]]
 
 
 def useful_processes(device: "Device") -> int:
-    if device.info.family != "nvidia" or not can_start_python() or entry_point("clBuildProgram") is None:
+    if not can_start_python() or entry_point("clBuildProgram") is None:
+        return 0
+    if device.info.is_pocl and device.info.is_cpu:
+        return min(usable_cores() - 1, device.info.compute_units - 1, _MOST_PROCESSES)
+    if device.info.family != "nvidia":
         return 0
     return min(usable_cores() - 1, device.info.global_memory // _MEMORY_A_PROCESS, _MOST_PROCESSES)
 
@@ -41,6 +45,8 @@ class Compilers:
     def __init__(self, device: "Device", options: bytes, count: int) -> None:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
+        self.count = count
+        version = device.info.version * device.info.is_embedded_pocl
         platform = device.handle.platform
         place = (cl.get_platforms().index(platform), platform.get_devices().index(device.handle))
         command = [sys.executable, "-I", "-S", compiler_process.__file__, loader_path(), *map(str, place)]
@@ -48,7 +54,10 @@ class Compilers:
         with suppress(OSError, RuntimeError):  # the system may allow no more processes or threads
             for _ in range(count):
                 process = subprocess.Popen(
-                    [*command, device.info.name, options], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+                    [*command, device.info.name, options, version],
+                    stdin=pipe,
+                    stdout=pipe,
+                    stderr=subprocess.DEVNULL,
                 )
                 self._processes.append(process)
                 Thread(target=self._feed, args=(process,), name="clinfer-build", daemon=True).start()

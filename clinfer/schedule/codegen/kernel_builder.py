@@ -18,6 +18,14 @@ _IN_CHAIN = {
     "LOCAL_MEMORY(shared);": "__local Shared *shared = (__local Shared *)room;",
     "AWAIT_INPUTS();": "if (!DEVICE_IS_CPU) await_stages(stage);",
 }
+# With groups of one, these have no local memory, as those that are written for CPUs have none.
+_WITHOUT_LOCAL_MEMORY = ("chain", "im2col", "map", "reduce_columns", "reduce_rows", "slide_window")
+_OUTLINED = {
+    "get_group_id(0)": "own_group",
+    "get_global_id(0)": "own_group",
+    "get_local_id(0)": "0",
+    "get_num_groups(0)": "all_groups",
+}
 
 
 @cache
@@ -36,7 +44,7 @@ def _isolate(template: str, headers: tuple[str, ...], on_cpu: bool, text: str) -
     """Name a kernel after its text, and rename or undefine all it declares, so that kernels concatenate."""
     shared = f"#define DEVICE_IS_CPU {int(on_cpu)}\n" + "".join(map(shared_header, headers))
     digest = hashlib.sha256((shared + text).encode()).hexdigest()[:16]
-    declared = [template, *re.findall(r"^INLINE [\w *]+?(\w+)\(", text, re.M)]
+    declared = [template, *re.findall(r"^(?:INLINE|OUTLINED) [\w *]+?(\w+)\(", text, re.M)]
     declared += re.findall(r"^typedef .*?(\w+);\s*(?://.*)?$", text, re.M)
     renames = "".join(f"#define {name} {name}_{digest}\n" for name in dict.fromkeys(declared))
     macros = dict.fromkeys(declared + re.findall(r"^\s*#define (\w+)", text, re.M))
@@ -113,7 +121,7 @@ class KernelBuilder:
         macros = dict(self.macros)
         macros |= {x.name: f"({x.name}_memory + {x.name}_base)" for x in self._buffers}
         macros["PARAMETERS"] = ", ".join(parameters)
-        macros["ARGUMENTS"] = ", ".join(parameter.split()[-1] for parameter in parameters)
+        macros["ARGUMENTS"] = ", ".join(parameter.split()[-1].lstrip("*") for parameter in parameters)
         early = [name for name in self.includes if name == "vector_math"]  # generated functions call it
         late = [name for name in self.includes if name not in early] + [self.template]
         text = "".join(f"#define {name} {value}\n" for name, value in macros.items())
@@ -136,6 +144,21 @@ class KernelBuilder:
         bases = [f"uint {access.name}_base" for access in self._buffers]
         return memories, bases + [f"int {name}" for name in self.scalars]
 
+    @property
+    def _is_outlined(self) -> bool:
+        is_plain = self.template in _WITHOUT_LOCAL_MEMORY or "KERNEL(1)" in kernel_file(self.template)
+        return self.device.is_pocl and self.device.is_cpu and self.group_size == 1 and is_plain
+
+    def _outlined(self, text: str) -> str:
+        """PoCL compiles a kernel three times, for its launchers; a function that it calls, only once."""
+        for call, name in _OUTLINED.items():
+            text = text.replace(call, name)
+        head = "OUTLINED void work_item(PARAMETERS, size_t own_group, size_t all_groups)"
+        call = "work_item(ARGUMENTS, get_group_id(0), get_num_groups(0));"
+        return re.sub(
+            r"^KERNEL\(.*\(PARAMETERS\) {", rf"{head};\n\g<0> {call} }}\n{head} {{", text, flags=re.M
+        )
+
     def source(self) -> tuple[str, str]:
         """The kernel's name and text."""
         memories, scalars = self._parameters("" if self.whole_buffers else "restrict")
@@ -152,6 +175,8 @@ class KernelBuilder:
         attribute = f"__attribute__((intel_reqd_sub_group_size({self.sub_group_size}))) " * (
             self.sub_group_size > 0
         )
+        if self._is_outlined:
+            text = self._outlined(text)
         text = text.replace(head, f"{attribute}void {self.template}({', '.join(packed)}) {{{unpacking}")
         if "groups_before" in self.scalars:
             text = text.replace("get_group_id(0)", "(get_group_id(0) + groups_before)")
@@ -173,6 +198,8 @@ class KernelBuilder:
         text = re.sub(rf"KERNEL\(\w+\) void {self.template}\(PARAMETERS\) {{", head, text)
         for alone, in_chain in _IN_CHAIN.items():
             text = text.replace(alone, in_chain)
+        if self.device.is_cpu:
+            text = text.replace("get_local_id(0)", "0")
         text = "#define CHAINED 1\n" + "typedef int Shared;\n" * ("Shared;" not in text) + text
         name, source = _isolate(self.template, (*self.headers, "stages"), self.device.is_cpu, text)
         return name, f"#ifndef HAS_{name}\n#define HAS_{name}\n{source}#endif\n"
