@@ -7,6 +7,7 @@ from clinfer.cache.store import File, Store
 
 _LISTED = ("graphs", "plans", "weights", "programs")
 _MOST_SHAPES = 8
+_NAMELESS, _DAMAGED = "a model given as bytes", "nothing: damaged"
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Row:
     bytes: int
     last_used: float  # seconds since 1970
     serves: str
+    model: str | None = None  # None for what all models share
 
 
 def shapes_text(inputs: dict[str, list[int]]) -> str:
@@ -27,7 +29,7 @@ def shapes_text(inputs: dict[str, list[int]]) -> str:
 def _serves(kind: str, header: dict[str, Any]) -> str:
     if kind == "programs":
         return f"{len(header['kernels'])} kernels for any model, on {header['device']}"
-    model = header["model"] or "a model given as bytes"
+    model = header["model"] or _NAMELESS
     if kind == "graphs":
         return str(model)
     options = header["options"]
@@ -38,9 +40,10 @@ def _serves(kind: str, header: dict[str, Any]) -> str:
 
 def _row(store: Store, file: File) -> Row:
     found = store.peek(file.kind, file.path.name)
-    return Row(
-        file.kind, file.size, file.used, _serves(file.kind, found.header) if found else "nothing: damaged"
-    )
+    if not found:
+        return Row(file.kind, file.size, file.used, _DAMAGED)
+    model = None if file.kind == "programs" else found.header["model"] or _NAMELESS
+    return Row(file.kind, file.size, file.used, _serves(file.kind, found.header), model)
 
 
 def rows(store: Store) -> list[Row]:
@@ -58,3 +61,21 @@ def rows(store: Store) -> list[Row]:
         status = path.stat()
         listed.append(Row("tunings", status.st_size, status.st_mtime, f"{path.stem[:-13]}; never evicted"))
     return listed
+
+
+def by_model(entries: list[Row]) -> list[Row]:
+    """A row for each model, then one for what they share. Tunings stay apart."""
+    groups: dict[str | None, list[Row]] = {}
+    for row in entries:
+        groups.setdefault(row.model, []).extend([row] * (row.kind != "tunings"))
+    summed = []
+    for model, group in sorted(groups.items(), key=lambda pair: pair[0] is None):
+        plans, damaged = sum(x.kind == "plans" for x in group), sum(x.serves == _DAMAGED for x in group)
+        serves = (
+            f"{model}, {plans} plan{'s' * (plans != 1)}" if model else "kernels and indexes for any model"
+        )
+        serves += f"; {damaged} damaged" * (damaged > 0)
+        if group:
+            size, used = sum(x.bytes for x in group), max(x.last_used for x in group)
+            summed.append(Row("model" if model else "shared", size, used, serves, model))
+    return summed + [row for row in entries if row.kind == "tunings"]

@@ -56,12 +56,13 @@ def _check_file_size(size: int) -> None:
 
 def remove(path: Path) -> None:
     """Windows deletes no file that is mapped, but lets it become a draft, which a later `trim` removes."""
-    try:
+    if sys.platform != "win32":
         path.unlink(missing_ok=True)
-    except PermissionError:
-        if sys.platform != "win32":
-            raise
-        path.rename(draft_in(path.parent))
+        return
+    with suppress(FileNotFoundError):  # first, since the name of one that is open stays taken
+        draft = path.rename(draft_in(path.parent))
+        with suppress(PermissionError):
+            draft.unlink()
 
 
 def make_way(path: Path) -> None:

@@ -37,17 +37,18 @@ Warmup = Annotated[int, Option(metavar="N", help="Untimed runs that come first."
 Cold = Annotated[bool, Option("--cold", help="Also time a start with every cache empty.")]
 Profile = Annotated[bool, Option("--profile", help="Show each layer's time, GFLOP/s and GB/s.")]
 Trace = Annotated[Path | None, Option(metavar="FILE", help="Write a trace that Perfetto opens.")]
+Against = Annotated[str | None, Option(metavar="onnxruntime", help="Time it too, in turns, and compare.")]
 
 
 def _split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[Path]]:
     from clinfer.engine.builtin import NAMES
-    from clinfer.files.preprocessing import PICTURE_SUFFIXES
+    from clinfer.files.preprocessing import PICTURE_SUFFIXES, SOUND_SUFFIXES
     from clinfer.tools.model_folder import models_in
 
     def is_input(path: Path) -> bool:
         if path.is_dir():
             return (path / "input_0.pb").exists() or not models_in(path)
-        return path.suffix.lower() in (*_INPUT_SUFFIXES, *PICTURE_SUFFIXES)
+        return path.suffix.lower() in (*_INPUT_SUFFIXES, *PICTURE_SUFFIXES, *SOUND_SUFFIXES)
 
     inputs = [text for text in arguments[1:] if text not in NAMES and is_input(Path(text))]
     return [options.model_file(text) for text in arguments if text not in inputs], list(map(Path, inputs))
@@ -100,7 +101,12 @@ def _show(results: Sequence["Result"], names: Sequence[str], profile: bool) -> N
         if g:
             reading, writing = number(g.prompt_tokens_per_s), number(g.tokens_per_s)
             tokens.append([name, str(g.prompt_tokens), reading, str(g.new_tokens), writing])
-    for table in (table for table in (times, rest, tokens) if table[1:]):
+    rivals = [["Against the peer", "clinfer", "Peer", "Ratio", "Error", "Outputs"]]
+    for name, r in zip(names, results):
+        if x := r.against:
+            figures = [number(r.median_ms), number(x.median_ms), f"{x.ratio:.2f}", f"{x.relative_error:.1e}"]
+            rivals.append([name, *figures, "agree" if x.agrees else "DIFFER"])
+    for table in (table for table in (times, rest, tokens, rivals) if table[1:]):
         show("")
         show_table(table, "<" + ">" * (len(table[0]) - 1))
     show("")
@@ -108,6 +114,8 @@ def _show(results: Sequence["Result"], names: Sequence[str], profile: bool) -> N
         "Cold and warm are starts of a new process."
         + " --cold times a cold one." * (results[0].cold_start_ms is None)
     )
+    if x := results[0].against:
+        say(f"The peer is {x.name}, on its {x.provider}. A ratio below 1 means that clinfer is faster.")
     if errors := [result.relative_error for result in results if result.relative_error is not None]:
         verdict = "agree" if all(result.agrees for result in results) else "DO NOT AGREE"
         say(f"The variants' outputs {verdict}; the largest relative error is {max(errors):.1e}.")
@@ -163,6 +171,7 @@ def bench(
     no_cache: options.NoCache = False,
     require_cache: options.RequireCache = False,
     no_host: options.NoHost = False,
+    against: Against = None,
 ) -> None:
     """Time models, from arrays on the host to arrays on the host; with none, the built-in ones.
 
@@ -212,8 +221,13 @@ def bench(
             feeds, notes, _ = gather(sizes.middle() if sizes else single)
             tell_notes([f"{model}: {note}" for note in notes + told])
             told = []
+            peer = None
+            if against is not None:
+                from clinfer.tools.bench.peer import Peer
+
+                peer = Peer(against, setup.source, feeds, graph.outputs)
             with status() as progress:
-                found = library.bench(variants, feeds, effort, progress, sizes=sizes)
+                found = library.bench(variants, feeds, effort, progress, sizes=sizes, peer=peer)
             shared = set.intersection(*({*first, *second} for first, second in rows))
             telling = [
                 flag for flag in (*shapes, *dims) if flag not in shared or flag not in (*single, *shapes)

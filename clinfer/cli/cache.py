@@ -122,9 +122,13 @@ def warm(
 
 
 @app.command()
-def info(cache_dir: options.CacheDir = None, json: options.Json = False) -> None:
-    """Show the cache's size, and what each entry serves."""
-    from clinfer.cache.listing import rows
+def info(
+    cache_dir: options.CacheDir = None,
+    details: Annotated[bool, Option("--details", "--verbose", "-v", help="A line for each entry.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Show the cache's size, with a line for each model."""
+    from clinfer.cache.listing import by_model, rows
     from clinfer.cache.settings import size_text
     from clinfer.cache.store import Store
 
@@ -136,7 +140,7 @@ def info(cache_dir: options.CacheDir = None, json: options.Json = False) -> None
         show_json({"path": str(store.root), "bytes": total, "limit_bytes": store.limit, "entries": listed})
         return
     show(f"{store.root}: {size_text(total)} of {size_text(store.limit)}")
-    for row in entries:
+    for row in entries if details else by_model(entries):
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(row.last_used))
         show(f"{row.kind:9}{size_text(row.bytes):>11}  {used}  {row.serves}")
 

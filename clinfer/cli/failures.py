@@ -1,5 +1,6 @@
 """Turns whatever ends a command into a short message and an exit status."""
 
+import errno
 import os
 import sys
 from collections.abc import Callable
@@ -50,6 +51,13 @@ def exit_status(command: Callable[[], object]) -> int | str | None:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Exception as error:
+        if (
+            sys.platform == "win32"
+            and getattr(error, "errno", 0) == errno.EINVAL
+            and not getattr(error, "filename", "")
+        ):
+            _drop_output()  # its word for a broken pipe
+            return _BROKEN_PIPE
         if os.environ.get("CLINFER_DEBUG"):
             raise
         message, status = _explain(error)

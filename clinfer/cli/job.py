@@ -1,8 +1,10 @@
-"""`clinfer run` with a folder as its input."""
+"""`clinfer run` with a folder, or several files, as its input."""
 
 import os
 import time
 from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,11 @@ from clinfer.errors import ClinferError, InputError
 from clinfer.files import load_arrays
 from clinfer.files.inputs import is_preprocessing_note, named_readings
 from clinfer.files.labels import Labels
-from clinfer.files.preprocessing import Preprocessing
+from clinfer.files.saving import refuse_overwriting
 from clinfer.tools import summary
 from clinfer.tools.jobs.job import Job, Listing
 from clinfer.tools.jobs.overwrites import refuse_overwrites
+from clinfer.tools.jobs.table import Table
 
 _MOST_NOTES = 100
 
@@ -32,24 +35,51 @@ def _combined(reports: list[dict[str, Any]]) -> dict[str, Any]:
     return {**reports[0], "device": names, "devices": devices, "programs_compiled": compiled}
 
 
+@dataclass(frozen=True)
+class Reporting:
+    top: int = 0
+    labels: Labels | None = None
+    json: bool = False
+    table: Path | None = None
+    keeps_results: bool = True
+
+
+def _rank(job: Job, name: str, reporting: Reporting, table: Table | None) -> None:
+    arrays = load_arrays(job.result(name))
+    described = summary.describe(arrays, reporting.top or summary.USUAL_TOP, reporting.labels)
+    if table:
+        table.add(name, described)
+    else:
+        show(f"{name}: {summary.ranking_text(described)}")
+    if not reporting.keeps_results:
+        job.result(name).unlink()
+
+
 def run_job(
-    job: Job, device: str | None, scheduler: str | None, top: int, labels: Labels | None, json: bool
+    job: Job, names: list[str] | None, device: str | None, scheduler: str | None, reporting: Reporting
 ) -> None:
-    started = time.perf_counter()
-    if json and top:
+    """`names` are files within the job's folder; None stands for all."""
+    started, top, labels, json = time.perf_counter(), reporting.top, reporting.labels, reporting.json
+    table = Table(reporting.table) if reporting.table else None
+    if json and top and not table:
         raise ClinferError(
             "with a folder, --top and --labels print a line for each file, which --json excludes"
         )
+    if job.draw and (top or table):
+        raise ClinferError("--draw saves pictures, which have no classes for --top, --labels or --table")
     if scheduler and "," in (device or ""):
         raise ClinferError(
             "on a cluster each worker has one device; start a worker for each instead of a list"
         )
-    listing = Listing(job)
+    listing = names or Listing(job)
     if not (total := sum(1 for _ in listing)):
-        raise InputError(f"{job.source} holds no .npy, .npz, .pb or picture file")
+        raise InputError(f"{job.source} holds no .npy, .npz, .pb or picture file, and no sound")
     # The model's inputs are not known yet, so every reading of NAME=FILE counts.
     others = [Path(job.model), *(file for text in job.named for file in named_readings(text).values())]
-    refuse_overwrites(job, listing, others + ([labels.path] if labels else []))
+    others += [labels.path] if labels else []
+    refuse_overwrites(job, listing, others)
+    if table:
+        refuse_overwriting("--table", table.path, chain(others, (job.source / name for name in listing)))
     job.destination.mkdir(parents=True, exist_ok=True)
     # Whichever of these outlasts the job belongs to a killed one, and to none that runs beside it.
     leftovers = list(job.destination.glob(partial_pattern()))
@@ -77,25 +107,27 @@ def run_job(
                     elif message not in told and len(told) < _MOST_NOTES:
                         told.add(message)
                         tell(f"note: {message}")
-                if top and outcome.state != "failed":
-                    described = summary.describe(load_arrays(job.result(outcome.name)), top, labels)
-                    show(f"{outcome.name}: {summary.ranking_text(described)}")
+                if (top or table) and outcome.state != "failed":
+                    _rank(job, outcome.name, reporting, table)
                 progress.advance()
     finally:
         redraw()
     for leftover in (*leftovers, *job.destination.glob(partial_pattern(job.key))):  # and a lost worker's
         leftover.unlink(missing_ok=True)
+    if table:
+        table.save()
 
-    if counts["done"] and job.preprocessing != Preprocessing() and not any(map(is_preprocessing_note, told)):
+    if counts["done"] and job.preprocessing.concerns_pictures and not any(map(is_preprocessing_note, told)):
         tell("warning: options for pictures were given, and no file that was run is a picture")
     seconds = time.perf_counter() - started
-    ignored = f"; {listing.ignored} of other kinds ignored" * bool(listing.ignored)
+    strangers = listing.ignored if isinstance(listing, Listing) else 0
+    ignored = f"; {strangers} of other kinds ignored" * bool(strangers)
     tell(
         f"{progress.count} files in {seconds:.1f} s: {counts['done']} done, "
         f"{counts['up_to_date']} up to date, {counts['failed']} failed{ignored}"
     )
     if json:
-        files = {"total": progress.count, **counts, "ignored": listing.ignored}
+        files = {"total": progress.count, **counts, "ignored": strangers}
         timings = {"total": round(1000 * seconds, 3)}
         show_json(
             {**_combined(list(reports.values())), "model": job.model, "timings_ms": timings, "files": files}

@@ -39,7 +39,10 @@ def size(nbytes: int) -> str:
 
 
 def dimensions(shape: Sequence[int | str | None] | None) -> str:
-    return "any shape" if shape is None else "x".join("?" if s is None else str(s) for s in shape) or "scalar"
+    if shape is None:
+        return "any shape"
+    sizes = ["?" if size is None else str(size) for size in shape]
+    return "x".join(sizes) or "scalar" if all(map(str.isdigit, sizes)) else f"[{', '.join(sizes)}]"
 
 
 def shapes_line(shapes: Mapping[str, Sequence[int]]) -> str:

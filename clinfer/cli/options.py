@@ -27,7 +27,8 @@ Inputs = Annotated[
     list[Path] | None, Argument(metavar="INPUT", help="Input files, in the order of the model's inputs.")
 ]
 NamedInputs = Annotated[
-    list[str] | None, Option("-i", "--input", metavar="NAME=FILE", help="An input by name.")
+    list[str] | None,
+    Option("-i", "--input", metavar="NAME=FILE", help="An input by name: a file, or a list as [[1,2]]."),
 ]
 Device = Annotated[
     str | None, Option(metavar="N|NAME|gpu|cpu", help="Also CLINFER_DEVICE. Default: the best that works.")
@@ -56,6 +57,7 @@ DimLists = Annotated[
         help="A symbolic axis: one size, a list as 16,128, or a range as 1:512.",
     ),
 ]
+SampleRate = Annotated[int | None, Option(min=1, metavar="HZ", help="Resample a sound to this rate.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; messages go to standard error.")]
 
 

@@ -3,28 +3,46 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from clinfer.cli import options
+from clinfer.cli.layout import tell_notes
 from clinfer.cli.terminal import show, show_json, tell
-from clinfer.errors import ClinferError, InputError
+from clinfer.errors import ClinferError
 
 if TYPE_CHECKING:
-    from clinfer.engine.decoder import Decoder
     from clinfer.files.arrays import Array
-    from clinfer.ir.graph import Graph
+    from clinfer.files.preprocessing import Preprocessing
+    from clinfer.ir.graph import Port
 
-_DEFAULT_TOP = 5
+_DRAWINGS = ("auto", "picture", "depth", "mask")
 _JOBS = "Folder jobs"
 
 Output = Annotated[
-    Path | None,
+    str | None,
     Option(
-        "-o", "--output", metavar="FILE", help="Save to an .npz or .npy file, or a job's results to a folder."
+        "-o", "--output", metavar="FILE", help="Save to .npz, .npy or .png, or a job's results to FOLDER/."
     ),
+]
+Softmax = Annotated[bool, Option("--softmax", help="Turn the scores into probabilities.")]
+Draw = Annotated[
+    str | None,
+    Option(
+        metavar="auto|picture|depth|mask",
+        help="How to read an output for -o FILE.png. A job then saves PNGs.",
+    ),
+]
+Texts = Annotated[list[str] | None, Option("--text", metavar="TEXT", help="Repeat it for a batch.")]
+TokenizerFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Default: tokenizer.json beside the model.")
+]
+TableFile = Annotated[
+    Path | None, Option(metavar="FILE.csv", help="Write each file's top classes.", rich_help_panel=_JOBS)
 ]
 Top = Annotated[int | None, Option(min=1, metavar="K", help="Show the K classes that score highest.")]
 LabelsFile = Annotated[Path | None, Option(metavar="FILE", help="Class names, one a line.")]
@@ -37,33 +55,38 @@ Scheduler = Annotated[
 ]
 
 
-def _random_feeds(
-    graph: "Graph", shape: Sequence[str] | None, dim: Sequence[str] | None
-) -> tuple[dict[str, "Array"], list[str]]:
-    from clinfer.tools.shapes import made_up_feeds, names_text, resolve_shapes
+def _save(
+    path: Path, arrays: dict[str, "Array"], draw: str, steps: "Preprocessing", inputs: Sequence["Port"]
+) -> list[str]:
+    from clinfer.atomic_file import replacing
+    from clinfer.files.saving import save_outputs
 
-    required = [port for port in graph.inputs if port.name not in graph.initializers]
-    specs, guesses = resolve_shapes(required, shape, dim, graph=graph)
-    notes = [f"no input file was given, so {names_text(list(specs))} get random values"] if specs else []
-    return made_up_feeds(graph, specs), notes + guesses
+    if not draw:
+        save_outputs(path, arrays)
+        return []
+    from clinfer.files import drawing
+
+    drawn = drawing.draw(arrays, draw, steps, inputs)
+    with replacing(path.resolve()) as file:
+        drawn.write(file, path.suffix)
+    return ["; ".join(filter(None, [drawn.reading, drawn.detail]))]
 
 
-def _decoder_feeds(
-    graph: "Graph",
-    decoder: "Decoder",
-    paths: Sequence[Path],
-    named: Sequence[str] | None,
-    shape: Sequence[str] | None,
-    dim: Sequence[str] | None,
-) -> tuple[dict[str, "Array"], list[str]]:
-    """The mask, the positions and an empty cache follow from the tokens. Nothing random is added to them."""
-    from clinfer.tools.setup import gather_feeds
+def _is_folder(path: Path) -> bool:
+    from clinfer.files.arrays import is_data_set
 
-    feeds, notes, made_up = gather_feeds(graph, paths, named, shape, dim)
-    needed = [decoder.tokens.name, *(c.past.name for c in decoder.caches if feeds[c.past.name].any())]
-    if missing := [name for name in needed if name in made_up]:
-        raise InputError(f"no value was given for the model's inputs {missing}; use -i NAME=FILE")
-    return feeds, notes
+    return os.path.isdir(path) and not is_data_set(path)
+
+
+def _has_one_free_input(
+    model: str, device: str | None, named: Sequence[str], settings: dict[str, Any]
+) -> bool:
+    from clinfer.engine.model import Model
+    from clinfer.files.inputs import split_named
+
+    with Model(model, device and device.partition(",")[0], **settings) as session:
+        names = [port.name for port in session.inputs]
+        return len({*names} - session.optional - dict(split_named(named, names)).keys()) == 1
 
 
 def run(
@@ -96,21 +119,29 @@ def run(
     channel_order: options.ChannelOrder = "rgb",
     batch: Batch = None,
     scheduler: Scheduler = None,
+    table: TableFile = None,
+    softmax: Softmax = False,
+    draw: Draw = None,
+    text: Texts = None,
+    tokenizer: TokenizerFile = None,
+    sample_rate: options.SampleRate = None,
 ) -> None:
-    """Run a model on arrays, pictures or a folder of them; with no input, on random values."""
+    """Run a model on arrays, pictures, sound or text, or on a folder; with no input, on random values."""
     started = time.perf_counter()
-    from clinfer.files import load_feeds
-    from clinfer.files.arrays import is_data_set
-    from clinfer.files.inputs import files_read, is_preprocessing_note
+    from clinfer.files.inputs import files_read
     from clinfer.files.labels import load_labels
-    from clinfer.files.preprocessing import Preprocessing, parse_preprocessing
-    from clinfer.files.saving import check_destination, flatten, refuse_overwriting, save_outputs
+    from clinfer.files.preprocessing import parse_preprocessing
+    from clinfer.files.saving import DRAWN_SUFFIXES, check_destination, flatten, refuse_overwriting
     from clinfer.tools import summary
 
     paths = inputs or []
-    preprocessing = parse_preprocessing(preset, resize, crop, scale, mean, std, channel_order)
+    preprocessing = parse_preprocessing(preset, resize, crop, scale, mean, std, channel_order, sample_rate)
+    if draw not in (None, *_DRAWINGS):
+        raise ClinferError(f"--draw must be one of {', '.join(_DRAWINGS)}, not {draw!r}")
+    if tokenizer and not text:
+        raise ClinferError("--tokenizer needs --text")
     class_names, notes = load_labels(labels) if labels else (None, [])
-    top = top or _DEFAULT_TOP * (labels is not None)
+    top = top or summary.USUAL_TOP * (labels is not None)
     session_options: dict[str, Any] = {
         "mem": mem,
         "precision": precision,
@@ -126,59 +157,76 @@ def run(
     for note in notes:
         tell(f"note: {note}")
 
-    if any(os.path.isdir(path) and not is_data_set(path) for path in paths):
-        from clinfer.cli.job import run_job
-        from clinfer.tools.jobs.job import Job
+    named, destination = named or [], None if output is None else Path(output)
+    is_to_folder = output is not None and (output.endswith(("/", os.sep)) or os.path.isdir(output))
+    may_be_job = len(paths) > 1 and not (destination and destination.suffix)
+    if (
+        any(map(_is_folder, paths))
+        or (paths and (is_to_folder or table))
+        or (may_be_job and _has_one_free_input(model, device, named, session_options))
+    ):
+        from clinfer.cli.job import Reporting, run_job
+        from clinfer.tools.jobs.job import Job, common_folder
 
-        if len(paths) > 1:
+        if len(paths) > 1 and any(map(_is_folder, paths)):
             raise ClinferError("a folder must be the only INPUT; give what every run shares by -i NAME=FILE")
-        if output is None:
-            raise ClinferError("a folder of inputs needs -o FOLDER for its results")
-        if shape or dim:
-            raise ClinferError("a folder's files give the shapes; --batch says how many run together")
-        job = Job(model, paths[0], output, session_options, preprocessing, tuple(named or ()), batch or 0)
-        run_job(job, device, scheduler, top, class_names, json)
+        if output is None and (scheduler or draw or not (table or top)):
+            raise ClinferError(
+                "a job needs -o FOLDER for its results"
+                + ", or --table or --top" * (not scheduler and not draw)
+            )
+        if shape or dim or text:
+            raise ClinferError(
+                "a job's files give the inputs and their shapes; --batch says how many run together"
+            )
+        source, files = (paths[0], None) if _is_folder(paths[0]) else common_folder(paths)
+        with TemporaryDirectory() if output is None else nullcontext(output) as folder:
+            settings = session_options, preprocessing, tuple(named), batch or 0, softmax, draw or ""
+            reporting = Reporting(top, class_names, json, table, keeps_results=output is not None)
+            run_job(Job(model, source, Path(folder), *settings), files, device, scheduler, reporting)
         return
 
-    if batch or scheduler:
-        raise ClinferError("--batch and --scheduler need a folder as INPUT")
+    if batch or scheduler or table:
+        raise ClinferError("--batch, --scheduler and --table need a folder as INPUT, or several files")
+    is_drawn = destination is not None and destination.suffix.lower() in DRAWN_SUFFIXES
+    if draw and not is_drawn:
+        raise ClinferError("--draw needs -o FILE.png")
     from clinfer.engine.model import Model
     from clinfer.engine.source import model_files
-    from clinfer.tools.decoder_inputs import decoder_in
+    from clinfer.files.probabilities import are_probabilities, with_softmax
+    from clinfer.tools.run_inputs import gather_inputs
 
-    importing = time.perf_counter() - started
+    importing, notes = time.perf_counter() - started, []
     with Model(model, device, **session_options) as session:
         session.timings.seconds["import"] += importing
         graph = session.outline
-        ports, optional, names = graph.inputs, graph.initializers, [port.name for port in graph.outputs]
-        if output is not None:
-            check_destination(output, names)
-            sources = [*model_files(model, graph.external_files), *files_read(paths, named or (), ports)]
-            refuse_overwriting("-o", output, sources + ([labels] if labels else []))
-        if (paths or named) and (decoder := decoder_in(graph)):
-            feeds, notes = _decoder_feeds(graph, decoder, paths, named, shape, dim)
-        elif paths or named:
-            feeds, notes = load_feeds(ports, paths, named, optional=optional, preprocessing=preprocessing)
-            if shape or dim:
-                from clinfer.tools.shapes import resolve_shapes
+        names = [port.name for port in graph.outputs]
+        if destination is not None:
+            check_destination(destination, names)
+            sources = [*model_files(model, graph.external_files), *files_read(paths, named, graph.inputs)]
+            refuse_overwriting("-o", destination, [*sources, *filter(None, (labels, tokenizer))])
+        if text:
+            from clinfer.tools.text_inputs import text_literals, tokenizer_file
 
-                given = [port for port in ports if port.name in feeds]
-                resolve_shapes(given, shape, dim, {name: array.shape for name, array in feeds.items()})
-        else:
-            feeds, notes = _random_feeds(graph, shape, dim)
-        if preprocessing != Preprocessing() and not any(map(is_preprocessing_note, notes)):
-            raise ClinferError("options for pictures were given, and no input is a picture")
-        for note in notes:
-            tell(f"note: {note}")
+            literals, note = text_literals(graph, text, tokenizer_file(tokenizer, model), named)
+            named, notes = [*named, *literals], [note]
+        feeds, further = gather_inputs(graph, paths, named, shape, dim, preprocessing, is_drawn)
+        tell_notes(notes := notes + further)
         arrays = flatten(dict(zip(names, session.run(None, feeds))))
         report = session.report()
 
-    described = summary.describe(arrays, top, class_names)
-    if output is not None:
-        save_outputs(output, arrays)
+    arrays, note = with_softmax(arrays) if softmax else (arrays, "")
+    described, later = summary.describe(arrays, top, class_names, graph.outputs), [note] * softmax
+    if not softmax and not all(are_probabilities(arrays[x["name"]]) for x in described if "top" in x):
+        later.append("these scores are not probabilities; --softmax gives those")
+    if destination is not None:
+        later += _save(destination, arrays, (draw or "auto") * is_drawn, preprocessing, graph.inputs)
+    tell_notes(later)
     if json:
         timings = {**report["timings_ms"], "total": round(1000 * (time.perf_counter() - started), 3)}
-        show_json({**report, "model": model, "timings_ms": timings, "outputs": described, "notes": notes})
+        show_json(
+            {**report, "model": model, "timings_ms": timings, "outputs": described, "notes": notes + later}
+        )
     else:
         for line in summary.lines(described):
             show(line)

@@ -46,11 +46,22 @@ def _cure(verdict: "Verdict") -> str:
 def _show(verdict: "Verdict") -> None:
     say(f"{verdict.device}, {verdict.mem}, {verdict.precision}, against {verdict.against}")
     show("")
+    otherwise = "ok (ties)" if verdict.is_only_rounding else "MISMATCH"
     rows = [["Output", "Shape", "Max error", "Relative", "Limit", "Result"]]
     for c in verdict.outputs:
         errors = ["-" if error is None else f"{error:.1e}" for error in (c.max_error, c.relative_error)]
-        rows.append([c.name, dimensions(c.shape), *errors, f"{c.rtol:g}", "ok" if c.agrees else "MISMATCH"])
+        rows.append([c.name, dimensions(c.shape), *errors, f"{c.rtol:g}", "ok" if c.agrees else otherwise])
     show_table(rows, "<<>>><")
+    if verdict.is_only_rounding and (ties := verdict.ties):
+        show("")
+        say(
+            f"Pass. Given clinfer's inputs to each layer, the reference gives the same {ties.tensors} "
+            f"tensors, but for {ties.rounded_otherwise} of {ties.values:,} quantised values, "
+            "which it rounds the other way. "
+            "The model itself magnifies those into the errors above, between any two runtimes. "
+            "If they are too large for you, quantise it more finely; --rtol makes them a failure."
+        )
+        return
     for comparison in [c for c in verdict.outputs if not c.agrees][:_MOST_DETAILED]:
         show("")
         say(f"Output {comparison.name!r}: {comparison.problem}")
@@ -66,15 +77,18 @@ def _show(verdict: "Verdict") -> None:
         say(f"kernel: {departure.kernel}; storage: {departure.storage}", 2)
         say(f"tensor {comparison.name!r} against {departure.against}: {comparison.problem}", 2)
         _show_sides(comparison)
-        if departure.tie:
-            say(
-                "It rounds a few values one step the other way, as runtimes do near a tie. "
-                "The later layers are right for their own inputs."
-            )
-        elif departure.gradual:
+        if departure.gradual and not verdict.ties:
             say("The error grows by degrees, as rounding does; no layer makes it leap.")
         if departure.overflow:
             say(f"Node {departure.node!r} overflows fp16, whose largest value is 65504.")
+    if verdict.ties and (fault := verdict.ties.fault):
+        say(f"This is no rounding tie: given the same inputs, in tensor {fault.name!r} {fault.problem}.")
+        say("Run `clinfer devices --check`, and report it.")
+    elif verdict.ties:
+        say(
+            "Each layer is right for its own inputs, but the outputs miss your limit or your file. "
+            "Verify with neither --rtol, --atol nor --expect to judge clinfer alone."
+        )
     if verdict.keep_fp32:
         say("The outputs agree when you add:")
         show(f"  {_cure(verdict)}")
@@ -111,6 +125,7 @@ def verify(
     mean: options.Mean = None,
     std: options.Std = None,
     channel_order: options.ChannelOrder = "rgb",
+    sample_rate: options.SampleRate = None,
 ) -> None:
     """Compare the outputs with a reference, and name the first layer that departs. A mismatch exits 1.
 
@@ -124,7 +139,7 @@ def verify(
 
     settings = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores, power, not no_cache)
     setup = Setup(model, device, mem, precision, *settings, require_cache, no_host)
-    preprocessing = parse_preprocessing(preset, resize, crop, scale, mean, std, channel_order)
+    preprocessing = parse_preprocessing(preset, resize, crop, scale, mean, std, channel_order, sample_rate)
     feeds, notes, made_up = gather_feeds(setup.outline(), inputs, named, shape, dim, preprocessing)
     if made_up and len(made_up) == len(feeds):
         notes.insert(0, f"no input file was given, so {names_text(made_up)} get random values")

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakSet, WeakValueDictionary
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from clinfer.ir.layers import Network
     from clinfer.ir.tracer import Tracer
     from clinfer.schedule.scheduler import Scheduled
+
+_MANY_LAYERS = 60
 
 
 class MissingWeightsError(Exception):
@@ -80,6 +83,7 @@ class Engine(KeptInChild):
         self.block_cache: BlockCache | None = None
         self.weights: WeakValueDictionary[str, WeightBlock] = WeakValueDictionary()  # while a plan needs them
         self._residents: WeakSet[ResidentPlan] = WeakSet()
+        self._is_new = False
         self._probe: Future[int] | None = None
         # One run uploads, one computes and one downloads; on shared memory the first and last are short.
         self.most_lanes = 2 if device.info.unified_memory else 3
@@ -214,7 +218,18 @@ class Engine(KeptInChild):
         self._residents.add(resident)
         return resident
 
+    def expect_new_model(self) -> None:
+        """The cache has never seen it, so what its first plan will need can start early."""
+        self._is_new = True
+        self.start_probe()
+
     def compile(self, network: "Network", tracer: "Tracer | None" = None) -> ResidentPlan:
+        is_early = self._is_new and self.info.is_cpu and len(network.layers) >= _MANY_LAYERS
+        self._is_new = False
+        with self.programs.sharing_work() if is_early else nullcontext():
+            return self._compile(network, tracer)
+
+    def _compile(self, network: "Network", tracer: "Tracer | None") -> ResidentPlan:
         limit = self.info.max_work_group
         while True:
             with self.timings.phase("compile"):

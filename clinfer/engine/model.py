@@ -73,7 +73,7 @@ class Model:
         wanted_device = None if device is None else str(device)
         self.engine = self._start(wanted_device, threads, options, cache_dir, power, require_cache)
         with self.timings.phase("load"):
-            self._take_outline(self.source.open(self.engine.start_probe))
+            self._take_outline(self.source.open(self.engine.expect_new_model))
         self._runner: Runner | None = None
         self._runners: list[Runner] = []  # all that use the cache
         self._plan_cache: PlanCache | None = None

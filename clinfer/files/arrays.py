@@ -91,7 +91,10 @@ def _read_npz(file: IO[bytes]) -> dict[str, Array]:
             if not member.filename.endswith(".npy"):
                 raise InputError(f"this is no .npz file: it holds {member.filename!r}")
             with archive.open(member) as stream:
-                arrays[member.filename.removesuffix(".npy")] = _read_npy(stream, member.file_size)
+                name = member.orig_filename.removesuffix(
+                    ".npy"
+                )  # on Windows the other has lost its backslashes
+                arrays[name] = _read_npy(stream, member.file_size)
     if not arrays:
         raise InputError("it holds no array")
     return arrays
@@ -155,4 +158,4 @@ def load_arrays(path: str | os.PathLike[str], role: str = "output") -> dict[str,
             return _read_pb(file, size)
         if path.suffix.lower() in SUFFIXES:
             raise InputError(f"this is no {path.suffix.lower()} file, despite its name")
-        raise InputError("this is neither an .npy, .npz or .pb file, nor a picture of a known kind")
+        raise InputError("this is neither an .npy, .npz or .pb file, nor a picture or sound of a known kind")

@@ -1,18 +1,19 @@
 """Gives each of a model's inputs its array, from files named in order or by `-i NAME=FILE`."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from clinfer.errors import ClinferError, InputError
 from clinfer.files.adapt import adapt
 from clinfer.files.arrays import Array, load_arrays, numbered_tensors, reading
-from clinfer.files.preprocessing import PICTURE_SUFFIXES, Preprocessing
+from clinfer.files.literals import is_literal, parse_literal
+from clinfer.files.preprocessing import PICTURE_SUFFIXES, SOUND_SUFFIXES, Preprocessing
 from clinfer.ir.graph import Port
 
 Pathlike = str | os.PathLike[str]
-_PREPROCESSING = "preprocessing for input"
+_PREPROCESSING, _SOUND = "preprocessing for input", "sound for input"
 _PICTURE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
 
 
@@ -28,6 +29,10 @@ def is_picture(path: Path) -> bool:
 
 def is_preprocessing_note(note: str) -> bool:
     return note.startswith(_PREPROCESSING)
+
+
+def is_sound_note(note: str) -> bool:
+    return note.startswith(_SOUND)
 
 
 def named_readings(text: str) -> dict[str, Path]:
@@ -55,7 +60,11 @@ def split_named(named: Sequence[str], names: Sequence[str]) -> list[tuple[str, P
 def files_read(paths: Sequence[Path], named: Sequence[str], ports: Sequence[Port]) -> list[Path]:
     """Those that `Feeder` would open."""
     given = [*paths, *(path for _, path in split_named(named, [port.name for port in ports]))]
-    return [file for path in given for file in (numbered_tensors(path, "input") if path.is_dir() else [path])]
+    return [
+        file
+        for path in given
+        for file in (numbered_tensors(path, "input") if os.path.isdir(path) else [path])
+    ]
 
 
 @dataclass
@@ -74,10 +83,11 @@ class Feeder:
 
     def add_named(self, named: Sequence[str], folder: Path = Path()) -> None:
         ports = {port.name: port for port in self.ports}
-        for name, relative in split_named(named, list(ports)):
-            path = folder / relative
-            if is_picture(path):
-                self._add_picture(path, ports[name])
+        for text, (name, relative) in zip(named, split_named(named, list(ports))):
+            if is_literal(literal := text[len(name) + 1 :], path := folder / relative):
+                self._add_literal(literal, ports[name])
+                continue
+            if self._add_media(path, lambda: ports[name]):  # noqa: B023
                 continue
             arrays = load_arrays(path, "input")
             if name not in arrays and len(arrays) > 1:
@@ -93,8 +103,7 @@ class Feeder:
             for file in files:
                 self.add(file)
             return
-        if is_picture(path):
-            self._add_picture(path, self._next(path))
+        if self._add_media(path, lambda: self._next(path)):
             return
         arrays, ports = load_arrays(path), {port.name: port for port in self.ports}
         for name, array in arrays.items():
@@ -112,8 +121,34 @@ class Feeder:
 
     def _next(self, path: Path) -> Port:
         if not self.waiting:
-            raise InputError(f"{path}: one file too many; the model's inputs {list(self.feeds)} have theirs")
+            hint = ". For a run of each file, add -o FOLDER/" * (len(self.feeds) == 1)
+            raise InputError(
+                f"{path}: one file too many; the model's inputs {list(self.feeds)} have theirs{hint}"
+            )
         return self.waiting[0]
+
+    def _add_literal(self, text: str, port: Port) -> None:
+        if port.name in self.feeds:
+            raise InputError(f"input {port.name!r} was given twice")
+        self.feeds[port.name], _ = adapt(port, parse_literal(text, port))
+
+    def _add_media(self, path: Path, port: Callable[[], Port]) -> bool:
+        """If it is a sound or a picture."""
+        if path.suffix.lower() in SOUND_SUFFIXES:
+            self._add_sound(path, port())
+        elif is_picture(path):
+            self._add_picture(path, port())
+        else:
+            return False
+        return True
+
+    def _add_sound(self, path: Path, port: Port) -> None:
+        from clinfer.files.sounds import load_sound
+
+        with reading(path):
+            array, words = load_sound(path, port, self.preprocessing.sample_rate)
+        self.notes.append(f"{_SOUND} {port.name!r}: {'; '.join(words)}")
+        self._add_array(path, port, array)
 
     def _add_picture(self, path: Path, port: Port) -> None:
         from clinfer.files.pictures import load_picture

@@ -1,4 +1,4 @@
-"""How a picture becomes a tensor, as the flags state it."""
+"""How a picture or a sound becomes a tensor, as the flags state it."""
 
 import math
 import re
@@ -17,6 +17,20 @@ PICTURE_FORMATS = {
     "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
 }
 PICTURE_SUFFIXES = tuple(suffix for suffixes in PICTURE_FORMATS.values() for suffix in suffixes)
+SOUND_SUFFIXES = (
+    ".wav",
+    ".wave",
+    ".flac",
+    ".ogg",
+    ".oga",
+    ".opus",
+    ".mp3",
+    ".aif",
+    ".aiff",
+    ".aifc",
+    ".au",
+    ".caf",
+)
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -32,6 +46,11 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     bgr: bool = False
+    sample_rate: int = 0  # 0 keeps the file's
+
+    @property
+    def concerns_pictures(self) -> bool:
+        return self != Preprocessing(sample_rate=self.sample_rate)
 
 
 def _sizes(flag: str, text: str | None) -> tuple[int, ...]:
@@ -62,6 +81,7 @@ def parse_preprocessing(
     mean: str | None = None,
     std: str | None = None,
     channel_order: str = "rgb",
+    sample_rate: int | None = None,
 ) -> Preprocessing:
     """A flag overrides its part of the preset."""
     if preset is not None and preset.lower() != "imagenet":
@@ -76,4 +96,6 @@ def parse_preprocessing(
         raise ClinferError("--std must not be zero")
     cropped = (_sizes("--crop", crop) * 2)[:2]
     bgr = channel_order.lower() == "bgr"
-    return Preprocessing(bool(preset), _sizes("--resize", resize), cropped, scale, means, spreads, bgr)
+    return Preprocessing(
+        bool(preset), _sizes("--resize", resize), cropped, scale, means, spreads, bgr, sample_rate or 0
+    )

@@ -14,6 +14,8 @@ from clinfer.atomic_file import replacing
 from clinfer.errors import ClinferError
 from clinfer.files.arrays import Array
 
+DRAWN_SUFFIXES = (".png", ".jpg", ".jpeg")
+
 
 def flatten(outputs: Mapping[str, Any]) -> dict[str, Array]:
     """Only arrays: a sequence becomes NAME/0, NAME/1 and so on, and an absent optional is left out."""
@@ -73,8 +75,8 @@ def check_destination(path: Path, names: Sequence[str]) -> None:
     refuse_link_loop("-o", path)
     if path.is_dir():
         raise ClinferError(f"-o: {path} is a folder; name an .npz or .npy file")
-    if path.suffix.lower() not in (".npy", ".npz"):
-        raise ClinferError(f"-o: {path} must end in .npz or .npy")
+    if path.suffix.lower() not in (".npy", ".npz", *DRAWN_SUFFIXES):
+        raise ClinferError(f"-o: {path} must end in .npz or .npy, or for a picture in .png or .jpg")
     if not path.parent.is_dir():
         raise ClinferError(f"-o: the folder {path.parent} does not exist")
     if path.suffix.lower() == ".npy" and len(names) != 1:

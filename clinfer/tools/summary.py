@@ -1,7 +1,7 @@
 """Describes a run's outputs, as data for `--json` and as lines for people."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ from clinfer.engine.feeds import shape_text
 from clinfer.errors import InputError
 from clinfer.files.arrays import Array
 from clinfer.files.labels import Labels
+from clinfer.ir.graph import Port
 
+USUAL_TOP = 5
 _MOST_VALUES = 10  # an output this small is shown whole
 _MOST_ROWS = 8
 
@@ -54,15 +56,18 @@ def _top(scores: Array, count: int, names: list[str] | None) -> list[list[dict[s
     ]
 
 
-def describe(arrays: Mapping[str, Array], top: int = 0, labels: Labels | None = None) -> list[dict[str, Any]]:
-    """With labels, only the outputs that have as many classes are ranked."""
+def describe(
+    arrays: Mapping[str, Array], top: int = 0, labels: Labels | None = None, ports: Sequence[Port] = ()
+) -> list[dict[str, Any]]:
+    """With labels, only the outputs that have as many classes are ranked. Without, a port may name them."""
     described, widths = [], []
+    keys = {port.name: list(map(str, port.keys)) for port in ports if port.keys}
     for name, array in arrays.items():
         values = _numeric(array)
         entry = {"name": name, "shape": list(array.shape), "dtype": array.dtype.name, **_statistics(values)}
-        if top and (scores := _scores(values)) is not None:
+        if top and (name in keys or not keys) and (scores := _scores(values)) is not None:
             widths.append(scores.shape[1])
-            names = labels.names(scores.shape[1]) if labels else None
+            names = labels.names(scores.shape[1]) if labels else keys.get(name)
             if names or not labels:
                 entry["top"] = _top(scores, top, names)
         described.append(entry)

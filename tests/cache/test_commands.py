@@ -103,7 +103,9 @@ def test_info_says_what_each_entry_serves(tmp_path):
     site.start()
     report = cache(site, "info", "--json")
     assert report["bytes"] == sum(path.stat().st_size for path in site.cache.rglob("*") if path.is_file())
-    assert f"{site.model} x=2x24, fp32" in cache(site, "info")
+    assert f"{site.model} x=2x24, fp32" in cache(site, "info", "--details")
+    assert [line.split()[0] for line in cache(site, "info").splitlines()[1:]] == ["model", "shared"]
+    assert f"{site.model}, 1 plan\n" in cache(site, "info")
     site.files("plans")[0].write_bytes(b"")
     assert "damaged" in cache(site, "info")
 

@@ -3,8 +3,6 @@
 import ctypes
 import errno
 import os
-import resource
-import signal
 import stat
 import sys
 import time
@@ -93,14 +91,14 @@ def test_a_binary_that_lacks_the_kernel_is_compiled_again(site):
 
 
 KILL_IN_MID_WRITE = """
-import os, signal
+import os
 from clinfer.cache import store
 write = store.write_private
 def dying(path, pieces):
     def half():
         yield from pieces[:-1]
         yield bytes(pieces[-1])[: len(pieces[-1]) // 2] + bytes(1 << 16)
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), 9)
     write(path, half() if path.parent.name == {kind!r} else pieces)
 store.write_private = dying
 """
@@ -111,7 +109,7 @@ def test_a_kill_in_mid_write_blocks_nobody(tmp_path, kind):
     site = Site(tmp_path)
     prelude = KILL_IN_MID_WRITE.format(kind=kind)
     killed = site.command("run", site.model, site.input, prelude=prelude, env={"TMPDIR": str(tmp_path)})
-    assert killed.returncode == -signal.SIGKILL
+    assert abs(killed.returncode) == 9
     (draft,) = site.files(kind)
     assert draft.name.startswith(".draft-") and draft.stat().st_size > 0
     site.start()
@@ -173,7 +171,10 @@ def test_a_file_in_place_of_the_directory_costs_one_warning(tmp_path):
     assert len(caught) == 1 and site.cache.read_text() == "mine"
 
 
+@pytest.mark.posix
 def test_a_limit_on_file_size_costs_one_warning(tmp_path):
+    import resource
+
     site = Site(tmp_path, width=1024)
     report = site.run(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3 << 20,) * 2))
     assert report["stderr"].count("warning") == 1 and "too large" in report["stderr"]
@@ -193,6 +194,7 @@ def test_a_disk_that_fills_in_mid_write_costs_one_warning(tmp_path, monkeypatch)
     assert len(caught) == 1 and site.files() == []
 
 
+@pytest.mark.posix
 def test_the_cache_is_private(tmp_path):
     site = Site(tmp_path)
     site.cache.mkdir()
@@ -201,6 +203,7 @@ def test_the_cache_is_private(tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in (site.cache, *site.files())} == {0o700, 0o600}
 
 
+@pytest.mark.posix
 def test_a_binary_that_others_could_have_written_is_not_run(site):
     for path in site.files("programs"):
         path.chmod(0o666)

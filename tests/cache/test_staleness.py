@@ -111,6 +111,7 @@ def test_a_model_replaced_between_hashing_and_loading_poisons_nothing(tmp_path, 
     assert site.start().planned
 
 
+@pytest.mark.posix
 def test_a_link_switched_between_hashing_and_loading_poisons_nothing(site, monkeypatch):
     load_graph, first, second = clinfer.loader.load_graph, site.folder / "first", site.folder / "second"
     for seed, path in ((5, first), (6, second)):
@@ -130,6 +131,7 @@ def test_a_link_switched_between_hashing_and_loading_poisons_nothing(site, monke
     assert site.start().planned
 
 
+@pytest.mark.posix
 def test_an_open_session_keeps_its_model_when_the_file_and_the_cache_go(site):
     with site.session() as session:
         site.model.unlink()

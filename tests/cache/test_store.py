@@ -79,6 +79,7 @@ def test_any_flipped_byte_or_other_length_is_a_miss(tmp_path):
     found, path = store.read("weights", KEY), store.path("weights", KEY)
     assert bytes(found.payload) == payload(0, 100) + payload(1, 50)
     assert np.frombuffer(found.payload, np.uint8).ctypes.data % 4096 == 0
+    del found  # Windows cannot shorten a file that is mapped
     whole = path.read_bytes()
     places = [*range(200), *range(200, 4096, 97), *range(4096, len(whole))]
     variants = [whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :] for at in places]

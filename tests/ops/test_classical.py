@@ -14,6 +14,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 
 from clinfer import ClinferError, InferenceSession
+from tests.support.commands import succeed
 from tests.support.graphs import type_code
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -225,3 +226,22 @@ def test_faults_are_named(op, attributes, words):
     model, feeds = one_node(op, WHOLE.astype(np.float32), **attributes)
     with pytest.raises(ClinferError, match=words):
         InferenceSession(model).run(None, feeds)
+
+
+def test_the_command_line_names_the_classes_and_verifies(tmp_path):
+    x, y = samples(90)
+    forest = ensemble.RandomForestClassifier(5, random_state=0).fit(x, ANIMALS[y])
+    (model := tmp_path / "m.onnx").write_bytes(to_onnx(forest, x[:1]).SerializeToString())
+    row = "-i", f"X={x[:1].tolist()}"
+    assert (
+        f"({forest.predict(x[:1])[0]})"
+        in succeed("run", model, *row, "--top", 1, "-o", tmp_path / "y.npz").out
+    )
+    assert np.load(tmp_path / "y.npz")["output_label"].tolist() == forest.predict(x[:1]).tolist()
+    for line in (
+        ["verify"],
+        ["verify", "--expect", tmp_path / "y.npz"],
+        ["bench", "--runs", 3, "--against", "onnxruntime"],
+    ):
+        succeed(*line, model, *row)
+    assert "TreeEnsembleClassifier" in succeed("inspect", model).out

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import signal
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 from onnx import helper, numpy_helper
 
 from clinfer.cli import app
@@ -18,6 +20,11 @@ from tests.support.graphs import run_onnxruntime, type_code
 ROOT = Path(__file__).resolve().parents[2]
 DIGITS, DIGIT = ROOT / "models" / "digits.onnx", ROOT / "models" / "digit.npy"
 MEMORY_CAP, TIME_CAP = 3 << 30, 120
+# Each way to stop a process, with the status that it then has.
+BLOWS = [
+    (signal.SIGTERM, 1) if sys.platform == "win32" else (signal.SIGKILL, -signal.SIGKILL),
+    pytest.param(signal.SIGINT, 130, marks=pytest.mark.posix),
+]
 
 
 @dataclass

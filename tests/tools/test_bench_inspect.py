@@ -10,6 +10,7 @@ from clinfer.tools.bench.held_runs import HeldRuns, without_stamps
 from clinfer.tools.bench.timing import Effort, bench
 from clinfer.tools.setup import Setup
 from tests.support.cached import Site
+from tests.support.commands import clinfer
 from tests.support.graphs import Const, Net
 from tests.support.instrumented import Command, fits_terminal, named, plant, save, three_convolutions
 
@@ -156,3 +157,19 @@ def test_inspect_shows_host_nodes_and_each_plan(cli, tmp_path):
 @pytest.mark.parametrize("command", ["bench", "verify", "inspect", "tune"])
 def test_help_has_an_example(cli, command):
     assert f"Example: clinfer {command}" in cli(command, "--help")[1]
+
+
+def test_against_onnx_runtime(cli, files, monkeypatch):
+    line = "bench", *files, "--against", "onnxruntime", "--runs", 6, "--no-cache"
+    status, report = cli.json(*line)
+    rival = report["results"][0]["against"]
+    assert (
+        status == 0 and rival["agrees"] and rival["median_ms"] > 0 and rival["provider"].endswith("Provider")
+    )
+    plant(monkeypatch, lambda layer, _: layer.name == "node_conv2_0", 1.0)
+    result = clinfer(*line)
+    assert result.status == 1 and "DIFFER" in result.out and "disagrees with onnxruntime" in result.out
+
+
+def test_named_sizes_are_told_apart():
+    assert "[batch, 1, 8, 8]" in clinfer("inspect", "digits").out

@@ -19,6 +19,7 @@ from clinfer.runtime.devices import choose_device
 from clinfer.tools.jobs.job import Job
 from clinfer.tools.jobs.local import run_locally
 from tests.support.commands import (
+    BLOWS,
     DIGIT,
     DIGITS,
     assert_digit_results,
@@ -300,7 +301,7 @@ saving._write_npy = stall
 """
 
 
-@pytest.mark.parametrize(("blow", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(("blow", "status"), BLOWS)
 def test_a_job_killed_midway_is_finished_by_a_rerun(blow, status, tmp_path):
     expected = digit_folder(tmp_path / "in", 120)
     arguments = command("run", DIGITS, "in", "-o", "out", "--batch", 8, prelude=STALL)

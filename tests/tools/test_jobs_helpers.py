@@ -17,10 +17,12 @@ from PIL import Image
 from clinfer.engine.model import Model
 from clinfer.files import load_arrays
 from clinfer.runtime.devices import choose_device
+from clinfer.runtime.process import python_command
 from clinfer.tools.jobs import helper, local, slots
 from clinfer.tools.jobs.job import Job
 from clinfer.tools.jobs.job_files import JobFiles
 from tests.support.commands import (
+    BLOWS,
     DIGITS,
     TIME_CAP,
     assert_digit_results,
@@ -47,8 +49,9 @@ def _two_helpers_in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 def program(prelude):
-    """A helper's, with `prelude` run before it serves."""
-    return helper._PROGRAM.replace("; serve()", f"\n{prelude}\nserve()")
+    """A helper's command, with `prelude` run before it serves."""
+    command = python_command("clinfer.tools.jobs.helper_process", "serve")
+    return [*command[:2], command[2].replace("; serve()", f"\n{prelude}\nserve()"), *command[3:]]
 
 
 def contents(folder):
@@ -80,7 +83,7 @@ def test_helpers_give_the_bytes_and_messages_that_threads_give(tmp_path, monkeyp
         np.savez(f"in/{index}/rows.npz", image=digit_pictures(8, seed=index))
         Path(f"in/{index}/empty.png").touch()
         np.save(f"in/{index}/{'long' * 62}.npy", picture[None])
-    monkeypatch.setattr(helper, "_PROGRAM", program(LIGHT))
+    monkeypatch.setattr(helper, "python_command", lambda *_: program(LIGHT))
     helped = clinfer(*JOB)
     assert_refused(helped, "160 done, 0 up to date, 36 failed")
     assert_refused(clinfer(*JOB), "0 done, 160 up to date, 36 failed")
@@ -114,7 +117,9 @@ def test_files_of_many_shapes_and_some_too_large_for_a_slot(tmp_path, monkeypatc
     model = save_model(tmp_path / "m.onnx", nodes, {"x": ragged}, {"y": ragged})
     monkeypatch.setattr(slots, "SLOT_BYTES", 4096)
     monkeypatch.setattr(
-        helper, "_PROGRAM", program("sys.modules['clinfer.tools.jobs.slots'].SLOT_BYTES = 4096")
+        helper,
+        "python_command",
+        lambda *_: program("sys.modules['clinfer.tools.jobs.slots'].SLOT_BYTES = 4096"),
     )
     rng = np.random.default_rng(0)
     lengths = rng.choice([20, 24, 28, 600, 1200], 300, p=[0.6, 0.3, 0.04, 0.03, 0.03])
@@ -148,7 +153,7 @@ import warnings, clinfer.tools.jobs.job_files as files
 stamp = files.stamp
 files.stamp = lambda *given: warnings.warn("odd EXIF data") or stamp(*given)
 """
-    monkeypatch.setattr(helper, "_PROGRAM", program(prelude))
+    monkeypatch.setattr(helper, "python_command", lambda *_: program(prelude))
     digit_folder(tmp_path / "in", 40)
     with pytest.warns(UserWarning, match="odd EXIF data"):
         succeed(*JOB)
@@ -200,7 +205,7 @@ STALLING = f"""
 import signal
 from clinfer.tools.jobs import helper, local
 signal.signal(signal.SIGINT, signal.default_int_handler)
-local.helper_count, helper._PROGRAM = lambda *_: 2, {program(MIDWAY % "time.sleep(600)")!r}
+local.helper_count, helper.python_command = lambda *_: 2, lambda *_: {program(MIDWAY % "time.sleep(600)")!r}
 """
 
 
@@ -213,7 +218,7 @@ def assert_a_rerun_does_the_rest(expected, monkeypatch):
     assert_digit_results(Path("out"), expected)
 
 
-@pytest.mark.parametrize(("blow", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(("blow", "status"), BLOWS)
 def test_even_stalled_helpers_end_with_a_killed_job(blow, status, tmp_path, monkeypatch):
     expected = digit_folder(tmp_path / "in", 170)
     arguments = command(*JOB, prelude=STALLING)
@@ -225,7 +230,7 @@ def test_even_stalled_helpers_end_with_a_killed_job(blow, status, tmp_path, monk
         finally:
             child.kill()
     assert child.returncode == status and "Traceback" not in errors
-    assert blow == signal.SIGKILL or not list(tmp_path.glob("out/.*"))
+    assert blow != signal.SIGINT or not list(tmp_path.glob("out/.*"))
     assert_a_rerun_does_the_rest(expected, monkeypatch)
 
 
@@ -242,7 +247,7 @@ def test_even_stalled_helpers_end_with_a_killed_job(blow, status, tmp_path, monk
 )
 def test_a_failed_helper_ends_the_job_and_the_others(fault, words, tmp_path, monkeypatch):
     expected = digit_folder(tmp_path / "in", 170)
-    monkeypatch.setattr(helper, "_PROGRAM", program(MIDWAY % fault))
+    monkeypatch.setattr(helper, "python_command", lambda *_: program(MIDWAY % fault))
     assert_refused(clinfer(*JOB), words, status=3)
     assert not list(tmp_path.glob("out/.*"))
     for named in tmp_path.glob("*.pid"):

@@ -218,3 +218,26 @@ def test_a_rounding_tie_is_named_and_hides_no_later_fault(
     found = report["departure"]
     assert (status, found["tie"]) == (1, tie)
     assert (node or f"node_{result}") in found["nodes"]
+
+
+@pytest.fixture
+def knife_edge(tmp_path):
+    """Sums in another order fall on the other side of a few ties, which the sine magnifies."""
+    net, rng = Net(), np.random.default_rng(0)
+    x, weight = rng.uniform(0, 9, (200, 300)).astype(np.float32), rng.standard_normal((300, 400), np.float32)
+    levels = net.op(
+        "QuantizeLinear", net.op("MatMul", x, Const(weight)), Const(np.float32(0.02)), Const(np.uint8(128))
+    )
+    sums = net.op("MatMulInteger", levels, Const(rng.integers(1, 99, (400, 16), np.uint8)))
+    net.op("Sin", net.op("Cast", sums, to=onnx.TensorProto.FLOAT))
+    return save(named(net), tmp_path)
+
+
+def test_ties_alone_pass_and_a_fault_among_them_does_not(cli, knife_edge, monkeypatch):
+    status, report = cli.json("verify", *knife_edge, "--no-cache")
+    assert (status, report["is_only_rounding"], report["outputs"][0]["agrees"]) == (0, True, False)
+    assert 0 < report["ties"]["rounded_otherwise"] < 80
+    assert cli.json("verify", *knife_edge, "--no-cache", "--rtol", "0.001")[0] == 1
+    plant(monkeypatch, lambda layer, _: layer.output.dtype == np.float32 and layer.output.cols == 16, 0.5)
+    status, report = cli.json("verify", *knife_edge, "--no-cache")
+    assert status == 1 and report["ties"]["fault"]

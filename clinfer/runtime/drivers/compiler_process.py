@@ -69,6 +69,8 @@ def _serve(library: str, platform: str, position: str, name: str, options: str, 
             name_the_processor(device.value, embedded)
         if not (context := driver.clCreateContext(None, 1, byref(device), None, None, None)):
             sys.exit(f"{name} cannot be opened")
+        if embedded:  # its first program also loads the built-in functions
+            _build(driver, c_void_p(context), b"__kernel void nothing() {}", options.encode())
         send(answers, b"")
         while requests.peek(1):
             send(answers, _build(driver, c_void_p(context), receive(requests), options.encode()))

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
@@ -12,7 +13,10 @@ from clinfer.runtime.drivers.private_calls import Program
 
 def loader_path() -> str:
     """Except on Windows, pyopencl's module also offers the symbols of the loader that it links."""
-    return "OpenCL.dll" if sys.platform == "win32" else str(sys.modules[cl.Context.__module__].__file__)
+    module = Path(str(sys.modules[cl.Context.__module__].__file__))
+    if sys.platform == "win32":  # its wheel has a loader under a name of its own
+        return str(next(module.parent.with_name("pyopencl.libs").glob("opencl*.dll"), "OpenCL.dll"))
+    return str(module)
 
 
 @cache

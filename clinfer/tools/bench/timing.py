@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,7 +18,10 @@ from clinfer.tools.bench.profile import Profile, Profiler, uses_of_a_run
 from clinfer.tools.bench.sizes import ChangingSizes
 from clinfer.tools.bench.startup import Starts, time_starts
 from clinfer.tools.setup import Setup, uses_halves
-from clinfer.tools.stopwatch import Samples, is_faster, time_in_turns
+from clinfer.tools.stopwatch import Samples, is_faster, time_in_turns, time_ratio
+
+if TYPE_CHECKING:
+    from clinfer.tools.bench.peer import Peer, Rivalry
 
 _EVERY = {"mem": ("buffer", "image"), "precision": ("fp32", "fp16"), "conv": ("direct", "im2col")}
 _FEW_RUNS = 10
@@ -64,11 +67,13 @@ class Result:
     relative_error: float | None = None
     notes: list[str] = field(default_factory=list)
     generation: GenerationRates | None = None  # of a decoder
+    against: "Rivalry | None" = None
 
     def as_record(self, layers: bool) -> dict[str, Any]:
-        nested = ("profile", "samples", "generation")
+        nested = ("profile", "samples", "generation", "against")
         record = {name: value for name, value in vars(self).items() if name not in nested}
         record |= asdict(self.generation) if self.generation else {}
+        record |= {"against": asdict(self.against)} if self.against else {}
         left_out = ("timeline",) if layers else ("timeline", "layers")
         return record | {name: value for name, value in asdict(self.profile).items() if name not in left_out}
 
@@ -195,6 +200,27 @@ def _check_agreement(result: Result, own: _Contestant, first: _Contestant) -> No
             )
 
 
+def _add_rivalry(result: Result, own: _Contestant, peer: "Peer", samples: Samples) -> None:
+    from clinfer.tools.bench.peer import Rivalry
+
+    tolerance = Tolerance(half=uses_halves(own.session))
+    found = [
+        c for n, array in own.outputs.items() for c in compare_values(n, array, peer.outputs[n], tolerance)
+    ]
+    error, faults = (
+        max((c.relative_error or 0.0 for c in found), default=0.0),
+        [c for c in found if not c.agrees],
+    )
+    ratio, _ = time_ratio(result.samples, samples)
+    result.against = Rivalry(peer.name, peer.provider, 1e3 * samples.median, ratio, not faults, error)
+    if faults:
+        result.agrees = False
+        result.notes.append(
+            f"output {faults[0].name!r} disagrees with {peer.name}'s: {faults[0].problem}; "
+            "`clinfer verify` tells a fault from a quantised model's rounding"
+        )
+
+
 def bench(
     setups: Sequence[Setup],
     feeds: Mapping[str, Array],
@@ -202,6 +228,7 @@ def bench(
     progress: Callable[[str], None] = lambda message: None,
     after_turn: Callable[[], None] = lambda: None,
     sizes: ChangingSizes | None = None,
+    peer: "Peer | None" = None,
 ) -> list[Result]:
     """A result for each setup of one model. The times are those of `Model.run` itself.
 
@@ -232,17 +259,29 @@ def bench(
             while time.perf_counter() < until:
                 contestant.profiler.run()
 
-    timed = time_in_turns(
+    calls, draws, rng = (
         [c.run for c in contestants],
+        [c.draw for c in contestants if sizes],
+        np.random.default_rng(0),
+    )
+    if peer:
+        calls.append(peer.run)
+        draws += [lambda: peer.feeds.update(sizes.drawn(rng))] if sizes else []
+        for _ in range(effort.warmup):
+            peer.run()
+    timed = time_in_turns(
+        calls,
         effort.seconds,
         effort.runs,
         between=between_turns,
-        before=[c.draw for c in contestants if sizes],
+        before=draws,
     )
     results = [contestant.result(feeds, samples) for contestant, samples in zip(contestants, timed)]
     for result, contestant in zip(results[1:], contestants[1:]):
         _check_agreement(result, contestant, contestants[0])
-    for contestant in contestants:
+    for result, contestant in zip(results, contestants):
+        if peer:
+            _add_rivalry(result, contestant, peer, timed[-1])
         contestant.session.close()
     ranked = sorted((result for result in results if result.agrees), key=lambda result: result.median_ms)
     if len(ranked) > 1 and not is_faster(ranked[0].samples, ranked[1].samples):

@@ -1,14 +1,14 @@
 """What a job is, as plain data that can be sent to a worker, and which files it covers."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from clinfer.errors import ClinferError
 from clinfer.files.arrays import SUFFIXES, is_data_set
-from clinfer.files.preprocessing import PICTURE_SUFFIXES, Preprocessing
+from clinfer.files.preprocessing import PICTURE_SUFFIXES, SOUND_SUFFIXES, Preprocessing
 from clinfer.files.saving import refuse_link_loop
 
 _INPUT_SUFFIXES = (*SUFFIXES, *PICTURE_SUFFIXES)
@@ -23,6 +23,8 @@ class Job:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     named: tuple[str, ...] = ()  # NAME=FILE, for inputs that are the same in every run
     batch: int = 0  # 0 leaves it to the device
+    softmax: bool = False
+    draw: str = ""  # if set, results are pictures, read in that way
     working_folder: Path = field(default_factory=Path.cwd)  # a worker has another
     key: str = field(default_factory=lambda: os.urandom(8).hex())  # tells this job from any other
 
@@ -33,8 +35,23 @@ class Job:
         if self.destination.exists() and not self.destination.is_dir():
             raise ClinferError(f"-o: {self.destination} is a file, and a folder of inputs needs a folder")
 
+    @property
+    def suffix(self) -> str:
+        return ".png" if self.draw else ".npz"
+
     def result(self, name: str) -> Path:
-        return self.destination / f"{name}.npz"
+        return self.destination / f"{name}{self.suffix}"
+
+
+def common_folder(files: Sequence[Path]) -> tuple[Path, list[str]]:
+    """The deepest folder that holds them all, and their names within it."""
+    if any(path.is_absolute() or ".." in path.parts for path in files):
+        files = [path.parent.resolve() / path.name for path in files]
+    try:
+        folder = Path(os.path.commonpath([path.parent for path in files]))
+    except ValueError:
+        raise ClinferError("a job's files must lie on one drive") from None
+    return folder, list(dict.fromkeys(path.relative_to(folder).as_posix() for path in files))
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,10 @@ class Listing:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.ignored = 0  # files of other kinds, in the latest pass
+        self._suffixes: tuple[str, ...] = _INPUT_SUFFIXES
+        # A recording that lies among photographs is no input.
+        if job.preprocessing.sample_rate or next(iter(self), None) is None:
+            self._suffixes += SOUND_SUFFIXES
 
     def __iter__(self) -> Iterator[str]:
         self.ignored = 0
@@ -80,7 +101,7 @@ class Listing:
                 if entry.name.startswith(".") or entry.name == "__MACOSX":
                     continue
                 if not _is_folder(entry):
-                    if name.lower().endswith(_INPUT_SUFFIXES):
+                    if name.lower().endswith(self._suffixes):
                         yield name
                     else:
                         self.ignored += 1

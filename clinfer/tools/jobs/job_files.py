@@ -1,12 +1,14 @@
 """Reads a job's inputs and writes its results. It needs no session, so any process can do it."""
 
 import errno
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import IO
 
 from clinfer.atomic_file import partial_in, replacing
 from clinfer.errors import ClinferError, DeviceError
 from clinfer.files.inputs import Feeder
+from clinfer.files.probabilities import with_softmax
 from clinfer.files.saving import write_npz
 from clinfer.ir.graph import Port
 from clinfer.tools.jobs.batching import Arrays, Sample
@@ -45,17 +47,33 @@ class JobFiles:
     def write(self, sample: Sample, result: Arrays | ClinferError) -> Outcome:
         if isinstance(result, ClinferError):
             return self._failure(sample.name, result)
-        path = self.job.result(sample.name)
+        path, notes = self.job.result(sample.name), list(sample.notes)
+        try:
+            save = self._saver(result, sample.stamp, notes)
+        except ClinferError as error:
+            return self._failure(sample.name, error)
         try:
             if "/" in sample.name:
                 path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path, partial_in(self.job.destination, self.job.key), durable=False) as file:
-                write_npz(file, result, sample.stamp)
+                save(file)
         except OSError as error:
             if error.errno not in _FAULTS_OF_ONE_PATH:
                 raise
             return self._failure(sample.name, f"cannot write {path}: {error.strerror}")
-        return Outcome(sample.name, "done", sample.notes)
+        return Outcome(sample.name, "done", tuple(notes))
+
+    def _saver(self, result: Arrays, stamped: bytes, notes: list[str]) -> Callable[[IO[bytes]], None]:
+        if self.job.softmax:
+            result, note = with_softmax(result)
+            notes.append(note)
+        if not self.job.draw:
+            return lambda file: write_npz(file, result, stamped)
+        from clinfer.files.drawing import draw
+
+        drawing = draw(result, self.job.draw, self.job.preprocessing, self.ports)
+        notes.append(drawing.reading)
+        return lambda file: drawing.write(file, self.job.suffix, stamped)
 
     def _failure(self, name: str, cause: object) -> Outcome:
         path, text = self.job.source / name, str(cause) or "out of host memory"

@@ -21,7 +21,7 @@ def refuse_overwrites(job: Job, names: Iterable[str], others: Iterable[Path]) ->
 
     def refuse_if_result(path: Path) -> None:
         real = Path(os.path.realpath(path))
-        if real.suffix == ".npz" and real.is_relative_to(destination):
+        if real.suffix == job.suffix and real.is_relative_to(destination):
             origin = job.source / real.relative_to(destination).with_suffix("")
             if os.path.lexists(origin):
                 raise ClinferError(f"-o: the result of {origin} would overwrite {path}, which the job reads")
@@ -40,5 +40,5 @@ def refuse_overwrites(job: Job, names: Iterable[str], others: Iterable[Path]) ->
         if (folder := os.path.dirname(name)) != checked_folder:
             refuse_if_among_inputs(name)
             checked_folder = folder
-        if name.lower().endswith(".npz") or os.path.islink(os.path.join(job.source, name)):
+        if name.lower().endswith(job.suffix) or os.path.islink(os.path.join(job.source, name)):
             refuse_if_result(job.source / name)

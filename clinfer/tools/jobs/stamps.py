@@ -1,10 +1,10 @@
-"""A result carries, as its zip comment, a digest of all that it was made from. That is how a job resumes."""
+"""A result carries a digest of its sources, as a zip comment or a PNG's text. So a job resumes."""
 
 import hashlib
 import json
 import stat
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -46,7 +46,9 @@ def job_digest(job: Job, model_digest: str, shared_feeds: Mapping[str, Array]) -
     """The device and the batch size are left out, so that a job may be finished elsewhere."""
     options = [job.session_options.get(name) for name in _SHAPING_OPTIONS]
     shapes = {name: array.shape for name, array in shared_feeds.items()}
-    facts = [__version__, model_digest, options, asdict(job.preprocessing), shapes]
+    steps = asdict(job.preprocessing)
+    later = [steps.pop("sample_rate"), job.softmax, job.draw]  # left out when unused, as in stored stamps
+    facts = [__version__, model_digest, options, steps, shapes, *later * any(later)]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     for _, array in sorted(shared_feeds.items()):
         digest.update(np.asarray(array, str if array.dtype.hasobject else None).tobytes())
@@ -63,9 +65,21 @@ def as_version_1(stamped: bytes) -> bytes:
     return json.dumps({**json.loads(stamped), "version": 1}).encode()
 
 
+def _picture_stamp(result: Path, wanted: Collection[bytes]) -> bytes | None:
+    from PIL import Image
+
+    from clinfer.files.drawing import STAMP_KEY
+
+    with Image.open(result, formats=["PNG"]) as picture:
+        picture.verify()
+        return found if (found := str(picture.info.get(STAMP_KEY)).encode()) in wanted else None
+
+
 def stamp_of(result: Path, *wanted: bytes) -> bytes | None:
     """Which of these it has. Checks the sums too: results are not synced, so a power cut may hollow one."""
     try:
+        if result.suffix == ".png":
+            return _picture_stamp(result, wanted)
         with zipfile.ZipFile(result) as archive:
             return archive.comment if archive.comment in wanted and archive.testzip() is None else None
     except Exception:  # whatever is wrong with it, it is made again

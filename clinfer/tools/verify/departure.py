@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
@@ -96,10 +97,28 @@ def _pairs(step: _Step, expected: Mapping[str, Array], against: str) -> list[tup
     return [(name, BY_NUMPY, view.array(flat), view.array(wanted))]
 
 
+def _quantises(info: LayerInfo) -> bool:
+    return any("Quantize" in op or op.startswith("QLinear") for op in info.ops)
+
+
+def quantised_names(segments: list[RecordedPlan]) -> set[str]:
+    """The ONNX tensors of the layers that round to a step."""
+    layers = (pair for s in segments for pair in zip(s.network.layers, s.executable.plan.layers))
+    rounded = {layer.output for layer, info in layers if _quantises(info)}
+    return {name for s in segments for name, tensor in s.network.named.items() if tensor.value in rounded}
+
+
+def is_rare(comparison: Comparison) -> bool:
+    return comparison.differing <= max(_MOST_TIES * prod(comparison.shape), 1)
+
+
 def _is_tie(step: _Step, actual: Array, comparison: Comparison) -> bool:
-    quantises = any("Quantize" in op or op.startswith("QLinear") for op in step.info.ops)
-    is_rare = comparison.differing <= max(_MOST_TIES * actual.size, 1)
-    return quantises and actual.dtype.kind in "iu" and comparison.max_error == 1 and is_rare
+    return (
+        _quantises(step.info)
+        and actual.dtype.kind in "iu"
+        and comparison.max_error == 1
+        and is_rare(comparison)
+    )
 
 
 def first_departure(

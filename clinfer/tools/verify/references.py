@@ -9,11 +9,13 @@ import numpy as np
 import onnx
 
 from clinfer.errors import ClinferError
+from clinfer.ir.graph import Port
 from clinfer.loader.model import subgraphs_of
 from clinfer.resources import PACKAGE
 from clinfer.tools.verify.same_signs import give_same_signs
 
 REFERENCES = ("onnxruntime", "onnx")
+_UNPINNED = "/as the reference has it"
 
 
 class ReferenceFailure(ClinferError):
@@ -37,7 +39,28 @@ def _forbid_rounding(graph: onnx.GraphProto) -> None:
             _forbid_rounding(inner)
 
 
-def _run_onnxruntime(source: Path | bytes, feeds: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
+def unzipped(outputs: dict[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
+    """With a ZipMap's dictionaries as the matrix that clinfer has."""
+    for port in (port for port in ports if port.keys and isinstance(outputs.get(port.name), list)):
+        outputs[port.name] = np.array([[row[key] for key in port.keys] for row in outputs[port.name]], "f")
+    return outputs
+
+
+def _pin(graph: onnx.GraphProto, pinned: Mapping[str, Any]) -> None:
+    """These tensors become inputs, and what the nodes make of them gets another name."""
+    for node in graph.node:
+        node.output[:] = [name + _UNPINNED * (name in pinned) for name in node.output]
+    for name, array in pinned.items():
+        graph.input.append(
+            onnx.helper.make_tensor_value_info(
+                name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+            )
+        )
+
+
+def _run_onnxruntime(
+    source: Path | bytes, feeds: Mapping[str, Any], wanted: Sequence[str], pinned: Mapping[str, Any]
+) -> list[Any]:
     import onnxruntime  # type: ignore[import-untyped]
 
     options = onnxruntime.SessionOptions()
@@ -50,6 +73,7 @@ def _run_onnxruntime(source: Path | bytes, feeds: Mapping[str, Any], wanted: Seq
         model = onnx.load(source, load_external_data=False)
         folder = str(source.absolute().parent)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    _pin(model.graph, pinned)
     give_same_signs(model)
     _forbid_rounding(model.graph)
     outputs = {output.name for output in model.graph.output}
@@ -58,10 +82,13 @@ def _run_onnxruntime(source: Path | bytes, feeds: Mapping[str, Any], wanted: Seq
     return list(session.run(list(wanted), dict(feeds)))
 
 
-def _run_onnx(source: Path | bytes, feeds: Mapping[str, Any], wanted: Sequence[str]) -> list[Any]:
+def _run_onnx(
+    source: Path | bytes, feeds: Mapping[str, Any], wanted: Sequence[str], pinned: Mapping[str, Any]
+) -> list[Any]:
     from onnx.reference import ReferenceEvaluator
 
     model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
+    _pin(model.graph, pinned)
     with np.errstate(all="ignore"):
         return list(ReferenceEvaluator(model).run(list(wanted), dict(feeds)))
 
@@ -76,12 +103,19 @@ def inner_names(source: Path | bytes) -> set[str]:
 
 
 def run_reference(
-    reference: str, source: Path | bytes, feeds: Mapping[str, Any], wanted: Sequence[str]
+    reference: str,
+    source: Path | bytes,
+    feeds: Mapping[str, Any],
+    wanted: Sequence[str],
+    pinned: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
+    """The nodes that read a `pinned` tensor get that value, and the result has the reference's own."""
+    pinned = pinned or {}
+    asked = [name + _UNPINNED * (name in pinned) for name in wanted]
     if reference not in default_references():
         raise ReferenceFailure(f"{reference} is not installed: pip install {reference}")
     run = _run_onnxruntime if reference == "onnxruntime" else _run_onnx
     try:
-        return dict(zip(wanted, run(source, feeds, wanted))) if wanted else {}
+        return dict(zip(wanted, run(source, {**feeds, **pinned}, asked, pinned))) if wanted else {}
     except Exception as error:  # neither has a base class for its failures
         raise ReferenceFailure(f"{reference} cannot run the model: {str(error).strip()[:300]}") from None

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from clinfer.engine.model import Model
 from clinfer.errors import ClinferError, InputError
-from clinfer.ir.graph import Graph
+from clinfer.ir.graph import Graph, Port
 from clinfer.ir.tensor import Array
 from clinfer.plan.options import CONVS, MEMS, PRECISIONS
 from clinfer.tools.agreement import Comparison, Tolerance, compare_values
@@ -18,8 +18,10 @@ from clinfer.tools.verify.departure import (
     first_departure,
     inner_tensors,
     overflowing_nodes,
+    quantised_names,
     surviving_names,
 )
+from clinfer.tools.verify.ties import Ties, check_ties
 
 Feeds = Mapping[str, Array]
 _SETTINGS = {"mem": MEMS, "precision": PRECISIONS, "conv": CONVS, "device": ("gpu", "cpu")}
@@ -35,10 +37,12 @@ class Verdict:
     departure: Departure | None = None
     keep_fp32: list[str] = field(default_factory=list)  # with these, the outputs were seen to agree
     notes: list[str] = field(default_factory=list)
+    ties: Ties | None = None
+    is_only_rounding: bool = False  # the outputs differ, and ties were shown to be the whole cause
 
     @property
     def agrees(self) -> bool:
-        return all(comparison.agrees for comparison in self.outputs)
+        return self.is_only_rounding or all(comparison.agrees for comparison in self.outputs)
 
 
 class _Source(Protocol):
@@ -55,14 +59,17 @@ class _Source(Protocol):
 class _Implementation:
     """The first of `names` that can run the model."""
 
-    def __init__(self, names: Sequence[str], setup: Setup, feeds: Feeds, notes: list[str]) -> None:
+    def __init__(
+        self, names: Sequence[str], setup: Setup, feeds: Feeds, notes: list[str], ports: Sequence[Port]
+    ) -> None:
+        self._ports = ports
         self.title, self._names, self._setup, self._feeds, self._notes = names[0], names, setup, feeds, notes
 
-    def _run(self, wanted: Sequence[str]) -> dict[str, Any]:
+    def run(self, wanted: Sequence[str], pinned: Feeds | None = None) -> dict[str, Any]:
         failures = []
         for name in self._names:
             try:
-                found = references.run_reference(name, self._setup.source, self._feeds, wanted)
+                found = references.run_reference(name, self._setup.source, self._feeds, wanted, pinned)
             except references.ReferenceFailure as failure:
                 failures.append(str(failure))
             else:
@@ -72,12 +79,12 @@ class _Implementation:
         raise references.ReferenceFailure(f"{'; '.join(failures)}. Pass --expect FILE or --against SETTINGS")
 
     def outputs(self, names: Sequence[str]) -> dict[str, Any]:
-        return self._run(names)
+        return references.unzipped(self.run(names), self._ports)
 
     def inner(self, names: Sequence[str]) -> dict[str, Array]:
         known = references.inner_names(self._setup.source)
         try:
-            return self._run([name for name in dict.fromkeys(names) if name in known])
+            return self.run([name for name in dict.fromkeys(names) if name in known])
         except references.ReferenceFailure:
             self._notes.append("no reference gave the inner tensors, so each layer was compared with NumPy")
             return {}
@@ -174,10 +181,9 @@ def verify(
     session = setup.session()
     half = uses_halves(session)
     source: _Source
+    names = [against] if against in references.REFERENCES else references.default_references()
+    implementation = _Implementation(names, setup, feeds, notes, session.outputs)
     if against is None or against in references.REFERENCES:
-        implementation = _Implementation(
-            [against] if against else references.default_references(), setup, feeds, notes
-        )
         source = implementation if expect is None else _File(expect, session.outline, implementation)
     else:
         other = parse_against(against, setup).session()
@@ -207,6 +213,26 @@ def verify(
     recording = record_run(session, feeds)
     inner = source.inner(surviving_names(recording.segments))
     verdict.departure = first_departure(recording.segments, inner, source.title, tolerance)
+    if quantised_names(recording.segments) and not (verdict.departure and verdict.departure.overflow):
+        progress("checking each layer on clinfer's own inputs")
+        try:
+            known = references.inner_names(setup.source)
+            verdict.ties = check_ties(
+                recording.segments, actual, known, implementation.run, replace(tolerance, atol=None)
+            )
+            # A file may be of other inputs, so it must agree with a run of the reference.
+            is_sound = expect is None or all(
+                c.agrees for c in _compare(implementation.outputs(list(expected)), expected, tolerance)
+            )
+        except references.ReferenceFailure as failure:
+            notes.append(f"rounding ties could not be told from a fault: {failure}")
+        else:
+            is_explained = verdict.ties.fault is None and (
+                verdict.ties.rounded_otherwise > 0 or bool(verdict.departure and verdict.departure.tie)
+            )
+            verdict.is_only_rounding = is_explained and is_sound and rtol is None and atol is None
+    if verdict.is_only_rounding:
+        return verdict
     if verdict.departure is None:
         if not all(comparison.agrees for comparison in _compare(recording.outputs, actual, tolerance)):
             notes.append("a run that was planned afresh gave other outputs")

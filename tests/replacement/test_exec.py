@@ -1,0 +1,103 @@
+"""`clinfer exec` and `replace_onnxruntime`, in processes of their own."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import clinfer
+from tests.support.commands import DIGIT, DIGITS, assert_refused, command
+from tests.support.commands import clinfer as in_process
+
+ANSWER = f"""
+import json, sys, numpy
+def answer(_=None):
+    import onnxruntime
+    from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+    session = onnxruntime.InferenceSession({str(DIGITS)!r}, providers=["CUDAExecutionProvider"])
+    (scores,) = session.run(None, {{"image": numpy.load({str(DIGIT)!r})}})
+    assert "clinfer" in sys.modules["onnxruntime.capi.onnxruntime_pybind11_state"].__file__
+    return [int(scores.argmax()), session.get_provider_options()["OpenCLExecutionProvider"]["precision"]]
+"""
+
+
+def finish(line, folder):
+    return subprocess.run(line, cwd=folder, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.parametrize("program", [["tool.py"], ["-m", "tool"]])
+def test_the_program_has_its_arguments_its_status_and_its_children(program, tmp_path):
+    (tmp_path / "neighbour.py").write_text(ANSWER)
+    (tmp_path / "tool.py").write_text("""
+import multiprocessing, site, subprocess
+from neighbour import *
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        spawned = pool.apply(answer)
+    code = "from neighbour import *; print(json.dumps(answer()))"
+    child = subprocess.check_output([sys.executable, "-c", code])
+    sys.path[:0] = site.getsitepackages()
+    print(json.dumps([sys.argv[1:], answer(), spawned, json.loads(child)]))
+    sys.exit(7)
+""")
+    arguments = ["--precision", "x", "--help", "-m", "--", "a b"]
+    done = finish(command("exec", "--precision", "fp16", *program, *arguments), tmp_path)
+    assert done.returncode == 7, done.stderr
+    assert json.loads(done.stdout) == [arguments, *[[2, "fp16"]] * 3]
+
+
+def test_it_needs_no_onnx_runtime(tmp_path):
+    script = f"""
+import clinfer, importlib.metadata, importlib.util, logging
+from clinfer.replacement import install
+install.installed_folders = list
+clinfer.replace_onnxruntime(precision="fp16", use_cache=False)
+from clinfer.runtime import programs
+programs._LONG_WAIT = 2
+{ANSWER}
+assert answer() == [2, "fp16"]
+import onnxruntime, onnxruntime.backend
+from onnxruntime.transformers.io_binding_helper import TypeHelper
+assert TypeHelper.ort_type_to_numpy_type("tensor(float)") is numpy.float32
+assert not importlib.util.find_spec("onnxruntime.quantization")
+assert importlib.metadata.metadata("onnxruntime")["Summary"].startswith("clinfer")
+assert onnxruntime.backend.run({str(DIGITS)!r}, numpy.load({str(DIGIT)!r}))[0].argmax() == 2
+from clinfer.tools.verify.references import default_references
+assert default_references() == ("onnx",)
+import onnxruntime_genai
+"""
+    said = finish([sys.executable, "-c", script], tmp_path).stderr
+    assert "onnxruntime_genai cannot run on clinfer" in said.splitlines()[-1], said
+    assert "which takes a while" in said
+
+
+def test_the_real_tools_open_their_sessions_here(tmp_path):
+    script = f"""
+import clinfer
+clinfer.replace_onnxruntime()
+from onnxruntime.quantization import create_calibrator, quantize_dynamic
+quantize_dynamic({str(DIGITS)!r}, "small.onnx")
+print(create_calibrator.__globals__["onnxruntime"].get_build_info())
+"""
+    done = finish([sys.executable, "-c", script], tmp_path)
+    assert done.stdout.startswith("clinfer") and (tmp_path / "small.onnx").exists(), done.stderr
+
+
+def test_it_is_refused_once_the_real_one_is_loaded():
+    assert "onnxruntime" in sys.modules
+    with pytest.raises(clinfer.ClinferError, match="already imported"):
+        clinfer.replace_onnxruntime()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["absent.py"], "does not exist"),
+        (["-m"], "-m MODULE"),
+        (["--fast", "a.py"], "--fast"),
+        (["--mem", "x", "-m", "a"], "mem must"),
+    ],
+)
+def test_bad_calls(arguments, words):
+    assert_refused(in_process("exec", *arguments), words)
