@@ -19,7 +19,7 @@ from pathlib import Path
 
 from clinfer.cache.digests import key_of
 from clinfer.cache.entry import is_trusted
-from clinfer.cache.sharing import alone_in, hold
+from clinfer.cache.sharing import MARKER, alone_in, hold
 from clinfer.cache.store import Store
 
 FOLDERS = {
@@ -39,7 +39,7 @@ SEALS = key_of("driver checksums")
 _lock = threading.Lock()
 _settled = False
 _store: Store | None = None
-_scratch: tuple[int, Path] | None = None  # with the process that owns it
+_scratch: tuple[int, Path, int | None] | None = None  # with the process that owns it, and its lock
 
 
 def settle(store: Store | None) -> None:
@@ -107,9 +107,8 @@ def _make_scratch(store: Store | None) -> Path | None:
             forbids_code = sys.platform == "linux" and os.statvfs(parent).f_flag & os.ST_NOEXEC
             if not forbids_code and shutil.disk_usage(parent).free >= _SCRATCH_ROOM:
                 folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
-                _scratch = os.getpid(), folder
+                _scratch = os.getpid(), folder, _claim(folder)
                 atexit.register(remove_scratch)
-                _claim(folder)  # held until the process ends
                 _sweep(folder.parent)
                 return folder
     return None
@@ -117,7 +116,10 @@ def _make_scratch(store: Store | None) -> Path | None:
 
 def _claim(folder: Path) -> int | None:
     """Lock the folder, unless a live process has. The lock goes with the descriptor that is returned."""
-    if sys.platform == "win32":
+    if sys.platform == "win32":  # which deletes no file that is open
+        with suppress(OSError):
+            (folder / MARKER).unlink(missing_ok=True)
+            return os.open(folder / MARKER, os.O_CREAT | os.O_RDONLY)
         return None
     import fcntl
 
@@ -135,12 +137,15 @@ def _sweep(parent: Path) -> None:
     with suppress(OSError):
         for folder in parent.glob(f"{_SCRATCH_PREFIX}*"):
             if folder.lstat().st_mtime < time.time() - 60 and (descriptor := _claim(folder)) is not None:
-                shutil.rmtree(folder, ignore_errors=True)
                 os.close(descriptor)
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def remove_scratch() -> None:
     if _scratch and _scratch[0] == os.getpid():
+        if sys.platform == "win32" and _scratch[2] is not None:
+            with suppress(OSError):
+                os.close(_scratch[2])
         shutil.rmtree(_scratch[1], ignore_errors=True)
 
 

@@ -145,7 +145,9 @@ class Store:
             self.make_folder(path.parent)
             write_private(path, content)
         except OSError as error:
-            self.complain(error)
+            # On Windows, of two processes that write one entry at once, one is refused.
+            if not (sys.platform == "win32" and isinstance(error, PermissionError) and path.exists()):
+                self.complain(error)
             return
         self.account(size)
 

@@ -158,8 +158,8 @@ def run(
         tell(f"note: {note}")
 
     named, destination = named or [], None if output is None else Path(output)
-    is_to_folder = output is not None and (output.endswith(("/", os.sep)) or os.path.isdir(output))
-    may_be_job = len(paths) > 1 and not (destination and destination.suffix)
+    is_to_folder = output is not None and output.endswith(("/", os.sep))
+    may_be_job = len(paths) > 1 and not (destination and destination.suffix and not destination.is_dir())
     if (
         any(map(_is_folder, paths))
         or (paths and (is_to_folder or table))

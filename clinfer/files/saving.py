@@ -74,7 +74,7 @@ def check_destination(path: Path, names: Sequence[str]) -> None:
     """Refuses before the run what could not be saved after it."""
     refuse_link_loop("-o", path)
     if path.is_dir():
-        raise ClinferError(f"-o: {path} is a folder; name an .npz or .npy file")
+        raise ClinferError(f"-o: {path} is a folder; name an .npz or .npy file, or for a job end it with /")
     if path.suffix.lower() not in (".npy", ".npz", *DRAWN_SUFFIXES):
         raise ClinferError(f"-o: {path} must end in .npz or .npy, or for a picture in .png or .jpg")
     if not path.parent.is_dir():

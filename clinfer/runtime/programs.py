@@ -187,9 +187,7 @@ class Programs(KeptInChild):
         if earlier < _LONG_WAIT <= self._effort:
             advice = "later starts will use the cache" if self._store else "the cache is off"
             name = self.device.info.name
-            progress.warning(
-                "compiling %d kernels for %s, which takes a while; %s", len(kernels), name, advice
-            )
+            progress.warning("compiling kernels for %s, which takes a while; %s", name, advice)
         else:
             progress.info("compiling %d kernels", len(kernels), extra={"kernels": len(kernels)})
 

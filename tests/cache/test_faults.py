@@ -66,7 +66,7 @@ def test_a_new_process_survives_damage_to_every_file_at_once(tmp_path):
     site = Site(tmp_path)
     first = site.run()
     for path in site.cache.rglob("*"):
-        if path.is_file():
+        if path.is_file() and path.stat().st_size:
             path.write_bytes(DAMAGE["flipped in the middle"](path.read_bytes()))
     second = site.run()
     assert second["programs_compiled"] >= 1 and second["output"].tobytes() == first["output"].tobytes()

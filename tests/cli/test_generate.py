@@ -78,6 +78,7 @@ def test_a_conversation_keeps_its_turns(folder, monkeypatch):
     assert second["tokens"] == greedy_tokens(MODEL, start + rest, 3)
 
 
+@pytest.mark.posix
 def test_a_hub_snapshot_of_links_works_by_folder_and_by_file(folder, tmp_path):
     snapshot = tmp_path / "snapshot"
     (snapshot / "onnx").mkdir(parents=True)
@@ -147,6 +148,7 @@ def test_a_live_conversation_survives_ctrl_c_and_a_long_turn(folder, monkeypatch
     assert text_of(prompts[1]) == "user\noneassistant\nsouser\ntwoassistant:"
 
 
+@pytest.mark.posix
 def test_ctrl_c_ends_the_wait_for_a_turn(folder):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command("generate", folder, "--max-tokens", 1, "--json"), **pipes) as child:

@@ -20,6 +20,7 @@ KERNELS = {f"k{n}": f"__kernel void k{n}(__global int *out) {{ *out = {n * n}; }
 @pytest.fixture
 def device(monkeypatch):
     monkeypatch.setattr(programs, "useful_processes", lambda _: 1)
+    monkeypatch.setattr(programs, "_MOST_KERNELS", 2)
     return choose_device()
 
 
@@ -33,8 +34,6 @@ def built_here(monkeypatch):
 @pytest.fixture
 def all_elsewhere(device, monkeypatch):
     """This process takes no job back, and so waits for the other."""
-    if device.info.version.endswith("-generic"):
-        pytest.skip("the embedded PoCL compiles for this processor only with clinfer's help")
     monkeypatch.setattr(Compilers, "_take_back", lambda _: None)
 
 
@@ -92,7 +91,7 @@ def test_no_process_outlives_its_work(device):
     wait_until(lambda: process.returncode is not None and process.stdout.closed)
 
 
-def test_only_a_python_with_a_roomy_nvidia_gpu_starts_processes(device, monkeypatch):
+def test_among_gpus_only_a_roomy_one_of_nvidias_starts_processes(device, monkeypatch):
     def count(vendor, memory):
         info = replace(device.info, kind="gpu", name="", vendor=vendor, global_memory=memory << 30)
         return useful_processes(replace(device, info=info))

@@ -228,7 +228,8 @@ def test_every_portable_source_has_a_case():
         engine, _, _, network = case()
         sources.update(engine.schedule(network).plan.kernels.values())
     unused = {name for name, text in files.items() if not any(text in source for source in sources)}
-    assert unused == NVIDIA_ONLY | {"hold"}  # which times kernels, and is in no plan
+    # One times kernels, and is in no plan; test_vendor_kernels.py has the others.
+    assert unused == NVIDIA_ONLY | {"hold", "gemm_matrix", "matrix_units"}
 
 
 FAULTS = [

@@ -20,7 +20,7 @@ _GPU = {"kind": "gpu", "compute_capability": 0, "max_work_group": 256, "local_me
 PROFILES = {
     "cpu": {"kind": "cpu", "vector_width": 16},
     "narrow cpu": {"kind": "cpu", "vector_width": 8},
-    "desktop": {**_GPU, "vendor": "AMD", "name": "desktop", "compute_units": 24},
+    "desktop": {**_GPU, "vendor": "any", "name": "desktop", "compute_units": 24},  # which gets every tile
     "mobile": {**_GPU, "vendor": "ARM", "name": "Mali", "compute_units": 1},
     "nvidia": {},
 }

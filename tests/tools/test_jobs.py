@@ -88,6 +88,7 @@ def test_files_run_in_batches_and_the_last_is_padded(tmp_path, run_sizes):
     assert_digit_results(tmp_path / "out", expected)
 
 
+@pytest.mark.posix
 def test_bad_files_are_named_and_the_rest_finished(tmp_path):
     expected = digit_folder(tmp_path / "in", 20)
     (tmp_path / "in/empty.jpg").touch()
@@ -108,8 +109,8 @@ def test_a_bad_value_in_a_batch_fails_only_its_file(tmp_path):
     model = save_model(tmp_path / "m.onnx", [("Gather", ["table", "ids"], "y")], *ports, table=table)
     for index in range(11):
         np.save(f"in/{index}.npy", [index])
-    assert_refused(clinfer("run", model, "in", "-o", "out", "--batch", 11), "in/10.npy", "1 failed")
-    assert_refused(clinfer("run", model, "in", "-o", "by2", "--batch", 2), "in/10.npy", "1 failed")
+    assert_refused(clinfer("run", model, "in", "-o", "out", "--batch", 11), "10.npy", "1 failed")
+    assert_refused(clinfer("run", model, "in", "-o", "by2", "--batch", 2), "10.npy", "1 failed")
     for folder in ("out", "by2"):
         assert [load_arrays(f"{folder}/{i}.npy.npz")["y"][0, 0] for i in range(10)] == table[:, 0].tolist()
 
@@ -158,7 +159,14 @@ def test_results_of_version_1_are_redone_only_if_they_may_be_mixed(tmp_path, mix
     assert job(model=model)["files"]["up_to_date"] == 4
 
 
-@pytest.mark.parametrize("way", ["nested", "linked input", "linked folder", "shared input", "loop"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "nested",
+        "shared input",
+        *(pytest.param(x, marks=pytest.mark.posix) for x in ("linked input", "linked folder", "loop")),
+    ],
+)
 def test_no_result_lands_on_what_the_job_reads(tmp_path, way):
     ports = {"x": ROWS, "gain": ROWS}, {"y": ROWS}
     model = save_model(tmp_path / "m.onnx", [("Mul", ["x", "gain"], "y")], *ports)

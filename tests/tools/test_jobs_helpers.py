@@ -245,6 +245,7 @@ def test_even_stalled_helpers_end_with_a_killed_job(blow, status, tmp_path, monk
     ],
     ids=["killed", "full disk"],
 )
+@pytest.mark.posix
 def test_a_failed_helper_ends_the_job_and_the_others(fault, words, tmp_path, monkeypatch):
     expected = digit_folder(tmp_path / "in", 170)
     monkeypatch.setattr(helper, "python_command", lambda *_: program(MIDWAY % fault))

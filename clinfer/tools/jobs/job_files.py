@@ -1,6 +1,7 @@
 """Reads a job's inputs and writes its results. It needs no session, so any process can do it."""
 
 import errno
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import IO
@@ -17,6 +18,7 @@ from clinfer.tools.jobs.stamps import as_version_1, stamp, stamp_of
 
 # These concern one result's path. Any other failure to write, such as a full disk, would meet every file.
 _FAULTS_OF_ONE_PATH = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ)
+_WINDOWS_FAULTS = (errno.ENOENT, errno.EINVAL) if sys.platform == "win32" else ()  # its words for a long name
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class JobFiles:
             with replacing(path, partial_in(self.job.destination, self.job.key), durable=False) as file:
                 save(file)
         except OSError as error:
-            if error.errno not in _FAULTS_OF_ONE_PATH:
+            if error.errno not in (*_FAULTS_OF_ONE_PATH, *_WINDOWS_FAULTS):
                 raise
             return self._failure(sample.name, f"cannot write {path}: {error.strerror}")
         return Outcome(sample.name, "done", tuple(notes))
