@@ -7,6 +7,13 @@
 #define MY_QUADS ((VALUE_QUADS + 7) / 8)
 #define PITCH (MOST(HEAD_QUADS, VALUE_QUADS) | 1)  // odd, so that neighbouring rows lie in different banks
 #define WEIGHT_PITCH (TILE / 4 + 1)
+#if ITEM_QUERIES > 1
+#define QUADS_AT_ONCE 4
+#define KEYS_AT_ONCE 2
+#else
+#define QUADS_AT_ONCE 1
+#define KEYS_AT_ONCE 1
+#endif
 #define EACH_QUERY UNROLL for (int i = 0; i < ITEM_QUERIES; i++)
 #define QUERY (my_row + i * DOWN)
 
@@ -19,7 +26,7 @@
     }
 
 KERNEL(GROUP_SIZE) void attention_tiled(PARAMETERS) {
-    __local float4 q_tile[TILE * PITCH], kv_tile[TILE * PITCH], weights[TILE * WEIGHT_PITCH];
+    __local float4 kv_tile[TILE * PITCH], weights[TILE * WEIGHT_PITCH];
     __local float shares[TILE][8];
     const uint blocks = (queries + TILE - 1) / TILE;
     const int head = get_group_id(0) / blocks, first_query = get_group_id(0) % blocks * TILE;
@@ -32,18 +39,24 @@ KERNEL(GROUP_SIZE) void attention_tiled(PARAMETERS) {
         top[i] = -INFINITY, total[i] = 0.0f;
         UNROLL for (int j = 0; j < MY_QUADS; j++) sums[i][j] = 0.0f;
     }
+#if ITEM_QUERIES > 1
+    __local float4 q_tile[TILE * PITCH];
     STAGE(q_tile, LOAD_Q, q, first_query, queries, HEAD_QUADS)
+#define QUAD_OF_Q(quad) q_tile[QUERY * PITCH + (quad)]
+#else
+#define QUAD_OF_Q(quad) LOAD_Q(q_start + LEAST(first_query + QUERY, queries - 1) * q_token_stride + 4 * (quad))
+#endif
     const int end = KEY_END(head, LEAST(first_query + TILE, queries) - 1);
     for (int first = FIRST_KEY(head, first_query); first < end; first += TILE) {
         STAGE(kv_tile, LOAD_K, k, first, end, HEAD_QUADS)
         barrier(CLK_LOCAL_MEM_FENCE);
         float scores[ITEM_QUERIES][4];
         EACH_QUERY UNROLL for (int j = 0; j < 4; j++) scores[i][j] = 0.0f;
-        _Pragma("unroll 4") for (int quad = 0; quad < HEAD_QUADS; quad++) {
+        UNROLL_BY(QUADS_AT_ONCE) for (int quad = 0; quad < HEAD_QUADS; quad++) {
             float4 k[4];
             UNROLL for (int j = 0; j < 4; j++) k[j] = kv_tile[(member + 8 * j) * PITCH + quad];
             EACH_QUERY {
-                const float4 q = q_tile[QUERY * PITCH + quad];
+                const float4 q = QUAD_OF_Q(quad);
                 UNROLL for (int j = 0; j < 4; j++)
                     scores[i][j] = scores[i][j] + q.x * k[j].x + q.y * k[j].y + q.z * k[j].z + q.w * k[j].w;
             }
@@ -72,7 +85,7 @@ KERNEL(GROUP_SIZE) void attention_tiled(PARAMETERS) {
             UNROLL for (int j = 0; j < MY_QUADS; j++) sums[i][j] *= decay;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        _Pragma("unroll 2") for (int other = 0; other < 8; other++)
+        UNROLL_BY(KEYS_AT_ONCE) for (int other = 0; other < 8; other++)
             UNROLL for (int j = 0; j < MY_QUADS; j++) {
                 __local const float4 *v = kv_tile + other * PITCH + LEAST(member + 8 * j, VALUE_QUADS - 1);
                 const float4 v0 = v[0], v1 = v[8 * PITCH], v2 = v[16 * PITCH], v3 = v[24 * PITCH];

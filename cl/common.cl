@@ -45,6 +45,12 @@ typedef float16 __attribute__((aligned(4))) loose_float16;
 #else
 #define FOUR_WAVES
 #endif
+// On Vega those leave 64 registers, which an unrolled loop's early loads would overflow.
+#if defined(__GFX9__) && !defined(__gfx90a__)
+#define UNROLL_UNLESS_TIGHT NO_UNROLL
+#else
+#define UNROLL_UNLESS_TIGHT UNROLL
+#endif
 // These expand `lanes` first, so that it may be a macro.
 #define FROM_ARRAY(lanes, array) LOAD_FLOATS(lanes, __private, array)
 #define FROM_GLOBAL(lanes, pointer) LOAD_FLOATS(lanes, __global, pointer)

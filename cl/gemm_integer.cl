@@ -21,7 +21,7 @@ INLINE int add_dot(int a, int b, int sum) {
 #define WORDS_OF_B(at) as_int4(*(__global const float4 *)(B_POINTER + (at)))
 #endif
 
-KERNEL(GROUP_SIZE) void gemm_integer(PARAMETERS) {
+KERNEL(GROUP_SIZE) FOUR_WAVES void gemm_integer(PARAMETERS) {
     const uint across = (cols + 3) / 4, down = (rows + ITEM_ROWS - 1) / ITEM_ROWS;
     const uint me = get_local_id(0), slice = me / TEAM, wanted = get_group_id(0) * TEAM + me % TEAM;
     // Spare work-items repeat the last tile, because they must reach the barriers.
@@ -64,7 +64,7 @@ KERNEL(GROUP_SIZE) void gemm_integer(PARAMETERS) {
     UNROLL for (int i = 0; i < ITEM_ROWS; i++) shares[i][me] = sums[i];
     barrier(CLK_LOCAL_MEM_FENCE);
     if (slice > 0) return;
-    for (int team = 1; team < SLICES; team++)
+    NO_UNROLL for (int team = 1; team < SLICES; team++)
         UNROLL for (int i = 0; i < ITEM_ROWS; i++) sums[i] += shares[i][me + team * TEAM];
 #endif
     UNROLL for (int i = 0; i < ITEM_ROWS; i++)

@@ -52,7 +52,7 @@ KERNEL(GROUP_SIZE) FOUR_WAVES void gemm_tiled(PARAMETERS) {
         barrier(CLK_LOCAL_MEM_FENCE);
         // The next tiles travel while these are multiplied.
         if (k + TILE_DEPTH < end) { FETCH_TILES() }
-        UNROLL for (int turn = 0; turn < TILE_DEPTH / SLICES; turn++) {
+        UNROLL_UNLESS_TIGHT for (int turn = 0; turn < TILE_DEPTH / SLICES; turn++) {
             const int level = slice * (TILE_DEPTH / SLICES) + turn;
             float4 b[QUADS];
             UNROLL for (int j = 0; j < QUADS; j++) b[j] = tile_b[level * B_QUADS + j * ACROSS + my_col];
@@ -76,9 +76,9 @@ KERNEL(GROUP_SIZE) FOUR_WAVES void gemm_tiled(PARAMETERS) {
         UNROLL for (int j = 0; j < QUADS; j++)
             if (slice > 0) SHARE(slice, i, j) = sums[i][j];
     barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int i = 0; i < ITEM_ROWS; i++)
-        UNROLL for (int j = 0; j < QUADS; j++)
-            UNROLL for (int team = 1; team < SLICES; team++)
+    UNROLL_UNLESS_TIGHT for (int team = 1; team < SLICES; team++)
+        UNROLL for (int i = 0; i < ITEM_ROWS; i++)
+            UNROLL for (int j = 0; j < QUADS; j++)
                 if (slice == 0) sums[i][j] += SHARE(team, i, j);
 #endif
 #define ROW(i) (top + (int)((i) / 4 * DOWN + my_row) * 4 + (i) % 4)

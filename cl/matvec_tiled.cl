@@ -89,7 +89,7 @@ INLINE float4 products(Fetched weights, const float *a) {
 
 typedef struct { float4 row[CHUNK / 4], shares[GROUP_SIZE]; float bands[STAGES + 1][GROUP_SIZE / BAND]; } Shared;
 
-KERNEL(GROUP_SIZE) void matvec_tiled(PARAMETERS) {
+KERNEL(GROUP_SIZE) FOUR_WAVES void matvec_tiled(PARAMETERS) {
     LOCAL_MEMORY(shared);
     __local float4 *row = shared->row, *shares = shared->shares;
     const int me = get_local_id(0), slice = me % TEAM / QUADS;
@@ -124,7 +124,7 @@ KERNEL(GROUP_SIZE) void matvec_tiled(PARAMETERS) {
         if (me % BAND == 0) shared->bands[round][me / BAND] = result;
         barrier(CLK_LOCAL_MEM_FENCE);
         result = shared->bands[round][0];
-        UNROLL for (int other = 1; other < GROUP_SIZE / BAND; other++) result = combine(round, result, shared->bands[round][other]);
+        UNROLL_UNLESS_TIGHT for (int other = 1; other < GROUP_SIZE / BAND; other++) result = combine(round, result, shared->bands[round][other]);
         statistics[round] = result;
     }
 #endif
@@ -159,14 +159,14 @@ KERNEL(GROUP_SIZE) void matvec_tiled(PARAMETERS) {
     shares[me] = sums;
     barrier(CLK_LOCAL_MEM_FENCE);
     if (me % TEAM_BAND < QUADS) {
-        UNROLL for (int other = QUADS; other < TEAM_BAND; other += QUADS) sums += shares[me + other];
+        UNROLL_UNLESS_TIGHT for (int other = QUADS; other < TEAM_BAND; other += QUADS) sums += shares[me + other];
     }
 #endif
 #if TEAM > TEAM_BAND
     if (me % TEAM_BAND < QUADS) shares[me] = sums;
     barrier(CLK_LOCAL_MEM_FENCE);
     if (slice == 0) {
-        UNROLL for (int other = TEAM_BAND; other < TEAM; other += TEAM_BAND) sums += shares[me + other];
+        UNROLL_UNLESS_TIGHT for (int other = TEAM_BAND; other < TEAM; other += TEAM_BAND) sums += shares[me + other];
     }
 #endif
     if (slice == 0 && wanted == tile) finish_columns(ARGUMENTS, tile, own_col, sums);

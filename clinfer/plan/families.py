@@ -16,6 +16,8 @@ class Family:
     least_gflops: int = 8  # of a core, with room for a kernel that suits it badly
     has_fast_local_memory: bool = True
     has_few_registers: bool = False  # so that a kernel with many sums spills, or leaves few waves
+    item_queries: int = 4  # that a work-item of attention holds; with one, none lies in local memory
+    byte_rows: int = 4  # that a work-item of an 8-bit product holds
     default_mem: str = "buffer"
     launches_per_flush: int = 0  # mobile drivers start nothing until they are flushed
 
@@ -28,10 +30,18 @@ FAMILIES = {
         "adreno|qualcomm", has_fast_local_memory=False, default_mem="image", launches_per_flush=8
     ),
     "mali": Family("mali|immortalis", least_gflops=2, has_fast_local_memory=False, launches_per_flush=8),
-    "rdna": Family(r"gfx1\d{3}|navi\d", core_local_memory=128 << 10, core_items=2048, least_gflops=20),
-    "cdna": Family(r"gfx9(08|0a|4\w|5\w)", core_items=2048, least_gflops=20),
-    "amd": Family("advanced micro devices|amd|radeon", core_items=2048, has_few_registers=True),
-    "intel": Family("intel", units_per_core=16, has_few_registers=True),
+    "rdna": Family(
+        r"gfx1\d{3}|navi\d", core_local_memory=128 << 10, core_items=2048, least_gflops=20, item_queries=2
+    ),
+    "cdna": Family(r"gfx9(08|0a|4\w|5\w)", core_items=2048, least_gflops=20, item_queries=1),
+    "amd": Family(
+        "advanced micro devices|amd|radeon",
+        core_items=2048,
+        has_few_registers=True,
+        item_queries=1,
+        byte_rows=2,
+    ),
+    "intel": Family("intel", units_per_core=16, has_few_registers=True, item_queries=2),
     "apple": Family("apple", core_local_memory=32 << 10),
     "other": Family("", least_gflops=2),
     "cpu": Family("", has_fast_local_memory=False),

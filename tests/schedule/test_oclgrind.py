@@ -152,6 +152,7 @@ PRODUCT_FORMS = {
 # The profile, changes to it, queries and keys.
 ATTENTION_FORMS = {
     "panel": ("cpu", {}, 5, 67),
+    "tiled_without_staged_queries": ("vega", {}, 5, 37),
     "wide_panel": ("cpu", {}, 19, 7),
     "register": ("mobile", {}, 67, 7),
     "register_teams": ("mobile", {}, 5, 37),
@@ -227,7 +228,8 @@ def test_every_portable_source_has_a_case():
     for case in (*CASES.values(), *(partial(prepare_generating, *case) for case in GENERATING)):
         engine, _, _, network = case()
         sources.update(engine.schedule(network).plan.kernels.values())
-    unused = {name for name, text in files.items() if not any(text in source for source in sources)}
+    plain = [re.sub(r"get_\w+\(0\)|own_group|all_groups|\b0\b", "", x) for x in (*files.values(), *sources)]
+    unused = {name for name, text in zip(files, plain) if not any(text in x for x in plain[len(files) :])}
     # One times kernels, and is in no plan; test_vendor_kernels.py has the others.
     assert unused == NVIDIA_ONLY | {"hold", "gemm_matrix", "matrix_units"}
 

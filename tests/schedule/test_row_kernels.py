@@ -164,7 +164,7 @@ def add_attention(net, rng, batch, heads, queries, keys, size, mask, zero_undefi
 
 
 @pytest.mark.parametrize(("mem", "precision"), QUICK_STORAGES)
-@pytest.mark.parametrize("profile", ["cpu", "desktop", "mobile", "nvidia"])
+@pytest.mark.parametrize("profile", ["cpu", "desktop", "vega", "mobile", "nvidia"])
 def test_attention(profile, mem, precision):
     net, rng = Net(), np.random.default_rng(7)
     lowest = np.where(rng.random((2, 1, 1, 131)) < 0.3, np.finfo(np.float32).min, 0).astype(np.float32)
@@ -177,7 +177,7 @@ def test_attention(profile, mem, precision):
         add_attention(net, rng, 1, 2, 75, 70, size, causal, True),
     ]
     plan = check(net, cases, profile, mem, precision)
-    variant = {"cpu": "panel", "desktop": "tiled", "mobile": "register", "nvidia": "tensor"}[profile]
+    variant = {"cpu": "panel", "mobile": "register", "nvidia": "tensor"}.get(profile, "tiled")
     assert [layer.kernel for layer in plan.layers if layer.kind == "Attention"] == [
         f"attention_{variant}"
     ] * 2

@@ -21,6 +21,7 @@ PROFILES = {
     "cpu": {"kind": "cpu", "vector_width": 16},
     "narrow cpu": {"kind": "cpu", "vector_width": 8},
     "desktop": {**_GPU, "vendor": "any", "name": "desktop", "compute_units": 24},  # which gets every tile
+    "vega": {**_GPU, "vendor": "AMD", "name": "gfx900", "compute_units": 24},
     "mobile": {**_GPU, "vendor": "ARM", "name": "Mali", "compute_units": 1},
     "nvidia": {},
 }

@@ -195,7 +195,7 @@ class KernelBuilder:
         ]
         head = f"INLINE void {self.template}(Stage stage, __local void *room) {{ {' '.join(lines)}"
         text = self._text(self._parameters("restrict")[0] + scalars)
-        text = re.sub(rf"KERNEL\(\w+\) void {self.template}\(PARAMETERS\) {{", head, text)
+        text = re.sub(rf"KERNEL\(\w+\)( FOUR_WAVES)? void {self.template}\(PARAMETERS\) {{", head, text)
         for alone, in_chain in _IN_CHAIN.items():
             text = text.replace(alone, in_chain)
         if self.device.is_cpu:

@@ -183,8 +183,9 @@ def plan_attention(layer: Attention, context: Context) -> None:
     elif _fits_local_memory(layer, context) and "attention_tiled" not in device.avoided:
         groups = batch * heads * ceil_div(queries, 32)
         # With few groups, more work-items in each hide the waits.
-        is_light = device.traits.has_few_registers or context.typical(groups) < 4 * device.cores
-        item_queries = 2 if is_light and device.max_work_group >= 128 else 4
+        most = 2 if context.typical(groups) < 4 * device.cores else 4
+        item_queries = max(min(most, device.traits.item_queries), ceil_div(8 * 32, device.max_work_group))
+        item_queries += item_queries == 3
         builder = _start(layer, context, "attention_tiled", 1, 4)
         builder.define(ITEM_QUERIES=item_queries)
         builder.grid(groups, 8 * 32 // item_queries)

@@ -23,7 +23,6 @@ from clinfer.schedule.layers.matmul import (
 from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, GPU_PANEL, Choice, Problem, candidates, split_depth
 from clinfer.schedule.storage import Storage, stored_type
 
-_GPU_ITEM_ROWS = 4
 _BUSY_ITEMS = 1024  # work-items that keep one compute unit busy
 
 
@@ -173,13 +172,14 @@ def _plan_gpu(context: Context, layer: IntegerConv, left: Left, problem: Problem
         _define_reader(builder, "A", left.storage, "int", 4, "A_ZERO")
         _define_reader(builder, "B", packed, "int", 4)
     write_epilogue(context, builder, layer, layer.weight.shape[0], 4, INT32)
-    group_size = context.group_size(min(128, context.device.local_memory // (16 * _GPU_ITEM_ROWS)))
-    tiles = layer.groups * ceil_div(problem.rows, _GPU_ITEM_ROWS) * ceil_div(problem.cols, 4)
+    item_rows = context.device.traits.byte_rows
+    group_size = context.group_size(min(128, context.device.local_memory // (16 * item_rows)))
+    tiles = layer.groups * ceil_div(problem.rows, item_rows) * ceil_div(problem.cols, 4)
     most_slices = min(group_size // 8, problem.depth // 32)
     slices = 1
     while 2 * slices <= most_slices and context.typical(tiles) * slices < _BUSY_ITEMS * context.device.cores:
         slices *= 2
-    builder.define(ITEM_ROWS=_GPU_ITEM_ROWS, SLICES=slices)
+    builder.define(ITEM_ROWS=item_rows, SLICES=slices)
     builder.grid(ceil_div(tiles * slices, group_size), group_size)
 
 

@@ -127,6 +127,7 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
     room = (local_memory - 17 * group_size - 256) // (4 * step)
     chunk_steps = ceil_div(steps, ceil_div(steps, room))
     turns = ceil_div(chunk_steps, slices)
+    in_flight //= 4 if context.device.family == "amd" else 1  # Vega has 64 registers for each of four waves
     at_once = ceil_div(turns, ceil_div(turns, max(in_flight // step_bytes, 1)))
     builder.define(PANEL=panel, STEP=step, SLICES=slices, CHUNK=step * chunk_steps, AT_ONCE=at_once)
     builder.define(WARP_SHUFFLES=context.uses_tensor_cores and group_size >= 32)

@@ -42,6 +42,8 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
     pixels = 4 if is_small and is_large_grid and context.typical(window.output[1]) >= 4 else 1
     if is_small and not device.is_cpu and window.size[1] >= 5:  # wide windows overlap more
         pixels = 2 if pixels == 1 else 7 if window.strides[1] == 1 else pixels
+    is_tight = device.traits.has_few_registers
+    pixels = min(pixels, 2) if is_tight else pixels
     reach = (pixels - 1) * window.strides[1] + (window.size[1] - 1) * window.dilations[1] + 1
     lines_at_once = min(window.size[0], max(_LOADS_IN_FLIGHT // (reach + window.size[1]), 1))
 
@@ -54,7 +56,7 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
     )
     builder.define(DILATION_Y=window.dilations[0], DILATION_X=window.dilations[1])
     if not device.is_cpu:
-        builder.define(LINES_AT_ONCE=lines_at_once if window.taps > 9 else window.size[0])
+        builder.define(LINES_AT_ONCE=1 if is_tight else lines_at_once if window.taps > 9 else window.size[0])
     span = context.span(lines, 4096 // (window.output[1] * channels))
     describe_picture(builder, x, window)
     builder.sizes(lines=lines, span=span)
