@@ -57,6 +57,7 @@ def settle(store: Store | None) -> None:
             hold(_store.folder)
         # Otherwise PoCL compiles once more for a saved binary, and again at the first launch of each grid.
         wanted = {"POCL_WORK_GROUP_SPECIALIZATION": "0"}
+        wanted["POCL_PREGION_VALUE_REMAT"] = "0"  # or PoCL 7.1 repeats a load after a barrier (its pull 2269)
         if scratch:
             wanted["POCL_CACHE_DIR"] = str(scratch)
         if home := _store.drivers if _store else scratch:

@@ -3,14 +3,18 @@
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
+from clinfer.engine import builtin
 from tests.support.commands import DIGITS, ROOT, assert_near, digit_pictures, digit_scores
+from tests.support.decoders import decoder_folder
 
 pytestmark = [
     pytest.mark.slow,
@@ -30,11 +34,38 @@ def call(*arguments, **options):
 def wheel(folder):
     # By way of the source archive, which must therefore be complete too.
     call(sys.executable, "-m", "build", "--outdir", folder / "dist", ROOT)
-    return next((folder / "dist").glob("*.whl"))
+    return next((folder / "dist").glob("*.whl")).as_uri()
 
 
 def git_url(_):
     return f"git+{ROOT.as_uri()}"
+
+
+PROGRAM = """
+import numpy, onnxruntime
+session = onnxruntime.InferenceSession("resnet.onnx", providers=["CPUExecutionProvider"])
+print(session.run(None, {"input": numpy.ones((1, 3, 224, 224), "f")})[0].shape)
+"""
+
+
+def follow_the_readme(folder, environment):
+    """Runs its examples as they are written, with files of the names that they use."""
+    (folder / "resnet.onnx").write_bytes(builtin.build("resnet18"))
+    (folder / "classes.txt").write_text("\n".join(f"class {index}" for index in range(1000)))
+    (folder / "app.py").write_text(PROGRAM)
+    (folder / "photos").mkdir()
+    for index, name in enumerate(("cat.jpg", "photos/a.jpg", "photos/b.jpg")):
+        Image.fromarray(np.random.default_rng(index).integers(0, 256, (300, 400, 3), np.uint8)).save(
+            folder / name
+        )
+    decoder_folder(folder / "smollm2")
+    readme, away = (ROOT / "README.md").read_text("utf-8"), {"cwd": folder, "env": environment}
+    commands = re.findall(r"^clinfer .*", readme, re.M)
+    assert {"run", "generate", "exec"} <= {command.split()[1] for command in commands}
+    for command in commands:
+        call("sh", "-c", command, **away)
+    for script in re.findall(r"```python\n(.*?)```", readme, re.S):
+        assert call("python", "-c", script, **away)
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
@@ -48,7 +79,13 @@ def test_an_installed_copy_works(source, tmp_path):
     }
     programs, away = tmp_path / "venv" / "bin", {"cwd": tmp_path, "env": environment}
     call(sys.executable, "-m", "venv", programs.parent)
-    call(programs / "pip", "install", source(tmp_path), cwd=tmp_path, env={**os.environ, "PYTHONPATH": ""})
+    call(
+        programs / "pip",
+        "install",
+        f"clinfer[generate] @ {source(tmp_path)}",
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": ""},
+    )
 
     def clinfer(*arguments):
         return call(programs / "clinfer", *arguments, **away)
@@ -59,6 +96,7 @@ def test_an_installed_copy_works(source, tmp_path):
     (device,) = json.loads(clinfer("devices", "--json"))["devices"]
     assert device["platform"] == "Portable Computing Language"
 
+    follow_the_readme(tmp_path, environment | {"PATH": f"{programs}:{environment['PATH']}"})
     shutil.copy(DIGITS, tmp_path / "model.onnx")
     np.save(tmp_path / "input.npy", pictures := digit_pictures(3))
     assert "probabilities  [3, 10]" in clinfer("run", "model.onnx", "input.npy")

@@ -61,7 +61,10 @@ def test_every_attribute(profile, op, seed):
     ],
 )
 def test_wide_layers(profile, op, size, batch, attributes):
-    check(engine_for(*PROFILES[profile], tensor_cores=False), wide(op, size, batch, **attributes), 1e-5)
+    engine = engine_for(*PROFILES[profile], tensor_cores=False)
+    if profile == "teams" and "PoCL 7" in engine.device.info.platform_version:
+        pytest.skip("only NVIDIA gets this plan, and PoCL 7 runs it only with POCL_WORK_GROUP_METHOD=cbs")
+    check(engine, wide(op, size, batch, **attributes), 1e-5)
 
 
 def test_the_plan_does_not_grow_with_the_sequence():
