@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -165,6 +164,8 @@ def run(
         or (paths and (is_to_folder or table))
         or (may_be_job and _has_one_free_input(model, device, named, session_options))
     ):
+        from tempfile import TemporaryDirectory
+
         from clinfer.cli.job import Reporting, run_job
         from clinfer.tools.jobs.job import Job, common_folder
 

@@ -134,9 +134,10 @@ class ModelSource:
         return self.outline
 
     def close(self) -> None:
+        has_planned = self._unchecked is None
         self._graph = self._unchecked = None
         self._forget_bytes()
-        if self._mapping() is not None:  # planning leaves cycles that refer to the weights
+        if has_planned and self._mapping() is not None:  # planning leaves cycles that refer to the weights
             gc.collect()
 
     def _forget_bytes(self) -> None:

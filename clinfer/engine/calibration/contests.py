@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import inf
-from statistics import median
 from typing import Any
 
 from clinfer.plan.device_info import DeviceInfo, avoided_entry
@@ -70,7 +69,8 @@ def decide(results: Mapping[Rival, Result]) -> dict[str, Any]:
         if result.is_wrong and rival.name in ("tiled", "register", "tensor")
         for precision in (("fp32", "fp16") if rival.contest == "portable" else [rival.precision])
     ]
-    scale = median([result.event_scale for result in results.values() if not result.fault] or [1.0])
+    scales = sorted(result.event_scale for result in results.values() if not result.fault) or [1.0]
+    scale = scales[len(scales) // 2]
     return {
         "winners": winners,
         "avoided": avoided,
