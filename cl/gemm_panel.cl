@@ -4,11 +4,16 @@
 // With INTEGER_SUMS they are bytes, B's zero points lie in a row after its last, and blocks add up in int.
 // With BYTE_DOT, an element is four bytes in the bits of a float, unsigned in A and signed in B. B has its zero
 // points taken off. A has not, so padding holds A's, and each column's total, at `totals_at`, makes up for it.
+// With PAIR_DOT, an element is two shorts, with their zero points off.
 #define VECTORS (PANEL / 16)
 
 #if BYTE_DOT
 #define A_PADDING ((float16)as_float((uchar)(A_ZERO + A_SHIFT) * 0x01010101u))
 #define ADD_PRODUCT(sum, a, b) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"((float16)(a)), "v"(b))
+#elif PAIR_DOT
+#define A_PADDING 0.0f
+#define PAIR_SUMS(a, b) as_int8(__builtin_ia32_pmaddwd256(as_short16((float8)(a)), as_short16(b)))
+#define ADD_PRODUCT(sum, a, b) sum = as_float16(as_int16(sum) + (int16)(PAIR_SUMS(a, (b).lo), PAIR_SUMS(a, (b).hi)))
 #else
 #define A_PADDING 0.0f
 #define ADD_PRODUCT(sum, a, b) sum += (a) * (b)
@@ -25,7 +30,7 @@
 #define B_SPACE __global
 #endif
 
-#if !INTEGER_SUMS && !BYTE_DOT
+#if !INTEGER_SUMS && !BYTE_DOT && !PAIR_DOT
 #define AS_SUMS(bits) (bits)
 #elif LANES == 16
 #define AS_SUMS(bits) as_int16(bits)
@@ -140,6 +145,12 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
                     const int16 excess = as_int16(FROM_GLOBAL(16, B_POINTER + totals_at + column)) * (A_ZERO + A_SHIFT);
                     UNROLL for (int i = 0; i < ITEM_ROWS; i++)
                         sums[i][j] = as_float16(as_int16(sums[i][j]) + (k > 0 ? as_int16(kept[i * VECTORS + j]) : -excess));
+                }
+#elif PAIR_DOT
+                if (k > 0) {
+                    UNROLL for (int i = 0; i < ITEM_ROWS; i++)
+                        UNROLL for (int j = 0; j < VECTORS; j++)
+                            sums[i][j] = as_float16(as_int16(sums[i][j]) + as_int16(kept[i * VECTORS + j]));
                 }
 #elif INTEGER_SUMS
                 UNROLL for (int i = 0; i < ITEM_ROWS; i++)

@@ -117,8 +117,10 @@ def _describe(device: cl.Device) -> DeviceInfo:
     )
     if not info.is_cpu:
         return _with_gpu_facts(info, device, extensions)
-    may_have_vnni = info.is_pocl and info.vector_width >= 16 and sys.platform == "linux"
-    return replace(info, has_vnni=may_have_vnni and "avx512_vnni" in processor_flags())
+    flags = processor_flags() if info.is_pocl and sys.platform == "linux" else set()
+    return replace(
+        info, has_avx2="avx2" in flags, has_vnni=info.vector_width >= 16 and "avx512_vnni" in flags
+    )
 
 
 def _with_gpu_facts(info: DeviceInfo, device: cl.Device, extensions: list[str]) -> DeviceInfo:

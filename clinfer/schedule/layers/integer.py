@@ -160,6 +160,41 @@ def _plan_vnni(context: Context, layer: IntegerConv, left: Left, problem: Proble
     context.report.kernel = f"{choice} of bytes"
 
 
+def _pack_pairs(layer: IntegerConv, panel: int) -> Array:
+    """[group, panel, word, column], each word two int16 along the depth."""
+    centred, cols = _centred(layer), layer.weight.shape[0] // layer.groups
+    by_tap = np.pad(centred, [(0, 0)] * 3 + [(0, -centred.shape[3] % TEXEL)]).reshape(layer.groups, cols, -1)
+    columns = np.ascontiguousarray(np.pad(by_tap, [(0, 0), (0, -cols % panel), (0, 0)]), np.int16).view(
+        FLOAT32
+    )
+    return columns.reshape(-1, panel, columns.shape[2]).swapaxes(1, 2).reshape(-1)
+
+
+def _plan_pairs(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
+    """Two bytes, widened to 16 bits, travel and multiply as one float does. No sum saturates."""
+    in_words = replace(problem, depth=problem.depth // 2)
+    choice = _cpu_choice(context, in_words)
+    panel, stride = choice.item_cols, round_up(problem.cols, choice.item_cols) * in_words.depth
+    packed = context.constant(
+        repr((_identity(layer), "pairs", panel)),
+        FLOAT32,
+        layer.groups * stride,
+        lambda: _pack_pairs(layer, panel),
+        shared=layer.weight.value.label is not None,
+    )
+    builder = _start_product(context, "gemm_panel", layer, left, problem, per_element=2)
+    builder.sizes(packed_depth=in_words.depth, b_batch_stride=stride)
+    builder.define(PANEL=panel, PAIR_DOT=True, STAGE_A=True)
+    builder.pointer("B", packed)
+    access = builder.access(left.storage)
+    halves = (
+        f"as_float8(convert_short16({access.load(f'2 * (at) + {x}', 16)}) - (short)A_ZERO)" for x in (0, 16)
+    )
+    builder.macros["LOAD_A(at)"] = f"(float16)({', '.join(halves)})"
+    _finish_panels(context, builder, layer, in_words, choice)
+    context.report.kernel = f"{choice} of pairs"
+
+
 def _plan_gpu(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
     if (dot := context.instruction("bytes")) and _has_signed_weights(layer):
         builder = _start_product(context, "gemm_integer", layer, left, problem)
@@ -257,7 +292,8 @@ def plan_integer_conv(layer: IntegerConv, context: Context) -> None:
     )
     device = context.device
     if device.is_cpu and "gemm_panel" not in device.avoided:
-        plan = _plan_vnni if device.has_vnni and _has_signed_weights(layer) else _plan_cpu
+        plan = _plan_pairs if device.has_avx2 and device.vector_width == 8 else _plan_cpu
+        plan = _plan_vnni if device.has_vnni and _has_signed_weights(layer) else plan
     elif context.multiplies_on_tensor_cores(half=True) and device.max_work_group >= 256:
         plan = _plan_tensor if _has_signed_weights(layer) else _plan_gpu
     else:
