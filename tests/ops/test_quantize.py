@@ -188,7 +188,9 @@ def test_deep_sums_of_bytes_on_tensor_cores_are_split_and_exact():
     assert "splits" in plan.layers[-1].kernel
 
 
-@pytest.mark.parametrize(("profile", "wrap"), [("cpu", Const), ("narrow cpu", Const), ("desktop", Const), ("desktop", np.asarray)])
+@pytest.mark.parametrize(
+    ("profile", "wrap"), [("cpu", Const), ("narrow cpu", Const), ("desktop", Const), ("desktop", np.asarray)]
+)
 def test_sums_beyond_what_float32_holds_are_exact(profile, wrap):
     rng = np.random.default_rng(0)
     a, b = rng.integers(250, 256, (9, 5001), np.uint8), rng.integers(122, 128, (5001, 21), np.int8)
