@@ -38,7 +38,7 @@ def wheel(folder):
 
 
 def git_url(_):
-    return f"git+{ROOT.as_uri()}"
+    return f"git+{ROOT.as_uri()}".replace("://", "://localhost", 1)  # older pips want a host
 
 
 PROGRAM = """
