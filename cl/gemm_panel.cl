@@ -124,6 +124,13 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
 #endif
                     UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = 0.0f;
                 }
+#ifdef PREFETCH_OUTPUT
+                // The lines that the tile will be stored in arrive while it is summed.
+                const int corner = (first_row + batch * batch_rows + top + row) * output_pitch + batch * batch_cols + left;
+                if (is_last && output_is_uncached)
+                    UNROLL for (int i = 0; i < ITEM_ROWS; i++)
+                        UNROLL for (int j = 0; j < VECTORS; j++) PREFETCH_OUTPUT(corner + i * output_pitch + j * 16);
+#endif
 #if !STAGE_B
                 // The first few row tiles each fetch a share of the next block of B.
                 __global const float *ahead = b_next + row / ITEM_ROWS % VECTORS * count * 16;

@@ -37,6 +37,11 @@ INLINE void slide(PARAMETERS, int image, int out_y, int out_x, int channel, cons
             const VECTOR loaded = LOAD_X(exists ? line + (left + at) * x_stride : x_offset);
             columns[at] = exists ? loaded : NEUTRAL;
         }
+#ifdef PREFETCH_X
+        // A CPU does not foresee loads that lie a pixel apart, so each item asks for a share of the next columns.
+        const int share = line - channel + (left + REACH) * x_stride + channel * PIXELS * STRIDE_X;
+        if (inside && x_is_uncached) UNROLL for (int at = 0; at < PIXELS * STRIDE_X; at++) PREFETCH_X(share + at * LANES);
+#endif
         UNROLL for (int tap_x = 0; tap_x < WINDOW_WIDTH; tap_x++) {
             const VECTOR weight = LOAD_WEIGHT((tap_y * WINDOW_WIDTH + tap_x) * weight_pitch + channel);
             UNROLL for (int pixel = 0; pixel < PIXELS; pixel++)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from clinfer.ir.tensor import ceil_div
+from clinfer.schedule.codegen import kernel_builder
 from clinfer.schedule.layers import matmul as product
 from clinfer.schedule.matmul_choice import Problem, candidates
 from tests.support import kernels
@@ -205,6 +206,19 @@ def test_narrow_groups():
         cases.append(add_conv(net, rng, size, group * channels, group * filters, window, batch, **geometry))
     plan = check(engine_for("cpu", mem="buffer"), net, cases, "fp32")
     assert [layer.kernel.split()[0] for layer in plan.layers if layer.kind == "Conv"] == ["grouped"] * 8
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_tensors_too_large_for_a_cpus_cache(precision, monkeypatch):
+    monkeypatch.setattr(kernel_builder, "_MOST_CACHED_BYTES", 0)
+    net, rng = Net(), np.random.default_rng(12)
+    cases = [
+        add_conv(net, rng, (9, 31), 20, 20, (3, 3), 2, group=20, strides=[2, 2], pads=[1] * 4),
+        add_conv(net, rng, (7, 9), 12, 37, (1, 1), 2),
+    ]
+    plan = check(engine_for("cpu", mem="buffer", precision=precision), net, cases, precision)
+    for hint in ("#define PREFETCH_X", "#define PREFETCH_OUTPUT"):
+        assert any(hint in source for source in plan.kernels.values())
 
 
 def test_a_nan_stays_in_its_group():

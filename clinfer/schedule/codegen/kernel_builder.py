@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
 from clinfer.errors import UnsupportedError
-from clinfer.ir.extent import is_free, plain
+from clinfer.ir.extent import exceeds, is_free, plain
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.plan import CHAIN_HEAD, vector_widths
 from clinfer.resources import resource_folder
 from clinfer.schedule.storage import Access, Storage, stored_type
 
+_MOST_CACHED_BYTES = 8 << 20  # of a tensor that a CPU still finds in its cache, beside others
 _IN_CHAIN = {
     "get_group_id(0)": "stage.tile",
     "get_global_id(0)": "(stage.tile * GROUP_SIZE + (int)get_local_id(0))",
@@ -108,6 +109,12 @@ class KernelBuilder:
         """Define `<name>_POINTER`, for a buffer."""
         assert not storage.is_image
         self.macros[f"{name}_POINTER"] = self.access(storage, writes).name
+
+    def prefetcher(self, name: str, storage: Storage, writes: bool = False) -> None:
+        """For a buffer, define `PREFETCH_<name>(at)`, and `<name>_is_uncached`: whether that pays."""
+        if not storage.is_image:
+            self.macros[f"PREFETCH_{name}(at)"] = f"PREFETCH({self.access(storage, writes).name} + (at))"
+            self.sizes(**{f"{name.lower()}_is_uncached": exceeds(storage.nbytes, _MOST_CACHED_BYTES)})
 
     def use_header(self, name: str) -> None:
         if name not in self.headers:

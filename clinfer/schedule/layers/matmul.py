@@ -148,6 +148,10 @@ class _Launcher:
     layout: Layout | PackedLayout
     packed: Storage
 
+    @property
+    def output_cols(self) -> int:
+        return self.problem.cols * (self.problem.batches if self.problem.is_conv else 1)
+
     def read_b(self, builder: KernelBuilder, lanes: int) -> None:
         if isinstance(self.layout, PackedLayout):
             decode_as_b(self.context, builder, self.layout, lanes)
@@ -175,8 +179,7 @@ class _Launcher:
         problem = self.problem
         if problem.is_conv and problem.batches > 1 and not divides(lanes, problem.cols):
             lanes = 4  # a vector must not run into the next group
-        cols = problem.cols * (problem.batches if problem.is_conv else 1)
-        write_epilogue(self.context, builder, self.operands.layer, cols, lanes)
+        write_epilogue(self.context, builder, self.operands.layer, self.output_cols, lanes)
 
     def portable(self, template: str) -> KernelBuilder:
         builder, choice = self.start(template), self.choice
@@ -272,6 +275,9 @@ class _Launcher:
         builder.pointer("B", self.packed)
         self.read_b(builder, 16)
         self.epilogue(builder, 16)
+        output = self.operands.layer.output
+        builder.prefetcher("OUTPUT", self.context.storage(output), writes=True)
+        builder.sizes(output_pitch=output.pitch if output.has_gaps else self.output_cols)
         block_rows, block_panels, blocks = cpu_blocks(problem, choice, self.context.device.cores)
         builder.sizes(block_rows=block_rows, block_panels=block_panels)
         builder.grid(blocks, 1)

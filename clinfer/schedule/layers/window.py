@@ -62,6 +62,8 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
     builder.sizes(lines=lines, span=span)
     builder.sizes(pixel_items=pixel_items, weight_pitch=pitch)
     builder.reader("X", context.storage(x.value), lanes)
+    if device.is_cpu and is_small and window.taps <= 9:  # larger windows are bound by their arithmetic
+        builder.prefetcher("X", context.storage(x.value))
     if weights is not None:
         builder.reader("WEIGHT", weights, lanes)
         builder.pointer("WEIGHT", weights)
