@@ -9,7 +9,7 @@
 #define ARRIVED (counters + 32)  // apart from DONE, which is polled
 #define MEMBERS (counters + 33)
 #define LEFT (counters + 34)
-#define CLAIMED ARRIVED
+#define CLAIMED(share) (counters + 64 + 32 * (share))  // on CPUs; a cache line each
 #define CLOSED (1 << 30)
 #define ROLL_CALL 64  // polls, for which the first group waits for the others
 #define RESOLVED(word) ((word).y ? numbers[(word).y - 1] : (word).x)
@@ -19,24 +19,30 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
     __global const int2 *table = (__global const int2 *)TABLE_POINTER;
     Stage stage = {.done = counters, .failure = FLAGS_POINTER, .code = STALLED, .before = 0};
 #if DEVICE_IS_CPU
-    // Whoever is running claims the next tile, so one core alone can finish.
+    // A core takes its own share of a stage's tiles first, and so reads mostly what it wrote in the stage before.
+    // Then it claims what is left of the other shares, so one core alone can finish.
     const ulong memories[] = {MEMORIES};
-    const int numbers[] = {NUMBERS};
+    const int numbers[] = {NUMBERS}, shares = get_num_groups(0);
     int words[STRIDE];
     stage.memories = memories, stage.words = words;
     for (int index = 0, first = 0; index < stages; index++, table += STRIDE) {
         const int end = first + RESOLVED(table[1]);
         if (table[2].x) stage.before = first;
-        if (*CLAIMED < end) {
+        if (tiles_done(stage) < end) {
             for (int at = 0; at < STRIDE; at++) words[at] = RESOLVED(table[at]);
             await_stages(stage);
-        }
-        for (int tile = *CLAIMED; tile < end; tile = *CLAIMED) {
-            if (atomic_cmpxchg(CLAIMED, tile, tile + 1) != tile) continue;
-            stage.tile = tile - first;
-            if (stage.tile == 0) STAMP_POINTER[index] = device_clock();
-            RUN_BODY(words[0], stage, 0)
-            atomic_inc(stage.done);
+            int taken = 0;
+            for (int turn = 0, share = get_group_id(0); turn < shares; turn++, share = share + 1 < shares ? share + 1 : 0) {
+                const int share_start = first + (long)(end - first) * share / shares;
+                const int share_end = first + (long)(end - first) * (share + 1) / shares;
+                for (int seen, tile; seen = *CLAIMED(share), (tile = MOST(seen, share_start)) < share_end;) {
+                    if (atomic_cmpxchg(CLAIMED(share), seen, tile + 1) != seen) continue;
+                    stage.tile = tile - first, taken++;
+                    if (stage.tile == 0) STAMP_POINTER[index] = device_clock();
+                    RUN_BODY(words[0], stage, 0)
+                }
+            }
+            if (taken) atomic_add(stage.done, taken);
         }
         first = end;
     }
@@ -95,6 +101,9 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
         GLOBAL_FENCE();
         if (atomic_inc(LEFT) == get_num_groups(0) - 1) {
             *stage.done = *ARRIVED = *MEMBERS = *LEFT = 0;
+#if DEVICE_IS_CPU
+            for (int share = 0; share < shares; share++) *CLAIMED(share) = 0;
+#endif
             STAMP_POINTER[stages] = device_clock();
         }
     }

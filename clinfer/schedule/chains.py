@@ -44,7 +44,7 @@ class Chains:
         self._phases = {
             index: phase for x in self._stretches for phase in self._phases_of(x) for index in phase
         }
-        self._counters = Storage("flags", INT32, 64)
+        self._counters = Storage("flags", INT32, 64 + 32 * staging.groups * context.device.is_cpu)
         self._stamps = context.scratch(INT32, 2 * len(context.builders))
         self._stall_code = context.check_code(_STALLED) if self._stretches else 0
 
