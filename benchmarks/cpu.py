@@ -19,6 +19,7 @@ from clinfer.engine.model import Model
 
 # OpenVINO would otherwise compute in bfloat16 where the processor can.
 IN_FP32 = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+TURNS = 12  # a shared host's slow spells last seconds, and with few turns one side takes them all
 
 
 def _noise(*shape: int) -> np.ndarray:
@@ -78,7 +79,7 @@ def main() -> None:
         ]
         sides.append(openvino_run(path, feeds))
         error = relative_error(sides[0](), sides[1]())
-        times = median_ms(sides, options.seconds, pause=0.3)
+        times = median_ms(sides, options.seconds, pause=0.3, turns=TURNS)
         ratios.append(times[0] / min(times[1:]))
         worst = error if not error <= worst else worst
         print_row([name, *(f"{ms:.2f}" for ms in times), f"{ratios[-1]:.2f}", f"{error:.1e}"])

@@ -41,19 +41,21 @@ def launches_alone(session: "Model", feeds: dict) -> Staged:
     )
 
 
-def median_ms(sides: Sequence[Callable[[], object]], seconds: float, pause: float = 0) -> list[float]:
+def median_ms(
+    sides: Sequence[Callable[[], object]], seconds: float, pause: float = 0, turns: int = 3
+) -> list[float]:
     """Each side's median. They take turns, so that a slow spell hits all alike.
 
     `pause` lets one side's threads stop spinning before the other starts.
     """
     samples: list[list[float]] = [[] for _ in sides]
-    for _ in range(3):
+    for _ in range(turns):
         for side, times in zip(sides, samples):
             time.sleep(pause)
             prepare = side.prepare if isinstance(side, Staged) else lambda: None
             prepare()
             side()
-            count, end = 0, time.perf_counter() + seconds / 3
+            count, end = 0, time.perf_counter() + seconds / turns
             while count < 3 or time.perf_counter() < end:
                 prepare()
                 start = time.perf_counter()
