@@ -1,5 +1,6 @@
 """The session in a server, and as a stand-in for ONNX Runtime's."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -16,6 +17,8 @@ import pytest
 import clinfer
 from clinfer.runtime.devices import choose_device
 from tests.support.cached import Site, model_of, warm_site, weights_for
+
+M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 
 @pytest.fixture
@@ -137,6 +140,8 @@ def resources():
 
 
 def assert_level(step, warm_up, count):
+    # glibc otherwise raises this threshold, and keeps tens of MB of freed arrays, which reads as growth.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
     for _ in range(warm_up):
         step()
     before = resources()
@@ -167,4 +172,4 @@ def test_memory_is_level_over_two_hundred_sessions(tmp_path, weights_change):
             site.save(weights_for(next(seeds), 512))
         site.start()
 
-    assert_level(step, 30, 200)
+    assert_level(step, 200, 200)  # Python's heap peaks only after some full collections
