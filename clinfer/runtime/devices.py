@@ -20,6 +20,7 @@ from clinfer.plan.families import INSTRUCTIONS
 from clinfer.runtime.drivers.after_fork import KeptInChild, shield_children
 from clinfer.runtime.drivers.direct import device_fact, open_context, start_drivers
 from clinfer.runtime.drivers.embedded_pocl import name_the_processor, processor_flags
+from clinfer.runtime.drivers.loop_limit import TRIPS, trips_completed
 from clinfer.runtime.drivers.private_calls import RefusedError, build_program
 from clinfer.runtime.process import before_drivers_start
 
@@ -71,13 +72,18 @@ class Device(KeptInChild):
     def _compiler_fault(self) -> str | None:
         """A driver may list a GPU for which it has no compiler or library. Only a success is remembered."""
         info = self.info
-        key = key_of("compiles", info.name, info.version, info.driver, info.platform_version)
+        key = key_of("works", info.name, info.version, info.driver, info.platform_version)
         if info.is_pocl or info.platform == "NVIDIA CUDA" or drivers.is_noted(key):
             return None
         try:
             build_program(self.context, info.build_options, _TRIAL_KERNEL)
         except RefusedError as error:
             return f"{info.name} on {info.platform} compiles no kernel: {str(error).strip()[:500]}"
+        if info.name.startswith("llvmpipe"):
+            with driver_errors(f"trying a loop on {info.name}"):
+                trips = trips_completed(self.context, info.build_options)
+            if trips != TRIPS:
+                return f"{info.name} ends loops after {trips:,} trips, which gives wrong results; update Mesa"
         drivers.note(key)
         return None
 

@@ -12,6 +12,7 @@ import pytest
 from onnx import load, save
 
 from clinfer.runtime import devices
+from clinfer.runtime.drivers.loop_limit import TRIPS, trips_completed
 from clinfer.runtime.drivers.private_calls import RefusedError
 from tests.support.commands import DIGIT, DIGITS, assert_refused, clinfer, save_model, succeed
 
@@ -129,6 +130,17 @@ def test_a_broken_gpu_gives_way_with_a_warning_unless_it_was_asked_for(fault, in
     with pytest.warns(UserWarning, match="using processor, because .*card"):
         assert devices.choose_device().index == 1
     assert_refused(clinfer("run", DIGITS, DIGIT, "--device", "gpu"), "card", status=3)
+
+
+def test_a_sound_driver_completes_a_long_loop():
+    device = devices.choose_device()
+    assert trips_completed(device.context, device.info.build_options) == TRIPS
+
+
+def test_a_driver_that_cuts_loops_short_is_refused(install, monkeypatch):
+    install(fake_device("llvmpipe (LLVM 15.0.6, 256 bits)", CPU))
+    monkeypatch.setattr(devices, "trips_completed", lambda *_: 65_535)
+    assert_refused(clinfer("run", DIGITS, DIGIT), "ends loops after 65,535 trips", "update Mesa", status=3)
 
 
 def test_a_card_that_rocm_names_by_its_chip_answers_to_radeon(install):

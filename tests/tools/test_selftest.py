@@ -116,6 +116,13 @@ def test_a_substitute_gives_the_right_answer(variant, tmp_path):
     assert_matches(outputs, ReferenceEvaluator(onnx.load_from_string(model)).run(None, feeds))
 
 
+def test_a_variant_that_does_not_fit_blames_no_rival():
+    device = choose_device()
+    small = replace(device, info=replace(device.info, local_memory=1024))
+    verdict = run_trial(small, Trial("attention_tiled", "buffer", "fp32"))
+    assert verdict.state == "unused" and "failed" not in verdict.detail
+
+
 def test_a_form_with_no_substitute_is_refused_only_where_it_failed(tmp_path):
     save_avoided(tmp_path, choose_device().info, ["prefix/buffer/fp32"])
     with pytest.raises(UnsupportedError, match="prefix, failed `clinfer devices --check`"):

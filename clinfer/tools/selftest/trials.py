@@ -85,7 +85,10 @@ def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdi
     except UnsupportedError as error:
         # Without the kernels that surround it, a variant cannot be shown to work.
         is_blocked = avoided_entry("map", trial.mem, trial.precision) in failed
-        return Verdict(trial, "failed" if is_blocked else "unused", str(error))
+        if is_blocked:
+            return Verdict(trial, "failed", str(error))
+        # The scheduler would say that the rivals failed, and they are only hidden.
+        return Verdict(trial, "unused", "no plan for this device can use it" if rivals else str(error))
     except WorkGroupError as error:
         return Verdict(trial, "unused", f"too large for this driver: {error}")
     except (DeviceError, InputError) as error:
