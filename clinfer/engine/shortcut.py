@@ -80,8 +80,6 @@ class Shortcut:
         for name, memory in bound.inputs:
             lane.upload(given[name], memory)
         lane.note(executable.plan, executable.start(), executable.waiter)
-        arrays = [np.empty(shape, dtype) for shape, dtype in self._layouts]
-        for memory, array in zip(bound.outputs, arrays, strict=True):
-            lane.download(memory, array)
+        arrays = [lane.download(x, *layout) for x, layout in zip(bound.outputs, self._layouts, strict=True)]
         lane.finish()
         return arrays

@@ -7,6 +7,7 @@ from functools import cached_property
 from clinfer.plan.families import FAMILIES, Family
 
 LARGE_LOCAL_MEMORY = "large_local_memory"  # among the avoided, where a kernel may use only what is reported
+WARPGROUPS = "warpgroups"  # among the avoided, where Hopper's instructions fail their probe
 _LARGE_LOCAL_BYTES = 97 << 10
 _SHUFFLE_WIDTHS = {"amd_shuffle": 32, "intel_shuffle": 16}
 
@@ -113,8 +114,23 @@ class DeviceInfo:
         return self.is_pocl and self.is_cpu
 
     @property
+    def lends_pinned_memory(self) -> bool:
+        """Whether that is known to be cached as ordinary memory is, so that outputs may stay in it."""
+        return self.family == "nvidia" and not self.unified_memory
+
+    @property
     def may_have_tensor_cores(self) -> bool:
         return self.family == "nvidia" and self.compute_capability >= 80
+
+    @property
+    def takes_recent_ptx(self) -> bool:
+        """Whether any kernel may use the instructions in `cl/common.cl` that need Ampere."""
+        return self.may_have_tensor_cores and self.platform == "NVIDIA CUDA"
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """`wgmma` is Hopper's alone: later chips lack it too."""
+        return self.may_have_tensor_cores and self.compute_capability == 90 and WARPGROUPS not in self.avoided
 
     def tensor_cores_win(self, half: bool) -> bool:
         """On a GeForce, TF32 is no faster than plain fp32, and the split product takes several."""

@@ -40,7 +40,7 @@ class Lane(KeptInChild):
     def __init__(self, device: Device, queue: cl.CommandQueue, power: str = "normal") -> None:
         self.device, self.queue, self.power = device, queue, power
         self.arena, self.pool = Arena(device), Pool(device)
-        self.transfers = Transfers(queue, pinned=not device.info.unified_memory)
+        self.transfers = self._new_transfers()
         self.state: StateSlots | None = None  # of the run that has the lane now
         self.bound: tuple[object, list[Lease]] | None = None  # a shortcut's token and memory
         self._waiter = self._transfer_waiter = self.new_waiter()
@@ -50,6 +50,10 @@ class Lane(KeptInChild):
     @property
     def has_checks(self) -> bool:
         return bool(self._checks)
+
+    def _new_transfers(self) -> Transfers:
+        info = self.device.info
+        return Transfers(self.queue, pinned=not info.unified_memory, lends=info.lends_pinned_memory)
 
     def new_waiter(self) -> Waiter:
         return Waiter(self.queue, self.power, self.device.info.is_cpu)
@@ -91,20 +95,20 @@ class Lane(KeptInChild):
 
     def fetch(self, tensors: Iterable[LiveTensor]) -> None:
         """Wait for all work so far, and give each tensor its content on the host."""
-        arrays = {x: np.empty(x.shape, x.dtype) for x in tensors if x.host is None}
-        for tensor, array in arrays.items():
-            if array.size:
-                assert tensor.lease is not None
-                self.download(tensor.lease.memory, array)
+        arrays = {
+            x: self.download(x.lease.memory, x.shape, x.dtype) if x.lease else np.empty(x.shape, x.dtype)
+            for x in dict.fromkeys(tensors)
+            if x.host is None
+        }
         self.finish()
         for tensor, array in arrays.items():
+            assert tensor.lease or not array.size
             tensor.host, tensor.is_private = array, True
 
-    def download(self, memory: Memory, array: Array) -> None:
-        """`array` is whole after `finish`."""
+    def download(self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+        """A new array, which is whole after `finish`."""
         try:
-            if array.size:
-                self.transfers.download(memory, array, self.finish)
+            return self.transfers.download(memory, shape, dtype, self.finish)
         except cl.Error as error:
             raise self._locate(error) from None
 
@@ -115,7 +119,7 @@ class Lane(KeptInChild):
         if events:
             self.transfers.last = events[-1]
         if plan.checks:
-            self.download(self.arena.slots[FLAGS], code := np.zeros(1, np.int32))
+            code = self.download(self.arena.slots[FLAGS], (1,), np.dtype(np.int32))
             self._checks.append((plan, code))
         if len(self._pending) >= _MOST_PENDING:
             self.finish()
@@ -176,4 +180,4 @@ class Lane(KeptInChild):
         self.bound = None
         self.arena.slots.clear()
         self.pool.clear()
-        self.transfers = Transfers(self.queue, pinned=not self.device.info.unified_memory)
+        self.transfers = self._new_transfers()

@@ -5,7 +5,7 @@ NVIDIA's driver spins until the run has ended. Only short uploads to an idle que
 """
 
 from collections.abc import Callable
-from typing import cast
+from math import prod
 
 import numpy as np
 import pyopencl as cl
@@ -14,11 +14,13 @@ from clinfer.runtime.copiers import copy_in_parts
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.private_calls import read_buffer, write_buffer
 from clinfer.runtime.memory import Array, Memory, size_class
+from clinfer.runtime.pinned import Lender, PinnedBlock
 
 Drain = Callable[[], None]  # waits for every transfer so far, and then calls `deliver`
 _SHORT = 1 << 20  # bytes that one thread copies before others have woken
 _LEAST_STAGING, _MOST_STAGING = 256 << 10, 256 << 20  # a larger tensor passes through in pieces
 _STAGING_ALIGNMENT = 256
+_LEAST_LENT = 128 << 10
 
 
 class _Staging:
@@ -29,14 +31,11 @@ class _Staging:
 
     def take(self, nbytes: int, drain: Drain) -> Array:
         if (wanted := self.used + nbytes) > len(self._bytes):
-            drain()  # mapping would wait for the queue too, but deaf to Ctrl-C
+            drain()
             room = min(size_class(max(wanted, 3 * len(self._bytes) // 2, _LEAST_STAGING)), _MOST_STAGING)
             if room > len(self._bytes):
-                self._pinned = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, room)
-                access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
-                self._bytes = cl.enqueue_map_buffer(
-                    self._queue, self._pinned, access, 0, (room,), np.dtype("u1")
-                )[0]
+                self._block = PinnedBlock(self._queue, room)
+                self._bytes = self._block.bytes
         start = self.used
         self.used += nbytes + -nbytes % _STAGING_ALIGNMENT
         return self._bytes[start : start + nbytes]
@@ -45,8 +44,8 @@ class _Staging:
 class Transfers(KeptInChild):
     """Those of one queue. pyopencl waits for a transfer when its event is dropped, so they are kept."""
 
-    def __init__(self, queue: cl.CommandQueue, pinned: bool) -> None:
-        self._queue = queue
+    def __init__(self, queue: cl.CommandQueue, pinned: bool, lends: bool = False) -> None:
+        self._queue, self._lender = queue, Lender(queue) if lends else None
         self._staging = (_Staging(queue), _Staging(queue)) if pinned else None
         self._arrivals: list[tuple[Array, Array]] = []
         self.uploads: list[cl.Event] = []
@@ -73,18 +72,39 @@ class Transfers(KeptInChild):
 
     def _stage(self, data: Array, staged: Array, memory: Memory, offset: int) -> None:
         def send(part: slice) -> None:
-            self._write(memory, staged[part], offset + part.start)
+            self.uploads.append(write_buffer(self._queue, memory.handle, staged[part], offset + part.start))
             self._queue.flush()
 
         if len(data) <= _SHORT:
             staged[:] = data
             self._write(memory, staged, offset)
         else:
-            copy_in_parts(staged, data, send)
+            try:
+                copy_in_parts(staged, data, send)
+            finally:  # the threads' events are in no order
+                self.last = cl.enqueue_marker(self._queue)
 
-    def download(self, memory: Memory, array: Array, drain: Drain) -> None:
-        """Start filling `array`, which is whole after `deliver`."""
-        data = array.reshape(-1).view(np.uint8)
+    def _borrow(self, nbytes: int, drain: Drain) -> Array | None:
+        if (lender := self._lender) is None or nbytes < _LEAST_LENT:
+            return None
+        if (lent := lender.lend(nbytes)) is None and lender.make_room(nbytes):
+            drain()
+            lender.add(nbytes)
+            return lender.lend(nbytes)
+        return lent
+
+    def download(
+        self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[np.generic], drain: Drain
+    ) -> Array:
+        """A new array, which is whole after `deliver`."""
+        if (lent := self._borrow(prod(shape) * dtype.itemsize, drain)) is not None:
+            self._read(memory, lent, 0)
+            return lent.view(dtype).reshape(shape)
+        if (array := np.empty(shape, dtype)).size:
+            self._fill(memory, array.reshape(-1).view(np.uint8), drain)
+        return array
+
+    def _fill(self, memory: Memory, data: Array, drain: Drain) -> None:
         if self._staging is None:
             self._read(memory, data, 0)
             return

@@ -57,6 +57,29 @@ assert (start().run(None, feeds)[0] == first).all() and (value.numpy() == first)
     assert lines[:5] == ["ran"] * 5 and len(lines) == 8 and all("after a fork" in line for line in lines[5:])
 
 
+def test_a_child_has_its_own_copy_of_an_output_in_pinned_memory(tmp_path):
+    script = """
+from clinfer.runtime import transfer
+transfer._LEAST_LENT = 1
+session = start()
+lane = session._model.engine.lanes[0]
+lane.transfers = transfer.Transfers(lane.queue, pinned=True, lends=True)
+(kept,) = session.run(None, feeds)
+assert not kept.flags.owndata
+expected, (listening, telling) = kept.copy(), os.pipe()
+if (child := os.fork()) == 0:
+    os.read(listening, 1)
+    print((kept == expected).all())
+    kept[...] = 5
+    sys.exit()
+kept[...] = 3
+os.write(telling, b"!")
+os.waitpid(child, 0)
+print((kept == 3).all(), (session.run(None, feeds)[0] == expected).all())
+"""
+    assert lines_of(script, warm_site(tmp_path)) == ["True", "True True"]
+
+
 def test_a_child_releases_no_object_of_the_driver(tmp_path):
     script = """
 import pyopencl

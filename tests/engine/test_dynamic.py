@@ -405,11 +405,9 @@ def test_classical_operators(dtype):
 
 def test_a_loop_moves_an_outer_tensor_once_and_its_state_never(monkeypatch):
     moved = []
-    for way, place in (("upload", 0), ("download", 1)):
-        move = getattr(Transfers, way)
-        monkeypatch.setattr(
-            Transfers, way, lambda self, *a, move=move, at=place: (moved.append(a[at].size), move(self, *a))
-        )
+    upload, download = Transfers.upload, Transfers.download
+    monkeypatch.setattr(Transfers, "upload", lambda self, x, *a: moved.append(x.size) or upload(self, x, *a))
+    monkeypatch.setattr(Transfers, "download", lambda *a: moved.append(np.prod(a[2])) or download(*a))
     feeds = {"x": random_array(RNG, (40, 4)), "w": W, "count": integer(40)}
     assert_matches(Model(RECURRENCE).run(None, feeds), run_onnxruntime(RECURRENCE, feeds))
     assert sorted(size for size in moved if size > 1) == [4, 4, 16, 160, 160]

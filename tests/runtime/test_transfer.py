@@ -1,10 +1,13 @@
 """Inputs and outputs through pinned memory, as on a discrete GPU."""
 
+import gc
+import threading
+
 import numpy as np
 import pyopencl as cl
 import pytest
 
-from clinfer.runtime import copiers, transfer
+from clinfer.runtime import copiers, pinned, transfer
 from clinfer.runtime.devices import choose_device
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import LiveTensor
@@ -14,7 +17,8 @@ from clinfer.runtime.memory import LiveTensor
 def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, monkeypatch):
     monkeypatch.setattr(transfer, "_SHORT", 1000)
     monkeypatch.setattr(copiers, "_PAGE", 64)
-    monkeypatch.setattr(copiers, "_PART_BYTES", 300)
+    monkeypatch.setattr(copiers, "_LEAST_PART", 200)
+    monkeypatch.setattr(copiers, "_LARGEST_PART", 300)
     monkeypatch.setattr(transfer, "_MOST_STAGING", 3000)
     device = choose_device()
     lane = Lane(device, cl.CommandQueue(device.context))
@@ -26,3 +30,64 @@ def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, 
     np.testing.assert_array_equal(seen, arrays[0])
     lane.fetch(back := [LiveTensor(seen.shape, seen.dtype, None, lease) for lease in leases])
     np.testing.assert_array_equal([tensor.host for tensor in back], arrays)
+
+
+def test_a_failure_in_a_copying_thread_reaches_the_caller(monkeypatch):
+    if not copiers._copiers():
+        pytest.skip("needs two cores")
+    monkeypatch.setattr(copiers, "_LEAST_PART", 4096)
+    source, target = np.random.default_rng(0).integers(1, 256, (2, 1 << 16), np.uint8)
+
+    def send(_):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError("no room")
+
+    with pytest.raises(OSError, match="no room"):
+        copiers.copy_in_parts(target, source, send)
+    copiers.copy_in_parts(target, source)
+    np.testing.assert_array_equal(target, source)
+
+
+@pytest.fixture
+def round_trip(monkeypatch):
+    monkeypatch.setattr(transfer, "_LEAST_LENT", 1)
+    device = choose_device()
+    lane = Lane(device, cl.CommandQueue(device.context))
+    lane.transfers = transfer.Transfers(lane.queue, pinned=True, lends=True)
+
+    def there_and_back(x):
+        back = LiveTensor(x.shape, x.dtype, None, lane.on_device(LiveTensor(x.shape, x.dtype, x)))
+        lane.fetch([back])
+        return back.host
+
+    there_and_back.lane = lane
+    return there_and_back
+
+
+def test_a_lent_output_is_reused_only_when_its_last_view_is_gone(round_trip):
+    first, second, third = np.random.default_rng(0).standard_normal((3, 20, 50), np.float32)
+    view = round_trip(first)[3:].T
+    address = view.ctypes.data - first[:3].nbytes
+    other = round_trip(second)
+    np.testing.assert_array_equal(view, first[3:].T)
+    del view
+    again = round_trip(third)
+    assert again.ctypes.data == address and again.flags.writeable
+    np.testing.assert_array_equal([other, again], [second, third])
+
+
+def test_kept_outputs_pin_only_so_much_and_outlive_their_lane(round_trip, monkeypatch):
+    monkeypatch.setattr(pinned, "_MOST_BYTES", 1 << 16)
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(count, np.float32) for count in rng.integers(1, 5000, 200)]
+    kept = {}
+    for index, array in enumerate(arrays):
+        kept[index] = round_trip(array)
+        kept.pop(index - rng.integers(1, 4), None)
+    lent = [array.nbytes for array in kept.values() if not array.flags.owndata]
+    assert 0 < sum(lent) <= 1 << 16 and len(lent) < len(kept)
+    round_trip.lane.release()
+    gc.collect()
+    round_trip.lane.queue.finish()
+    for index, array in kept.items():
+        np.testing.assert_array_equal(array, arrays[index])

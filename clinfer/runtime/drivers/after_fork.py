@@ -5,10 +5,16 @@ driver's exit code, it would free what the parent still uses: NVIDIA's driver th
 """
 
 import ctypes
+import mmap
 import os
+import threading
 from functools import cache
 
 _kept: list[object] = []  # empty except in a child
+# The driver's memory that users hold as arrays, as sizes by address. A child would share it with its parent.
+private_in_children: dict[int, int] = {}
+_snapshots: dict[int, dict[int, bytes]] = {}  # of that memory, for each thread that is forking
+_MAP_FIXED = 0x10
 
 
 class KeptInChild:
@@ -36,8 +42,36 @@ def _shield() -> None:
     _skip_exit_handlers()
 
 
+def _take_snapshots() -> None:
+    regions = private_in_children.copy().items()
+    _snapshots[threading.get_ident()] = {
+        address: ctypes.string_at(address, size) for address, size in regions
+    }
+
+
+def _drop_snapshots() -> dict[int, bytes]:
+    return _snapshots.pop(threading.get_ident(), {})
+
+
+def _make_private() -> None:
+    """Put ordinary memory in the place of the driver's."""
+    remap = ctypes.CDLL(None).mmap
+    remap.restype = ctypes.c_void_p
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    for address, content in _drop_snapshots().items():
+        place = ctypes.c_void_p(address)
+        if remap(place, ctypes.c_size_t(len(content)), access, flags, -1, ctypes.c_long(0)) != address:
+            os.write(2, b"clinfer: no memory for the outputs that this process inherited\n")
+            os.abort()
+        ctypes.memmove(place, content, len(content))
+    private_in_children.clear()
+
+
 @cache
 def shield_children() -> None:
     """Call it when the drivers start."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_shield)
+        os.register_at_fork(
+            before=_take_snapshots, after_in_parent=_drop_snapshots, after_in_child=_make_private
+        )
