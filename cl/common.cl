@@ -85,6 +85,30 @@ INLINE float from_lane_xor(float value, int mask) {
     asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(theirs) : "f"(value), "r"(mask));
     return theirs;
 }
+// One instruction from compute capability 8.0 on, where a comparison and a selection take two to four.
+#define EXTREME(op) INLINE float op##_or_nan1(float a, float b) { \
+    float result; \
+    asm(#op ".NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b)); \
+    return result; \
+} \
+INLINE float4 op##_or_nan4(float4 a, float4 b) { \
+    return (float4)(op##_or_nan1(a.x, b.x), op##_or_nan1(a.y, b.y), op##_or_nan1(a.z, b.z), op##_or_nan1(a.w, b.w)); \
+} \
+INLINE float8 op##_or_nan8(float8 a, float8 b) { return (float8)(op##_or_nan4(a.lo, b.lo), op##_or_nan4(a.hi, b.hi)); }
+EXTREME(min) EXTREME(max)
+// Loads that need neither a branch nor a selection.
+INLINE float4 floats_or(__global const float *from, int exists, float otherwise) {
+    float x = otherwise, y = otherwise, z = otherwise, w = otherwise;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+f"(x), "+f"(y), "+f"(z), "+f"(w) : "l"(from), "r"(exists));
+    return (float4)(x, y, z, w);
+}
+INLINE float4 halves_or(__global const half *from, int exists, uint otherwise) {
+    uint near = otherwise, far = otherwise;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2]; }"
+                 : "+r"(near), "+r"(far) : "l"(from), "r"(exists));
+    return halves_of((uint2)(near, far));
+}
 #else
 #define load_halves4(from) vloada_half4(0, from)
 INLINE float4 halves_of(uint2 bits) { return vload_half4(0, (const half *)&bits); }

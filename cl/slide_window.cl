@@ -1,7 +1,7 @@
 // Depthwise convolution and pooling. An item is LANES channels of PIXELS neighbouring output pixels.
 #if IS_MAX
 #define NEUTRAL ((VECTOR)(-INFINITY))
-#define ADD_TAP(total, pixel, weight) ((pixel) > (total) || (pixel) != (pixel) ? (pixel) : (total))
+#define ADD_TAP(total, pixel, weight) LARGER(pixel, total)
 #elif WEIGHTED
 #define NEUTRAL ((VECTOR)(0.0f))
 #define ADD_TAP(total, pixel, weight) ((total) + (pixel) * (weight))
@@ -33,9 +33,13 @@ INLINE void slide(PARAMETERS, int image, int out_y, int out_x, int channel, cons
         VECTOR columns[REACH];
         UNROLL for (int at = 0; at < REACH; at++) {
             const int exists = inside | (line_exists & ((uint)(left + at) < (uint)width));
+#ifdef LOAD_X_IF
+            columns[at] = LOAD_X_IF(line + (left + at) * x_stride, exists);
+#else
             // Loading somewhere in any case avoids a branch, so that all the loads travel at once.
             const VECTOR loaded = LOAD_X(exists ? line + (left + at) * x_stride : x_offset);
             columns[at] = exists ? loaded : NEUTRAL;
+#endif
         }
 #ifdef PREFETCH_X
         // A CPU does not foresee loads that lie a pixel apart, so each item asks for a share of the next columns.

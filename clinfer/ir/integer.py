@@ -12,6 +12,7 @@ from clinfer.ir.tensor import Array, Tensor, constant
 
 # float32 holds every integer up to 2²⁴, so it sums this many products of differences of bytes exactly.
 EXACT_FLOAT_TERMS = 256
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
 
 @dataclass(frozen=True)

@@ -144,6 +144,7 @@ def _conv(layer: Conv, memory: Memory) -> Array:
 @own_result.register
 def _pool(layer: Pool, memory: Memory) -> Array:
     x = fetch(layer.x, memory)
+    x = x if x.dtype.kind == "f" else x.astype(np.float32)
     result = np.asarray(identity(layer.op, x.dtype), x.dtype)
     for _, _, pixels in _taps(x, layer.window, identity(layer.op, x.dtype)):
         result = COMBINE[layer.op](result, pixels)

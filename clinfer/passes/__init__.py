@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from clinfer.ir.layers import Network
 from clinfer.passes.attention import find_attention
-from clinfer.passes.fusion import fuse_into_producers, fuse_into_reductions
+from clinfer.passes.fusion import fuse_into_producers, fuse_into_reductions, fuse_quantising
 from clinfer.passes.matmuls import fold_affine, merge_siblings, prepare_matmuls
 from clinfer.passes.matvecs import find_matvecs, fuse_prologues
 from clinfer.passes.sharing import share_equal_maps
@@ -13,6 +13,7 @@ from clinfer.passes.uses import drop_dead
 _PASSES = (
     drop_dead,
     find_matvecs,
+    fuse_quantising,
     fuse_into_producers,
     fuse_into_reductions,
     find_attention,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import all_same, same
+from clinfer.ir.integer import IntegerConv
 from clinfer.ir.layers import Layer, Map, Network, Normalize, Reduce
 from clinfer.ir.tensor import Tensor, Value, coalesce, same_dims
 from clinfer.passes.uses import Uses, joined_origins
@@ -133,6 +134,19 @@ def _fuse(network: Network, absorb: Absorb) -> list[Layer]:
     return result[::-1]
 
 
+def fuse_quantising(network: Network) -> list[Layer]:
+    """Runs first. Of two products that meet in a sum, one is stored, and that should be as bytes."""
+    if not any(isinstance(layer, IntegerConv) for layer in network.layers):
+        return list(network.layers)
+
+    def absorb(reader: Layer, writer: Layer) -> Layer | None:
+        dtype, computed = reader.output.dtype, [value for value in reader.sources() if value.data is None]
+        narrows = dtype.kind in "iu" and dtype.itemsize == 1 < writer.output.dtype.itemsize
+        return _become_epilogue(reader, writer) if narrows and len(computed) == 1 else None
+
+    return _fuse(network, absorb)
+
+
 def fuse_into_producers(network: Network) -> list[Layer]:
     uses = Uses(network)
 
@@ -159,5 +173,5 @@ def fuse_into_producers(network: Network) -> list[Layer]:
 
 
 def fuse_into_reductions(network: Network) -> list[Layer]:
-    """Runs second, so that a map goes to its producer if it can: a reduction evaluates it in every stage."""
+    """Runs last, so that a map goes to its producer if it can: a reduction evaluates it in every stage."""
     return _fuse(network, _become_stage)

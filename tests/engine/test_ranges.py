@@ -157,6 +157,25 @@ def encoder_feeds(tokens):
     return {"input_ids": np.arange(tokens)[None], "attention_mask": np.ones((1, tokens), np.int64)}
 
 
+@pytest.mark.parametrize(
+    ("first", "bound", "is_square"), [(0, 0, False), (2, -1, False), (0, 1, True), (-1, 0, True)]
+)
+def test_a_mask_that_lets_every_query_through_stays_linear(first, bound, is_square):
+    net, rng = Net(), np.random.default_rng(0)
+    keys = net.name(rng.random(7) < 0.5)
+    count = net.op("Add", net.op("Size", keys), Const(first, np.int64))
+    queries = net.op("Unsqueeze", net.op("Range", Const(first, np.int64), count, Const(1, np.int64)), [1])
+    mask = net.op("And", net.op("GreaterOrEqual", queries, Const(bound, np.int64)), keys)
+    net.op("MatMul", net.op("Cast", mask, to=1), net.op("Cast", keys, to=1))
+    model = with_free_axes(net.model(), {keys: ("tokens",)})
+    session = Model(model, use_cache=False)
+    for tokens in (7, 40):
+        feeds = {keys: rng.random(tokens) < 0.5}
+        assert_matches(session.run(None, feeds), run_onnxruntime(model, feeds))
+    masks = [layer for layer in plan_for(session, feeds).layers if "And" in layer.ops]
+    assert max(layer.rows * layer.cols for layer in masks) == (40 * 40 if is_square else 40)
+
+
 def test_one_plan_convolves_pictures_of_any_size_on_a_cpu():
     rng = np.random.default_rng(0)
     net = single("Conv", normal(rng, 1, 24, 40, 40), Const(normal(rng, 16, 24, 3, 3)), pads=[1] * 4)

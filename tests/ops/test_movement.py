@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from clinfer.errors import InputError, ModelError
+from tests.support import kernels
 from tests.support.graphs import (
     ALL_TYPES,
     Const,
@@ -264,3 +265,26 @@ def test_an_index_into_a_broadcast_axis_is_checked_too():
 def test_refusals(net, words):
     with pytest.raises(ModelError, match=words):
         net.run_numpy()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("profile", ["desktop", "nvidia"])
+def test_a_gpu_joins_channels_with_one_load(profile, precision):
+    net, rng = Net(), np.random.default_rng(0)
+    x = random_array(rng, (3, 8, 6, 7))
+    parts = [net.op("Conv", x, Const(random_array(rng, (n, 8, 1, 1)))) for n in (16, 8, 32, 8)]
+    cropped = net.op(
+        "Slice",
+        net.op("Conv", x, Const(random_array(rng, (8, 8, 1, 1))), pads=[1] * 4),
+        [1, 1],
+        [7, 8],
+        [2, 3],
+    )
+    names = [
+        net.op("MaxPool", net.op("Concat", *these, axis=1), kernel_shape=[2, 2])
+        for these in (parts, [parts[0], cropped])
+    ]
+    results, plan = kernels.run(kernels.engine_for(profile, precision=precision), net, *names)
+    kernels.assert_close(results, net.run_onnxruntime(*names), kernels.LIMITS[precision])
+    maps = [source for name, source in plan.kernels.items() if name.startswith("map")]
+    assert sum("? m1 + clamp_address" in source for source in maps) == 2

@@ -25,7 +25,7 @@ from tests.support.graphs import (
     single,
     type_code,
 )
-from tests.support.kernels import PROFILES, engine_for, run
+from tests.support.kernels import PROFILES, convolve, engine_for, run
 
 BYTES = [np.uint8, np.int8]
 FORMS = ["QDQ", "QOperator", "dynamic"]
@@ -92,14 +92,47 @@ def test_packed_weights(name):
 
 
 @pytest.mark.parametrize("scale", [0.1, 0.0437, 3.0])
-def test_quantising_rounds_as_a_true_division_does_at_and_beside_every_tie(scale):
+@pytest.mark.parametrize("profile", ["cpu", "narrow cpu", "nvidia"])
+def test_quantising_rounds_as_a_true_division_does_at_and_beside_every_tie(scale, profile):
     ties = (np.arange(-140, 140, dtype=np.float32) + 0.5) * np.float32(scale)
     beside = [(ties.view(np.int32) + step).view(np.float32) for step in range(-3, 4)]
     x = np.concatenate([*beside, np.array([np.inf, -np.inf, 3e38, -3e38, 1e-40, 0, -0.0, 1], np.float32)])
     with np.errstate(over="ignore"):
         expected = np.clip(np.rint(x / np.float32(scale)) + 3, -128, 127).astype(np.int8)
-    net = single("QuantizeLinear", x, Const(scale, np.float32), Const(3, np.int8))
-    assert_matches(net.run_device(), [expected])
+    net, settings = Net(), (Const(scale, np.float32), Const(3, np.int8))
+    stored = net.op("QuantizeLinear", x, *settings)
+    back, shifted = (
+        net.op("DequantizeLinear", net.op("QuantizeLinear", x, *settings), settings[0], Const(zero, np.int8))
+        for zero in (3, -7)
+    )
+    results, _ = run(engine_for(profile), net, stored, back, shifted)
+    reals = [(expected.astype(np.float32) - zero) * np.float32(scale) for zero in (3, -7)]
+    assert_matches(results, [expected, *reals], 0, 0)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(np.uint8, 0.03), (np.int8, 0.7), (np.int8, -0.7)])
+@pytest.mark.parametrize("profile", ["cpu", "desktop", "nvidia"])
+def test_the_largest_of_dequantised_pixels_is_found_among_their_bytes(dtype, scale, profile):
+    net, x = Net(), random_array(np.random.default_rng(0), (2, 7, 9, 13), dtype)
+    real = net.op("DequantizeLinear", x, Const(scale, np.float32), Const(11, dtype))
+    net.op("MaxPool", real, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    results, plan = run(engine_for(profile), net)
+    for actual in (results, net.run_numpy()):
+        assert_matches(actual, net.run_onnxruntime(), 0, 0)
+    assert (plan.layers[0].place.dtype == np.dtype(dtype).name) == (scale > 0)
+
+
+def test_products_that_meet_in_a_sum_are_stored_as_bytes():
+    net, rng = Net(), np.random.default_rng(0)
+    settings = Const(0.05, np.float32), Const(128, np.uint8)
+    x = net.op("DequantizeLinear", random_array(rng, (1, 8, 5, 5), np.uint8), *settings)
+    filters = [Const(random_array(rng, (12, 8, 1, 1), np.int8)) for _ in range(2)]
+    products = [net.op("Conv", x, net.op("DequantizeLinear", w, Const(0.002, np.float32))) for w in filters]
+    sides = [net.op("DequantizeLinear", net.op("QuantizeLinear", y, *settings), *settings) for y in products]
+    net.op("QuantizeLinear", net.op("Add", *sides), *settings)
+    results, plan = run(engine_for("desktop"), net)
+    assert_matches(results, net.run_numpy())
+    assert [layer.place.dtype for layer in plan.layers if layer.kind == "IntegerConv"] == ["uint8"] * 2
 
 
 def weight_zero(rng, shape, dtype, symmetric):
@@ -178,6 +211,16 @@ def test_bytes_by_their_own_instructions(profile, first):
             assert_matches(results, expected)
             kernels += [layer.kernel for layer in plan.layers]
     assert sum("of bytes" in kernel for kernel in kernels) >= 6
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_bytes_in_warpgroups(dtype):
+    rng = np.random.default_rng(0)
+    x, weight = random_array(rng, (16, 256, 28, 27), dtype), random_array(rng, (248, 256, 3, 3), np.int8)
+    engine, net = engine_for("hopper"), single("ConvInteger", x, Const(weight), Const(5, dtype), pads=[1] * 4)
+    results, plan = run(engine, net)
+    assert_matches(results, [convolve(x.astype(np.float64) - 5, weight, pads=[1] * 4).astype(np.int32)])
+    assert any("warpgroup" in layer.kernel for layer in plan.layers)
 
 
 def test_deep_sums_of_bytes_on_tensor_cores_are_split_and_exact():

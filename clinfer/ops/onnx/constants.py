@@ -78,9 +78,12 @@ def _free_range(g: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Tens
     count = max(ceil_div(end - first, int(step)), 0)
     counted_in = ex.INT32 if all(-(2**29) < number < 2**29 for number in (first, end, step)) else ex.INT64
     origin, stride = ex.argument(first, counted_in), ex.argument(step, counted_in)
-    return g.generate(
+    y = g.generate(
         valid_shape([count]), lambda i: ex.cast(ex.cast(i[0], counted_in) * stride + origin, start.dtype)
     )
+    if not is_free(first) and first >= 0 and step > 0:
+        g.counts.add(y.value)
+    return y
 
 
 @operator("Range")

@@ -9,7 +9,7 @@ from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.expr import Expr
-from clinfer.ir.tensor import DType, Tensor, constant
+from clinfer.ir.tensor import DType, Tensor, broadcast_shape, constant
 from clinfer.ops.operands import (
     BOOLS,
     ELEMENT_TYPES,
@@ -77,11 +77,19 @@ _binary("Equal", STANDARD, ex.equal)
 _binary("Less", NUMBERS, lambda a, b: a < b)
 _binary("LessOrEqual", NUMBERS, lambda a, b: a <= b)
 _binary("Greater", NUMBERS, lambda a, b: a > b)
-_binary("GreaterOrEqual", NUMBERS, lambda a, b: a >= b)
 for _prefix, _kinds in (("", BOOLS), ("Bitwise", INTEGERS)):
     _binary(_prefix + "And", _kinds, lambda a, b: a & b)
     _binary(_prefix + "Or", _kinds, lambda a, b: a | b)
     _binary(_prefix + "Xor", _kinds, lambda a, b: a ^ b)
+
+
+@operator("GreaterOrEqual", 7)
+def greater_or_equal(g: Builder, a: Tensor, b: Tensor) -> Tensor:
+    require_kind(NUMBERS, a, b)
+    # An encoder's mask asks this of each query's position, which would make it square.
+    if a.value in g.counts and b.is_constant and b.dtype == a.dtype and (b.array() <= 0).all():
+        return constant(True).expand(broadcast_shape(a.shape, b.shape))
+    return g.map(lambda left, right: left >= right, a, b)
 
 
 @operator("Erf")

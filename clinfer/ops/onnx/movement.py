@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from math import prod
 
 import numpy as np
 
 from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
-from clinfer.ir.builder import Builder, Indices, check_size, sizes_tensor
+from clinfer.ir.builder import Builder, Indices, check_size, sizes_tensor, storage_order
 from clinfer.ir.expr import Expr
-from clinfer.ir.extent import is_free, today
+from clinfer.ir.extent import is_free, settled, today
 from clinfer.ir.size_arithmetic import MOST_ELEMENTS
 from clinfer.ir.state import append, is_state
-from clinfer.ir.tensor import Tensor, constant, empty
+from clinfer.ir.tensor import Tensor, coalesce, constant, empty
 from clinfer.ops.operands import (
     INTEGERS,
     MAX_OPERANDS,
@@ -52,19 +53,35 @@ def join(g: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
         groups = (filled[start : start + MAX_OPERANDS] for start in range(0, len(filled), MAX_OPERANDS))
         return join(g, [join(g, group, axis) for group in groups], axis)
 
-    def read(part: Tensor, indices: Sequence[Expr | int]) -> Expr:
-        # A rotary embedding joins a negated half, and fusion cannot reach into a read by index.
-        negated, operand = g.negated.get(part.value, (None, part))
-        return -ex.at(operand, *indices) if negated is part else ex.at(part, *indices)
+    like = max(filled, key=lambda part: (not part.is_constant, part.value.padded, today(part.size)))
+    # A rotary embedding joins a negated half, and fusion cannot reach into a read by index.
+    signs = [g.negated.get(part.value, (None, part)) for part in filled]
+    sources = [operand if negated is part else part for part, (negated, operand) in zip(filled, signs)]
+    order, _ = storage_order(like, len(shape))
+    outer = order[: order.index(axis)]
+    # As one axis, those before the join need no divisions to find their indices.
+    is_flat = len(outer) > 1 and all(
+        len(coalesce((x.shape[a], x.strides[a]) for a in outer)) < 2 for x in sources
+    )
 
     def element(i: Indices) -> Expr:
-        result = read(filled[0], i)
-        for start, part in zip(accumulate(part.shape[axis] for part in filled), filled[1:]):
-            within = i[axis] - ex.argument(start)
-            result = ex.where(within < 0, result, read(part, replaced(i, axis, within)))
+        views, indices, along = sources, i, axis
+        if is_flat:
+            rest, rows = order[len(outer) :], prod(shape[a] for a in outer)
+            views = [x.permute(order).viewed((rows, *(x.shape[a] for a in rest))) for x in sources]
+            space = tuple(map(settled, (rows, *(shape[a] for a in rest))))
+            indices, along = [ex.position(space, 0), *(i[a] for a in rest)], 1
+        result = None
+        for start, part, source, view in zip(
+            [0, *accumulate(x.shape[axis] for x in filled)], filled, sources, views
+        ):
+            within = indices[along] if result is None else indices[along] - ex.argument(start)
+            value = ex.at(view, *replaced(indices, along, within))
+            value = value if source is part else -value
+            result = value if result is None else ex.where(within < 0, result, value)
+        assert result is not None
         return result
 
-    like = max(filled, key=lambda part: (not part.is_constant, part.value.padded, today(part.size)))
     return g.generate(shape, element, like)
 
 

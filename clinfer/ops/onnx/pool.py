@@ -12,13 +12,26 @@ from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices, check_size
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import is_free, same
+from clinfer.ir.integer import Quantized
 from clinfer.ir.reference import identity
 from clinfer.ir.tensor import DType, Tensor, constant, dense_strides
 from clinfer.ops import sliding
-from clinfer.ops.onnx.elementwise import convert
 from clinfer.ops.operands import float_type, require, require_choice, require_rank, widened
 from clinfer.ops.registry import operator
 from clinfer.ops.sliding import Ints, Slide
+
+
+def _keeps_order(g: Builder, x: Tensor) -> Quantized | None:
+    """The bytes that `x` was dequantised from, if the largest of them gives its largest."""
+    if (
+        (found := g.dequantized.get(x)) is None
+        or found.data.dtype.itemsize > 1
+        or not found.scale.is_constant
+    ):
+        return None
+    scale = found.scale.array()
+    is_plain = x.dtype == scale.dtype == ex.FLOAT32 and scale.size == 1 and 0 < scale.item() < np.inf
+    return found if is_plain else None
 
 
 def _pool(
@@ -29,9 +42,13 @@ def _pool(
     nothing = identity(op, x.dtype)
     if x.size == 0 or 0 in shape:
         return constant(nothing, x.dtype).expand(shape)
+    if len(axes) <= 2 and op == "max" and (quantized := _keeps_order(g, x)):
+        top = g.pool2d(op, sliding.as_picture(quantized.data), sliding.window(axes)).viewed(shape)
+        settings = quantized.zero, quantized.scale
+        return g.map(lambda v, zero, scale: (v - ex.cast(zero, ex.FLOAT32)) * scale, top, *settings)
     if len(axes) <= 2 and x.dtype.itemsize == 1:
         # The float kernel is far faster, and even a half holds every byte.
-        top = _pool(g, op, convert(g, x, ex.FLOAT32), axes)
+        top = g.pool2d(op, sliding.as_picture(x), sliding.window(axes)).viewed(shape)
         return g.map(lambda v: ex.cast(ex.maximum(v, nothing), x.dtype), top)
     if len(axes) <= 2 and ex.compute_type(x.dtype) == ex.FLOAT32:
         return g.pool2d(op, sliding.as_picture(x), sliding.window(axes), share).viewed(shape)

@@ -9,7 +9,7 @@ from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices, Term
 from clinfer.ir.expr import Expr
-from clinfer.ir.integer import Blocks, Quantized
+from clinfer.ir.integer import ROUNDER, Blocks, Quantized
 from clinfer.ir.tensor import Array, Tensor, ceil_div, constant
 from clinfer.ops.onnx.integer_matmul import centred, expanding_on_device
 from clinfer.ops.operands import (
@@ -31,16 +31,18 @@ from clinfer.ops.registry import normal_axis, operator
 
 MICROSOFT = "com.microsoft"
 _LONGEST_SINGLE_PASS = 1024
-_ROUNDER = 1.5 * 2**23
 
 
 def quantized(steps: Expr, zero: Expr) -> Expr:
     """Round half to even, add the zero point and saturate to its type. NaN gives the lowest value."""
     limits, steps, offset = np.iinfo(zero.dtype), ex.cast(steps, ex.FLOAT32), ex.cast(zero, ex.FLOAT32)
-    low, high = limits.min - offset, limits.max - offset
+    low, high = (
+        limit - offset if zero.number is None else ex.argument(limit - zero.number, ex.FLOAT32)
+        for limit in (limits.min, limits.max)
+    )
     raised = ex.where(steps > low, steps, low)
-    # The sum's low bits are the nearest integer. That spares two conversions, which GPUs are slow at.
-    rounded = ex.bitcast(ex.where(raised < high, raised, high) + _ROUNDER, ex.INT32)
+    # This spares two conversions, which GPUs are slow at.
+    rounded = ex.bitcast(ex.where(raised < high, raised, high) + ROUNDER, ex.INT32)
     return ex.cast(rounded + ex.cast(zero, ex.INT32), zero.dtype)
 
 

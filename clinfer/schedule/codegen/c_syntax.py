@@ -92,7 +92,7 @@ def c_operation(node: Expr, args: list[str], lanes: int) -> str:
         return f"multiply_add_{value_type(dtype, lanes)}({', '.join(args)})"
     if (
         op in FLOAT_FUNCTIONS
-        or op in ("pow", "native_exp2", "native_recip")
+        or op in ("pow", "fmin", "fmax", "native_exp2", "native_recip")
         or (op == "rem" and dtype.kind == "f")
     ):
         return f"{'fmod' if op == 'rem' else op}({', '.join(args)})"

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -14,7 +15,7 @@ from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space, Spread, find_spreads, known_factor
 from clinfer.schedule.codegen.shortcuts import with_shortcuts
-from clinfer.schedule.storage import value_type
+from clinfer.schedule.storage import stored_type, value_type
 
 _LONGEST_INLINE = 200  # characters; compilers limit how deeply brackets nest
 _OWN_VECTOR_MATH = ("exp", "erf", "tanh")
@@ -89,6 +90,8 @@ class _Body:
                 return (
                     f"(require({self.text(node.args[1])}, {flags}, {code}), {self._as(node.args[0], lanes)})"
                 )
+        if node.op == "where" and lanes > 1 and not self.builder.device.is_cpu and self._is_chosen_read(node):
+            return self._chosen_read(node, lanes)
         args = (
             [self._as(arg, lanes) for arg in node.args] if node.op != "where" else self._choice(node, lanes)
         )
@@ -103,6 +106,12 @@ class _Body:
                 )
             if node.op in _APPROXIMATE and lanes < (width := self.space.agrees_with):
                 return c_operation(node, [f"(float{width})({arg})" for arg in args], width) + ".s0"
+        if (
+            node.op in ("min", "max")
+            and value_type(node.dtype) == "float"
+            and self.builder.device.takes_recent_ptx
+        ):
+            return f"{node.op}_or_nan{lanes}({', '.join(args)})"
         return c_operation(node, args, lanes)
 
     def _as(self, node: Expr, lanes: int) -> str:
@@ -172,6 +181,38 @@ class _Body:
         ]
         return from_lanes(f"{name}[{{}}]", dtype, lanes)
 
+    def _is_whole_read(self, node: Expr) -> bool:
+        """Whether no vector can straddle the end of its tensor."""
+        lanes = self.space.lanes
+        return known_factor(node.args[0], self.space) == lanes and divides(lanes, node.payload.extent)
+
+    def _alternatives(self, node: Expr) -> list[Expr]:
+        """What `node` is one of, in all its lanes alike."""
+        if node.op != "where" or self.spreads[node.args[0]] is not Spread.UNIFORM:
+            return [node]
+        return self._alternatives(node.args[1]) + self._alternatives(node.args[2])
+
+    def _is_chosen_read(self, node: Expr) -> bool:
+        leaves = self._alternatives(node)
+        if not all(x.op == "read" and self._lanes(x) > 1 and self._is_whole_read(x) for x in leaves):
+            return False
+        storages = [self.context.storage(leaf.payload) for leaf in leaves]
+        return all(x.dtype == storages[0].dtype and not x.is_image for x in storages)
+
+    def _chosen_read(self, node: Expr, lanes: int) -> str:
+        """A concatenation chooses its address, and then loads once."""
+
+        def pointer(part: Expr) -> str:
+            if part.op == "where":
+                return f"({self.text(part.args[0])} ? {pointer(part.args[1])} : {pointer(part.args[2])})"
+            last = self.builder.scalar_argument(part.payload.extent - lanes)
+            name = self.builder.access(self.context.storage(part.payload)).name
+            return f"{name} + clamp_address({self.text(part.args[0])}, {last})"
+
+        access = self.builder.access(self.context.storage(self._alternatives(node)[0].payload))
+        name = self._declare(f"__global {stored_type(access.storage.dtype)} *", pointer(node))
+        return replace(access, name=name).load("0", lanes, aligned=True)
+
     def _read(self, node: Expr, lanes: int) -> str:
         """Addresses are clamped, so that a bad index never reaches another tensor."""
         access = self.builder.access(self.context.storage(node.payload))
@@ -180,7 +221,7 @@ class _Body:
         if lanes == 1:
             return access.load(f"clamp_address({address}, {last})")
         factor = known_factor(node.args[0], self.space)
-        if factor == lanes and divides(lanes, node.payload.extent):
+        if self._is_whole_read(node):
             return access.load(f"clamp_address({address}, {last} - {lanes - 1})", lanes, aligned=True)
         first = self._declare("int", address)
         element = ("-" if node.dtype == BOOL else "") + access.load(f"clamp_address({first} + {{}}, {last})")

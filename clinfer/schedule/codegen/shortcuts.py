@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import Expr
 from clinfer.plan.device_info import DeviceInfo
+from clinfer.schedule.codegen.requantising import with_cheap_requantising
 
 _LOG2_E = math.log2(math.e)
 
@@ -58,13 +59,13 @@ def _one_plus_erf(node: Expr, is_native: bool, is_for_half: bool) -> Expr | None
     return None
 
 
-def _native_sigmoid(node: Expr) -> Expr | None:
+def _native_sigmoid(node: Expr, is_for_half: bool) -> Expr | None:
     if node.op != "div" or ex.compute_type(node.dtype) != ex.FLOAT32 or node.args[0].number != 1:
         return None
     total = node.args[1]
     if total.op != "add" or total.args[0].number != 1 or total.args[1].op != "exp":
         return None
-    return _native("recip", 1 + _native("exp2", total.args[1].args[0] * _LOG2_E))
+    return _native("recip", 1 + _native("exp2", total.args[1].args[0] * _LOG2_E) if is_for_half else total)
 
 
 def _load_last(node: Expr) -> Expr | None:
@@ -74,23 +75,9 @@ def _load_last(node: Expr) -> Expr | None:
     return None
 
 
-def _quotient_by_multiplying(node: Expr) -> Expr | None:
-    """For a clamped quotient, as in quantising. The exact remainder corrects the estimate's last bit."""
-    if node.op != "where" or (quotient := node.args[1]).op != "div" or quotient.dtype != ex.FLOAT32:
-        return None
-    (x, divisor), test = quotient.args, node.args[0]
-    if test.op != "lt" or test.args != (node.args[2], quotient) or not 1e-15 < (divisor.number or 0) < 1e15:
-        return None
-    reciprocal = ex.argument(1 / (divisor.number or 1), ex.FLOAT32)
-    estimate = x * reciprocal
-    corrected = ex.multiply_add(ex.multiply_add(-estimate, divisor, x), reciprocal, estimate)
-    result = ex.where(abs(estimate) < 1e15, corrected, estimate)  # an infinity has no remainder
-    return ex.where(node.args[2] < result, result, node.args[2])
-
-
 def with_shortcuts(root: Expr, device: DeviceInfo, is_for_half: bool) -> Expr:
     is_native = device.has_accurate_natives
     root = ex.rewrite(ex.rewrite(root, _load_last), lambda node: _one_plus_erf(node, is_native, is_for_half))
-    if is_native and is_for_half:
-        root = ex.rewrite(root, _native_sigmoid)
-    return ex.rewrite(root, _quotient_by_multiplying) if device.fuses_multiply_add else root
+    if is_native:
+        root = ex.rewrite(root, lambda node: _native_sigmoid(node, is_for_half))
+    return with_cheap_requantising(root, device)

@@ -7,6 +7,7 @@ from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.packing import Filters, Layout, pack
+from clinfer.schedule.storage import Storage
 
 _LOADS_IN_FLIGHT = 20  # vectors; a GPU has no registers for more
 
@@ -18,6 +19,21 @@ def describe_picture(builder: KernelBuilder, x: Tensor, window: Window) -> None:
     )
     builder.sizes(x_offset=x.offset, image_stride=x.strides[0], y_stride=x.strides[1], x_stride=x.strides[2])
     builder.sizes(pad_top=window.pads[0], pad_left=window.pads[1])
+
+
+def _read_pixels(builder: KernelBuilder, storage: Storage, lanes: int, is_max: bool) -> None:
+    builder.reader("X", storage, lanes)
+    macros, has_ptx = builder.macros, builder.device.takes_recent_ptx
+    if storage.dtype.kind != "f":
+        macros["LOAD_X(at)"] = f"convert_float{lanes}({macros['LOAD_X(at)']})"
+    elif has_ptx and not storage.is_image:
+        function = "halves_or" if storage.is_half else "floats_or"
+        neutral = "0" if not is_max else "0xfc00fc00u" if storage.is_half else "-INFINITY"
+        macros["LOAD_X_IF(at, exists)"] = (
+            f"{function}({builder.access(storage).name} + (at), exists, {neutral})"
+        )
+    if is_max:
+        macros["LARGER(a, b)"] = "max_or_nan4(a, b)" if has_ptx else "((a) > (b) || (a) != (a) ? (a) : (b))"
 
 
 @plan_layer.register(Pool)
@@ -49,7 +65,8 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
 
     builder = context.start_kernel("slide_window")
     context.report.kernel = "pool" if weights is None else "depthwise"
-    builder.define(IS_MAX=isinstance(layer, Pool) and layer.op == "max", WEIGHTED=weights is not None)
+    is_max = isinstance(layer, Pool) and layer.op == "max"
+    builder.define(IS_MAX=is_max, WEIGHTED=weights is not None)
     builder.define(WINDOW_HEIGHT=window.size[0], WINDOW_WIDTH=window.size[1], SMALL_WINDOW=is_small)
     builder.define(
         STRIDE_Y=window.strides[0], STRIDE_X=window.strides[1], PIXELS=pixels, VECTOR=f"float{lanes}"
@@ -61,7 +78,7 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
     describe_picture(builder, x, window)
     builder.sizes(lines=lines, span=span)
     builder.sizes(pixel_items=pixel_items, weight_pitch=pitch)
-    builder.reader("X", context.storage(x.value), lanes)
+    _read_pixels(builder, context.storage(x.value), lanes, is_max)
     if device.is_cpu and is_small and window.taps <= 9:  # larger windows are bound by their arithmetic
         builder.prefetcher("X", context.storage(x.value))
     if weights is not None:
