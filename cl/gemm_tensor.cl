@@ -1,39 +1,7 @@
 // The product on NVIDIA's tensor cores, of bytes (INTEGER_SUMS), in fp16 (HALF) or in split fp32. A group takes
 // TILE_ROWS x TILE_COLS and a warp ITEM_ROWS x ITEM_COLS. The depth passes in slices of 128 bytes through STAGES buffers.
+// With WARPGROUPS, four warps take ITEM_ROWS x ITEM_COLS together, straight from those buffers.
 // B's panels are one column wide, so both tiles are rows of eight 16-byte chunks.
-#ifndef INTEGER_SUMS
-#define INTEGER_SUMS 0
-#endif
-#define CHUNK (INTEGER_SUMS ? 16 : HALF ? 8 : 4)  // elements
-#define SLICE (8 * CHUNK)
-#define ROWS_PER_PASS (GROUP_SIZE / 8)
-#define A_LOADS (TILE_ROWS / ROWS_PER_PASS)
-#define B_LOADS (TILE_COLS / ROWS_PER_PASS)
-#define STAGE_BYTES ((TILE_ROWS + TILE_COLS) * 128)
-#define DOWN (ITEM_ROWS / 16)
-#define ACROSS (ITEM_COLS / 8)
-#define SHARES_AT_ONCE (DOWN * ACROSS > 4 ? 2 : 4)
-// Eight rows that are read together get different banks.
-#define SWIZZLED(row, chunk) ((row) * 128 + (((chunk) ^ ((row) & 7)) << 4))
-// A lane's sums are two neighbouring columns in each 8-column fragment. Loading B's columns in this
-// order makes those of LANES / 2 fragments neighbours in the output, so that they store as one vector.
-#define RUN (4 * LANES)
-#define COLUMN_IN_TILE(slot) ((slot) / RUN * RUN + (slot) % 8 / 2 * LANES + (slot) % RUN / 8 * 2 + (slot) % 2)
-
-#if INTEGER_SUMS
-// B has its zero points taken off. A has not, so padding holds A_ZERO, and each column's total makes up for it.
-#define SUM int
-#define MULTIPLY (A_IS_SIGNED ? multiply_int8(a[i], columns, sums[i][j]) : multiply_uint8(a[i], columns, sums[i][j]))
-#define OWN(sums, col) ((sums) - (int)A_ZERO * *(__global const WITH_LANES(int, LANES) *)(B_POINTER + totals_at + 4 * (batch * ((cols + 7) & ~7) + ((col) < cols ? (col) : 0))))
-#else
-#define SUM float
-#define A_ZERO 0
-#define FILLS_PADDING 0
-#define MULTIPLY multiply_fp16(a[i], columns, sums[i][j])
-#define OWN(sums, col) (sums)
-#endif
-#define SUMS WITH_LANES(SUM, 4)
-
 #if PACKED
 typedef struct { uint2 words; float scale, zero; } PackedChunk;
 
@@ -63,7 +31,7 @@ INLINE uint4 decoded_chunk(PackedChunk chunk) {
 }
 #endif
 
-typedef struct { uint4 tiles[STAGES * STAGE_BYTES / 16] __attribute__((aligned(128))); } Shared;
+typedef struct { uint4 tiles[WARPGROUPS ? 1 : STAGES * STAGE_BYTES / 16] __attribute__((aligned(128))); } Shared;
 
 KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
     LOCAL_MEMORY(shared);
@@ -76,22 +44,31 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
 #endif
     const uint band = tile / across, batch = band / down;
     const int left = (tile - band * across) * TILE_COLS, top = (band - batch * down) * TILE_ROWS;
-    const uint me = get_local_id(0), lane = me % 32, warp = me / 32;
-    const uint warp_top = warp / (TILE_COLS / ITEM_COLS) * ITEM_ROWS;
-    const uint warp_left = warp % (TILE_COLS / ITEM_COLS) * ITEM_COLS;
+    const uint me = get_local_id(0), lane = me % 32;
+#if WARPGROUPS
+    const uint item = uniform_in_warp(me / 128);
+    uint start;
+    DECLARE_TILES(start, TILE_BYTES, RESIDENT);
+    clear_sums();
+#else
+    const uint item = me / 32, start = SHARED_ADDRESS(tiles);
+#endif
+    const uint item_top = item / (TILE_COLS / ITEM_COLS) * ITEM_ROWS;
+    const uint item_left = item % (TILE_COLS / ITEM_COLS) * ITEM_COLS;
     const int first = split * split_depth, slices = (LEAST(split_depth, depth - first) + SLICE - 1) / SLICE;
 
     RowOfA a_rows[A_LOADS];
-    int b_rows[B_LOADS];
+    int b_rows[B_LOADS], b_exists[B_LOADS];  // copies of the last column would all queue for one cache line
     UNROLL for (int i = 0; i < A_LOADS; i++) a_rows[i] = row_of_a(ARGUMENTS, batch, top + me / 8 + i * ROWS_PER_PASS);
     UNROLL for (int i = 0; i < B_LOADS; i++) {
         const int col = left + COLUMN_IN_TILE(me / 8 + i * ROWS_PER_PASS);
         b_rows[i] = COLUMN_OF_B(batch, LEAST(col, cols - 1));
+        b_exists[i] = col < cols;
     }
     const Depth step = depth_at(ARGUMENTS, SLICE), piece = depth_at(ARGUMENTS, 4);
     int level = first + me % 8 * CHUNK;
     Depth position = depth_at(ARGUMENTS, level);
-    const uint start = SHARED_ADDRESS(tiles), my_chunk = start + SWIZZLED(me / 8, me % 8);
+    const uint my_chunk = start + SWIZZLED(me / 8, me % 8);
 
 #define COPY_A(bytes, to, position) \
     UNROLL for (int i = 0; i < A_LOADS; i++) { \
@@ -121,7 +98,7 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
 #else
 #define COPY_TILE_B(to) \
     UNROLL for (int i = 0; i < B_LOADS; i++) \
-        copy_16_bytes((to) + (TILE_ROWS + i * ROWS_PER_PASS) * 128, B_POINTER + (b_rows[i] + level), 1);
+        copy_16_bytes((to) + (TILE_ROWS + i * ROWS_PER_PASS) * 128, B_POINTER + (b_rows[i] + level), b_exists[i]);
 #endif
 #define COPY_SLICE(buffer) { \
     const uint to = my_chunk + (buffer) * STAGE_BYTES; \
@@ -144,7 +121,7 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
     }
 #else
     AWAIT_INPUTS();
-    NO_UNROLL for (int buffer = 0; buffer < STAGES - 1; buffer++) {
+    NO_UNROLL for (int buffer = 0; buffer < AHEAD; buffer++) {
         if (buffer < slices) COPY_SLICE(buffer)
         COMMIT_COPIES();
     }
@@ -153,16 +130,38 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
     SUMS sums[DOWN][ACROSS];
     UNROLL for (int i = 0; i < DOWN; i++)
         UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] = 0;
-    const uint a_fragment = SWIZZLED(warp_top + lane % 16, lane / 16);
-    const uint b_fragment = SWIZZLED(TILE_ROWS + warp_left + lane / 16 * 8 + lane % 8, lane / 8 % 2);
-    int reading = 0, writing = STAGES - 1;
+#define COPY_AHEAD() { if (slice + AHEAD < slices) COPY_SLICE(writing) COMMIT_COPIES(); }
+    const uint a_fragment = SWIZZLED(item_top + me / 32 % ITEM_WARPS * 16 + lane % 16, lane / 16);
+    const uint b_fragment = SWIZZLED(TILE_ROWS + item_left + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    int reading = 0, writing = AHEAD;
+#if SPLITS_B
+    uint4 first_chunks[B_LOADS];
+    AWAIT_COPIES(AHEAD - 1);
+    load_own_chunks(first_chunks, start, me);
+    UNROLL for (int pass = 0; pass < B_LOADS; pass++) split_chunk(first_chunks[pass], pass, start, 0, me);
+#endif
     for (int slice = 0; slice < slices; slice++) {
-        AWAIT_COPIES(STAGES - 2);
+#if !SPLITS_B
+        AWAIT_COPIES(AHEAD - 1);
+#endif
+#if WARPGROUPS
+        PUBLISH_COPIES();
+#endif
         barrier(CLK_LOCAL_MEM_FENCE);
         const uint base = start + reading * STAGE_BYTES;
-#define FRAGMENT(side, part, index) load_matrices(base + (side##_fragment ^ ((part) << 5)) + (index) * 2048)
-#define COPY_AHEAD() { if (slice + STAGES - 1 < slices) COPY_SLICE(writing) COMMIT_COPIES(); }
-#if HALF || INTEGER_SUMS
+#define FRAGMENT(side, part, index) load_matrices(base + (side##_fragment ^ ((part) << 5)) + (index) * BAND * 128)
+#if SPLITS_B
+        PairA a[DOWN][2];
+        EACH_PRODUCT(2) a[i][part] = pair_for_warpgroup(FRAGMENT(a, 2 * part, i), FRAGMENT(a, 2 * part + 1, i));
+        start_split_products(a, start, item_left, slice % 2);
+        COPY_AHEAD()
+        finish_split_products(a, start, item_left, slice % 2, base, start + NEXT_STAGE(reading) * STAGE_BYTES, me);
+        collect(sums, 1);
+#elif WARPGROUPS
+        start_products(base + item_top * 128, base + (TILE_ROWS + item_left) * 128);
+        COPY_AHEAD()
+        AWAIT_PRODUCTS(PRODUCTS_IN_FLIGHT);
+#elif HALF || INTEGER_SUMS
         UNROLL for (int part = 0; part < 4; part++) {
             uint4 a[DOWN], b[ACROSS / 2];
             UNROLL for (int i = 0; i < DOWN; i++) a[i] = FRAGMENT(a, part, i);
@@ -188,9 +187,12 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
             }
         }
 #endif
-        writing = reading;
-        reading = reading + 1 == STAGES ? 0 : reading + 1;
+        writing = PRODUCTS_IN_FLIGHT ? NEXT_STAGE(writing) : reading;
+        reading = NEXT_STAGE(reading);
     }
+#if WARPGROUPS && !SPLITS_B
+    collect(sums, 0);
+#endif
 
 #if SPLIT
     // The group that arrives last adds every share, always in the same order, and clears the counter.
@@ -215,12 +217,13 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
 #else
 #define RUN_OF_SUMS (SUMS)(PAIR(0), PAIR(1))
 #endif
-    const int my_top = top + warp_top + lane / 4;
+    const int my_top = top + item_top + me / 32 % ITEM_WARPS * 16 + lane / 4;
+#define MY_ROW(i) (my_top + (i) / 2 * BAND + (i) % 2 * 8)
     UNROLL for (int j = 0; j < ITEM_COLS / RUN; j++) {
-        const int col = left + warp_left + j * RUN + lane % 4 * LANES;
+        const int col = left + item_left + j * RUN + lane % 4 * LANES;
         RESULT results[2 * DOWN];
-        UNROLL for (int i = 0; i < 2 * DOWN; i++) results[i] = ELEMENT(batch, my_top + i * 8, col, OWN(RUN_OF_SUMS, col));
+        UNROLL for (int i = 0; i < 2 * DOWN; i++) results[i] = ELEMENT(batch, MY_ROW(i), col, OWN(RUN_OF_SUMS, col));
         UNROLL for (int i = 0; i < 2 * DOWN; i++)
-            if (my_top + i * 8 < rows && col < cols) store(IN_OUTPUT(batch, my_top + i * 8, col), results[i]);
+            if (MY_ROW(i) < rows && col < cols) store(IN_OUTPUT(batch, MY_ROW(i), col), results[i]);
     }
 }

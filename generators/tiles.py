@@ -37,9 +37,11 @@ for side, width in ((56, 64), (28, 128), (14, 256), (7, 512)):
     ]
 for side, width in ((112, 16), (56, 24), (28, 32), (14, 64), (14, 96), (7, 160), (7, 320)):
     CONVS += [(side, width, 6 * width, 1, 1), (side, 6 * width, width, 1, 1)]
+for side in (56, 28, 14):
+    CONVS += [(side, 128, 32, 3, 1), (side, 10752 // side, 128, 1, 1)]
 # (tokens, depth, columns)
 MATMULS = [(1, 512, 1000), (1, 2048, 1000)]
-for tokens, width in ((128, 384), (197, 768)):
+for tokens, width in ((128, 384), (197, 768), (49, 768), (196, 384), (784, 192), (3136, 96)):
     MATMULS += [(tokens, width, n * width) for n in (1, 3, 4)] + [(tokens, 4 * width, width)]
 
 

@@ -17,7 +17,7 @@ from clinfer.engine.timings import Timings
 from clinfer.errors import ClinferError
 from clinfer.ir.tensor import DType
 from clinfer.plan import plan as plans
-from clinfer.plan.device_info import LARGE_LOCAL_MEMORY
+from clinfer.plan.device_info import LARGE_LOCAL_MEMORY, WARPGROUPS
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Allocation, Plan
 from clinfer.runtime.devices import Device, driver_errors
@@ -84,7 +84,7 @@ class Engine(KeptInChild):
         self.weights: WeakValueDictionary[str, WeightBlock] = WeakValueDictionary()  # while a plan needs them
         self._residents: WeakSet[ResidentPlan] = WeakSet()
         self._is_new = False
-        self._probe: Future[int] | None = None
+        self._probe: Future[tuple[str, ...] | None] | None = None
         # One run uploads, one computes and one downloads; on shared memory the first and last are short.
         self.most_lanes = 2 if device.info.unified_memory else 3
         self.lanes = [Lane(device, self.queue, power)]
@@ -145,9 +145,9 @@ class Engine(KeptInChild):
         self.start_probe()
         if self._probe is None:
             return self.options
-        if 0 < self._probe.result() < self.info.large_local_memory:
-            self.info = replace(self.info, avoided=(*self.info.avoided, LARGE_LOCAL_MEMORY))
-        return replace(self.options, tensor_cores=self._probe.result() > 0)
+        if avoided := self._probe.result():
+            self.info = replace(self.info, avoided=tuple(dict.fromkeys((*self.info.avoided, *avoided))))
+        return replace(self.options, tensor_cores=avoided is not None)
 
     def start_probe(self) -> None:
         """Try the tensor cores in the background, if a plan could use them."""
@@ -157,25 +157,28 @@ class Engine(KeptInChild):
             self._probe = pool.submit(self._probe_tensor_cores)
             pool.shutdown(wait=False)
 
-    def _probe_tensor_cores(self) -> int:
-        """The local memory with which they work; 0 if they do not."""
+    def _probe_tensor_cores(self) -> tuple[str, ...] | None:
+        """What must be avoided for them to work; None if they never do."""
         from clinfer.runtime.probe import tensor_core_fault
         from clinfer.schedule.probe import tensor_probe_source
 
-        for nbytes in (self.info.large_local_memory, self.info.local_memory):
-            probe = tensor_probe_source(nbytes)
+        info = self.info
+        doubts = (WARPGROUPS, LARGE_LOCAL_MEMORY) if info.has_warpgroups else (LARGE_LOCAL_MEMORY,)
+        for avoided in (doubts[:count] for count in range(len(doubts) + 1)):
+            reduced = replace(info, avoided=(*info.avoided, *avoided))
+            probe = tensor_probe_source(reduced.large_local_memory, reduced.has_warpgroups)
             # Only a success is kept, since a failure may have been the moment's.
             key = key_of("passed", driver_key(self.device), probe)
             if self._store and self._store.read("notes", key):
-                return nbytes
+                return avoided
             if (fault := tensor_core_fault(self.programs, self.queue, *probe)) is None:
                 if self._store:
                     self._store.write("notes", key, None)
-                return nbytes
+                return avoided
         warnings.warn(
             f"using the portable kernels, since tensor cores do not work here: {fault}", stacklevel=1
         )
-        return 0
+        return None
 
     def _gather(
         self, absent: dict[str, Allocation], contents: Contents | None, stored: Sequence[str]

@@ -19,7 +19,7 @@ def tensor_core_fault(programs: Programs, queue: cl.CommandQueue, name: str, sou
         ]
         for index, buffer in enumerate(buffers):
             kernel.set_arg(index, buffer)
-        cl.enqueue_nd_range_kernel(queue, kernel, (32,), (32,))
+        cl.enqueue_nd_range_kernel(queue, kernel, (128,), (128,))
         cl.enqueue_copy(queue, result, buffers[1])
         return None if result[0] == _EXPECTED else f"the probe gave {result[0]}, not {_EXPECTED}"
     except (BuildError, cl.Error) as error:

@@ -15,6 +15,7 @@ from clinfer.cache.digests import key_of
 from clinfer.cache.store import Store
 from clinfer.errors import ClinferError, DeviceError
 from clinfer.runtime.devices import Device
+from clinfer.runtime.drivers import hopper
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.compilers import Compilers, useful_processes
 from clinfer.runtime.drivers.direct import generate_code
@@ -67,8 +68,14 @@ def compile_source(device: Device, source: str) -> Program:
     if device.info.is_embedded_pocl and shutil.which("ld") is None:
         raise DeviceError("the embedded PoCL needs the system linker `ld`: install binutils")
     try:
-        return build_program(device.context, device.info.build_options, source)
-    except RefusedError as error:
+        program = build_program(device.context, device.info.build_options, source)
+        if hopper.MARK not in source:
+            return program
+        (ptx,) = cast(list[bytes], program.get_info(cl.program_info.BINARIES))
+        if hopper.MARK.encode() not in ptx:
+            raise RefusedError("its binary is not PTX with comments")
+        return build_program(device.context, device.info.build_options, hopper.uncovered(ptx))
+    except (RefusedError, cl.Error) as error:
         raise BuildError(f"{device.info.name} could not compile a kernel: {str(error)[:2000]}") from None
 
 
@@ -219,6 +226,8 @@ class Programs(KeptInChild):
         sources = ["\n".join(kernels[name] for name in names) for names in groups]
         answers = self._compilers.share(sources) if self._compilers else enumerate([None] * len(sources))
         for index, binary in answers:
+            if binary and hopper.MARK in sources[index]:
+                binary = hopper.uncovered(binary)
             program = self._from_binary(binary, groups[index]) if binary else None
             yield groups[index], program or self._build(sources[index])
 

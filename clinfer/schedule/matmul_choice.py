@@ -16,6 +16,7 @@ TILE_TABLE = PACKAGE / "schedule" / "tiles.json"  # fitted by generators/tiles.p
 GPU_PANEL = 32
 GPU_DEPTH_STEP = 64  # packed depths are multiples of it, and it is one of every tile's depth
 _USABLE_SHARE = 0.965  # of a core's local memory; the driver keeps some for each group
+_CORE_REGISTERS, _OTHER_REGISTERS = 65536, 48  # on Hopper; and those of a work-item, beside its sums
 _MOST_PARTIAL_SUMS = 1 << 22
 _WORTH_OF_A_BODY = 0.25  # microseconds of a stage, for not compiling another
 
@@ -56,7 +57,7 @@ class Problem:
 class Choice:
     """A variant and its parameters; each variant's source says what they mean, and ignores the rest."""
 
-    variant: str  # panel, tiled, register, vector, tensor or matrix
+    variant: str  # panel, tiled, register, vector, tensor, warpgroup or matrix
     tile_rows: int = 0
     tile_cols: int = 0
     tile_depth: int = 0
@@ -68,16 +69,31 @@ class Choice:
     method: str = "direct"  # or im2col
 
     @property
+    def is_on_tensor_cores(self) -> bool:
+        return self.variant in ("tensor", "warpgroup")
+
+    @property
+    def template(self) -> str:
+        return "gemm_tensor" if self.is_on_tensor_cores else f"gemm_{self.variant}"
+
+    @property
     def group_size(self) -> int:
         if self.variant == "panel":
             return 1
         items = (self.tile_rows // self.item_rows) * (self.tile_cols // self.item_cols)
-        return items * (32 if self.variant == "tensor" else self.slices)
+        return items * {"tensor": 32, "warpgroup": 128}.get(self.variant, self.slices)
+
+    @property
+    def split_buffers(self) -> int:
+        """A warpgroup that takes a depth of 32 at a time, in fp32, keeps the parts of B beside its stages."""
+        return 3 * (self.variant == "warpgroup" and self.tile_depth == 32)
 
     @property
     def local_bytes(self) -> int:
-        if self.variant == "tensor":
-            return self.stages * (self.tile_rows + self.tile_cols) * 128
+        if self.is_on_tensor_cores:
+            return (
+                self.stages * (self.tile_rows + self.tile_cols) + self.split_buffers * self.tile_cols
+            ) * 128
         if self.variant == "tiled":
             tiles = self.stages * self.tile_depth * (self.tile_rows + 4 + self.tile_cols)
             return 4 * max(tiles, (self.slices - 1) * self.tile_rows * self.tile_cols)
@@ -125,7 +141,7 @@ def _tiles(kind: str, device: DeviceInfo) -> list[tuple[Choice, Mapping[str, flo
 
 
 def depth_step(problem: Problem, choice: Choice) -> int:
-    return (64 if problem.half else 32) if choice.variant == "tensor" else choice.tile_depth
+    return (64 if problem.half else 32) if choice.is_on_tensor_cores else choice.tile_depth
 
 
 def tile_count(problem: Problem, choice: Choice) -> int:
@@ -153,14 +169,21 @@ def _with_splits(problem: Problem, choice: Choice, device: DeviceInfo) -> Iterat
             yield split
 
 
+def resident_groups(choice: Choice, device: DeviceInfo) -> int:
+    """How many share a core."""
+    room, items = int(_USABLE_SHARE * device.core_local_memory), device.traits.core_items
+    if choice.variant == "warpgroup":
+        sums = choice.item_rows * choice.item_cols // 128
+        items = _CORE_REGISTERS // (sums * (2 if choice.split_buffers else 1) + _OTHER_REGISTERS)
+    return max(min(room // choice.local_bytes, items // choice.group_size), 1)
+
+
 def cost_terms(problem: Problem, choice: Choice, device: DeviceInfo) -> dict[str, float]:
     """What a launch's time is made of. Each tile in the table has a fitted weight for each term."""
     groups = tile_count(problem, choice) * choice.splits
     steps = split_depth(problem, choice) // depth_step(problem, choice)
     turns = ceil_div(groups, device.cores)  # groups on the busiest core
-    room = int(_USABLE_SHARE * device.core_local_memory)
-    resident = max(min(room // choice.local_bytes, device.traits.core_items // choice.group_size), 1)
-    waves = ceil_div(turns, resident)
+    waves = ceil_div(turns, resident_groups(choice, device))
     return {
         "launch": 1,
         "wave": waves,
@@ -260,6 +283,12 @@ def _cpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
     ]
 
 
+def _local_memory_for(problem: Problem, choice: Choice, device: DeviceInfo) -> int:
+    if choice.variant == "warpgroup":  # its tiles come straight from memory, so packed weights cannot
+        return device.core_local_memory * (device.has_warpgroups and not problem.bits)
+    return device.large_local_memory if choice.variant == "tensor" else device.local_memory
+
+
 def candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
     """Every choice that the device's limits allow, the likely fastest first. The method is left open."""
     if device.is_cpu and "gemm_panel" not in device.avoided:
@@ -270,15 +299,14 @@ def candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
         choice
         for choice in _gpu_candidates(problem, device)
         if choice.group_size <= device.max_work_group
-        and f"gemm_{choice.variant}" not in device.avoided
-        and choice.local_bytes
-        <= (device.large_local_memory if choice.variant == "tensor" else device.local_memory)
+        and choice.template not in device.avoided
+        and choice.local_bytes <= _local_memory_for(problem, choice, device)
     ]
 
 
 def _untuned(problem: Problem, device: DeviceInfo, allowed: list[Choice], compiled: Set[Choice]) -> Choice:
     """A kernel that the plan has anyway is worth a little speed, since each new one delays a cold start."""
-    problem = replace(problem, tensor_cores=allowed[0].variant == "tensor")
+    problem = replace(problem, tensor_cores=allowed[0].is_on_tensor_cores)
     estimates = {} if device.is_cpu else _estimates(problem, device)
     if allowed[0] not in estimates:
         return allowed[0]
@@ -297,11 +325,11 @@ def choose_stage(problem: Problem, device: DeviceInfo, groups: int, compiled: Se
                 weights.get(name, 0) * x for name, x in stage_terms(problem, choice, device, groups).items()
             )
             for tile, weights in _tiles(tile_kind(problem), device)
-            if tile.group_size == _STAGE_REGISTER.group_size
+            if tile.variant == "tensor" and tile.group_size == _STAGE_REGISTER.group_size
             for choice in _with_splits(problem, tile, device)
         }
         choice = min(estimates, key=lambda x: estimates[x] - _WORTH_OF_A_BODY * (x.kernel in compiled))
-    return None if f"gemm_{choice.variant}" in device.avoided else choice
+    return None if choice.template in device.avoided else choice
 
 
 def choose(

@@ -12,7 +12,7 @@ _DECODING_RESERVE = 4096  # bytes of local memory, for the chain itself
 _LAYER_GROUP = 128  # up to two on each compute unit, with all the registers that a work-item can have
 _LAYER_RESERVE = 1024
 # For each compute unit. A larger layer hides the cost of its launch, and runs better with tiles of its own.
-_MOST_ROW_WEIGHTS, _MOST_FLOPS, _MOST_ELEMENTS = 32_000, 10_000_000, 10_000
+_MOST_ROW_WEIGHTS, _MOST_FLOPS, _MOST_BYTES = 32_000, 10_000_000, 70_000
 _MOST_CPU_FLOPS = 20_000_000  # of the mean layer; above it, a chain saves too little to be worth compiling
 
 
@@ -25,6 +25,7 @@ class Staging:
     groups: int
     group_size: int
     local_bytes: int  # that a stage may use
+    itemsize: int = 4  # of most activations
 
     @property
     def has_products(self) -> bool:
@@ -37,10 +38,12 @@ class Staging:
         if isinstance(layer, MatVec):
             return flops <= 2 * _MOST_ROW_WEIGHTS * self.units
         elements.append(flops if isinstance(layer, Reduce) else today(layer.output.size))
-        return flops <= _MOST_FLOPS * self.units and max(elements) <= _MOST_ELEMENTS * self.units
+        return flops <= _MOST_FLOPS * self.units and max(elements) * self.itemsize <= _MOST_BYTES * self.units
 
 
-def staging_for(network: Network, device: DeviceInfo, mem: str, uses_tensor_cores: bool) -> Staging | None:
+def staging_for(
+    network: Network, device: DeviceInfo, mem: str, precision: str, uses_tensor_cores: bool
+) -> Staging | None:
     layers, units = network.layers, device.cores
     is_decoding = any(x.output.state for x in layers) and sum(isinstance(x, MatVec) for x in layers) > 1
     if mem == "image" or "chain" in device.avoided or not device.has_int64:
@@ -73,7 +76,6 @@ def staging_for(network: Network, device: DeviceInfo, mem: str, uses_tensor_core
     templates += ("reduce_columns", "slide_window", "attention_tensor")
     templates += ("gemm_tensor", "gemm_vector", "gemm_register")
     groups = units * min(device.core_local_memory // device.large_local_memory, 2)
-    staging = Staging(
-        False, templates, 6, units, groups, _LAYER_GROUP, device.large_local_memory - _LAYER_RESERVE
-    )
+    local_bytes, itemsize = device.large_local_memory - _LAYER_RESERVE, 2 if precision == "fp16" else 4
+    staging = Staging(False, templates, 6, units, groups, _LAYER_GROUP, local_bytes, itemsize)
     return staging if sum(map(staging.is_short, layers)) >= staging.fewest_stages else None

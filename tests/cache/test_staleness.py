@@ -231,7 +231,7 @@ def test_a_passed_tensor_core_probe_is_not_repeated(tmp_path, monkeypatch, works
     )
     for _ in range(2):
         engine = Engine(devices.choose_device(), Options(), store=Store(tmp_path))
-        assert bool(engine._probe_tensor_cores()) == works
+        assert engine._probe_tensor_cores() == (() if works else None)
     assert len(calls) == probes
 
 

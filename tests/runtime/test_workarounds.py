@@ -11,7 +11,7 @@ import pytest
 from clinfer.errors import DeviceError
 from clinfer.resources import resource_folder
 from clinfer.runtime.devices import choose_device
-from clinfer.runtime.drivers import embedded_pocl
+from clinfer.runtime.drivers import embedded_pocl, hopper
 from clinfer.runtime.drivers.kernel_objects import make_kernel
 from clinfer.runtime.programs import compile_source
 from tests.support.commands import DIGIT, DIGITS
@@ -111,7 +111,7 @@ def test_the_embedded_pocl_is_the_pinned_build(embedded):
 def test_the_edit_of_the_record_reaches_the_compiler(embedded):
     """A processor is renamed whatever this one is, and Clang's macros tell what was compiled for."""
     script = """
-from clinfer.runtime.drivers import embedded_pocl
+from clinfer.runtime.drivers import embedded_pocl, hopper
 from clinfer.runtime.devices import choose_device
 from clinfer.runtime.programs import compile_source
 from clinfer.cache import drivers
@@ -132,3 +132,17 @@ def test_another_layout_of_the_record_is_refused_unedited(embedded, offset, monk
     with pytest.raises(DeviceError, match="install your system's PoCL"):
         embedded_pocl.name_the_processor(address, embedded.info.version)
     assert embedded_pocl._strings_at([address + embedded_pocl._CPU_OFFSET]) == name
+
+
+def test_hidden_instructions_are_uncovered_in_their_own_kernels_alone():
+    plain = b".entry plain(\n)\n.reqntid 128, 1, 1\n{\n\ttrap;\n}\n"
+    hidden = b".entry wide(\n)\n.reqntid 256, 1, 1\n{\n\ttrap; //-sm_90a 2\n//+sm_90a { wgmma.fence; }\n}\n"
+    shown = b".entry wide(\n)\n.reqntid 256, 1, 1\n.minnctapersm 2\n{\n\t\n { wgmma.fence; }\n}\n"
+    head = b".version 9.0\n.target sm_90%s, texmode_independent\n"
+    assert hopper.uncovered(head % b"" + plain + hidden + plain) == head % b"a" + plain + shown + plain
+
+
+def test_a_driver_whose_binary_hides_nothing_is_refused_before_its_kernel_could_trap():
+    device = choose_device()
+    with pytest.raises(DeviceError, match="not PTX"):
+        compile_source(device, f"__kernel void nothing() {{}} {hopper.MARK}\n")

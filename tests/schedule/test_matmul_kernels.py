@@ -17,6 +17,7 @@ VARIANTS = [
     ("desktop", "vector"),
     ("mobile", "register"),
     ("nvidia", "tensor"),
+    ("hopper", "warpgroup"),
 ]
 
 
@@ -160,14 +161,15 @@ def test_odd_groups_take_no_launch_each(profile, conv):
     assert sum(allocation.role == "activations" for allocation in plan.allocations) <= 2
 
 
-@pytest.mark.parametrize("profile", ["cpu", "desktop", "nvidia"])
-def test_long_sums_keep_fp32_accuracy(profile):
+@pytest.mark.parametrize(("profile", "variant"), [x for x in VARIANTS if x[1] not in ("vector", "register")])
+def test_long_sums_keep_fp32_accuracy(profile, variant):
     """Plain TF32 errs by 3e-4 here, and sums left to the tensor cores drift with the depth."""
     rng = np.random.default_rng(6)
     a, b = np.abs(normal(rng, 70, 16384)), np.abs(normal(rng, 16384, 40))
     net = Net()
     net.op("MatMul", a, Const(b))
-    results, _ = kernels.run(engine_for(profile), net, pick=lambda cs: next(c for c in cs if c.splits == 1))
+    pick = first_of(variant)
+    results, _ = kernels.run(engine_for(profile), net, pick=lambda cs: pick(c for c in cs if c.splits == 1))
     assert_close(results, [a.astype(np.float64) @ b], 5e-6)
 
 

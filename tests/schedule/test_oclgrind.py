@@ -35,6 +35,9 @@ NVIDIA_ONLY = {
     "gemm_tensor",
     "tensor_cores",
     "tensor_probe",
+    "tensor_tiles",
+    "warpgroup_slices",
+    "warpgroups",
 }  # inline PTX
 
 

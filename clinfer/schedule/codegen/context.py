@@ -58,7 +58,7 @@ class Context:
         self.failure_flag = Storage("flags", INT32, 1)
         self._counters = Storage("flags", INT32, 0)
         self.has_state = any(layer.output.state for layer in network.layers)
-        self.staging = staging_for(network, self.device, self.mem, self.uses_tensor_cores)
+        self.staging = staging_for(network, self.device, self.mem, options.precision, self.uses_tensor_cores)
         self.stage_group_size = 0  # what lets the layer in hand be a stage of a chain; 0 if nothing would
         self._storages: dict[Value, Storage] = {}
         self._constants: dict[str, Storage] = {}

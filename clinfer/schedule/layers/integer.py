@@ -17,9 +17,9 @@ from clinfer.schedule.layers.matmul import (
     Left,
     default_choice,
     describe_left,
-    describe_tensor_tiles,
     left_of_conv,
 )
+from clinfer.schedule.layers.tensor_tiles import describe_tensor_tiles
 from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, GPU_PANEL, Choice, Problem, candidates, split_depth
 from clinfer.schedule.storage import Storage, stored_type
 
@@ -263,7 +263,8 @@ def _plan_tensor(context: Context, layer: IntegerConv, left: Left, problem: Prob
         b_batch_stride=problem.cols * packed_depth,
         totals_at=filters * packed_depth,
     )
-    describe_tensor_tiles(context, builder, in_halves, choice, 2 * split_depth(in_halves, choice))
+    type_of_a = "s8" if layer.x.dtype == np.int8 else "u8"
+    describe_tensor_tiles(context, builder, in_halves, choice, 2 * split_depth(in_halves, choice), type_of_a)
     has_zero = not layer.x_zero.is_constant or layer.x_zero.array().any()
     builder.define(PANEL=1, INTEGER_SUMS=True, HALF=False, A_IS_SIGNED=layer.x.dtype == np.int8)
     builder.define(CONSTANT_B=True, FILLS_PADDING=bool(has_zero) and problem.taps > 0)

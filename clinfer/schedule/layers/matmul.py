@@ -16,6 +16,7 @@ from clinfer.schedule.layers.cpu_blocks import cpu_blocks
 from clinfer.schedule.layers.grouped import plan_grouped, suits_grouped
 from clinfer.schedule.layers.packed import GPU_PACKED_PANEL, PackedLayout, decode_as_b
 from clinfer.schedule.layers.packing import Filters, Layout, filters_of, pack, suits_half
+from clinfer.schedule.layers.tensor_tiles import describe_tensor_tiles
 from clinfer.schedule.layers.window import plan_window
 from clinfer.schedule.layers.winograd import plan_winograd, suits_winograd
 from clinfer.schedule.matmul_choice import (
@@ -120,21 +121,6 @@ def describe_left(builder: KernelBuilder, left: Left, batches: int, depth: int, 
         pad_left=window.pads[1],
     )
     builder.sizes(dilation_y=window.dilations[0], dilation_x=window.dilations[1])
-
-
-def describe_tensor_tiles(
-    context: Context, builder: KernelBuilder, problem: Problem, choice: Choice, depth_of_a_split: int
-) -> None:
-    builder.use_header("tensor_cores")
-    builder.define(TILE_ROWS=choice.tile_rows, TILE_COLS=choice.tile_cols, STAGES=choice.stages)
-    builder.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, SPLIT=choice.splits > 1)
-    builder.sizes(split_depth=depth_of_a_split, splits=choice.splits)
-    builder.local_bytes, tiles = choice.local_bytes, tile_count(problem, choice)
-    if choice.splits > 1:
-        partial = context.scratch(FLOAT32, tiles * choice.splits * choice.tile_rows * choice.tile_cols)
-        builder.pointer("PARTIAL", partial, writes=True)
-        builder.pointer("COUNTER", context.counters(tiles), writes=True)
-    builder.grid(tiles * choice.splits, choice.group_size)
 
 
 @dataclass(frozen=True)
@@ -244,7 +230,8 @@ class _Launcher:
             self.choice,
             self.operands.left,
         )
-        describe_tensor_tiles(self.context, builder, problem, choice, split_depth(problem, choice))
+        type_of_a = "f16" if problem.half else "f32"
+        describe_tensor_tiles(self.context, builder, problem, choice, split_depth(problem, choice), type_of_a)
         is_narrow = problem.half and not all(divides(8, s) for s in [*left.steps, problem.depth])
         builder.define(HALF=problem.half, NARROW_A=is_narrow, CONSTANT_B=self.packed.content is not None)
         builder.pointer("A", left.storage)
@@ -253,6 +240,8 @@ class _Launcher:
             self.read_b(builder, 4)
         is_wide = problem.half and choice.item_cols % 32 == 0 and divides(8, self.operands.layer.output.pitch)
         self.epilogue(builder, 8 if is_wide else 4)
+
+    warpgroup = tensor
 
     def panel(self) -> None:
         builder, problem, choice, left = (
@@ -285,7 +274,7 @@ class _Launcher:
 
 def _layout(context: Context, layer: Layer, filters: Filters, problem: Problem, choice: Choice) -> Layout:
     right = filters.tensor
-    if choice.variant == "tensor":
+    if choice.is_on_tensor_cores:
         half = problem.half
     elif right.is_constant:
         half = right.dtype == FLOAT16 or context.wants_half(layer)
@@ -296,7 +285,7 @@ def _layout(context: Context, layer: Layer, filters: Filters, problem: Problem, 
     if choice.variant == "panel":
         return Layout(choice.item_cols, problem.depth, dtype)
     return Layout(
-        1 if choice.variant == "tensor" else GPU_PANEL, round_up(problem.depth, GPU_DEPTH_STEP), dtype
+        1 if choice.is_on_tensor_cores else GPU_PANEL, round_up(problem.depth, GPU_DEPTH_STEP), dtype
     )
 
 

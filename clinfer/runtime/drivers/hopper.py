@@ -1,0 +1,18 @@
+"""Uncovers the instructions that `cl/warpgroups.cl` hid from NVIDIA's compiler, whose binaries are PTX."""
+
+import re
+
+MARK = "//+sm_90a"
+_TRAP = re.compile(rb"trap; //-sm_90a (\d+)")
+
+
+def _untrapped(kernel: bytes) -> bytes:
+    """The trap's comment says how many groups should be resident, which belongs before the body."""
+    if not (trap := _TRAP.search(kernel)):
+        return kernel
+    return _TRAP.sub(b"", kernel).replace(b"\n{", b"\n.minnctapersm %s\n{" % trap[1], 1)
+
+
+def uncovered(ptx: bytes) -> bytes:
+    ptx = re.sub(rb"^\.target sm_90\b", b".target sm_90a", ptx, count=1, flags=re.M)
+    return b".entry ".join(map(_untrapped, ptx.split(b".entry "))).replace(MARK.encode(), b"")
