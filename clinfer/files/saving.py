@@ -1,6 +1,7 @@
 """Writes results whole or not at all."""
 
 import errno
+import io
 import os
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from clinfer.errors import ClinferError
 from clinfer.files.arrays import Array
 
 DRAWN_SUFFIXES = (".png", ".jpg", ".jpeg")
+_SMALL = 64 << 10
 
 
 def flatten(outputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -44,6 +46,16 @@ def _write_npy(file: IO[bytes], array: Array) -> None:
 
 def write_npz(file: IO[bytes], arrays: Mapping[str, Array], comment: bytes = b"") -> None:
     """Unlike `numpy.savez`, this takes any name, `file` and `allow_pickle` among them."""
+    if sum(array.nbytes for array in arrays.values()) > _SMALL:
+        _write_archive(file, arrays, comment)
+        return
+    _write_archive(
+        whole := io.BytesIO(), arrays, comment
+    )  # each of its seeks would cost a file two system calls
+    file.write(whole.getbuffer())
+
+
+def _write_archive(file: IO[bytes], arrays: Mapping[str, Array], comment: bytes) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = comment
         for name, array in arrays.items():

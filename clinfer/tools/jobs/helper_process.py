@@ -15,6 +15,7 @@ from clinfer.tools.jobs.job import Outcome
 from clinfer.tools.jobs.job_files import JobFiles
 from clinfer.tools.jobs.slots import Layout, Slot, map_slots
 
+_NICENESS = 5  # helpers fill every core, and all wait for the main process
 Placed = tuple[Sample, Layout]  # a sample without its arrays, and where those or its results lie
 
 
@@ -69,6 +70,8 @@ def _listen(messages: SimpleQueue[Any]) -> None:
 
 
 def serve() -> None:
+    if sys.platform != "win32":
+        os.nice(_NICENESS)
     messages: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=[messages], daemon=True).start()
     with suppress(BrokenPipeError), open(os.dup(1), "wb") as replies, open(os.devnull, "wb") as nowhere:

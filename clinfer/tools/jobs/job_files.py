@@ -1,6 +1,7 @@
 """Reads a job's inputs and writes its results. It needs no session, so any process can do it."""
 
 import errno
+import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -35,7 +36,8 @@ class JobFiles:
         try:
             # Stamped first: if the file changes meanwhile, the next run sees that.
             stamped = stamp(self.digest, path)
-            found = stamp_of(self.job.result(name), stamped, as_version_1(stamped))
+            result = self.job.result(name)
+            found = stamp_of(result, stamped, as_version_1(stamped)) if os.path.exists(result) else None
             if found == stamped or (found and not self.may_batch):
                 return Outcome(name, "up_to_date")
             feeder = Feeder(self.ports, self.optional, self.job.preprocessing)

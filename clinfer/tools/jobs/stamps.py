@@ -26,8 +26,8 @@ def _content(paths: Iterable[Path]) -> str:
     for path in paths:
         if not stat.S_ISREG(path.stat().st_mode):
             raise InputError("this is no regular file")  # opening a pipe would wait for ever
-        with path.open("rb") as file:
-            while part := file.read(1 << 20):
+        with path.open("rb", buffering=0) as file:
+            while part := file.read(1 << 16):
                 digest.update(part)
     return digest.hexdigest()
 
