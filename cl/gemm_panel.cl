@@ -6,6 +6,7 @@
 // points taken off. A has not, so padding holds A's, and each column's total, at `totals_at`, makes up for it.
 // With PAIR_DOT, an element is two shorts, with their zero points off.
 #define VECTORS (PANEL / 16)
+#define SHORTENS_TILES (ITEM_ROWS > 4)
 
 #if BYTE_DOT
 #define A_PADDING ((float16)as_float((uchar)(A_ZERO + A_SHIFT) * 0x01010101u))
@@ -45,6 +46,13 @@ INLINE void stage_row(PARAMETERS, RowOfA row, Depth position, int count, float *
     // Away from the edges, a whole line of the window is one run.
     const int by_lines = dilation_x * x_stride == channels && row.x >= 0 &&
                          row.x + (window_width - 1) * dilation_x < width;
+    // A first layer has few channels, so finding each run would take longer than multiplying it.
+    if (by_lines && count == depth && row.y >= 0 && row.y + TAP_Y(((Depth){taps - 1, 0})) < height) {
+        const int run = window_width * channels;
+        NO_UNROLL for (int done = 0, from = row.at; done < count; done += run, from += dilation_y * y_stride)
+            NO_UNROLL for (int at = 0; at < run; at += 16) TO_ARRAY(16, to + done + at, LOAD_A(from + at));
+        return;
+    }
 #endif
     for (int done = 0; done < count;) {
 #if GATHER
@@ -61,6 +69,21 @@ INLINE void stage_row(PARAMETERS, RowOfA row, Depth position, int count, float *
 }
 #endif
 
+#if STAGE_B
+#define FETCH_AHEAD(level)
+#else
+#define FETCH_AHEAD(level) PREFETCH(ahead + (level) * 16)
+#endif
+#define SUM_TILE(tile_height) \
+    NO_UNROLL for (long level = 0; level < count; level += 2) \
+        UNROLL for (int turn = 0; turn < 2; turn++) { \
+            float16 b[VECTORS]; \
+            UNROLL for (int j = 0; j < VECTORS; j++) b[j] = LOAD_FLOATS(16, B_SPACE, b_panel + (level + turn) * PANEL + j * 16); \
+            FETCH_AHEAD(level + turn); \
+            UNROLL for (int i = 0; i < (tile_height); i++) \
+                UNROLL for (int j = 0; j < VECTORS; j++) ADD_PRODUCT(sums[i][j], a[i][level + turn], b[j]); \
+        }
+
 KERNEL(1) void gemm_panel(PARAMETERS) {
     const int panels = (cols + PANEL - 1) / PANEL;
     const int down = (rows + block_rows - 1) / block_rows, across = (panels + block_panels - 1) / block_panels;
@@ -69,6 +92,10 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
     const int top = (rows > cols ? id / across % down : id % down) * block_rows;
     const int first_panel = (rows > cols ? id % across : id / down % across) * block_panels;
     const int my_rows = LEAST(block_rows, rows - top), my_panels = LEAST(block_panels, panels - first_panel);
+
+    // The last tiles are a row short, if that spares the very last one from being mostly empty.
+    const int tiles = (my_rows + ITEM_ROWS - 1) / ITEM_ROWS;
+    const int full_rows = (my_rows - tiles * (ITEM_ROWS - 1)) * ITEM_ROWS;
 
     float16 carried[CARRIED_SUMS / 16];
 #if STAGE_A
@@ -81,9 +108,16 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
         const int count = LEAST(BLOCK_DEPTH, depth - k), is_last = k + count == depth;
 #if STAGE_A
         const Depth position = depth_at(ARGUMENTS, k);
+#if GATHER
+        RowOfA pixel;
+        for (int row = 0, in_line = 0; row < my_rows; row++, in_line--, pixel.x += stride_x, pixel.at += stride_x * x_stride) {
+            if (!in_line) pixel = row_of_a(ARGUMENTS, batch, top + row), in_line = out_width - (first_row + top + row) % out_width;
+            stage_row(ARGUMENTS, pixel, position, count, (float *)staged_a + row * BLOCK_DEPTH);
+        }
+#else
         for (int row = 0; row < my_rows; row++)
-            stage_row(ARGUMENTS, row_of_a(ARGUMENTS, batch, top + row), position, count,
-                      (float *)staged_a + row * BLOCK_DEPTH);
+            stage_row(ARGUMENTS, row_of_a(ARGUMENTS, batch, top + row), position, count, (float *)staged_a + row * BLOCK_DEPTH);
+#endif
 #endif
         for (int panel = 0; panel < my_panels; panel++) {
             const int left = (first_panel + panel) * PANEL, b_at = COLUMN_OF_B(batch, left) + k * PANEL;
@@ -112,7 +146,8 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
             __global const float *b_next =
                 b_panel + (panel + 1 < my_panels ? packed_depth : BLOCK_DEPTH - panel * packed_depth) * PANEL;
 #endif
-            for (int row = 0; row < my_rows; row += ITEM_ROWS) {
+            for (int row = 0, tile_height; row < my_rows; row += tile_height) {
+                tile_height = !SHORTENS_TILES || row < full_rows ? ITEM_ROWS : ITEM_ROWS - 1;
                 A_SPACE const float *a[ITEM_ROWS];
                 float16 sums[ITEM_ROWS][VECTORS];
                 float16 *kept = carried + (depth > BLOCK_DEPTH ? (panel * block_rows + row) * VECTORS : 0);
@@ -135,17 +170,8 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
                 // The first few row tiles each fetch a share of the next block of B.
                 __global const float *ahead = b_next + row / ITEM_ROWS % VECTORS * count * 16;
 #endif
-                NO_UNROLL for (long level = 0; level < count; level += 2)
-                    UNROLL for (int turn = 0; turn < 2; turn++) {
-                        float16 b[VECTORS];
-                        UNROLL for (int j = 0; j < VECTORS; j++)
-                            b[j] = LOAD_FLOATS(16, B_SPACE, b_panel + (level + turn) * PANEL + j * 16);
-#if !STAGE_B
-                        PREFETCH(ahead + (level + turn) * 16);
-#endif
-                        UNROLL for (int i = 0; i < ITEM_ROWS; i++)
-                            UNROLL for (int j = 0; j < VECTORS; j++) ADD_PRODUCT(sums[i][j], a[i][level + turn], b[j]);
-                    }
+                if (tile_height == ITEM_ROWS) SUM_TILE(ITEM_ROWS)
+                else SUM_TILE(ITEM_ROWS - 1)
 #if BYTE_DOT
                 UNROLL for (int j = 0; j < VECTORS; j++) {
                     const int column = batch * panels * PANEL + left + j * 16;
@@ -174,7 +200,7 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
                 UNROLL for (int i = 0; i < ITEM_ROWS; i++)
                     UNROLL for (int j = 0; j < VECTORS; j++) kept[i * VECTORS + j] = sums[i][j];
                 if (!is_last) continue;
-                const int tile_rows = LEAST(ITEM_ROWS, my_rows - row), tile_cols = LEAST(PANEL, cols - left);
+                const int tile_rows = LEAST(tile_height, my_rows - row), tile_cols = LEAST(PANEL, cols - left);
                 NO_UNROLL for (int i = 0; i < tile_rows; i++)
                     NO_UNROLL for (int col = 0; col < tile_cols; col += LANES)
                         EPILOGUE(batch, top + row + i, left + col,

@@ -26,6 +26,16 @@ INLINE FLOATS vector_exp(FLOATS x) {
     return series * AS_FLOATS((first + 127) << 23) * AS_FLOATS((exponent - first + 127) << 23);
 }
 
+// For x from -87 to 89. Its terms go in pairs, since an epilogue waits on the length of the chain.
+INLINE FLOATS vector_bounded_exp(FLOATS x) {
+    const FLOATS shifted = x * 1.44269504f + (12582912.0f + 127), whole = shifted - (12582912.0f + 127);
+    const FLOATS rest = (x - whole * 0.693359375f) + whole * 2.12194440e-4f, square = rest * rest;
+    const FLOATS far = square * 1.394618734e-03f + (rest * 8.368933322e-03f + 4.166627150e-02f);
+    const FLOATS series = far * square + (rest * 1.666651839e-01f + 5.000000076e-01f);
+    const FLOATS power = AS_FLOATS(AS_INTS(shifted) << 23);
+    return (series * square + rest + 1.0f) * power;
+}
+
 INLINE FLOATS with_sign_of(FLOATS x, FLOATS magnitude) {
     return AS_FLOATS(AS_INTS(magnitude) | (AS_INTS(x) & (int)0x80000000));
 }

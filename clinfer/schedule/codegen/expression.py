@@ -18,7 +18,7 @@ from clinfer.schedule.codegen.shortcuts import with_shortcuts
 from clinfer.schedule.storage import stored_type, value_type
 
 _LONGEST_INLINE = 200  # characters; compilers limit how deeply brackets nest
-_OWN_VECTOR_MATH = ("exp", "erf", "tanh")
+_OWN_VECTOR_MATH = ("exp", "bounded_exp", "erf", "tanh")
 _APPROXIMATE = FLOAT_FUNCTIONS - {"floor", "ceil", "rint", "trunc"} | {"pow"}
 # Fused, a product would have other bits in a sum than where it is compared or computed again.
 _NO_CONTRACTION = "#pragma OPENCL FP_CONTRACT OFF"

@@ -33,19 +33,30 @@ def _series(coefficients: Sequence[float], x: Expr) -> Expr:
     return total * x
 
 
+def _series_in_pairs(coefficients: Sequence[float], x: Expr) -> Expr:
+    """The same by Estrin's scheme, whose chain is half as long. Their number is a power of two."""
+    terms, power = [ex.literal(coefficient, x.dtype) for coefficient in coefficients], x
+    while len(terms) > 1:
+        terms = [ex.multiply_add(high, power, low) for high, low in zip(terms[::2], terms[1::2])]
+        power *= power
+    return terms[0] * x
+
+
 def _native(function: str, x: Expr) -> Expr:
     return Expr(f"native_{function}", x.dtype, (x,))
 
 
-def _erfc(size: Expr, is_native: bool, is_for_half: bool) -> Expr:
-    if not is_native:
+def _erfc(size: Expr, device: DeviceInfo, is_for_half: bool) -> Expr:
+    if device.is_cpu:
+        return ex.where(size > 4, 0, Expr("bounded_exp", size.dtype, (_series_in_pairs(_LOG_ERFC, size),)))
+    if not device.has_accurate_natives:
         return ex.where(size > 4, 0, ex.call("exp", _series(_LOG_ERFC, size)))
     if is_for_half:
         return _native("exp2", _series(_SHORT_LOG2_ERFC, size))
     return ex.where(size > 4, 0, _native("exp2", _series([_LOG2_E * c for c in _LOG_ERFC], size)))
 
 
-def _one_plus_erf(node: Expr, is_native: bool, is_for_half: bool) -> Expr | None:
+def _one_plus_erf(node: Expr, device: DeviceInfo, is_for_half: bool) -> Expr | None:
     """The sum in GELU needs only absolute accuracy, which takes half the work of erf itself."""
     if node.op != "add" or ex.compute_type(node.dtype) != ex.FLOAT32:
         return None
@@ -54,18 +65,23 @@ def _one_plus_erf(node: Expr, is_native: bool, is_for_half: bool) -> Expr | None
             x = erf.args[0]
             if x.op == "div" and (divisor := x.args[1].number) and 1e-30 < math.fabs(divisor) < 1e30:
                 x = x.args[0] * ex.argument(1 / divisor, x.dtype)
-            tail = _erfc(abs(x), is_native, is_for_half)
+            tail = _erfc(abs(x), device, is_for_half)
             return ex.where(x > 0, 2 - tail, tail)
     return None
 
 
-def _native_sigmoid(node: Expr, is_for_half: bool) -> Expr | None:
+def _sigmoid(node: Expr, device: DeviceInfo, is_for_half: bool) -> Expr | None:
     if node.op != "div" or ex.compute_type(node.dtype) != ex.FLOAT32 or node.args[0].number != 1:
         return None
     total = node.args[1]
     if total.op != "add" or total.args[0].number != 1 or total.args[1].op != "exp":
         return None
-    return _native("recip", 1 + _native("exp2", total.args[1].args[0] * _LOG2_E) if is_for_half else total)
+    (x,) = total.args[1].args
+    if device.is_cpu:  # beyond these bounds the sum is one, or infinite
+        return 1 / (1 + Expr("bounded_exp", x.dtype, (ex.minimum(ex.maximum(x, -20), 89),)))
+    if not device.has_accurate_natives:
+        return None
+    return _native("recip", 1 + _native("exp2", x * _LOG2_E) if is_for_half else total)
 
 
 def _load_last(node: Expr) -> Expr | None:
@@ -76,8 +92,12 @@ def _load_last(node: Expr) -> Expr | None:
 
 
 def with_shortcuts(root: Expr, device: DeviceInfo, is_for_half: bool) -> Expr:
-    is_native = device.has_accurate_natives
-    root = ex.rewrite(ex.rewrite(root, _load_last), lambda node: _one_plus_erf(node, is_native, is_for_half))
-    if is_native:
-        root = ex.rewrite(root, lambda node: _native_sigmoid(node, is_for_half))
+    root = ex.rewrite(
+        ex.rewrite(root, _load_last),
+        lambda node: (
+            _one_plus_erf(node, device, is_for_half)
+            if node.op == "add"
+            else _sigmoid(node, device, is_for_half)
+        ),
+    )
     return with_cheap_requantising(root, device)

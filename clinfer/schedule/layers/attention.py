@@ -166,10 +166,10 @@ def plan_attention(layer: Attention, context: Context) -> None:
     ):
         _start(layer, context, "attention_vector", 1, 4).grid(batch * heads * queries, items)
     elif device.is_cpu and "attention_panel" not in device.avoided:
-        vectors = 1 if device.vector_width < 16 or context.typical(queries) <= 16 else 4
+        vectors = 1 if context.typical(queries) <= 16 else 4
         builder = _start(layer, context, "attention_panel", 16, lanes)
         use_vector_math(builder, 16)
-        builder.define(VECTORS=vectors)
+        builder.define(VECTORS=vectors, AT_ONCE=vectors if device.vector_width >= 16 else 1)
         builder.grid(batch * heads * ceil_div(queries, 16 * vectors), 1)
     elif _fits_tensor_cores(layer, context) and "attention_tensor" not in device.avoided:
         builder = _start(layer, context, "attention_tensor", 1, 4)
