@@ -1,6 +1,6 @@
 """clinfer on a CPU device against the faster of ONNX Runtime and OpenVINO: batch 1, fp32, host to host.
 
-python -m benchmarks.cpu [--seeded] [NAME...]
+python -m benchmarks.cpu [--seeded] [--no-openvino] [NAME...]
 
 The reference models come first, and then the field models, which are fetched or exported.
 """
@@ -11,7 +11,6 @@ import sys
 
 import numpy as np
 import onnxruntime
-import openvino
 
 from benchmarks import field_files, shape_feeds, zoo
 from benchmarks.timing import median_ms, print_header, print_row, relative_error
@@ -54,6 +53,8 @@ def case(name: str, seeded: bool) -> tuple:
 
 def openvino_run(path, feeds: dict):
     """Compiled for these shapes, at which it is fastest."""
+    import openvino
+
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape({name: list(array.shape) for name, array in feeds.items()})
@@ -67,9 +68,11 @@ def main() -> None:
     parser.add_argument("--seeded", action="store_true", help="random weights for the reference models")
     parser.add_argument("--device", default="cpu", help="clinfer's device")
     parser.add_argument("--seconds", type=float, default=3, help="for each side of each row")
+    parser.add_argument("--no-openvino", action="store_true", help="against ONNX Runtime alone")
     options = parser.parse_args()
+    peers = {"ONNX Runtime": "onnxruntime"} | ({} if options.no_openvino else {"OpenVINO": "openvino"})
     ratios, worst = [], 0.0
-    print_header(["Model", "clinfer, ms", "ONNX Runtime, ms", "OpenVINO, ms", "Ratio", "Error"])
+    print_header(["Model", "clinfer, ms", *(f"{peer}, ms" for peer in peers), "Ratio", "Error"])
     for name in options.names:
         path, feeds = case(name, options.seeded)
         ours = Model(path, options.device)
@@ -77,15 +80,15 @@ def main() -> None:
         sides = [
             lambda session=session, feeds=feeds: session.run(None, feeds)[0] for session in (ours, theirs)
         ]
-        sides.append(openvino_run(path, feeds))
+        sides += [] if options.no_openvino else [openvino_run(path, feeds)]
         error = relative_error(sides[0](), sides[1]())
         times = median_ms(sides, options.seconds, pause=0.3, turns=TURNS)
         ratios.append(times[0] / min(times[1:]))
         worst = error if not error <= worst else worst
         print_row([name, *(f"{ms:.2f}" for ms in times), f"{ratios[-1]:.2f}", f"{error:.1e}"])
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}.")
-    peers = f"ONNX Runtime {onnxruntime.__version__} and OpenVINO {openvino.__version__}"
-    print(f"clinfer ran on {ours.report()['device']}; {peers} on the CPU.")
+    versions = " and ".join(f"{peer} {sys.modules[module].__version__}" for peer, module in peers.items())
+    print(f"clinfer ran on {ours.report()['device']}; {versions} on the CPU.")
     if not worst <= 1e-4:
         sys.exit("an error is above 1e-4")
 

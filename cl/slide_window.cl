@@ -28,6 +28,7 @@ INLINE void slide(PARAMETERS, int image, int out_y, int out_x, int channel, cons
         const int y = out_y * STRIDE_Y - pad_top + tap_y * DILATION_Y;
         const int line = x_offset + image * image_stride + y * y_stride + channel;
         const int line_exists = inside || (uint)y < (uint)height;
+        if (DEVICE_IS_CPU && !line_exists) continue;
 #if SMALL_WINDOW
         // Neighbouring windows overlap, so each column is loaded once.
         VECTOR columns[REACH];
