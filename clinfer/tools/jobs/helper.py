@@ -18,9 +18,9 @@ from clinfer.tools.jobs.slots import map_slots, new_memory
 
 
 class Helper:
-    """Once it has been given a job's files, it answers requests in their order."""
+    """It answers requests in their order."""
 
-    def __init__(self) -> None:
+    def __init__(self, files: JobFiles) -> None:
         with new_memory() as handle:
             self.slots = map_slots(handle)
             self._process = subprocess.Popen(
@@ -36,10 +36,7 @@ class Helper:
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
         self._receiver = ThreadPoolExecutor(1, "clinfer-reply")
-        self._handle = handle
-
-    def begin(self, files: JobFiles) -> None:
-        self._send((files, self._handle))
+        self._send((files, handle))
 
     def _send(self, message: object) -> None:
         with suppress(OSError):  # it has died, which its reply will say

@@ -63,22 +63,12 @@ def helper_count(total: int, is_cpu: bool) -> int:
     return min(usable_cores(), _MOST_HELPERS, total // _FILES_A_HELPER)
 
 
-def _start_helpers(count: int, stack: ExitStack) -> list[Helper]:
-    helpers = []
+def _process_of(runner: JobWorker, total: int, devices: int, stack: ExitStack) -> Process:
+    count, helpers = helper_count(total, runner.session.engine.info.is_cpu), []
     with suppress(OSError):  # the system may allow no more processes; they only save time
-        for _ in range(count):
-            helpers.append(stack.enter_context(closing(Helper())))
-    return helpers
-
-
-def _process_of(runner: JobWorker, total: int, helpers: list[Helper], stack: ExitStack) -> Process:
-    if not (helpers and helper_count(total, runner.session.engine.info.is_cpu)):
-        for helper in helpers:
-            helper.kill()
-        return runner.process
-    for helper in helpers:
-        helper.begin(runner.files)
-    return stack.enter_context(closing(Pipeline(runner, helpers))).process
+        for _ in range(ceil(count / devices)):
+            helpers.append(stack.enter_context(closing(Helper(runner.files))))
+    return stack.enter_context(closing(Pipeline(runner, helpers))).process if helpers else runner.process
 
 
 def run_locally(
@@ -87,12 +77,8 @@ def run_locally(
     """`total` is the number of names, if it is known."""
     try:
         with ExitStack() as stack:
-            # They start while the devices open, before it is known whether those are CPUs.
-            teams = [
-                _start_helpers(ceil(helper_count(total, x == "cpu") / len(devices)), stack) for x in devices
-            ]
             runners = [stack.enter_context(closing(JobWorker(job, device))) for device in devices]
-            each = [_process_of(runner, total, team, stack) for runner, team in zip(runners, teams)]
+            each = [_process_of(runner, total, len(runners), stack) for runner in runners]
             yield from each[0](names) if len(each) == 1 else _in_parallel(each, iter(names))
             reports.update({str(index): runner.report() for index, runner in enumerate(runners)})
     except BaseException:
