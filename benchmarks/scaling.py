@@ -96,7 +96,7 @@ def main() -> None:
         for change, shape in changes.items():
             rng = np.random.default_rng(0)
             pair = [{session.inputs[0].name: rng.standard_normal(s, np.float32) / 4} for s in (base, shape)]
-            times = median_ms([partial(session.run, None, feeds) for feeds in pair], 0.5)
+            times = median_ms([partial(session.run, None, feeds) for feeds in pair], 2, turns=10)
             plans = [replay_of(session, feeds).plan for feeds in pair]
             work = [sum(layer.flops for layer in plan.layers) for plan in plans]
             memory = [plan.working_bytes for plan in plans]

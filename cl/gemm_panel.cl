@@ -169,6 +169,10 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
 #if !STAGE_B
                 // The first few row tiles each fetch a share of the next block of B.
                 __global const float *ahead = b_next + row / ITEM_ROWS % VECTORS * count * 16;
+#if defined(PREFETCH_A) && !STAGE_A
+                // Where short rows stream from memory, the next tiles' are needed sooner.
+                if (a_is_uncached && count == depth && !panel) ahead = a[0] + ITEM_ROWS * a_row_stride;
+#endif
 #endif
                 if (tile_height == ITEM_ROWS) SUM_TILE(ITEM_ROWS)
                 else SUM_TILE(ITEM_ROWS - 1)

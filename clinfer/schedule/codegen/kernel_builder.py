@@ -12,7 +12,7 @@ from clinfer.plan.plan import CHAIN_HEAD, vector_widths
 from clinfer.resources import resource_folder
 from clinfer.schedule.storage import Access, Storage, stored_type
 
-_MOST_CACHED_BYTES = 8 << 20  # of a tensor that a CPU still finds in its cache, beside others
+_MOST_CACHED_BYTES = 2 << 20  # of a tensor that a CPU still finds in its cache, beside others
 _IN_CHAIN = {
     "get_group_id(0)": "stage.tile",
     "get_global_id(0)": "(stage.tile * GROUP_SIZE + (int)get_local_id(0))",

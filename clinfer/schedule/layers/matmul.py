@@ -261,6 +261,7 @@ class _Launcher:
             builder.reader("A", left.storage, 16)
         else:
             builder.pointer("A", left.storage)
+            builder.prefetcher("A", left.storage)
         builder.pointer("B", self.packed)
         self.read_b(builder, 16)
         self.epilogue(builder, 16)
