@@ -3,8 +3,19 @@
 import numpy as np
 import pytest
 
+from clinfer import InferenceSession
 from clinfer.errors import ModelError
-from tests.support.graphs import Const, Net, assert_matches, check, check_device, random_array, single
+from tests.support.free_graphs import with_free_axes
+from tests.support.graphs import (
+    Const,
+    Net,
+    assert_matches,
+    check,
+    check_device,
+    random_array,
+    run_onnxruntime,
+    single,
+)
 from tests.support.kernels import network_of
 
 CLOSE = {"atol": 1e-4}
@@ -164,3 +175,17 @@ def test_empty_inputs():
 def test_bad_nodes_are_refused(op, weights, settings, cause):
     with pytest.raises(ModelError, match=cause):
         single(op, np.ones((1, 4, 5, 5), np.float32), np.ones(weights, np.float32), **settings).run_numpy()
+
+
+@pytest.mark.parametrize(("size", "stride", "taps"), [(16, 8, 4), (4, 12, 1), (16, 6, 16), (10, 4, 10)])
+def test_a_mono_signal_is_convolved_four_samples_at_a_time(size, stride, taps):
+    rng = np.random.default_rng(size + stride)
+    net = single(
+        "Conv", random_array(rng, (2, 1, 67)), Const(random_array(rng, (5, 1, size))), strides=[stride]
+    )
+    assert [x.window.taps for x in network_of(net, []).layers if x.kind == "Conv"] == [taps]
+    model = with_free_axes(net.model(), {"x0": ("batch", None, "samples")})
+    session = InferenceSession(model)
+    for shape in [(2, 1, 67), (1, 1, 64), (3, 1, size), (1, 1, 101), (2, 1, 200)]:
+        feeds = {"x0": random_array(rng, shape)}
+        assert_matches(session.run(None, feeds), run_onnxruntime(model, feeds), **CLOSE)

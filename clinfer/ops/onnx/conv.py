@@ -1,12 +1,14 @@
 """Convolution over any number of spatial axes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
-from clinfer.ir.tensor import Tensor, constant
+from clinfer.ir.extent import all_same, same
+from clinfer.ir.tensor import TEXEL, Tensor, constant
 from clinfer.ops import sliding
 from clinfer.ops.onnx.integer_matmul import dequantized_conv
 from clinfer.ops.operands import float_type, require, require_rank, require_shape
@@ -51,8 +53,24 @@ def convolve(g: Builder, x: Tensor, w: Tensor, axes: Sequence[Slide], group: int
         taps_first = g.reshape(w.move_axis(2, 1), (w.shape[0], w.shape[1] * w.shape[2], *w.shape[3:]))
         slices = convolve(g, _unfold_depth(g, x, axes[0], group), taps_first, axes[1:], group)
         return slices.viewed((shape[0], shape[2], *slices.shape[1:])).move_axis(1, 2)
+    if len(axes) == 1 and _takes_whole_texels(x, w, axes[0]):
+        return _convolve_frames(g, x, w, axes[0])
     y = g.conv2d(sliding.as_picture(x), sliding.as_picture(w), sliding.window(axes), group)
     return y.viewed(shape)
+
+
+def _takes_whole_texels(x: Tensor, w: Tensor, axis: Slide) -> bool:
+    is_plain = same(x.shape[1], 1) and axis.dilation == 1 and all_same((axis.before, axis.after), (0, 0))
+    return is_plain and w.is_constant and axis.size % TEXEL == axis.stride % TEXEL == 0
+
+
+def _convolve_frames(g: Builder, x: Tensor, w: Tensor, axis: Slide) -> Tensor:
+    """Takes four samples of a mono signal as the channels of one, which padding would fill with zeros."""
+    size, stride = axis.size // TEXEL, axis.stride // TEXEL
+    length = (axis.output - 1) * stride + size
+    frames = x.slice(2, 0, length * TEXEL).viewed((x.shape[0], length, TEXEL)).move_axis(2, 1)
+    filters = w.viewed((w.shape[0], size, TEXEL)).move_axis(2, 1)
+    return convolve(g, frames, filters, [replace(axis, length=length, size=size, stride=stride)], 1)
 
 
 def pointwise(g: Builder, x: Tensor, w: Tensor, group: int) -> Tensor:
