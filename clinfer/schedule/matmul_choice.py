@@ -234,6 +234,22 @@ def _matrix_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
     return sorted(tiles, key=lambda tile: max(2 * device.cores - tile_count(problem, tile), 0))
 
 
+def _local_memory_for(problem: Problem, choice: Choice, device: DeviceInfo) -> int:
+    if choice.variant == "warpgroup":  # its tiles come straight from memory, so packed weights cannot
+        return device.core_local_memory * (device.has_warpgroups and not problem.bits)
+    return device.large_local_memory if choice.variant == "tensor" else device.local_memory
+
+
+def _fitting(choices: list[Choice], problem: Problem, device: DeviceInfo) -> list[Choice]:
+    return [
+        choice
+        for choice in choices
+        if choice.group_size <= device.max_work_group
+        and choice.template not in device.avoided
+        and choice.local_bytes <= _local_memory_for(problem, choice, device)
+    ]
+
+
 def _gpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
     if problem.tensor_cores or problem.matrix_unit:
         portable = _gpu_candidates(replace(problem, tensor_cores=False, matrix_unit=""), device)
@@ -242,6 +258,7 @@ def _gpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
         else:
             own = sorted(estimates := _estimates(problem, device), key=estimates.__getitem__)
             wins = device.tensor_cores_win(problem.half) and not _is_tiny(problem)
+        own = _fitting(own, problem, device)
         first, second = (own, portable) if wins else (portable, own)
         return first[:3] + second[:1] + first[3:] + second[1:]  # so that `tune` soon tries the other kind
     tiled = sorted(estimates := _estimates(problem, device), key=estimates.__getitem__)
@@ -254,7 +271,8 @@ def _gpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
         for rows, cols in ((4, 4), (4, 8), (2, 8), (1, 4))
     ]
     general = tiled + register if device.has_fast_local_memory else register + tiled
-    return vector + general if problem.rows <= 2 else general + vector * (problem.rows <= 16)
+    choices = vector + general if problem.rows <= 2 else general + vector * (problem.rows <= 16)
+    return _fitting(choices, problem, device)
 
 
 def _cpu_shapes(cols: int, device: DeviceInfo) -> list[tuple[int, int]]:
@@ -283,25 +301,13 @@ def _cpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
     ]
 
 
-def _local_memory_for(problem: Problem, choice: Choice, device: DeviceInfo) -> int:
-    if choice.variant == "warpgroup":  # its tiles come straight from memory, so packed weights cannot
-        return device.core_local_memory * (device.has_warpgroups and not problem.bits)
-    return device.large_local_memory if choice.variant == "tensor" else device.local_memory
-
-
 def candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
     """Every choice that the device's limits allow, the likely fastest first. The method is left open."""
     if device.is_cpu and "gemm_panel" not in device.avoided:
         return _cpu_candidates(problem, device)
     if "gemm_tensor" in device.avoided:
         problem = replace(problem, tensor_cores=False)
-    return [
-        choice
-        for choice in _gpu_candidates(problem, device)
-        if choice.group_size <= device.max_work_group
-        and choice.template not in device.avoided
-        and choice.local_bytes <= _local_memory_for(problem, choice, device)
-    ]
+    return _gpu_candidates(problem, device)
 
 
 def _untuned(problem: Problem, device: DeviceInfo, allowed: list[Choice], compiled: Set[Choice]) -> Choice:
