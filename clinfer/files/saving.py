@@ -49,9 +49,8 @@ def write_npz(file: IO[bytes], arrays: Mapping[str, Array], comment: bytes = b""
     if sum(array.nbytes for array in arrays.values()) > _SMALL:
         _write_archive(file, arrays, comment)
         return
-    _write_archive(
-        whole := io.BytesIO(), arrays, comment
-    )  # each of its seeks would cost a file two system calls
+    whole = io.BytesIO()  # in a file, each of the archive's seeks would cost two system calls
+    _write_archive(whole, arrays, comment)
     file.write(whole.getbuffer())
 
 

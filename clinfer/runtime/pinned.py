@@ -36,7 +36,7 @@ class _Loan:
             "shape": (nbytes,),
             "typestr": "|u1",
         }
-        private_in_children[block.address] = nbytes
+        private_in_children[block.address] = block.bytes[:nbytes].data
 
     def __del__(self) -> None:
         self._shared.pop(self._block.address, None)

@@ -57,6 +57,7 @@ def join(g: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
     # A rotary embedding joins a negated half, and fusion cannot reach into a read by index.
     signs = [g.negated.get(part.value, (None, part)) for part in filled]
     sources = [operand if negated is part else part for part, (negated, operand) in zip(filled, signs)]
+    starts = [0, *accumulate(part.shape[axis] for part in filled)]
     order, _ = storage_order(like, len(shape))
     outer = order[: order.index(axis)]
     # As one axis, those before the join need no divisions to find their indices.
@@ -72,9 +73,7 @@ def join(g: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
             space = tuple(map(settled, (rows, *(shape[a] for a in rest))))
             indices, along = [ex.position(space, 0), *(i[a] for a in rest)], 1
         result = None
-        for start, part, source, view in zip(
-            [0, *accumulate(x.shape[axis] for x in filled)], filled, sources, views
-        ):
+        for start, part, source, view in zip(starts, filled, sources, views):
             within = indices[along] if result is None else indices[along] - ex.argument(start)
             value = ex.at(view, *replaced(indices, along, within))
             value = value if source is part else -value

@@ -11,8 +11,8 @@ import threading
 from functools import cache
 
 _kept: list[object] = []  # empty except in a child
-# The driver's memory that users hold as arrays, as sizes by address. A child would share it with its parent.
-private_in_children: dict[int, int] = {}
+# The driver's memory that users hold as arrays, by address. A child would share it with its parent.
+private_in_children: dict[int, memoryview] = {}
 _snapshots: dict[int, dict[int, bytes]] = {}  # of that memory, for each thread that is forking
 _MAP_FIXED = 0x10
 
@@ -44,9 +44,7 @@ def _shield() -> None:
 
 def _take_snapshots() -> None:
     regions = private_in_children.copy().items()
-    _snapshots[threading.get_ident()] = {
-        address: ctypes.string_at(address, size) for address, size in regions
-    }
+    _snapshots[threading.get_ident()] = {address: bytes(content) for address, content in regions}
 
 
 def _drop_snapshots() -> dict[int, bytes]:

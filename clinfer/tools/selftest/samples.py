@@ -150,6 +150,9 @@ def _integers(m: Sample) -> None:
 def _products_and_integers(m: Sample) -> None:
     _products(m)
     _integers(m)
+    # Large enough for a Hopper's warpgroups.
+    hidden = m.op("Relu", m.op("MatMul", m.normal(2100, 520), m.weight(520, 776)))
+    m.output(m.op("MatMul", hidden, m.weight(776, 520)))
 
 
 def _windows(m: Sample) -> None:
