@@ -20,18 +20,18 @@
 #define KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1), min_vector_width(512)))
 #define OUTLINED static __attribute__((noinline, min_vector_width(512)))
 // Some CPU drivers do not inline vloadn and vstoren; a vector type of scalar alignment needs no call.
-typedef float4 __attribute__((aligned(4))) loose_float4;
-typedef float8 __attribute__((aligned(4))) loose_float8;
-typedef float16 __attribute__((aligned(4))) loose_float16;
-#define LOAD_FLOATS(lanes, space, pointer) (*(space const loose_float##lanes *)(pointer))
-#define STORE_FLOATS(lanes, space, pointer, value) (*(space loose_float##lanes *)(pointer) = (value))
+#define LOOSE(type, lanes) typedef type##lanes __attribute__((aligned(sizeof(type)))) loose_##type##lanes;
+#define ALL_LOOSE(type) LOOSE(type, 4) LOOSE(type, 8) LOOSE(type, 16)
+ALL_LOOSE(float) ALL_LOOSE(char) ALL_LOOSE(uchar) ALL_LOOSE(short) ALL_LOOSE(ushort) ALL_LOOSE(int) ALL_LOOSE(uint)
+#define LOAD_VECTOR(type, lanes, space, pointer) (*(space const loose_##type##lanes *)(pointer))
+#define STORE_VECTOR(type, lanes, space, pointer, value) (*(space loose_##type##lanes *)(pointer) = (value))
 #define HIGH_PRODUCT(a, b) ((ulong)(uint)(a) * (uint)(b) >> 32)
 #define PREFETCH(pointer) __builtin_prefetch(pointer, 0, 2)
 #else
 #define KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1)))
 #define OUTLINED static __attribute__((noinline))
-#define LOAD_FLOATS(lanes, space, pointer) vload##lanes(0, pointer)
-#define STORE_FLOATS(lanes, space, pointer, value) vstore##lanes(value, 0, pointer)
+#define LOAD_VECTOR(type, lanes, space, pointer) vload##lanes(0, pointer)
+#define STORE_VECTOR(type, lanes, space, pointer, value) vstore##lanes(value, 0, pointer)
 #define HIGH_PRODUCT(a, b) mul_hi((uint)(a), (uint)(b))
 #ifdef __NV_CL_C_VERSION
 #define PREFETCH(pointer) asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer))
@@ -52,9 +52,10 @@ typedef float16 __attribute__((aligned(4))) loose_float16;
 #define UNROLL_UNLESS_TIGHT UNROLL
 #endif
 // These expand `lanes` first, so that it may be a macro.
+#define LOAD_FLOATS(lanes, space, pointer) LOAD_VECTOR(float, lanes, space, pointer)
 #define FROM_ARRAY(lanes, array) LOAD_FLOATS(lanes, __private, array)
 #define FROM_GLOBAL(lanes, pointer) LOAD_FLOATS(lanes, __global, pointer)
-#define TO_ARRAY(lanes, array, value) STORE_FLOATS(lanes, __private, array, value)
+#define TO_ARRAY(lanes, array, value) STORE_VECTOR(float, lanes, __private, array, value)
 
 #ifdef __NV_CL_C_VERSION
 // NVIDIA's vloada_half and vstorea_half move one half at a time.

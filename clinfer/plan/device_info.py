@@ -42,7 +42,7 @@ class DeviceInfo:
     unified_memory: bool
     compute_capability: int = 0  # NVIDIA's, as 90 for 9.0
     avoided: tuple[str, ...] = ()  # variants that failed the self-test: plain names, or `avoided_entry`
-    has_avx2: bool = False  # which its compiler can reach
+    has_avx2: bool = False  # and FMA, which its compiler can reach
     has_vnni: bool = False  # a processor's dot product of bytes, in 512 bits, which its compiler can reach
     board: str = ""  # the name that it is sold under, where the driver gives that apart
     units_per_core: int = 0  # where the driver tells
@@ -162,7 +162,7 @@ class DeviceInfo:
     @property
     def fuses_multiply_add(self) -> bool:
         """Whether `a * b + c` is known to round only once."""
-        return self.family == "nvidia" or (self.is_cpu and self.is_pocl and self.vector_width >= 16)
+        return self.family == "nvidia" or self.has_avx2
 
     @property
     def has_accurate_natives(self) -> bool:

@@ -125,7 +125,9 @@ def _describe(device: cl.Device) -> DeviceInfo:
         return _with_gpu_facts(info, device, extensions)
     flags = processor_flags() if info.is_pocl and sys.platform == "linux" else set()
     return replace(
-        info, has_avx2="avx2" in flags, has_vnni=info.vector_width >= 16 and "avx512_vnni" in flags
+        info,
+        has_avx2=info.vector_width >= 8 and {"avx2", "fma"} <= flags,
+        has_vnni=info.vector_width >= 16 and "avx512_vnni" in flags,
     )
 
 

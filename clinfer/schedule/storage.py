@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clinfer.ir.expr import FLOAT16, FLOAT32
+from clinfer.ir.expr import FLOAT16
 from clinfer.ir.tensor import Array, DType
 
 _C_TYPES = {
@@ -63,6 +63,11 @@ class Access:
     storage: Storage
     on_cpu: bool
 
+    @property
+    def _has_loose_vectors(self) -> bool:
+        """See `cl/common.cl`."""
+        return self.on_cpu and self.storage.dtype.itemsize <= 4 and not self.storage.is_half
+
     def load(self, at: str, lanes: int = 1, aligned: bool = False) -> str:
         name, storage = self.name, self.storage
         if storage.is_image:
@@ -73,8 +78,6 @@ class Access:
         if lanes == 1:
             return f"vload_half(0, {name} + ({at}))" if storage.is_half else f"{name}[{at}]"
         pointer = f"{name} + ({at})"
-        if self.on_cpu and storage.dtype == FLOAT32:
-            return f"LOAD_FLOATS({lanes}, __global, {pointer})"
         if aligned and not self.on_cpu and storage.dtype != np.bool_:
             quads = [f"{pointer} + {lane}" for lane in range(0, lanes, 4)]
             form = (
@@ -83,7 +86,10 @@ class Access:
                 else f"*(__global const {value_type(storage.dtype, 4)} *)({{}})"
             )
             return f"(({value_type(storage.dtype, lanes)})({', '.join(form.format(quad) for quad in quads)}))"
-        loaded = f"vload{'_half' if storage.is_half else ''}{lanes}(0, {pointer})"
+        if self._has_loose_vectors:
+            loaded = f"LOAD_VECTOR({stored_type(storage.dtype)}, {lanes}, __global, {pointer})"
+        else:
+            loaded = f"vload{'_half' if storage.is_half else ''}{lanes}(0, {pointer})"
         return f"(convert_int{lanes}({loaded}) != 0)" if storage.dtype == np.bool_ else loaded
 
     def store(self, at: str, value: str, lanes: int = 1, aligned: bool = False) -> str:
@@ -102,6 +108,6 @@ class Access:
             return f"vstore_half{lanes}({value}, 0, {pointer});"
         if aligned and not self.on_cpu:
             return f"*(__global {value_type(storage.dtype, lanes)} *)({pointer}) = {value};"
-        if storage.dtype == FLOAT32:
-            return f"STORE_FLOATS({lanes}, __global, {pointer}, {value});"
+        if self._has_loose_vectors:
+            return f"STORE_VECTOR({stored_type(storage.dtype)}, {lanes}, __global, {pointer}, {value});"
         return f"vstore{lanes}({value}, 0, {pointer});"

@@ -79,7 +79,7 @@ def _plan_cpu(layer: Recurrent, context: Context) -> None:
     builder = _start(context, layer, "recurrent_panel", 16, rows, Layout(16, size, FLOAT32, channel_step=1))
     builder.define(PARTS=max(min(registers, 8) // (rows * layer.phase_gates), 1))
     builder.macros["LOAD_STATE(at)"] = "LOAD_FLOATS(16, __global, at)"
-    builder.macros["STORE_STATE(at, value)"] = "STORE_FLOATS(16, __global, at, value)"
+    builder.macros["STORE_STATE(at, value)"] = "STORE_VECTOR(float, 16, __global, at, value)"
     chains = directions * ceil_div(batch, rows)
     most = min(4 * gates * size * size // _LEAST_SHARE_BYTES, ceil_div(size, 16))
     members = greatest(least(device.cores // chains, most), 1)
