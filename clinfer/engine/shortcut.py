@@ -12,7 +12,7 @@ from clinfer.ir.tensor import Array
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import Executable, LinkedPlan
 from clinfer.runtime.host_view import host_view
-from clinfer.runtime.lane import Lane
+from clinfer.runtime.lane import FLAGS, Lane
 from clinfer.runtime.memory import Lease, Memory
 
 
@@ -23,6 +23,7 @@ class _Bound:
     inputs: list[tuple[str, Memory]]
     outputs: list[Memory]
     views: tuple[list[Array], list[Array]] | None  # of both, if the host can reach them
+    code: Array | None  # and then of the failure flag
 
 
 class Shortcut:
@@ -52,7 +53,7 @@ class Shortcut:
         executable.bind({place: lease.memory for place, lease in leases.items()})
         inputs = [(n, leases[x.place.allocation].memory) for n, x in zip(self._names, plan.inputs) if x.place]
         outputs = [leases[x.allocation].memory for index in self._results if (x := plan.outputs[index].place)]
-        views = None
+        views = code = None
         if lane.device.info.maps_in_place:
             with driver_errors("mapping memory"):
                 views = (
@@ -62,7 +63,9 @@ class Shortcut:
                         for x, layout in zip(outputs, self._layouts)
                     ],
                 )
-        bound = self._bound[id(lane)] = _Bound(token := object(), executable, inputs, outputs, views)
+                if plan.checks:
+                    code = host_view(lane.queue, lane.arena.slots[FLAGS], np.empty(1, np.int32))
+        bound = self._bound[id(lane)] = _Bound(token := object(), executable, inputs, outputs, views, code)
         lane.bound = token, list(leases.values())
         return bound
 
@@ -74,7 +77,7 @@ class Shortcut:
         if bound.views:
             for (name, _), view in zip(bound.inputs, bound.views[0]):
                 view[...] = given[name]
-            lane.note(executable.plan, executable.start(), executable.waiter)
+            lane.note(executable.plan, executable.start(), executable.waiter, bound.code)
             lane.finish()
             return [view.copy() for view in bound.views[1]]
         for name, memory in bound.inputs:

@@ -56,7 +56,8 @@ class Lane(KeptInChild):
         return Transfers(self.queue, pinned=not info.unified_memory, lends=info.lends_pinned_memory)
 
     def new_waiter(self) -> Waiter:
-        return Waiter(self.queue, self.power, self.device.info.is_cpu)
+        info = self.device.info
+        return Waiter(self.queue, self.power, info.is_cpu, may_poll=info.is_cpu and info.is_pocl)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> LiveTensor:
         """Its content is not set."""
@@ -112,14 +113,18 @@ class Lane(KeptInChild):
         except cl.Error as error:
             raise self._locate(error) from None
 
-    def note(self, plan: Plan, events: Sequence[cl.Event], waiter: Waiter) -> None:
-        """A plan was enqueued. `events` are those of all its launches, or of the last."""
+    def note(self, plan: Plan, events: Sequence[cl.Event], waiter: Waiter, code: Array | None = None) -> None:
+        """A plan was enqueued. `events` are those of all its launches, or of the last.
+
+        `code` is a view of its failure flag, which saves a transfer if the caller finishes at once.
+        """
         self._pending.append((plan, events))
         self._waiter = waiter
         if events:
             self.transfers.last = events[-1]
         if plan.checks:
-            code = self.download(self.arena.slots[FLAGS], (1,), np.dtype(np.int32))
+            if code is None:
+                code = self.download(self.arena.slots[FLAGS], (1,), np.dtype(np.int32))
             self._checks.append((plan, code))
         if len(self._pending) >= _MOST_PENDING:
             self.finish()
@@ -137,10 +142,10 @@ class Lane(KeptInChild):
         checks = self._checks
         self._forget()
         for plan, code in checks:
-            if code[0]:
+            if failed := int(code[0]):
                 with driver_errors("clearing a failed check"):
                     self._clear_flags()
-                raise InputError(plan.checks[code[0] - 1])
+                raise InputError(plan.checks[failed - 1])
 
     def _forget(self) -> None:
         self._pending, self._checks, self._waiter = [], [], self._transfer_waiter

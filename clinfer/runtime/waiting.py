@@ -4,12 +4,13 @@ A driver's own wait has the least latency, but cannot be interrupted, and on som
 sleeps until shortly before the time that the last one took, and only then enters the driver.
 
 Intel's CPU runtime leaves one core to the thread that waits in it. So on a CPU another thread stays in the
-driver during a long wait.
+driver during a long wait. On PoCL the shortest waits poll, since waking a core takes as long as they do.
 """
 
 import atexit
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from clinfer.runtime.devices import Device
 _IN_DRIVER = {"low": 0.0, "normal": 0.002, "high": 0.1}
 _SHORTEST_NAP, _LONGEST_NAP = 0.0001, 0.002
 _LONGEST_JOIN = 0.05  # on Windows, Ctrl-C does not end a join
+_LONGEST_POLL = 0.001
 _NAP_SHARE = 0.03  # of the whole wait; on average, half of one nap is lost
 
 _HINTS = {"cl_khr_priority_hints": 0x1096, "cl_khr_throttle_hints": 0x1097}
@@ -67,9 +69,10 @@ def _wait_by_proxy(event: cl.Event) -> None:
 class Waiter:
     """Serves one plan, whose runs all take about as long."""
 
-    def __init__(self, queue: cl.CommandQueue, power: str, on_cpu: bool) -> None:
+    def __init__(self, queue: cl.CommandQueue, power: str, on_cpu: bool, may_poll: bool = False) -> None:
         self._queue, self._on_cpu = queue, on_cpu
         self._in_driver = _IN_DRIVER["high" if on_cpu else power]
+        self._polled = _LONGEST_POLL if may_poll and power != "low" and sys.platform != "win32" else 0.0
         self._expected = math.inf
 
     def wait(self, events: Sequence[cl.Event]) -> None:
@@ -80,8 +83,15 @@ class Waiter:
                 _wait_by_proxy(events[-1])
             else:
                 self._sleep(events[-1], start)
+        elif self._expected < self._polled and events:
+            self._poll(events[-1], start + self._polled)
         cl.wait_for_events(events)  # which also reports a failure
         self._expected = time.perf_counter() - start
+
+    def _poll(self, event: cl.Event, end: float) -> None:
+        self._queue.flush()
+        while _is_pending(event) and time.perf_counter() < end:
+            os.sched_yield()  # the driver's threads need this core too
 
     def _sleep(self, event: cl.Event, start: float) -> None:
         self._queue.flush()

@@ -2,6 +2,7 @@
 
 import functools
 import signal
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -20,11 +21,11 @@ from tests.support.graphs import Const, Net
 class SpinningDriver:
     """Is the clock, the queue and the event at once."""
 
-    def __init__(self, monkeypatch, power, on_cpu=False):
+    def __init__(self, monkeypatch, power, on_cpu=False, may_poll=False):
         self.now = self.end = 0.0
         monkeypatch.setattr(waiting, "time", SimpleNamespace(perf_counter=lambda: self.now, sleep=self.sleep))
         monkeypatch.setattr(waiting, "cl", self)
-        self.waiter = waiting.Waiter(self, power, on_cpu)
+        self.waiter = waiting.Waiter(self, power, on_cpu, may_poll)
 
     def flush(self):
         self.flushed = True
@@ -87,6 +88,19 @@ def test_on_a_cpu_a_thread_is_in_the_driver_for_all_of_a_long_wait(monkeypatch):
     for seconds in (2, 2, 0.0625, 0.0625):
         assert driver.run(seconds) == 0 and driver.naps == 0
     assert waits[2:4] == [(False, 2), (True, 0)] and waits[6:] == [(True, 0.0625)]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no sched_yield")
+@pytest.mark.parametrize("power", ["low", "normal", "high"])
+def test_pocl_polls_only_for_short_runs_and_never_for_long(monkeypatch, power):
+    driver = SpinningDriver(monkeypatch, power, on_cpu=True, may_poll=True)
+    driver.Error = cl.Error
+    monkeypatch.setattr(waiting, "os", SimpleNamespace(sched_yield=lambda: driver.sleep(1e-5)))
+    polls = []
+    for seconds in (0.0002, 0.0002, 0.05, 0.05, 0.0002, 0.0002):
+        assert driver.run(seconds) < 2e-5
+        polls.append(driver.naps)
+    assert polls == ([0] * 6 if power == "low" else [0, 20, 100, 0, 0, 20])
 
 
 def test_hints_are_set_only_where_the_driver_has_them():
