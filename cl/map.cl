@@ -1,6 +1,8 @@
 // Evaluates the layer's expression. An item is `lanes` neighbours in a row; a work-item takes `span` items.
 // Independent layers may share a launch: MAPS gives each its own groups, and its own `suffix` to every name.
-#if DEVICE_IS_CPU
+#if ROWS_ARE_TEXELS
+#define MAP_ITEMS(suffix, lanes) NO_UNROLL for (; item < end; item++) epilogue##suffix(ARGUMENTS, item, 0);
+#elif DEVICE_IS_CPU
 #define MAP_ITEMS(suffix, lanes) \
     for (; item < end; row++, first = 0) { \
         const int count = LEAST(row_items##suffix - first, end - item); \

@@ -61,6 +61,7 @@ def staging_for(
                 "gemm_panel",
                 "conv_winograd",
                 "conv_grouped",
+                "conv_stem",
             )
         return Staging(is_decoding, templates, 3 if is_decoding else 6, units, units, 1, device.local_memory)
     if (

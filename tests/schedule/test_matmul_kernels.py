@@ -210,6 +210,18 @@ def test_narrow_groups():
     assert [layer.kernel.split()[0] for layer in plan.layers if layer.kind == "Conv"] == ["grouped"] * 8
 
 
+@pytest.mark.parametrize(("profile", "precision"), [("cpu", "fp32"), ("cpu", "fp16"), ("narrow cpu", "fp32")])
+def test_few_channels(profile, precision):
+    net, rng = Net(), np.random.default_rng(12)
+    cases = [
+        add_conv(net, rng, (9, 107), 3, 56, (3, 3), batch=2, strides=[2, 2], pads=[1, 1, 0, 1]),
+        add_conv(net, rng, (11, 45), 1, 7, (4, 7), dilations=[2, 1], pads=[8, 9, 9, 60]),
+        add_conv(net, rng, (7, 199), 4, 41, (2, 3), strides=[3, 4]),
+    ]
+    plan = check(engine_for(profile, mem="buffer", precision=precision), net, cases, precision)
+    assert [layer.kernel.split()[0] for layer in plan.layers if layer.kind == "Conv"] == ["stem"] * 3
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_tensors_too_large_for_a_cpus_cache(precision, monkeypatch):
     monkeypatch.setattr(kernel_builder, "_MOST_CACHED_BYTES", 0)

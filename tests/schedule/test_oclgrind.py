@@ -58,6 +58,10 @@ def grouped(net, rng):
     return [add_conv(net, rng, (8, 7), 24, 12, (3, 2), group=3, pads=[1] * 4)[0]]
 
 
+def stem(net, rng):
+    return [add_conv(net, rng, (4, 37), 3, 21, (3, 3), strides=[2, 2], pads=[1] * 4)[0]]
+
+
 def windows(net, rng):
     picture = spatial(net, normal(rng, 1, 11, 5, 7))
     return [
@@ -191,6 +195,7 @@ def _cases():
     for mem in ("buffer", "image"):
         yield f"winograd-{mem}", partial(prepare, winograd, "cpu", mem=mem)
     yield "grouped", partial(prepare, grouped, "cpu")
+    yield "stem", partial(prepare, stem, "cpu")
     yield "serial_orders", partial(prepare, serial_orders, "cpu")
     for profile in ("cpu", "desktop", "mobile"):
         for build in (

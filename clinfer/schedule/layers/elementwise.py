@@ -9,7 +9,7 @@ from clinfer.ir.expr import BOOL, FLOAT32, Expr, compute_type, rewrite, walk
 from clinfer.ir.extent import common_factor, is_free, today
 from clinfer.ir.layers import Layer, Map, Normalize, Reduce
 from clinfer.ir.reference import identity
-from clinfer.ir.tensor import POSITIONS, Dims, DType, Tensor, ceil_div, split_dims
+from clinfer.ir.tensor import POSITIONS, TEXEL, Dims, DType, Tensor, ceil_div, split_dims
 from clinfer.plan.families import INSTRUCTIONS
 from clinfer.schedule.codegen.c_syntax import c_extreme, c_literal
 from clinfer.schedule.codegen.context import Context, plan_layer
@@ -73,7 +73,12 @@ def plan_maps(layers: Sequence[Map], context: Context) -> None:
             0, f"if (get_group_id(0) >= {first}) " * bool(index) + f"MAP({suffix}, {lanes}, {first})"
         )
         groups += ceil_div(items, span * group_size)
-    builder.define(MAPS=" else ".join(branches))
+    are_texels = all(
+        x.output.has_gaps and not is_free(x.output.cols) and x.output.cols < TEXEL for x in layers
+    )
+    builder.define(
+        MAPS=" else ".join(branches), ROWS_ARE_TEXELS=context.device.is_cpu and are_texels and lanes > 1
+    )
     builder.grid(groups, group_size)
 
 

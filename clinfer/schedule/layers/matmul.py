@@ -16,6 +16,7 @@ from clinfer.schedule.layers.cpu_blocks import cpu_blocks
 from clinfer.schedule.layers.grouped import plan_grouped, suits_grouped
 from clinfer.schedule.layers.packed import GPU_PACKED_PANEL, PackedLayout, decode_as_b
 from clinfer.schedule.layers.packing import Filters, Layout, filters_of, pack, suits_half
+from clinfer.schedule.layers.stem import plan_stem, suits_stem
 from clinfer.schedule.layers.tensor_tiles import describe_tensor_tiles
 from clinfer.schedule.layers.window import plan_window
 from clinfer.schedule.layers.winograd import plan_winograd, suits_winograd
@@ -33,6 +34,7 @@ from clinfer.schedule.storage import Storage
 from clinfer.schedule.tuning_keys import find_record, matmul_fields
 
 _MOST_PATCH_BYTES = 32 << 20
+_OWN_CONVOLUTIONS = ((suits_winograd, plan_winograd), (suits_grouped, plan_grouped), (suits_stem, plan_stem))
 
 
 @dataclass(frozen=True)
@@ -341,7 +343,7 @@ def _plan_matmul(context: Context, operands: Operands) -> None:
     )
     layer = operands.layer
     if conv == "auto" and not tuned and isinstance(layer, Conv):
-        for suits, plan in ((suits_winograd, plan_winograd), (suits_grouped, plan_grouped)):
+        for suits, plan in _OWN_CONVOLUTIONS:
             if suits(layer, context):
                 context.report.problem = problem.key
                 plan(layer, context)

@@ -91,6 +91,11 @@ def _grouped_convolution(m: Sample) -> None:
     m.output(m.op("Conv", m.normal(2, 40, 9, 7), m.weight(20, 8, 3, 3), group=5, pads=[1, 0, 1, 1]))
 
 
+def _first_convolution(m: Sample) -> None:
+    x, weight = m.normal(2, 3, 9, 107), m.weight(22, 3, 3, 3)
+    m.output(m.op("Conv", x, weight, strides=[2, 2], pads=[1, 1, 0, 1]))
+
+
 def _matrices(rows: int, depth: int) -> Callable[[Sample], None]:
     def build(m: Sample) -> None:
         hidden = m.op("Relu", m.op("MatMul", m.normal(rows, depth), m.weight(depth, 76)))
@@ -234,6 +239,7 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "im2col": _convolution,
     "conv_winograd": _wide_convolution,
     "conv_grouped": _grouped_convolution,
+    "conv_stem": _first_convolution,
     "recurrent_panel": _recurrence,
     "recurrent_tiled": _recurrence,
     "attention_row": partial(_attention, queries=2, keys=700),
