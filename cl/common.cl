@@ -141,6 +141,15 @@ ROUND_TO_HALVES(4) ROUND_TO_HALVES(8) ROUND_TO_HALVES(16)
 #define MULTIPLY_ADD(type) INLINE type multiply_add_##type(type a, type b, type c) { return a * b + c; }
 MULTIPLY_ADD(float) MULTIPLY_ADD(float4) MULTIPLY_ADD(float8) MULTIPLY_ADD(float16)
 
+#if DEVICE_IS_CPU
+// Two instructions on x86. NaN gives `low`.
+#define BOUNDED(type) INLINE type bounded_##type(type x, type low, type high) { \
+    const type raised = low < x ? x : low; \
+    return raised < high ? raised : high; \
+}
+BOUNDED(float) BOUNDED(float4) BOUNDED(float8) BOUNDED(float16)
+#endif
+
 #define LANE_NUMBERS4 ((int4)(0, 1, 2, 3))
 #define LANE_NUMBERS8 ((int8)(0, 1, 2, 3, 4, 5, 6, 7))
 #define LANE_NUMBERS16 ((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15))

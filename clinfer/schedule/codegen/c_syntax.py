@@ -88,8 +88,8 @@ def c_operation(node: Expr, args: list[str], lanes: int) -> str:
         return _bitcast(args[0], node.args[0].dtype, dtype, lanes)
     if op == "where":
         return f"({args[0]} ? {args[1]} : {args[2]})"
-    if op == "multiply_add":
-        return f"multiply_add_{value_type(dtype, lanes)}({', '.join(args)})"
+    if op in ("multiply_add", "bounded"):
+        return f"{op}_{value_type(dtype, lanes)}({', '.join(args)})"
     if (
         op in FLOAT_FUNCTIONS
         or op in ("pow", "fmin", "fmax", "native_exp2", "native_recip")

@@ -47,7 +47,7 @@ def _clamped_first(node: Expr, device: DeviceInfo) -> Expr | None:
         return None
     low, high = (ex.argument(bound * scale, ex.FLOAT32) for bound in clamp[1:])
     if device.is_cpu:  # where `fmax` is a call
-        x = ex.where((raised := ex.where(low < x, x, low)) < high, raised, high)
+        x = Expr("bounded", ex.FLOAT32, (x, low, high))
     else:
         x = Expr("fmin", ex.FLOAT32, (Expr("fmax", ex.FLOAT32, (x, low)), high))
     reciprocal = ex.argument(1 / scale, ex.FLOAT32)
