@@ -114,7 +114,7 @@ INLINE float4 halves_or(__global const half *from, int exists, uint otherwise) {
 #define load_halves4(from) vloada_half4(0, from)
 INLINE float4 halves_of(uint2 bits) { return vload_half4(0, (const half *)&bits); }
 #define ROUND_TO_HALVES(lanes) INLINE float##lanes round_to_halves##lanes(float##lanes v) { \
-    ushort bits[lanes]; \
+    ushort bits[lanes] __attribute__((aligned(2 * lanes))); \
     vstore_half##lanes(v, 0, (half *)bits); \
     return vload_half##lanes(0, (const half *)bits); \
 }
@@ -142,6 +142,18 @@ ROUND_TO_HALVES(4) ROUND_TO_HALVES(8) ROUND_TO_HALVES(16)
 MULTIPLY_ADD(float) MULTIPLY_ADD(float4) MULTIPLY_ADD(float8) MULTIPLY_ADD(float16)
 
 #if DEVICE_IS_CPU
+// PoCL's vload_halfn and vstore_halfn fault on an address that is not aligned to the whole vector.
+#define LOOSE_HALVES(lanes) INLINE float##lanes load_loose_halves##lanes(__global const half *from) { \
+    const ushort##lanes bits = LOAD_VECTOR(ushort, lanes, __global, (__global const ushort *)from); \
+    return vload_half##lanes(0, (const half *)&bits); \
+} \
+INLINE void store_loose_halves##lanes(float##lanes value, __global half *to) { \
+    ushort##lanes bits; \
+    vstore_half##lanes(value, 0, (half *)&bits); \
+    STORE_VECTOR(ushort, lanes, __global, (__global ushort *)to, bits); \
+}
+LOOSE_HALVES(4) LOOSE_HALVES(8) LOOSE_HALVES(16)
+
 // Two instructions on x86. NaN gives `low`.
 #define BOUNDED(type) INLINE type bounded_##type(type x, type low, type high) { \
     const type raised = low < x ? x : low; \

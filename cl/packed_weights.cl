@@ -15,7 +15,7 @@ typedef struct { __global const uint *words; int scales_at, zeros_at; } Packed;
 
 INLINE WEIGHTS scales_of(Packed b, uint at) {
 #if HALF_SCALES && DEVICE_IS_CPU
-    return WITH_LANES(vload_half, B_LANES)(0, (__global const half *)(b.words + b.scales_at) + at);
+    return WITH_LANES(load_loose_halves, B_LANES)((__global const half *)(b.words + b.scales_at) + at);
 #elif HALF_SCALES
     return load_halves4((__global const half *)(b.words + b.scales_at) + at);
 #else

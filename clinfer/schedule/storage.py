@@ -86,6 +86,8 @@ class Access:
                 else f"*(__global const {value_type(storage.dtype, 4)} *)({{}})"
             )
             return f"(({value_type(storage.dtype, lanes)})({', '.join(form.format(quad) for quad in quads)}))"
+        if self.on_cpu and storage.is_half:
+            return f"load_loose_halves{lanes}({pointer})"
         if self._has_loose_vectors:
             loaded = f"LOAD_VECTOR({stored_type(storage.dtype)}, {lanes}, __global, {pointer})"
         else:
@@ -103,7 +105,9 @@ class Access:
         if lanes == 1:
             return f"vstore_half({value}, 0, {pointer});" if storage.is_half else f"{name}[{at}] = {value};"
         if storage.is_half:
-            if aligned and not self.on_cpu:
+            if self.on_cpu:
+                return f"store_loose_halves{lanes}({value}, {pointer});"
+            if aligned:
                 return f"store_halves{lanes}({value}, {pointer});"
             return f"vstore_half{lanes}({value}, 0, {pointer});"
         if aligned and not self.on_cpu:

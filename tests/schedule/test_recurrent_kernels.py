@@ -49,6 +49,13 @@ def test_every_attribute(profile, op, seed):
     )
 
 
+@pytest.mark.parametrize(("op", "seed"), [("LSTM", 5), ("RNN", 6)])
+def test_a_cpu_reads_vectors_of_halves_at_any_address(op, seed):
+    check(
+        engine_for("cpu", mem="buffer", precision="fp16"), random_recurrent(op, seed), kernels.LIMITS["fp16"]
+    )
+
+
 @pytest.mark.parametrize("profile", PROFILES)
 @pytest.mark.parametrize(
     ("op", "size", "batch", "attributes"),

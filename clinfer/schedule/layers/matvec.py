@@ -76,7 +76,7 @@ def _plan_panels(context: Context, builder: KernelBuilder, layer: MatVec, parts:
     else:
         half = parts[0].storage.is_half
         builder.define(B_TYPE="half" if half else "float", WEIGHT_BYTES=2 if half else 4)
-        builder.macros["LOAD_B(from)"] = "vload_half16(0, from)" if half else "FROM_GLOBAL(16, from)"
+        builder.macros["LOAD_B(from)"] = "load_loose_halves16(from)" if half else "FROM_GLOBAL(16, from)"
     nbytes = sum(part.storage.nbytes for part in parts)
     span = context.span(tiles, _LEAST_CPU_BYTES * tiles // nbytes)
     builder.sizes(span=span)
