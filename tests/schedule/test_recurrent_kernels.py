@@ -5,6 +5,8 @@ import pytest
 
 from clinfer.engine.model import Model
 from clinfer.errors import InputError
+from clinfer.plan.device_info import DeviceInfo
+from clinfer.runtime.devices import choose_device
 from tests.ops.test_attention import RECURRENT, random_recurrent
 from tests.support import kernels
 from tests.support.free_graphs import with_free_axes
@@ -67,7 +69,9 @@ def test_a_cpu_reads_vectors_of_halves_at_any_address(op, seed):
         pytest.param("RNN", 1100, 2, {"direction": "bidirectional"}, marks=pytest.mark.slow),
     ],
 )
-def test_wide_layers(profile, op, size, batch, attributes):
+def test_wide_layers(profile, op, size, batch, attributes, monkeypatch):
+    # A device that only poses as NVIDIA's has its own native functions, and Intel's are coarse.
+    monkeypatch.setattr(DeviceInfo, "has_accurate_natives", choose_device().info.has_accurate_natives)
     engine = engine_for(*PROFILES[profile], tensor_cores=False)
     if profile == "teams" and "PoCL 7" in engine.device.info.platform_version:
         pytest.skip("only NVIDIA gets this plan, and PoCL 7 runs it only with POCL_WORK_GROUP_METHOD=cbs")
