@@ -63,6 +63,7 @@ class InferenceSession:
         use_cache: bool = True,
         require_cache: bool = False,
         no_host: bool = False,
+        pinned_outputs: bool = False,
         sess_options: object = None,
         providers: Sequence[object] | None = None,
         provider_options: Sequence[object] | None = None,
@@ -80,6 +81,7 @@ class InferenceSession:
             use_cache=use_cache,
             require_cache=require_cache,
             no_host=no_host,
+            pinned_outputs=pinned_outputs,
         )
         self._adopt(model)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
@@ -70,6 +71,7 @@ class Engine(KeptInChild):
         store: Store | None = None,
         power: str = "normal",
         may_compile: bool = True,
+        pinned_outputs: bool = False,
     ) -> None:
         require_unforked()
         self.device, self.options, self.power = device, options, power
@@ -87,7 +89,8 @@ class Engine(KeptInChild):
         self._probe: Future[tuple[str, ...] | None] | None = None
         # One run uploads, one computes and one downloads; on shared memory the first and last are short.
         self.most_lanes = 2 if device.info.unified_memory else 3
-        self.lanes = [Lane(device, self.queue, power)]
+        self._new_lane = partial(Lane, device, power=power, pinned_outputs=pinned_outputs)
+        self.lanes = [self._new_lane(self.queue)]
         self._idle, self._lane_is_idle, self._closed = (
             list(self.lanes),
             threading.Condition(threading.Lock()),
@@ -118,7 +121,7 @@ class Engine(KeptInChild):
             if self._idle:
                 return self._idle.pop()
             with driver_errors(f"opening {self.info.name}"):
-                self.lanes.append(Lane(self.device, open_queue(self.device, self.power, False), self.power))
+                self.lanes.append(self._new_lane(open_queue(self.device, self.power, False)))
             return self.lanes[-1]
 
     def give_back(self, lane: Lane) -> None:
@@ -248,11 +251,7 @@ class Engine(KeptInChild):
         """As its first run goes, or `joined`, as later ones do."""
         if joined:
             resident.join_launches()
-        return Replay(
-            resident.linked if joined else resident.first,
-            Lane(self.device, self.queue, self.power),
-            variables,
-        )
+        return Replay(resident.linked if joined else resident.first, self._new_lane(self.queue), variables)
 
     def stop(self) -> None:
         """Refuse further runs, and wait for those in progress."""

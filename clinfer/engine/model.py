@@ -54,6 +54,7 @@ class Model:
         use_cache: bool = True,
         require_cache: bool = False,
         no_host: bool = False,
+        pinned_outputs: bool = False,
         threads: int = 0,
         seed: int | None = None,
         may_lack_kept: bool = False,
@@ -67,6 +68,7 @@ class Model:
         if require_cache and not use_cache:
             raise ClinferError("--require-cache contradicts --no-cache")
         self.no_host, self._seed, self._may_lack_kept = no_host, seed, may_lack_kept
+        self._pinned_outputs = pinned_outputs
         self.timings = Timings()
         self.store = Store(cache_dir) if use_cache else None
         self.source = ModelSource(origin, self.store, self.timings)
@@ -104,7 +106,14 @@ class Model:
             device = with_threads(choose_device(wanted), threads)
             if options.mem == "image" and not device.info.has_images:
                 raise ClinferError(f"{device.info.name} has no images: use --mem buffer")
-            engine = Engine(device, options, store=self.store, power=power, may_compile=not require_cache)
+            engine = Engine(
+                device,
+                options,
+                store=self.store,
+                power=power,
+                may_compile=not require_cache,
+                pinned_outputs=self._pinned_outputs,
+            )
         engine.timings = self.timings
         # Even with no cache: a kernel known to be wrong here must stay unused.
         engine.info = with_avoided(cache_root(cache_dir), device.info)

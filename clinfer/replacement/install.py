@@ -11,7 +11,10 @@ from clinfer.errors import ClinferError
 
 FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "import_path")
 _DEFAULTS = "CLINFER_SESSION_DEFAULTS"  # a variable, so that child processes have them
-_KEYWORDS = "device mem precision cache_dir keep_fp32 conv tensor_cores power use_cache require_cache no_host"
+_KEYWORDS = (
+    "device mem precision cache_dir keep_fp32 conv tensor_cores power use_cache require_cache no_host "
+    "pinned_outputs"
+)
 
 
 class _Finder(MetaPathFinder):

@@ -90,6 +90,7 @@ class InferenceSession(session.InferenceSession):
             if options.optimized_model_filepath:
                 model_edits.save_as_optimised(source, options)
         settings = session_defaults()
+        settings.setdefault("pinned_outputs", True)  # ONNX Runtime's outputs are views too
         kept = settings.pop("keep_fp32", ())
         settings["no_host"] = (
             settings.get("no_host") or options._entries.get("session.disable_cpu_ep_fallback") == "1"

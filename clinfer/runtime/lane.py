@@ -37,8 +37,11 @@ def _is_complete(event: cl.Event) -> bool:
 
 
 class Lane(KeptInChild):
-    def __init__(self, device: Device, queue: cl.CommandQueue, power: str = "normal") -> None:
+    def __init__(
+        self, device: Device, queue: cl.CommandQueue, power: str = "normal", pinned_outputs: bool = False
+    ) -> None:
         self.device, self.queue, self.power = device, queue, power
+        self._lends = pinned_outputs and device.info.lends_pinned_memory
         self.arena, self.pool = Arena(device), Pool(device)
         self.transfers = self._new_transfers()
         self.state: StateSlots | None = None  # of the run that has the lane now
@@ -52,8 +55,7 @@ class Lane(KeptInChild):
         return bool(self._checks)
 
     def _new_transfers(self) -> Transfers:
-        info = self.device.info
-        return Transfers(self.queue, pinned=not info.unified_memory, lends=info.lends_pinned_memory)
+        return Transfers(self.queue, pinned=not self.device.info.unified_memory, lends=self._lends)
 
     def new_waiter(self) -> Waiter:
         info = self.device.info

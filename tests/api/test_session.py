@@ -15,6 +15,7 @@ import pyopencl as cl
 import pytest
 
 import clinfer
+from clinfer.plan.device_info import DeviceInfo
 from clinfer.runtime.devices import choose_device
 from tests.support.cached import Site, model_of, warm_site, weights_for
 
@@ -173,3 +174,20 @@ def test_memory_is_level_over_two_hundred_sessions(tmp_path, weights_change):
         site.start()
 
     assert_level(step, 200, 200)  # Python's heap peaks only after some full collections
+
+
+@pytest.mark.parametrize("options", [{}, {"pinned_outputs": True}])
+def test_a_large_output_owns_its_data_unless_pinned_memory_is_asked_for(options, monkeypatch):
+    monkeypatch.setattr(DeviceInfo, "lends_pinned_memory", True)
+    monkeypatch.setattr(DeviceInfo, "maps_in_place", False)
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[300, 200] x) => (float[300, 200] y) { y = Neg(x) }'
+    )
+    with clinfer.InferenceSession(model.SerializeToString(), **options) as session:
+        for x in np.random.default_rng(0).standard_normal((4, 300, 200), np.float32):
+            (y,) = session.run(None, {"x": x})
+            np.testing.assert_array_equal(y, -x)
+            assert y.flags.owndata == (not options)
+            if not options:
+                y.resize(301, 200)
+                np.testing.assert_array_equal(y[:300], -x)
