@@ -106,10 +106,9 @@ class Engine(KeptInChild):
         return self.options.mem == "auto" and any(key.startswith("storage/") for key in self.tuning)
 
     def is_tuned(self, network: "Network") -> bool:
-        from clinfer.passes import optimise
         from clinfer.schedule.tuning_keys import storage_key
 
-        return storage_key(optimise(network), self.probed_options()) in self.tuning
+        return storage_key(self.optimised(network), self.probed_options()) in self.tuning
 
     def take_lane(self) -> Lane:
         """Waits while all are in use."""
@@ -130,18 +129,27 @@ class Engine(KeptInChild):
             self._idle.append(lane)
             self._lane_is_idle.notify_all()
 
+    def optimised(self, network: "Network") -> "Network":
+        """With the layers that its plan will have."""
+        with self.timings.phase("import"):
+            from clinfer.passes import optimise
+            from clinfer.passes.separable import join_separable
+
+        network, options = optimise(network), self.options
+        joins = self.info.is_cpu and options.conv == "auto" and options.precision == "fp32"
+        return join_separable(network, self.info.cores) if joins else network
+
     def schedule(
         self, network: "Network", tracer: "Tracer | None" = None, work_group_limit: int | None = None
     ) -> "Scheduled":
         """`network` is as lowering left it."""
         with self.timings.phase("import"):
-            from clinfer.passes import optimise
             from clinfer.schedule.scheduler import schedule
 
         options, info = self.probed_options(), self.info
         if work_group_limit:
             info = replace(info, max_work_group=work_group_limit)
-        return schedule(optimise(network), info, options, self.tuning, tracer)
+        return schedule(self.optimised(network), info, options, self.tuning, tracer)
 
     def probed_options(self) -> Options:
         """Without tensor cores, if the device has some that fail their probe."""

@@ -62,6 +62,7 @@ def staging_for(
                 "conv_winograd",
                 "conv_grouped",
                 "conv_stem",
+                "conv_separable",
             )
         return Staging(is_decoding, templates, 3 if is_decoding else 6, units, units, 1, device.local_memory)
     if (

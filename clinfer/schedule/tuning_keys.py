@@ -8,6 +8,7 @@ from typing import Any
 from clinfer.ir.extent import is_free
 from clinfer.ir.layers import Conv, Layer, MatMul, Network
 from clinfer.ir.packed import PackedMatMul
+from clinfer.ir.separable import SeparableConv
 from clinfer.plan.options import Options
 from clinfer.schedule.matmul_choice import Problem
 
@@ -51,9 +52,11 @@ def find_record(tuning: Mapping[str, Mapping[str, Any]], fields: Fields) -> Mapp
 
 def storage_key(network: Network, options: Options) -> str:
     """Of the storage behind `auto`. It follows the layers and their sizes, so other weights share it."""
-    digest = hashlib.sha256(
-        "\n".join(key_text(_outline(layer)) for layer in network.layers).encode()
-    ).hexdigest()[:16]
+    # Stored keys count the parts of a separable convolution.
+    layers = [part for x in network.layers for part in (x.parts if isinstance(x, SeparableConv) else [x])]
+    digest = hashlib.sha256("\n".join(key_text(_outline(layer)) for layer in layers).encode()).hexdigest()[
+        :16
+    ]
     return (
         f"storage/{options.precision}/{options.conv}/{'any' if options.tensor_cores else 'portable'}/{digest}"
     )

@@ -18,7 +18,6 @@ from clinfer.ir.layers import Network
 from clinfer.ir.tensor import Array
 from clinfer.ir.tracer import Tracer
 from clinfer.ops.lowering import unsupported
-from clinfer.passes import optimise
 from clinfer.plan.plan import Plan, weight_bytes
 from clinfer.runtime.devices import Device
 from clinfer.tools.ranges import PlanRange, range_of
@@ -213,6 +212,6 @@ def describe_schedule(setup: Setup, feeds: Mapping[str, Array]) -> Schedule:
         layers=[
             row
             for n, (net, plan) in enumerate(planned)
-            for row in _summarise_layers(n, optimise(net), plan, rates)
+            for row in _summarise_layers(n, session.engine.optimised(net), plan, rates)
         ],
     )

@@ -13,7 +13,6 @@ from clinfer.engine.runner import Trace
 from clinfer.engine.step import Step
 from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import POSITIONS, Array, Value
-from clinfer.passes import optimise
 from clinfer.plan.options import Options
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import ResidentPlan
@@ -75,7 +74,7 @@ def record_run(session: Model, feeds: Feeds) -> Recording:
         else:
             replay, options = engine.replay(work), engine.probed_options()
             recorded[visit.step] = RecordedPlan(
-                network, optimise(network), work, replay, options, visit.feeds, visit.count
+                network, engine.optimised(network), work, replay, options, visit.feeds, visit.count
             )
     return Recording(outputs, list(recorded.values()), trace.host_nodes, time.perf_counter() - start)
 

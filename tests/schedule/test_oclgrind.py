@@ -62,6 +62,19 @@ def stem(net, rng):
     return [add_conv(net, rng, (4, 37), 3, 21, (3, 3), strides=[2, 2], pads=[1] * 4)[0]]
 
 
+def separable(net, rng):
+    def block(x):
+        filtered = net.op(
+            "Conv", x, Const(normal(rng, 130, 1, 3, 3)), group=130, strides=[2, 2], pads=[1] * 4
+        )
+        return net.op("Conv", net.op("Relu", filtered), Const(normal(rng, 5, 130, 1, 1)))
+
+    wide = net.op(
+        "Conv", normal(rng, 1, 2, 33, 31), Const(normal(rng, 130, 2, 1, 1)), Const(normal(rng, 130))
+    )
+    return [block(wide), block(normal(rng, 1, 130, 33, 31))]
+
+
 def windows(net, rng):
     picture = spatial(net, normal(rng, 1, 11, 5, 7))
     return [
@@ -196,6 +209,7 @@ def _cases():
         yield f"winograd-{mem}", partial(prepare, winograd, "cpu", mem=mem)
     yield "grouped", partial(prepare, grouped, "cpu")
     yield "stem", partial(prepare, stem, "cpu")
+    yield "separable", partial(prepare, separable, "cpu", changes={"compute_units": 2})
     yield "serial_orders", partial(prepare, serial_orders, "cpu")
     for profile in ("cpu", "desktop", "mobile"):
         for build in (

@@ -96,6 +96,12 @@ def _first_convolution(m: Sample) -> None:
     m.output(m.op("Conv", x, weight, strides=[2, 2], pads=[1, 1, 0, 1]))
 
 
+def _separable_convolution(m: Sample) -> None:
+    wide = m.op("Relu", m.op("Conv", m.normal(1, 10, 101, 37), m.weight(42, 10, 1, 1), m.weight(42)))
+    filtered = m.op("Conv", wide, m.weight(42, 1, 3, 3), group=42, strides=[2, 2], pads=[1, 1, 0, 1])
+    m.output(m.op("Conv", m.op("Relu", filtered), m.weight(22, 42, 1, 1)))
+
+
 def _matrices(rows: int, depth: int) -> Callable[[Sample], None]:
     def build(m: Sample) -> None:
         hidden = m.op("Relu", m.op("MatMul", m.normal(rows, depth), m.weight(depth, 76)))
@@ -240,6 +246,7 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "conv_winograd": _wide_convolution,
     "conv_grouped": _grouped_convolution,
     "conv_stem": _first_convolution,
+    "conv_separable": _separable_convolution,
     "recurrent_panel": _recurrence,
     "recurrent_tiled": _recurrence,
     "attention_row": partial(_attention, queries=2, keys=700),

@@ -48,8 +48,8 @@ def trials_for(device: DeviceInfo) -> list[Trial]:
         for precision in _TOLERANCES
         if (device.is_cpu or not variant.endswith(("_panel", "_row", "_serial")))
         and (device.is_cpu or not variant.startswith("conv_"))
-        and (precision == "fp32" or variant not in ("conv_winograd", "conv_grouped"))
-        and (mem == "buffer" or variant not in ("conv_grouped", "conv_stem", "chain"))
+        and (precision == "fp32" or variant not in ("conv_winograd", "conv_grouped", "conv_separable"))
+        and (mem == "buffer" or variant not in ("conv_grouped", "conv_stem", "conv_separable", "chain"))
         and (not device.is_cpu or variant != "attention_vector")
         and (device.is_cpu or device.may_have_tensor_cores or variant != "chain")
         and (
