@@ -97,7 +97,8 @@ def _first_convolution(m: Sample) -> None:
 
 
 def _separable_convolution(m: Sample) -> None:
-    wide = m.op("Relu", m.op("Conv", m.normal(1, 10, 101, 37), m.weight(42, 10, 1, 1), m.weight(42)))
+    """Tall enough for dozens of cores to share its expansion."""
+    wide = m.op("Relu", m.op("Conv", m.normal(1, 10, 801, 17), m.weight(42, 10, 1, 1), m.weight(42)))
     filtered = m.op("Conv", wide, m.weight(42, 1, 3, 3), group=42, strides=[2, 2], pads=[1, 1, 0, 1])
     m.output(m.op("Conv", m.op("Relu", filtered), m.weight(22, 42, 1, 1)))
 
