@@ -112,7 +112,9 @@ def run_job(
                 progress.advance()
     finally:
         redraw()
-    for leftover in (*leftovers, *job.destination.glob(partial_pattern(job.key))):  # and a lost worker's
+    if scheduler:
+        leftovers += job.destination.glob(partial_pattern(job.key))  # a lost worker's
+    for leftover in leftovers:
         leftover.unlink(missing_ok=True)
     if table:
         table.save()

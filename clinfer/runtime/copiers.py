@@ -4,19 +4,20 @@ They take their work from bare queues, since a pool's futures make a copy of 20 
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from queue import SimpleQueue
+from typing import TypeVar
 
-from clinfer.runtime.memory import Array
-from clinfer.runtime.process import usable_cores
+from clinfer.runtime.process import spares_cores, usable_cores
 
 # Waking a thread takes 30 µs, one after the other, so more threads or smaller parts are slower.
 _MOST_THREADS = 7
 _LEAST_PART, _LARGEST_PART = 1 << 20, 4 << 20
 _PAGE = 4096
 
+_Part = TypeVar("_Part")
 _Task = Callable[[], None]
 _Job = tuple[_Task, SimpleQueue[Exception | None]]
 
@@ -36,18 +37,28 @@ def _serve(jobs: SimpleQueue[_Job]) -> None:
 
 
 @cache
-def _copiers() -> list[SimpleQueue[_Job]]:
+def _copiers(direction: str) -> list[SimpleQueue[_Job]]:
+    """Those of downloads wait for the device, which must not hold up another run's upload."""
     queues = list[SimpleQueue[_Job]]()
     with suppress(RuntimeError):  # no thread starts during exit
-        for jobs in [SimpleQueue[_Job]() for _ in range(min(usable_cores(), _MOST_THREADS) - 1)]:
-            threading.Thread(target=_serve, args=[jobs], name="clinfer-copy", daemon=True).start()
+        for jobs in [SimpleQueue[_Job]() for _ in range(_most_threads() - 1)]:
+            threading.Thread(target=_serve, args=[jobs], name=f"clinfer-{direction}", daemon=True).start()
             queues.append(jobs)
     return queues
 
 
-def _share(own: _Task, *others: _Task) -> None:
+@cache
+def _most_threads() -> int:
+    return min(usable_cores(), _MOST_THREADS)
+
+
+def _threads_for(nbytes: int) -> int:
+    return 1 if spares_cores.get() else min(max(nbytes // _LEAST_PART, 1), _most_threads())
+
+
+def _share(copiers: Sequence[SimpleQueue[_Job]], own: _Task, *others: _Task) -> None:
     done = SimpleQueue[Exception | None]()
-    for jobs, task in zip(_copiers(), others):
+    for jobs, task in zip(copiers, others):
         jobs.put((task, done))
     own()
     for _ in others:
@@ -55,19 +66,25 @@ def _share(own: _Task, *others: _Task) -> None:
             raise error
 
 
-def copy_in_parts(target: Array, source: Array, each: Callable[[slice], None] = lambda _: None) -> None:
-    """Both are bytes. The thread that has copied a part calls `each` with it."""
-    threads = min(max(len(source) // _LEAST_PART, 1), len(_copiers()) + 1)
-    count = threads * -(-len(source) // (threads * _LARGEST_PART))
-    size = -(-len(source) // (count * _PAGE)) * _PAGE
+def split(nbytes: int) -> list[slice]:
+    """Parts of whole pages, as many for one thread as for another."""
+    threads = _threads_for(nbytes)
+    count = threads * -(-nbytes // (threads * _LARGEST_PART))
+    size = -(-nbytes // (count * _PAGE)) * _PAGE
+    return [slice(start, start + size) for start in range(0, nbytes, size)]
 
-    def copy(first: int) -> None:
-        for at in range(first * size, len(source), threads * size):
-            target[at : at + size] = source[at : at + size]
-            each(slice(at, at + size))
 
+def copy_shared(
+    direction: str, nbytes: int, parts: Sequence[_Part], copy: Callable[[Sequence[_Part]], None]
+) -> None:
+    """Each thread calls `copy` with its parts. The caller has the last, so that it need not be woken."""
+    wanted = min(_threads_for(nbytes), len(parts))
+    copiers = _copiers(direction)[: wanted - 1] if wanted > 1 else []
+    threads = len(copiers) + 1
+    shares = [parts[first::threads] for first in range(threads)]
+    own = shares.pop((len(parts) - 1) % threads)
     try:
-        _share(*(partial(copy, thread) for thread in range(threads)))
+        _share(copiers, *(partial(copy, share) for share in (own, *shares)))
     except BaseException:  # wait for them, or they would write during the next run
-        _share(*[lambda: None] * threads)
+        _share(copiers, *[lambda: None] * threads)
         raise

@@ -137,7 +137,7 @@ class Lane(KeptInChild):
             return
         launched = [events[-1] for _, events in self._pending if events]
         try:
-            self._waiter.wait([*launched, self.transfers.last])
+            self._waiter.wait([*launched, self.transfers.last], self.transfers.receive_early)
         except cl.Error as error:
             raise self._locate(error) from None
         self.transfers.deliver()

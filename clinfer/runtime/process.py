@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextvars import ContextVar
 
 from clinfer.cache import drivers
 from clinfer.cache.store import Store
@@ -9,6 +10,9 @@ from clinfer.errors import DeviceError
 
 _driver_process: int | None = None
 _forked = False
+# Set on a thread whose runs overlap others, while other work fills the cores. It then copies alone, and does
+# not spin: both would cost that work a core, to save a latency that the overlap hides.
+spares_cores = ContextVar("spares_cores", default=False)
 
 
 def before_drivers_start() -> None:

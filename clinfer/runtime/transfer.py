@@ -4,23 +4,42 @@ On a discrete GPU they pass through pinned memory. That is several times faster,
 NVIDIA's driver spins until the run has ended. Only short uploads to an idle queue are quicker without it.
 """
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from clinfer.runtime.copiers import copy_in_parts
+from clinfer.runtime.copiers import copy_shared, split
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.private_calls import read_buffer, write_buffer
 from clinfer.runtime.memory import Array, Memory, size_class
 from clinfer.runtime.pinned import Lender, PinnedBlock
+from clinfer.runtime.waiting import is_pending
 
 Drain = Callable[[], None]  # waits for every transfer so far, and then calls `deliver`
 _SHORT = 1 << 20  # bytes that one thread copies before others have woken
 _LEAST_STAGING, _MOST_STAGING = 256 << 10, 256 << 20  # a larger tensor passes through in pieces
 _STAGING_ALIGNMENT = 256
 _LEAST_LENT = 128 << 10
+
+
+class _Arrival(NamedTuple):
+    target: Array
+    staged: Array
+    read: cl.Event
+
+
+def _receive(arrivals: Sequence[_Arrival]) -> None:
+    for target, _, read in arrivals:
+        if is_pending(read):
+            target.fill(0)  # so that its page faults fall within the wait
+    for target, staged, read in arrivals:
+        cl.wait_for_events([read])
+        target[:] = staged
 
 
 class _Staging:
@@ -47,7 +66,8 @@ class Transfers(KeptInChild):
     def __init__(self, queue: cl.CommandQueue, pinned: bool, lends: bool = False) -> None:
         self._queue, self._lender = queue, Lender(queue) if lends else None
         self._staging = (_Staging(queue), _Staging(queue)) if pinned else None
-        self._arrivals: list[tuple[Array, Array]] = []
+        self._arrivals: list[_Arrival] = []
+        self._arriving_bytes = 0
         self.uploads: list[cl.Event] = []
         self.downloads: list[cl.Event] = []
         self.last: cl.Event | None = None  # of any command on the queue, until it has been waited for
@@ -71,18 +91,25 @@ class Transfers(KeptInChild):
             self._stage(piece, self._staging[0].take(len(piece), drain), memory, offset + start)
 
     def _stage(self, data: Array, staged: Array, memory: Memory, offset: int) -> None:
-        def send(part: slice) -> None:
-            self.uploads.append(write_buffer(self._queue, memory.handle, staged[part], offset + part.start))
-            self._queue.flush()
-
         if len(data) <= _SHORT:
             staged[:] = data
             self._write(memory, staged, offset)
-        else:
-            try:
-                copy_in_parts(staged, data, send)
-            finally:  # the threads' events are in no order
-                self.last = cl.enqueue_marker(self._queue)
+            return
+        earlier, first_write = len(self.uploads), threading.Lock()
+
+        def send(parts: Sequence[slice]) -> None:
+            for part in parts:
+                staged[part] = data[part]
+                start = offset + part.start
+                # PoCL allocates a buffer at its first use, and crashes if two threads do that at once.
+                with first_write if len(self.uploads) == earlier else nullcontext():
+                    self.uploads.append(write_buffer(self._queue, memory.handle, staged[part], start))
+                self._queue.flush()
+
+        try:
+            copy_shared("upload", len(data), split(len(data)), send)
+        finally:  # the threads' events are in no order
+            self.last = cl.enqueue_marker(self._queue)
 
     def _borrow(self, nbytes: int, drain: Drain) -> Array | None:
         if (lender := self._lender) is None or nbytes < _LEAST_LENT:
@@ -111,19 +138,25 @@ class Transfers(KeptInChild):
         for start in range(0, len(data), _MOST_STAGING):
             piece = data[start : start + _MOST_STAGING]
             staged = self._staging[1].take(len(piece), drain)
-            self._read(memory, staged, start)
-            self._arrivals.append((piece, staged))
+            for part in split(len(piece)) if len(piece) > _SHORT else [slice(0, None)]:
+                self._read(memory, staged[part], start + part.start)
+                self._arrivals.append(_Arrival(piece[part], staged[part], self.downloads[-1]))
+            self._arriving_bytes += len(piece)
+
+    def receive_early(self) -> None:
+        """Copies each part as it lands, by threads that wake while the kernels still run."""
+        if self._arriving_bytes > _SHORT:
+            copy_shared("download", self._arriving_bytes, self._arrivals, _receive)
+            self._arrivals = []
 
     def deliver(self) -> None:
         """Call it once the events are complete."""
-        for piece, staged in self._arrivals:
-            if len(piece) <= _SHORT:
-                piece[:] = staged
-            else:
-                copy_in_parts(piece, staged)
+        for target, staged, _ in self._arrivals:
+            target[:] = staged
         self.forget()
 
     def forget(self) -> None:
         self._arrivals, self.uploads, self.downloads, self.last = [], [], [], None
+        self._arriving_bytes = 0
         for staging in self._staging or ():
             staging.used = 0

@@ -13,13 +13,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, cast
 
 import pyopencl as cl
 
 from clinfer.runtime.devices import Device
+from clinfer.runtime.process import spares_cores
 
 # Seconds that a wait may expect to spend in the driver. A CPU driver sleeps there, whatever the mode.
 _IN_DRIVER = {"low": 0.0, "normal": 0.002, "high": 0.1}
@@ -50,7 +51,7 @@ def open_queue(device: Device, power: str, profiling: bool) -> cl.CommandQueue:
     return cl.CommandQueue(device.context, properties=cast(Any, flags))
 
 
-def _is_pending(event: cl.Event) -> bool:
+def is_pending(event: cl.Event) -> bool:
     return cast(int, event.get_info(_STATUS)) > 0  # 0 is complete, and below it are errors
 
 
@@ -71,33 +72,35 @@ class Waiter:
 
     def __init__(self, queue: cl.CommandQueue, power: str, on_cpu: bool, may_poll: bool = False) -> None:
         self._queue, self._on_cpu = queue, on_cpu
-        self._in_driver = _IN_DRIVER["high" if on_cpu else power]
+        self._power = "high" if on_cpu else power
         self._polled = _LONGEST_POLL if may_poll and power != "low" and sys.platform != "win32" else 0.0
         self._expected = math.inf
 
-    def wait(self, events: Sequence[cl.Event]) -> None:
-        """`events` are in the order of the queue."""
+    def wait(self, events: Sequence[cl.Event], near_end: Callable[[], None] = lambda: None) -> None:
+        """`events` are in the order of the queue. `near_end` may itself wait in the driver."""
         start = time.perf_counter()
-        if self._expected > self._in_driver and events:
+        in_driver = _IN_DRIVER["low" if self._power == "normal" and spares_cores.get() else self._power]
+        if self._expected > in_driver and events:
             if self._on_cpu:
                 _wait_by_proxy(events[-1])
             else:
-                self._sleep(events[-1], start)
+                self._sleep(events[-1], start, in_driver)
         elif self._expected < self._polled and events:
             self._poll(events[-1], start + self._polled)
+        near_end()
         cl.wait_for_events(events)  # which also reports a failure
         self._expected = time.perf_counter() - start
 
     def _poll(self, event: cl.Event, end: float) -> None:
         self._queue.flush()
-        while _is_pending(event) and time.perf_counter() < end:
+        while is_pending(event) and time.perf_counter() < end:
             os.sched_yield()  # the driver's threads need this core too
 
-    def _sleep(self, event: cl.Event, start: float) -> None:
+    def _sleep(self, event: cl.Event, start: float, in_driver: float) -> None:
         self._queue.flush()
         known = self._expected if self._expected < math.inf else 0.0
-        wake = self._expected - self._in_driver if self._in_driver else math.inf
-        while _is_pending(event) and (waited := time.perf_counter() - start) < wake:
+        wake = self._expected - in_driver if in_driver else math.inf
+        while is_pending(event) and (waited := time.perf_counter() - start) < wake:
             nap = min(max(_NAP_SHARE * max(known, waited), _SHORTEST_NAP), _LONGEST_NAP)
             time.sleep(min(nap, wake - waited))
 
@@ -114,7 +117,7 @@ def release_finished() -> bool:
     """Returns whether the device is still busy with an abandoned run."""
     for item in list(_abandoned):
         with suppress(cl.Error):
-            if _is_pending(item[0]):
+            if is_pending(item[0]):
                 continue
         with suppress(ValueError):
             _abandoned.remove(item)

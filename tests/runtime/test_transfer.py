@@ -2,6 +2,9 @@
 
 import gc
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import numpy as np
 import pyopencl as cl
@@ -11,6 +14,7 @@ from clinfer.runtime import copiers, pinned, transfer
 from clinfer.runtime.devices import choose_device
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import LiveTensor
+from clinfer.runtime.process import spares_cores, usable_cores
 
 
 @pytest.mark.parametrize("count", [1, 250, 251, 750, 751, 2309])
@@ -32,20 +36,77 @@ def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, 
     np.testing.assert_array_equal([tensor.host for tensor in back], arrays)
 
 
-def test_a_failure_in_a_copying_thread_reaches_the_caller(monkeypatch):
-    if not copiers._copiers():
-        pytest.skip("needs two cores")
-    monkeypatch.setattr(copiers, "_LEAST_PART", 4096)
-    source, target = np.random.default_rng(0).integers(1, 256, (2, 1 << 16), np.uint8)
+two_cores = pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
 
-    def send(_):
+
+@two_cores
+def test_a_failure_in_a_copying_thread_reaches_the_caller():
+    def fail(_):
         if threading.current_thread() is not threading.main_thread():
             raise OSError("no room")
 
     with pytest.raises(OSError, match="no room"):
-        copiers.copy_in_parts(target, source, send)
-    copiers.copy_in_parts(target, source)
-    np.testing.assert_array_equal(target, source)
+        copiers.copy_shared("upload", 1 << 24, range(9), fail)
+    copiers.copy_shared("upload", 1 << 24, range(9), (copied := []).extend)
+    assert sorted(copied) == list(range(9))
+
+
+@two_cores
+def test_a_thread_that_spares_cores_copies_alone():
+    def copying_threads(spares):
+        spares_cores.set(spares)
+        threads = set()
+        copiers.copy_shared("upload", 1 << 24, range(9), lambda _: threads.add(threading.get_ident()))
+        return len(threads)
+
+    assert copy_context().run(copying_threads, True) == 1 < copy_context().run(copying_threads, False)
+
+
+@two_cores
+def test_no_thread_writes_to_a_new_buffer_during_its_first_write(monkeypatch):
+    device, write, order = choose_device(), transfer.write_buffer, []
+    lane = Lane(device, cl.CommandQueue(device.context))
+    lane.transfers = transfer.Transfers(lane.queue, pinned=True)
+
+    def slow_write(*arguments):
+        order.append("begins")
+        time.sleep(0.05)
+        order.append("ends")
+        return write(*arguments)
+
+    monkeypatch.setattr(transfer, "write_buffer", slow_write)
+    x = np.random.default_rng(0).standard_normal(600_001, np.float32)
+    lane.fetch([back := LiveTensor(x.shape, x.dtype, None, lane.on_device(LiveTensor(x.shape, x.dtype, x)))])
+    assert order[:3] == ["begins", "ends", "begins"]
+    np.testing.assert_array_equal(back.host, x)
+
+
+@two_cores
+def test_threads_that_await_a_download_copy_what_lands_and_hold_up_no_upload(monkeypatch):
+    device, receive, waiting = choose_device(), transfer._receive, threading.Semaphore(0)
+    late, other = (Lane(device, cl.CommandQueue(device.context)) for _ in range(2))
+    for lane in (late, other):
+        lane.transfers = transfer.Transfers(lane.queue, pinned=True)
+    x, y = np.random.default_rng(0).standard_normal((2, 600_001), np.float32)
+    on_device = late.on_device(LiveTensor(x.shape, x.dtype, x))
+    late.fetch([LiveTensor(x.shape, x.dtype, None, on_device)])  # which makes the staging area
+    source = late.on_device(LiveTensor(y.shape, y.dtype, y))
+    cl.enqueue_barrier(late.queue, [gate := cl.UserEvent(device.context)])
+    late.copy(LiveTensor(y.shape, y.dtype, None, source), on_device.memory)
+    back = late.download(on_device.memory, y.shape, y.dtype)
+    monkeypatch.setattr(transfer, "_receive", lambda arrivals: waiting.release() or receive(arrivals))
+    with ThreadPoolExecutor(2) as pool:
+        received = pool.submit(late.transfers.receive_early)
+        try:
+            assert waiting.acquire(timeout=60) and waiting.acquire(timeout=60)
+            pool.submit(other.on_device, LiveTensor(x.shape, x.dtype, x)).result(60)
+            assert not received.done()
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
+        received.result()
+    np.testing.assert_array_equal(back, y)
+    late.finish()
+    other.finish()
 
 
 @pytest.fixture

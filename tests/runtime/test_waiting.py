@@ -4,6 +4,7 @@ import functools
 import signal
 import sys
 import threading
+from contextvars import copy_context
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from clinfer.engine.model import Model
 from clinfer.runtime import waiting
 from clinfer.runtime.executable import Executable
+from clinfer.runtime.process import spares_cores
 from clinfer.runtime.transfer import Transfers
 from tests.support.cached import warm_site
 from tests.support.graphs import Const, Net
@@ -73,6 +75,15 @@ def test_long_runs_spin_only_at_their_end(monkeypatch, power, longest_spin, seco
     driver.run(seconds)
     driver.run(seconds)
     assert driver.run(seconds) == pytest.approx(0, abs=1e-9) and 0 < driver.spun < longest_spin
+
+
+@pytest.mark.parametrize(("power", "spins"), [("normal", False), ("high", True)])
+def test_a_thread_that_spares_cores_spins_only_at_high_power(monkeypatch, power, spins):
+    driver, context = SpinningDriver(monkeypatch, power), copy_context()
+    context.run(spares_cores.set, True)
+    for _ in range(3):
+        context.run(driver.run, 0.001)
+    assert (driver.spun > 0) == spins
 
 
 def test_on_a_cpu_a_thread_is_in_the_driver_for_all_of_a_long_wait(monkeypatch):

@@ -17,7 +17,7 @@ from PIL import Image
 from clinfer.engine.model import Model
 from clinfer.files import load_arrays
 from clinfer.runtime.devices import choose_device
-from clinfer.runtime.process import python_command
+from clinfer.runtime.process import python_command, spares_cores
 from clinfer.tools.jobs import helper, local, slots
 from clinfer.tools.jobs.job import Job
 from clinfer.tools.jobs.job_files import JobFiles
@@ -99,6 +99,7 @@ def test_batches_run_side_by_side_from_shared_memory(tmp_path, monkeypatch):
 
     def spy(session, names, feeds):
         if threading.current_thread() is not threading.main_thread():
+            assert spares_cores.get()
             copied.append(feeds["image"].flags.owndata)
             if len(copied) <= 2:
                 meeting.wait()

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from clinfer.errors import ClinferError
+from clinfer.runtime.process import spares_cores
 from clinfer.tools.jobs.batching import Arrays, Sample
 from clinfer.tools.jobs.helper import Helper
 from clinfer.tools.jobs.helper_process import Placed, Reply, Request
@@ -48,7 +49,7 @@ def _nbytes(arrays: Arrays) -> int:
 class Pipeline:
     def __init__(self, worker: JobWorker, helpers: Sequence[Helper]) -> None:
         self._worker, self._batcher, self._helpers = worker, worker.batcher, helpers
-        self._lanes = ThreadPoolExecutor(_LANES, "clinfer-lane")
+        self._lanes = ThreadPoolExecutor(_LANES, "clinfer-lane", spares_cores.set, (True,))
         self._reading: deque[_Turn] = deque()
         self._waiting: dict[object, list[Sample]] = {}
         self._input_bytes = self._result_bytes = SLOT_BYTES // _USUAL_FILES  # of the latest file
