@@ -143,7 +143,10 @@ def compare(name: str, precision: str, options: argparse.Namespace, turn, all_re
         all_ready.wait()
     with turn:
         torch.set_num_threads(os.cpu_count())  # which PyTorch's copies on the host use
-        return [measure() for measure in timers]
+        rows = [measure() for measure in timers]
+    for row in rows:  # the table comes minutes later
+        print(row, file=sys.stderr, flush=True)
+    return rows
 
 
 def report(rows: list[Row]) -> None:
