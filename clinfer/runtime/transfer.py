@@ -67,7 +67,6 @@ class Transfers(KeptInChild):
         self._queue, self._lender = queue, Lender(queue) if lends else None
         self._staging = (_Staging(queue), _Staging(queue)) if pinned else None
         self._arrivals: list[_Arrival] = []
-        self._arriving_bytes = 0
         self.uploads: list[cl.Event] = []
         self.downloads: list[cl.Event] = []
         self.last: cl.Event | None = None  # of any command on the queue, until it has been waited for
@@ -141,12 +140,11 @@ class Transfers(KeptInChild):
             for part in split(len(piece)) if len(piece) > _SHORT else [slice(0, None)]:
                 self._read(memory, staged[part], start + part.start)
                 self._arrivals.append(_Arrival(piece[part], staged[part], self.downloads[-1]))
-            self._arriving_bytes += len(piece)
 
     def receive_early(self) -> None:
         """Copies each part as it lands, by threads that wake while the kernels still run."""
-        if self._arriving_bytes > _SHORT:
-            copy_shared("download", self._arriving_bytes, self._arrivals, _receive)
+        if (nbytes := sum(len(arrival.target) for arrival in self._arrivals)) > _SHORT:
+            copy_shared("download", nbytes, self._arrivals, _receive)
             self._arrivals = []
 
     def deliver(self) -> None:
@@ -157,6 +155,5 @@ class Transfers(KeptInChild):
 
     def forget(self) -> None:
         self._arrivals, self.uploads, self.downloads, self.last = [], [], [], None
-        self._arriving_bytes = 0
         for staging in self._staging or ():
             staging.used = 0

@@ -17,6 +17,13 @@ from clinfer.runtime.memory import LiveTensor
 from clinfer.runtime.process import spares_cores, usable_cores
 
 
+def staging_lane(lends=False):
+    device = choose_device()
+    lane = Lane(device, cl.CommandQueue(device.context))
+    lane.transfers = transfer.Transfers(lane.queue, pinned=True, lends=lends)
+    return lane
+
+
 @pytest.mark.parametrize("count", [1, 250, 251, 750, 751, 2309])
 def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, monkeypatch):
     monkeypatch.setattr(transfer, "_SHORT", 1000)
@@ -24,9 +31,7 @@ def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, 
     monkeypatch.setattr(copiers, "_LEAST_PART", 200)
     monkeypatch.setattr(copiers, "_LARGEST_PART", 300)
     monkeypatch.setattr(transfer, "_MOST_STAGING", 3000)
-    device = choose_device()
-    lane = Lane(device, cl.CommandQueue(device.context))
-    lane.transfers = transfer.Transfers(lane.queue, pinned=True)
+    lane = staging_lane()
     arrays = [np.random.default_rng(seed).standard_normal(count, np.float32) for seed in range(5)]
     leases = [lane.on_device(LiveTensor(x.shape, x.dtype, x)) for x in arrays]
     seen = np.empty(count, np.float32)
@@ -64,9 +69,7 @@ def test_a_thread_that_spares_cores_copies_alone():
 
 @two_cores
 def test_no_thread_writes_to_a_new_buffer_during_its_first_write(monkeypatch):
-    device, write, order = choose_device(), transfer.write_buffer, []
-    lane = Lane(device, cl.CommandQueue(device.context))
-    lane.transfers = transfer.Transfers(lane.queue, pinned=True)
+    lane, write, order = staging_lane(), transfer.write_buffer, []
 
     def slow_write(*arguments):
         order.append("begins")
@@ -83,15 +86,12 @@ def test_no_thread_writes_to_a_new_buffer_during_its_first_write(monkeypatch):
 
 @two_cores
 def test_threads_that_await_a_download_copy_what_lands_and_hold_up_no_upload(monkeypatch):
-    device, receive, waiting = choose_device(), transfer._receive, threading.Semaphore(0)
-    late, other = (Lane(device, cl.CommandQueue(device.context)) for _ in range(2))
-    for lane in (late, other):
-        lane.transfers = transfer.Transfers(lane.queue, pinned=True)
+    late, other, receive, waiting = staging_lane(), staging_lane(), transfer._receive, threading.Semaphore(0)
     x, y = np.random.default_rng(0).standard_normal((2, 600_001), np.float32)
     on_device = late.on_device(LiveTensor(x.shape, x.dtype, x))
     late.fetch([LiveTensor(x.shape, x.dtype, None, on_device)])  # which makes the staging area
     source = late.on_device(LiveTensor(y.shape, y.dtype, y))
-    cl.enqueue_barrier(late.queue, [gate := cl.UserEvent(device.context)])
+    cl.enqueue_barrier(late.queue, [gate := cl.UserEvent(late.queue.context)])
     late.copy(LiveTensor(y.shape, y.dtype, None, source), on_device.memory)
     back = late.download(on_device.memory, y.shape, y.dtype)
     monkeypatch.setattr(transfer, "_receive", lambda arrivals: waiting.release() or receive(arrivals))
@@ -112,9 +112,7 @@ def test_threads_that_await_a_download_copy_what_lands_and_hold_up_no_upload(mon
 @pytest.fixture
 def round_trip(monkeypatch):
     monkeypatch.setattr(transfer, "_LEAST_LENT", 1)
-    device = choose_device()
-    lane = Lane(device, cl.CommandQueue(device.context))
-    lane.transfers = transfer.Transfers(lane.queue, pinned=True, lends=True)
+    lane = staging_lane(lends=True)
 
     def there_and_back(x):
         back = LiveTensor(x.shape, x.dtype, None, lane.on_device(LiveTensor(x.shape, x.dtype, x)))
