@@ -13,8 +13,7 @@
 #define ADD_PRODUCT(sum, a, b) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"((float16)(a)), "v"(b))
 #elif PAIR_DOT
 #define A_PADDING 0.0f
-#define PAIR_SUMS(a, b) as_int8(__builtin_ia32_pmaddwd256(as_short16((float8)(a)), as_short16(b)))
-#define ADD_PRODUCT(sum, a, b) sum = as_float16(as_int16(sum) + (int16)(PAIR_SUMS(a, (b).lo), PAIR_SUMS(a, (b).hi)))
+#define ADD_PRODUCT(sum, a, b) sum = as_float16(as_int16(sum) + PAIR_SUMS(a, b))
 #else
 #define A_PADDING 0.0f
 #define ADD_PRODUCT(sum, a, b) sum += (a) * (b)

@@ -213,6 +213,37 @@ def test_bytes_by_their_own_instructions(profile, first):
     assert sum("of bytes" in kernel for kernel in kernels) >= 6
 
 
+def check_winograd(x, weight, x_zero, weight_zero, pads):
+    engine = engine_for("narrow cpu", {"has_vnni": False})
+    if not engine.info.has_avx2:
+        pytest.skip("needs AVX2")
+    net = single("ConvInteger", x, Const(weight), x_zero, Const(weight_zero), pads=pads)
+    results, plan = run(engine, net)
+    centred = x - x_zero.astype(float), (weight.T - weight_zero.astype(float)).T
+    assert_matches(results, [convolve(*centred, pads=pads).astype(np.int32)])
+    assert any(layer.kernel.startswith("winograd") for layer in plan.layers)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "dtype"), [((3, 25, 12, 9), 37, np.int8), ((1, 291, 21, 16), 16, np.uint8)]
+)
+def test_winograd_of_bytes_is_exact(shape, filters, dtype):
+    rng = np.random.default_rng(0)
+    shapes = shape, (filters, shape[1], 3, 3), (), (filters,)
+    check_winograd(*(random_array(rng, each, dtype) for each in shapes), pads=[1, 0, 2, 1])
+
+
+def test_winograd_of_bytes_holds_the_largest_sums():
+    """Each pixel and tap is 0 or 255 in all channels, so that their products add up."""
+    rng = np.random.default_rng(0)
+    x, weight = (
+        255 * rng.integers(2, size=(count, 1, n, n), dtype=np.uint8) for count, n in ((2, 9), (16, 3))
+    )
+    x[0], weight[0], weight[1] = 255, 255, 0
+    zeros = np.array(0, np.uint8), np.uint8([0, 255] * 8)
+    check_winograd(x.repeat(512, axis=1), weight.repeat(512, axis=1), *zeros, pads=[1] * 4)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 def test_bytes_in_warpgroups(dtype):
     rng = np.random.default_rng(0)

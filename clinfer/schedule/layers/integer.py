@@ -20,6 +20,7 @@ from clinfer.schedule.layers.matmul import (
     left_of_conv,
 )
 from clinfer.schedule.layers.tensor_tiles import describe_tensor_tiles
+from clinfer.schedule.layers.winograd import start_winograd, suits_winograd, transformed_integers
 from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, GPU_PANEL, Choice, Problem, candidates, split_depth
 from clinfer.schedule.storage import Storage, stored_type
 
@@ -49,6 +50,11 @@ def _start_product(
     builder = context.start_kernel(template, "gemm_operands")
     describe_left(builder, left, layer.groups, problem.depth, per_element)
     builder.sizes(cols=problem.cols, batch_rows=0, batch_cols=problem.cols)
+    _define_zero(context, builder, layer)
+    return builder
+
+
+def _define_zero(context: Context, builder: KernelBuilder, layer: IntegerConv) -> None:
     zero = layer.x_zero
     if zero.is_constant:
         builder.define(A_ZERO=builder.scalar_argument(int(zero.array())))
@@ -56,7 +62,6 @@ def _start_product(
         builder.define(
             A_ZERO=builder.access(context.storage(zero.value)).load(builder.scalar_argument(zero.offset))
         )
-    return builder
 
 
 def _start(
@@ -160,10 +165,10 @@ def _plan_vnni(context: Context, layer: IntegerConv, left: Left, problem: Proble
     context.report.kernel = f"{choice} of bytes"
 
 
-def _pack_pairs(layer: IntegerConv, panel: int) -> Array:
+def _pack_pairs(filters: Array, groups: int, panel: int) -> Array:
     """[group, panel, word, column], each word two int16 along the depth."""
-    centred, cols = _centred(layer), layer.weight.shape[0] // layer.groups
-    by_tap = np.pad(centred, [(0, 0)] * 3 + [(0, -centred.shape[3] % TEXEL)]).reshape(layer.groups, cols, -1)
+    cols = len(filters) // groups
+    by_tap = np.pad(filters, [(0, 0)] * 3 + [(0, -filters.shape[3] % TEXEL)]).reshape(groups, cols, -1)
     columns = np.ascontiguousarray(np.pad(by_tap, [(0, 0), (0, -cols % panel), (0, 0)]), np.int16).view(
         FLOAT32
     )
@@ -179,7 +184,7 @@ def _plan_pairs(context: Context, layer: IntegerConv, left: Left, problem: Probl
         repr((_identity(layer), "pairs", panel)),
         FLOAT32,
         layer.groups * stride,
-        lambda: _pack_pairs(layer, panel),
+        lambda: _pack_pairs(_centred(layer), layer.groups, panel),
         shared=layer.weight.value.label is not None,
     )
     builder = _start_product(context, "gemm_panel", layer, left, problem, per_element=2)
@@ -193,6 +198,21 @@ def _plan_pairs(context: Context, layer: IntegerConv, left: Left, problem: Probl
     builder.macros["LOAD_A(at)"] = f"(float16)({', '.join(halves)})"
     _finish_panels(context, builder, layer, in_words, choice)
     context.report.kernel = f"{choice} of pairs"
+
+
+def _plan_winograd(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
+    panel, words = 16, round_up(layer.weight.shape[3], TEXEL) // 2
+    packed = context.constant(
+        repr((_identity(layer), "winograd")),
+        FLOAT32,
+        round_up(problem.cols, panel) * 16 * words,
+        lambda: _pack_pairs(transformed_integers(_centred(layer)), 1, panel),
+        shared=layer.weight.value.label is not None,
+    )
+    builder = start_winograd(layer, context, panel, words)
+    _define_zero(context, builder, layer)
+    _define_reader(builder, "X", left.storage, "short", 16, "A_ZERO")
+    builder.pointer("WEIGHT", packed)
 
 
 def _plan_gpu(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
@@ -294,6 +314,8 @@ def plan_integer_conv(layer: IntegerConv, context: Context) -> None:
     device = context.device
     if device.is_cpu and "gemm_panel" not in device.avoided:
         plan = _plan_pairs if device.has_avx2 and device.vector_width == 8 else _plan_cpu
+        if plan is _plan_pairs and context.options.conv == "auto" and suits_winograd(layer, context):
+            plan = _plan_winograd
         plan = _plan_vnni if device.has_vnni and _has_signed_weights(layer) else plan
     elif context.multiplies_on_tensor_cores(half=True) and device.max_work_group >= 256:
         plan = _plan_tensor if _has_signed_weights(layer) else _plan_gpu

@@ -85,6 +85,8 @@ def _convolution(m: Sample) -> None:
 
 def _wide_convolution(m: Sample) -> None:
     m.output(m.op("Conv", m.normal(1, 27, 26, 25), m.weight(22, 27, 3, 3), m.weight(22), pads=[1, 0, 1, 1]))
+    x, weight = m.feed(m.random_bytes(1, 27, 13, 12)), m.constant(m.random_bytes(22, 27, 3, 3))
+    m.output(m.op("ConvInteger", x, weight, m.constant(np.array(7, np.uint8)), pads=[1, 0, 1, 1]))
 
 
 def _grouped_convolution(m: Sample) -> None:
