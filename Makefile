@@ -82,7 +82,8 @@ bench: $(VENV)/.bench ## Fixed shapes beside ONNX Runtime and OpenVINO, and besi
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 	if $(BIN)/clinfer devices | grep -q NVIDIA; then $(BIN)/python -m benchmarks.gpu --portable $(ARGS); fi
 
-bench-shapes: $(VENV)/.bench ## Programs whose shapes change, beside ONNX Runtime
+bench-shapes: $(VENV)/.bench $(EXPORTERS)/.ready ## Programs whose shapes change, beside ONNX Runtime
+	$(EXPORTERS)/bin/python -m benchmarks.field_files smollm2-optimum
 	$(BIN)/python -m benchmarks.shapes $(ARGS)
 
 bench-decoders: $(EXPORTERS)/.ready ## Prompt and decoding rates of SmolLM2, beside ONNX Runtime
