@@ -7,14 +7,15 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from math import isqrt
 from queue import SimpleQueue
 from typing import TypeVar
 
 from clinfer.runtime.process import spares_cores, usable_cores
 
-# Waking a thread takes 30 µs, one after the other, so more threads or smaller parts are slower.
-_MOST_THREADS = 7
-_LEAST_PART, _LARGEST_PART = 1 << 20, 4 << 20
+_COPIED_IN_A_WAKE = 384 << 10  # bytes that one core copies in the time that it takes to wake another
+_MOST_THREADS = 7  # they then keep up with the bus
+_LARGEST_PART = 4 << 20
 _PAGE = 4096
 
 _Part = TypeVar("_Part")
@@ -53,7 +54,8 @@ def _most_threads() -> int:
 
 
 def _threads_for(nbytes: int) -> int:
-    return 1 if spares_cores.get() else min(max(nbytes // _LEAST_PART, 1), _most_threads())
+    """They wake one after the other, so this many make the waking and the copying together shortest."""
+    return 1 if spares_cores.get() else min(max(isqrt(nbytes // _COPIED_IN_A_WAKE), 1), _most_threads())
 
 
 def _share(copiers: Sequence[SimpleQueue[_Job]], own: _Task, *others: _Task) -> None:

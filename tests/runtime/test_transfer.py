@@ -28,7 +28,7 @@ def staging_lane(lends=False):
 def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, monkeypatch):
     monkeypatch.setattr(transfer, "_SHORT", 1000)
     monkeypatch.setattr(copiers, "_PAGE", 64)
-    monkeypatch.setattr(copiers, "_LEAST_PART", 200)
+    monkeypatch.setattr(copiers, "_COPIED_IN_A_WAKE", 100)
     monkeypatch.setattr(copiers, "_LARGEST_PART", 300)
     monkeypatch.setattr(transfer, "_MOST_STAGING", 3000)
     lane = staging_lane()
