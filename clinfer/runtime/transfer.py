@@ -1,7 +1,7 @@
 """Moves bytes between host arrays and device buffers.
 
 On a discrete GPU they pass through pinned memory. That is several times faster, and with ordinary memory
-NVIDIA's driver spins until the run has ended. Only short uploads to an idle queue are quicker without it.
+NVIDIA's driver spins until the run has ended. Only tiny uploads to an idle queue are quicker without it.
 """
 
 import threading
@@ -21,6 +21,7 @@ from clinfer.runtime.pinned import Lender, PinnedBlock
 from clinfer.runtime.waiting import is_pending
 
 Drain = Callable[[], None]  # waits for every transfer so far, and then calls `deliver`
+_TINY = 64 << 10  # bytes; from ordinary memory, 600 kB took up to half as long again as staged
 _SHORT = 1 << 20  # bytes that one thread copies before others have woken
 _LEAST_STAGING, _MOST_STAGING = 256 << 10, 256 << 20  # a larger tensor passes through in pieces
 _STAGING_ALIGNMENT = 256
@@ -82,7 +83,7 @@ class Transfers(KeptInChild):
     def upload(self, array: Array, memory: Memory, drain: Drain, offset: int = 0) -> None:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         is_idle = self.last is None or self.last in self.uploads[:1]
-        if self._staging is None or (len(data) <= _SHORT and is_idle):
+        if self._staging is None or (len(data) <= _TINY and is_idle):
             self._write(memory, data, offset)
             return
         for start in range(0, len(data), _MOST_STAGING):
