@@ -22,9 +22,12 @@ from itertools import pairwise, product
 import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from benchmarks import zoo
 from benchmarks.timing import launches_alone, median_ms, print_header, print_row, relative_error
+from benchmarks.zoo_torch import OneOutput
 from clinfer.engine.model import Model
 
 BATCHES = (1, 32)
@@ -43,10 +46,19 @@ def fold_batch_norm(model: nn.Module) -> nn.Module:
     return model
 
 
+def drop_needless_mask(model: nn.Module) -> nn.Module:
+    """In a CUDA graph, transformers 5.17 gives pictures a mask whose strides rule out fused attention."""
+    if isinstance(model, OneOutput) and model.model.config._attn_implementation == "sdpa":
+        AttentionInterface.register("unmasked", sdpa_attention_forward)  # an unknown name gets no mask
+        model.model.set_attn_implementation("unmasked")
+    return model
+
+
 class Graphed:
     """A model captured in a CUDA graph, with fp32 at both ends as clinfer has."""
 
     def __init__(self, model: nn.Module, feeds: dict, half: bool, compiled: bool = False) -> None:
+        self.model = model  # the graph holds only its weights' addresses
         self.sources = [torch.from_numpy(array) for array in feeds.values()]
         self.inputs = [source.cuda() for source in self.sources]
 
@@ -104,7 +116,7 @@ def prepare(name: str, precision: str, options: argparse.Namespace, turn) -> lis
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     half, path = precision == "fp16", zoo.onnx_path(name, "torchscript", options.seeded)
-    model = fold_batch_norm(zoo.torch_model(name, options.seeded))
+    model = drop_needless_mask(fold_batch_norm(zoo.torch_model(name, options.seeded)))
     all_feeds = [zoo.inputs(name, batch) for batch in BATCHES]
     references = [model(*map(torch.from_numpy, feeds.values())).numpy() for feeds in all_feeds]
     model = model.cuda().half().to(memory_format=torch.channels_last) if half else model.cuda()
