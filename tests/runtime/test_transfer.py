@@ -26,6 +26,7 @@ def staging_lane(lends=False):
 
 @pytest.mark.parametrize("count", [1, 250, 251, 750, 751, 2309])
 def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, monkeypatch):
+    monkeypatch.setattr(transfer, "_TINY", 100)
     monkeypatch.setattr(transfer, "_SHORT", 1000)
     monkeypatch.setattr(copiers, "_PAGE", 64)
     monkeypatch.setattr(copiers, "_COPIED_IN_A_WAKE", 100)
