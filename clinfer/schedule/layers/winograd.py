@@ -24,7 +24,7 @@ _TILE_SIDES = {Conv: 4, IntegerConv: 2}  # larger tiles of bytes would not fit i
 
 # A filter's three taps as a polynomial at each of the kernel's six points, with Lagrange's denominators.
 _AT_POINTS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
-_AT_FOUR_POINTS = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], FLOAT32)  # doubled, to be whole
+_AT_FOUR_POINTS = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]])  # doubled, to be whole
 
 
 def _tiles(layer: Conv | IntegerConv) -> int:
@@ -49,18 +49,21 @@ def suits_winograd(layer: Conv | IntegerConv, context: Context) -> bool:
     )
 
 
+def _evaluated(filters: Array, at_points: Array) -> Array:
+    """From [filter, 3, 3, channel] to [filter, point, point, channel]."""
+    count, *_, channels = filters.shape
+    taps = np.ascontiguousarray(filters.reshape(count, 9, channels), FLOAT32)
+    points: Array = np.kron(at_points, at_points).astype(FLOAT32) @ taps
+    return points.reshape(count, len(at_points), len(at_points), channels)
+
+
 def _transformed(filters: Filters) -> Filters:
-    count, *_, channels = filters.tensor.shape
-    taps = filters.tensor.array().reshape(count, 9, channels)
-    points = np.kron(_AT_POINTS, _AT_POINTS).astype(FLOAT32) @ np.ascontiguousarray(taps, FLOAT32)
-    return Filters(constant(points.reshape(count, 6, 6, channels)), filters.scale)
+    return Filters(constant(_evaluated(filters.tensor.array(), _AT_POINTS)), filters.scale)
 
 
 def transformed_integers(filters: Array) -> Array:
-    """From [filter, 3, 3, channel] to [filter, 4, 4, channel], times four. Shorts hold them."""
-    count, *_, channels = filters.shape
-    points = np.kron(_AT_FOUR_POINTS, _AT_FOUR_POINTS) @ filters.reshape(count, 9, channels).astype(FLOAT32)
-    return np.asarray(points, np.int16).reshape(count, 4, 4, channels)
+    """Times four. Shorts hold them."""
+    return _evaluated(filters, _AT_FOUR_POINTS).astype(np.int16)
 
 
 def start_winograd(layer: Conv | IntegerConv, context: Context, panel: int, words: int) -> KernelBuilder:
