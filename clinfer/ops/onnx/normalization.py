@@ -5,7 +5,6 @@ from math import prod
 
 import numpy as np
 
-from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices, Term
 from clinfer.ir.expr import Expr
@@ -81,8 +80,8 @@ def batch_normalization(
 ) -> list[Tensor]:
     require_rank(x, "the input", 1)
     wide = _working_type(x)
-    if not is_test or (any(g.wanted[1:]) and not training_mode):
-        raise UnsupportedError("its training form is supported only through training_mode")
+    # Until `training_mode` came, naming the further outputs chose training, whether or not they are read.
+    is_training = training_mode or not is_test or (g.opset < 14 and any(g.wanted[1:]))
     stated = (x.shape[1:2] if spatial else x.shape[1:]) or (1,)
     for name, vector in {"scale": scale, "B": bias, "the mean": mean, "the variance": variance}.items():
         float_type(vector)
@@ -91,18 +90,21 @@ def batch_normalization(
     def blend(old: Expr, new: Expr) -> Expr:
         return ex.cast(ex.cast(old, wide) * momentum + new * (1 - momentum), old.dtype)
 
-    running = []
-    if training_mode:
-        moments = [m.viewed(stated) for m in _moments(g, x, [a for a in range(x.rank) if a != 1], wide)]
-        running = [g.map(blend, old, new) for old, new in zip((mean, variance), moments)]
-        mean, variance = moments
+    statistics = [mean, variance]
+    if is_training:
+        axes = [0, *range(2, x.rank)] if spatial else [0]
+        mean, variance = (moment.viewed(stated) for moment in _moments(g, x, axes, wide))
+        statistics = [g.map(blend, old, new) for old, new in zip(statistics, (mean, variance))]
+        if any(g.wanted[3:]):  # as in ONNX Runtime and cuDNN, `saved_var` is the inverse deviation
+            inverse = g.map(lambda v: ex.cast(1 / ex.call("sqrt", v + epsilon), x.dtype), variance)
+            statistics += [g.map(lambda v: ex.cast(v, x.dtype), mean), inverse]
     factor = g.map(
         lambda s, v: ex.cast(s, wide) / ex.call("sqrt", ex.cast(v, wide) + epsilon), scale, variance
     )
     shift = g.map(lambda b, m, f: ex.cast(b, wide) - ex.cast(m, wide) * f, bias, mean, factor)
     if spatial:
         factor, shift = per_channel(factor, x.rank), per_channel(shift, x.rank)
-    return [g.map(lambda v, f, s: ex.cast(ex.cast(v, wide) * f + s, x.dtype), x, factor, shift), *running]
+    return [g.map(lambda v, f, s: ex.cast(ex.cast(v, wide) * f + s, x.dtype), x, factor, shift), *statistics]
 
 
 @operator("LayerNormalization")
