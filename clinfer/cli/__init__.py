@@ -13,7 +13,12 @@ from clinfer.cli.lifetime import hasten_start, leave, show_compile_progress
 from clinfer.cli.terminal import plain
 from clinfer.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 app.command()(run.run)
 app.command()(generate.generate)
 app.command("exec", context_settings=exec.PARSING)(exec.execute)
