@@ -57,6 +57,10 @@ DimLists = Annotated[
         help="A symbolic axis: one size, a list as 16,128, or a range as 1:512.",
     ),
 ]
+Texts = Annotated[list[str] | None, Option("--text", metavar="TEXT", help="Repeat it for a batch.")]
+TokenizerFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Default: tokenizer.json beside the model.")
+]
 SampleRate = Annotated[int | None, Option(min=1, metavar="HZ", help="Resample a sound to this rate.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; messages go to standard error.")]
 

@@ -36,10 +36,6 @@ Draw = Annotated[
         help="How to read an output for -o FILE.png. A job then saves PNGs.",
     ),
 ]
-Texts = Annotated[list[str] | None, Option("--text", metavar="TEXT", help="Repeat it for a batch.")]
-TokenizerFile = Annotated[
-    Path | None, Option(metavar="FILE", help="Default: tokenizer.json beside the model.")
-]
 TableFile = Annotated[
     Path | None, Option(metavar="FILE.csv", help="Write each file's top classes.", rich_help_panel=_JOBS)
 ]
@@ -121,8 +117,8 @@ def run(
     table: TableFile = None,
     softmax: Softmax = False,
     draw: Draw = None,
-    text: Texts = None,
-    tokenizer: TokenizerFile = None,
+    text: options.Texts = None,
+    tokenizer: options.TokenizerFile = None,
     sample_rate: options.SampleRate = None,
 ) -> None:
     """Run a model on arrays, pictures, sound or text, or on a folder; with no input, on random values."""

@@ -10,7 +10,7 @@ from typer import Exit, Option
 from clinfer.cli import options
 from clinfer.cli.layout import dimensions, jsonable, say, show_table, status, tell_notes
 from clinfer.cli.terminal import show, show_json
-from clinfer.errors import InputError
+from clinfer.errors import ClinferError, InputError
 
 if TYPE_CHECKING:
     from clinfer.tools.agreement import Comparison
@@ -125,6 +125,8 @@ def verify(
     mean: options.Mean = None,
     std: options.Std = None,
     channel_order: options.ChannelOrder = "rgb",
+    text: options.Texts = None,
+    tokenizer: options.TokenizerFile = None,
     sample_rate: options.SampleRate = None,
 ) -> None:
     """Compare the outputs with a reference, and name the first layer that departs. A mismatch exits 1.
@@ -140,7 +142,16 @@ def verify(
     settings = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores, power, not no_cache)
     setup = Setup(model, device, mem, precision, *settings, require_cache, no_host)
     preprocessing = parse_preprocessing(preset, resize, crop, scale, mean, std, channel_order, sample_rate)
-    feeds, notes, made_up = gather_feeds(setup.outline(), inputs, named, shape, dim, preprocessing)
+    if tokenizer and not text:
+        raise ClinferError("--tokenizer needs --text")
+    graph, named = setup.outline(), named or []
+    if text:
+        from clinfer.tools.text_inputs import text_literals, tokenizer_file
+
+        literals, note = text_literals(graph, text, tokenizer_file(tokenizer, model), named)
+        named = [*named, *literals]
+        tell_notes([note])
+    feeds, notes, made_up = gather_feeds(graph, inputs, named, shape, dim, preprocessing)
     if made_up and len(made_up) == len(feeds):
         notes.insert(0, f"no input file was given, so {names_text(made_up)} get random values")
     elif made_up and expect is not None:

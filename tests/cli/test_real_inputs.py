@@ -181,3 +181,14 @@ def test_bad_texts_and_tokenizers():
     for content in (b"", Path("tokenizer.json").read_bytes()[:-30]):
         Path("tokenizer.json").write_bytes(content)
         refused(model, "--text", "day", words="damaged")
+
+
+def test_verify_takes_text_as_run_does():
+    save_tokenizer()
+    Path("tokenizer.json").rename("words.json")
+    words = "--tokenizer", "words.json"
+    succeed("run", encoder(), "--text", "good day", *words, "-o", "out.npz")
+    verifying = "verify", "m.onnx", "--expect", "out.npz", *words
+    assert "gave 4 tokens" in succeed(*verifying, "--text", "good day").err
+    assert clinfer(*verifying, "--text", "day good").status == 1
+    assert_refused(clinfer(*verifying), "needs --text")
