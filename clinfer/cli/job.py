@@ -17,6 +17,7 @@ from clinfer.files import load_arrays
 from clinfer.files.inputs import is_preprocessing_note, named_readings
 from clinfer.files.labels import Labels
 from clinfer.files.saving import refuse_overwriting
+from clinfer.ir.graph import Port
 from clinfer.tools import summary
 from clinfer.tools.jobs.job import Job, Listing
 from clinfer.tools.jobs.overwrites import refuse_overwrites
@@ -44,9 +45,10 @@ class Reporting:
     keeps_results: bool = True
 
 
-def _rank(job: Job, name: str, reporting: Reporting, table: Table | None) -> None:
+def _rank(job: Job, name: str, report: dict[str, Any], reporting: Reporting, table: Table | None) -> None:
     arrays = load_arrays(job.result(name))
-    described = summary.describe(arrays, reporting.top or summary.USUAL_TOP, reporting.labels)
+    ports = [Port(x["name"], None, None, keys=tuple(x.get("labels", ()))) for x in report["outputs"]]
+    described = summary.describe(arrays, reporting.top or summary.USUAL_TOP, reporting.labels, ports)
     if table:
         table.add(name, described)
     else:
@@ -108,7 +110,7 @@ def run_job(
                         told.add(message)
                         tell(f"note: {message}")
                 if (top or table) and outcome.state != "failed":
-                    _rank(job, outcome.name, reporting, table)
+                    _rank(job, outcome.name, next(iter(reports.values())), reporting, table)
                 progress.advance()
     finally:
         redraw()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import helper
 from PIL import Image
 
 from tests.support.commands import (
@@ -182,3 +183,20 @@ def test_a_table_has_no_formula_and_needs_no_results():
         Path("in", name).write_bytes(DIGIT.read_bytes()[:length])
     assert_refused(clinfer(*job, "top.csv"), "3 failed")
     assert Path("top.csv").read_bytes() == earlier
+
+
+@pytest.mark.parametrize("classes", [{"strings": ["cat", "=dog", "émeu"]}, {"int64s": [7, 3, 5]}])
+def test_a_job_names_the_classes_of_a_zip_map(classes):
+    ((kind, names),) = classes.items()
+    node = helper.make_node("ZipMap", ["x"], ["y"], domain="ai.onnx.ml", **{f"classlabels_{kind}": names})
+    x, y = helper.make_tensor_value_info("x", 1, ["n", 3]), helper.make_empty_tensor_value_info("y")
+    Path("m.onnx").write_bytes(
+        helper.make_model(helper.make_graph([node], "g", [x], [y])).SerializeToString()
+    )
+    Path("in").mkdir()
+    np.save("in/a.npy", np.float32([[0.2, 0.1, 0.7]]))
+    assert "1 done" in succeed("run", "m.onnx", "in", "-o", "out", "--table", "top.csv").err
+    (row,) = csv.DictReader(Path("top.csv").read_text("utf-8").splitlines())
+    assert [row[f"label_{rank}"].lstrip("'") for rank in (1, 2, 3)] == [str(names[at]) for at in (2, 0, 1)]
+    resumed = succeed("run", "m.onnx", "in", "-o", "out", "--top", 1)
+    assert "1 up to date" in resumed.err and f"class 2 ({names[2]})" in resumed.out

@@ -79,6 +79,7 @@ def run_locally(
         with ExitStack() as stack:
             runners = [stack.enter_context(closing(JobWorker(job, device))) for device in devices]
             each = [_process_of(runner, total, len(runners), stack) for runner in runners]
+            reports["0"] = runners[0].report()  # it names the classes, which each outcome may need
             yield from each[0](names) if len(each) == 1 else _in_parallel(each, iter(names))
             reports.update({str(index): runner.report() for index, runner in enumerate(runners)})
     except BaseException:

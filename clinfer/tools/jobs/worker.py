@@ -59,7 +59,10 @@ class JobWorker:
         self.session.close()
 
     def report(self) -> dict[str, Any]:
-        outputs = [{"name": name} for name in self._outputs]
+        outputs = [
+            {"name": port.name} | ({"labels": list(port.keys)} if port.keys else {})
+            for port in self.session.outputs
+        ]
         return {**self.session.report(), "outputs": outputs, "batch": self.batcher.size}
 
     def process(self, names: Iterable[str]) -> Iterator[Outcome]:
