@@ -10,7 +10,7 @@ from clinfer.schedule.storage import value_type
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"},
-    **{"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "=="},
+    **{"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "uncorrected_div": "/"},
 }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import Expr
 from clinfer.plan.device_info import DeviceInfo
+from clinfer.schedule.codegen.exact_rounding import with_exact_rounding
 from clinfer.schedule.codegen.requantising import with_cheap_requantising
 
 _LOG2_E = math.log2(math.e)
@@ -78,9 +79,9 @@ def _sigmoid(node: Expr, device: DeviceInfo, is_for_half: bool) -> Expr | None:
         return None
     (x,) = total.args[1].args
     if device.is_cpu:  # beyond these bounds the sum is one, or infinite
-        return 1 / (1 + Expr("bounded_exp", x.dtype, (ex.minimum(ex.maximum(x, -20), 89),)))
-    if not device.has_accurate_natives:
-        return None
+        total = 1 + Expr("bounded_exp", x.dtype, (ex.minimum(ex.maximum(x, -20), 89),))
+    if not device.has_accurate_natives:  # the sum is inexact, so correcting the quotient gains nothing
+        return Expr("uncorrected_div", x.dtype, (node.args[0], total))
     return _native("recip", 1 + _native("exp2", x * _LOG2_E) if is_for_half else total)
 
 
@@ -100,4 +101,5 @@ def with_shortcuts(root: Expr, device: DeviceInfo, is_for_half: bool) -> Expr:
             else _sigmoid(node, device, is_for_half)
         ),
     )
-    return with_cheap_requantising(root, device)
+    root = with_cheap_requantising(root, device)
+    return root if device.exact_division else with_exact_rounding(root)
