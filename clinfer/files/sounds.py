@@ -1,6 +1,7 @@
 """Decodes a sound file into the samples that a model's input takes."""
 
-import re
+from itertools import groupby
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
 import numpy as np
@@ -11,38 +12,80 @@ from clinfer.dtypes import is_float
 from clinfer.engine.feeds import shape_text
 from clinfer.errors import InputError
 from clinfer.files.arrays import Array, refuse_impostors
+from clinfer.files.containers import streams_in
+from clinfer.files.containers.stream import Stream, StreamFile
 from clinfer.ir.graph import Port
 from clinfer.limits import TENSOR_BYTES
 
-# libsndfile reads what there is of a cut file, and says so only in its log.
-_CUT_CHUNK = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.M)
-_CUT_STREAM = re.compile(r"lacks an end-of-stream|without an End-Of-Stream|Junk after the last page", re.I)
-_OPEN_LENGTH = 0x7FFF0000  # and above: what a recorder that writes to a pipe puts in the header
+
+class _Decoder(soundfile.SoundFile):  # type: ignore[misc]
+    def seekable(self) -> bool:
+        """Or soundfile seeks after a read, which fails where the stream's own numbering is off."""
+        return False
 
 
-def _decode(path: Path) -> tuple[Array, int]:
-    """Frames by channels, from -1 to 1, and their rate."""
+def _mapped(path: Path) -> mmap:
     with path.open("rb") as file:
         refuse_impostors(file.read(32))
-        file.seek(0)
-        try:
-            with soundfile.SoundFile(file) as sound:
-                chunk = _CUT_CHUNK.search(sound.extra_info)
-                if _CUT_STREAM.search(sound.extra_info) or (
-                    chunk and int(chunk[2]) < int(chunk[1]) < _OPEN_LENGTH
-                ):
-                    raise InputError("the file is truncated")
-                TENSOR_BYTES.check(4 * sound.frames * sound.channels, "decoding it", InputError)
-                frames = sound.read(dtype="float32", always_2d=True)
-        except soundfile.LibsndfileError as error:
-            raise InputError(
-                f"this is no sound of a known kind, or it is damaged ({error.error_string})"
-            ) from None
-    if len(frames) < sound.frames:
-        raise InputError(f"the file is truncated: it has {len(frames)} of its {sound.frames} samples")
-    if not len(frames):
-        raise InputError("it holds no samples")
+        return mmap(file.fileno(), 0, access=ACCESS_READ)
+
+
+def _read(data: mmap, stream: Stream) -> tuple[Array, int]:
+    with _Decoder(StreamFile(data, stream)) as sound:
+        frames = sound.read(length := stream.samples or sound.frames, "float32", always_2d=True)
+    if len(frames) < length:
+        raise InputError(f"the file is truncated: it has {len(frames)} of its {length} samples")
     return frames, sound.samplerate
+
+
+def _decode(path: Path) -> list[tuple[Array, int]]:
+    """For each of its streams: frames by channels, from -1 to 1, and their rate."""
+    streams, size = [], 0
+    try:
+        with _mapped(path) as data:
+            for stream in streams_in(data):
+                with _Decoder(StreamFile(data, stream)) as sound:
+                    size += 4 * (stream.samples or sound.frames) * sound.channels
+                    streams += [stream] if sound.frames else []
+                TENSOR_BYTES.check(size, "decoding it", InputError)
+            if not streams:
+                raise InputError("it holds no samples")
+            return [_read(data, stream) for stream in streams]
+    except soundfile.LibsndfileError as error:
+        raise InputError(
+            f"this is no sound of a known kind, or it is damaged ({error.error_string})"
+        ) from None
+
+
+def was_misread(path: Path) -> bool:
+    """Whether libsndfile on its own gives only a part of it."""
+    with _mapped(path) as data:
+        streams = list(streams_in(data))
+    return len(streams) != 1 or streams[0].samples is not None
+
+
+def _joined(parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _convert(parts: list[tuple[Array, int]], channels: int, wanted_rate: int) -> tuple[Array, list[str]]:
+    """The streams as one, at the first one's rate unless another is wanted; and what that took."""
+    words = [f"joined {len(parts)} streams"] * (len(parts) > 1)
+    target, pieces = wanted_rate or parts[0][1], []
+    size = sum(4 * channels * len(frames) * target // rate for frames, rate in parts)
+    TENSOR_BYTES.check(size, "converting it", InputError)
+    for (count, rate), alike in groupby(parts, lambda part: (part[0].shape[1], part[1])):
+        frames = _joined([frames for frames, _ in alike])
+        if count != channels:
+            words.append(f"mixed {count} channels into one" if channels == 1 else "the same on both channels")
+            frames = frames.mean(axis=1, keepdims=True).repeat(channels, axis=1)
+        if rate != target:
+            frames = soxr.resample(frames, rate, target)
+            words.append(f"resampled from {rate} to {target} Hz")
+        else:
+            words.append(f"{rate} Hz" + ", which --sample-rate would change" * (not wanted_rate))
+        pieces.append(frames)
+    return _joined(pieces), list(dict.fromkeys(words))
 
 
 def load_sound(path: Path, port: Port, wanted_rate: int) -> tuple[Array, list[str]]:
@@ -57,18 +100,7 @@ def load_sound(path: Path, port: Port, wanted_rate: int) -> tuple[Array, list[st
         )
     if not is_float(dtype) and dtype != np.int16:
         raise InputError(f"input {port.name!r} has type {dtype}, which takes no sound")
-    (frames, rate), words = _decode(path), []
-    if frames.shape[1] != (count := 2 if channels == 2 else 1):
-        words.append(
-            f"mixed {frames.shape[1]} channels into one" if count == 1 else "the same on both channels"
-        )
-        frames = frames.mean(axis=1, keepdims=True).repeat(count, axis=1)
-    if wanted_rate not in (0, rate):
-        TENSOR_BYTES.check(frames.nbytes * wanted_rate // rate, "resampling it", InputError)
-        frames = soxr.resample(frames, rate, wanted_rate)
-        words.append(f"resampled from {rate} to {wanted_rate} Hz")
-    else:
-        words.append(f"{rate} Hz" + ", which --sample-rate would change" * (not wanted_rate))
+    frames, words = _convert(_decode(path), 2 if channels == 2 else 1, wanted_rate)
     if dtype == np.int16:
         frames = np.rint(frames * 2**15).clip(-(2**15), 2**15 - 1)
     samples = np.ascontiguousarray(frames if is_interleaved else frames.T, dtype)
