@@ -4,17 +4,27 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from clinfer.engine.feeds import shape_text
 from clinfer.errors import InputError
 from clinfer.files.adapt import PICTURE_CHANNELS, wants_channels_last
-from clinfer.files.arrays import Array, refuse_impostors
-from clinfer.files.preprocessing import PICTURE_FORMATS, Preprocessing
+from clinfer.files.arrays import Array
+from clinfer.files.picture_formats import UNKNOWN_RANGE, decode_picture, open_picture
+from clinfer.files.preprocessing import Preprocessing
 from clinfer.ir.graph import Port
 from clinfer.limits import PICTURE_PIXELS
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _IMAGENET_CROP, _IMAGENET_MARGIN = 224, 256 / 224
 
 
@@ -42,10 +52,8 @@ def _target(port: Port) -> _Target:
 def _to_eight_bits(picture: Image.Image, bits: int) -> Image.Image:
     """Pillow's own conversion clips at 255, which would turn nearly everything white."""
     values = np.asarray(picture)
-    if picture.mode == "F" or (picture.mode == "I" and picture.format == "TIFF"):
-        raise InputError(
-            "its pixels are floats, signed or of 32 bits, so their range is unknown; save it as .npy"
-        )
+    if picture.mode == "F":
+        raise InputError(UNKNOWN_RANGE)
     white = 2**bits - 1
     grey = Image.fromarray(((values.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8))
     if isinstance(clear := picture.info.get("transparency"), int):
@@ -55,27 +63,15 @@ def _to_eight_bits(picture: Image.Image, bits: int) -> Image.Image:
 
 def _decode(path: Path, mode: str) -> tuple[Image.Image, list[str]]:
     with path.open("rb") as file:
-        refuse_impostors(file.read(32))
-        file.seek(0)
-        # Only these formats: others would have Pillow start outside programs.
-        Image.init()
-        # Pillow's guard is the whole process's, as on a Dask worker: it is moved, and never removed.
-        Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, PICTURE_PIXELS.value)
-        try:
-            opened = Image.open(file, formats=[name for name in PICTURE_FORMATS if name in Image.OPEN])
-        except UnidentifiedImageError:
-            raise InputError("this is no picture of a known kind, or it is damaged") from None
-        except Image.DecompressionBombError:
-            raise InputError(
-                f"it has far too many pixels; {PICTURE_PIXELS.variable} sets the limit"
-            ) from None
+        opened = open_picture(file)
         PICTURE_PIXELS.check(opened.width * opened.height, "decoding it", InputError)
         changes = ["took the first frame"] if getattr(opened, "is_animated", False) else []
-        if opened.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            changes.append("turned upright as its EXIF data says")
-        opened.load()
-        ImageOps.exif_transpose(opened, in_place=True)
-    picture: Image.Image = opened
+        picture, orientation = decode_picture(opened, file)
+    if orientation is None:
+        changes.append("ignored its EXIF data, which is damaged")
+    elif orientation in _UPRIGHT:
+        picture = picture.transpose(_UPRIGHT[orientation])
+        changes.append("turned upright as its EXIF data says")
     if picture.mode[0] in "IF":
         bits = getattr(opened, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
         is_dark = 0 < np.asarray(picture).max() <= 255
@@ -90,7 +86,7 @@ def _decode(path: Path, mode: str) -> tuple[Image.Image, list[str]]:
     if picture.mode != mode:
         names = {"1": "black and white", "L": "grey", "P": "palette"}
         changes.append(f"converted {names.get(picture.mode, picture.mode)} to {names.get(mode, mode)}")
-        picture = picture.convert(mode)
+        picture = (picture.convert("RGB") if picture.mode == "LAB" else picture).convert(mode)
     return picture, changes
 
 

@@ -1,8 +1,12 @@
 """Pictures of every kind give the clean picture's tensor, and the flags do what they say."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngInfo
 
 from clinfer.errors import InputError
 from clinfer.files import load_feeds
@@ -10,6 +14,7 @@ from clinfer.files.preprocessing import parse_preprocessing
 from clinfer.ir.graph import Port
 from tests.support.commands import DIGITS, assert_near, digit_scores, succeed
 from tests.support.graphs import Const, single
+from tests.support.media import tiff
 
 RNG = np.random.default_rng(0)
 PIXELS = RNG.integers(0, 256, (6, 10, 3), np.uint8)
@@ -184,3 +189,134 @@ def test_the_range_of_32_bit_pixels_is_not_guessed(tmp_path):
 
 def test_16_bit_pixels_that_fit_in_8_get_a_note(tmp_path):
     assert "nearly black" in load(saved(tmp_path, GREY.astype(np.uint16), "p.tiff"))[1]
+
+
+def written(tmp_path, content, name="p.tif"):
+    (tmp_path / name).write_bytes(content)
+    return tmp_path / name
+
+
+def deepened(pixels, bits):
+    """The low bytes differ from the high ones, but too little to change the rounding."""
+    pixels = np.atleast_3d(pixels)
+    return pixels if bits == 8 else pixels.astype(np.uint16) * 257 ^ 1
+
+
+ALPHA = PIXELS[..., 1] | 128
+OVER_WHITE = GREY * (ALPHA / 255) + 255 - ALPHA
+TIFFS = {
+    "white is zero": (255 - GREY, {"t262": 0}, GREY),
+    "no photometric": (GREY, {"t262": None}, GREY),
+    "colour": (PIXELS, {}, PIXELS),
+    "cmyk": (np.dstack([255 - PIXELS, 0 * GREY]), {"t262": 5}, PIXELS),
+    "grey with alpha": (np.dstack([GREY, ALPHA]), {"t338": 2}, OVER_WHITE),
+    "negative with alpha": (np.dstack([255 - GREY, ALPHA]), {"t262": 0, "t338": 2}, OVER_WHITE),
+    "premultiplied grey": (np.dstack([np.uint8(GREY * (ALPHA / 255)), ALPHA]), {"t338": 1}, OVER_WHITE),
+    "premultiplied": (np.dstack([*[np.uint8(GREY * (ALPHA / 255))] * 3, ALPHA]), {"t338": 1}, OVER_WHITE),
+    "turned negative": (255 - np.rot90(GREY), {"t262": 0, "t274": 6}, GREY),
+}
+
+
+@pytest.mark.parametrize("planar", [False, True])
+@pytest.mark.parametrize(("bits", "order"), [(8, "<"), (16, "<"), (16, ">")])
+@pytest.mark.parametrize("kind", TIFFS)
+def test_a_kind_of_tiff_gives_the_clean_tensor(kind, bits, order, planar, tmp_path):
+    stored, tags, clean = TIFFS[kind]
+    path = written(tmp_path, tiff(deepened(stored, bits), order, planar, **tags))
+    if planar and stored.shape[-1] == 2:
+        with pytest.raises(InputError, match=f"2 x {bits} bits"):
+            load(path)
+        return
+    array, notes = load(path)
+    np.testing.assert_allclose(array, tensor(clean), atol=2.5 / 255 if "t338" in tags else 1e-6)
+    assert "damaged" not in notes
+
+
+@pytest.mark.parametrize("compression", ["raw", "group4", "tiff_lzw"])
+def test_a_scan_whose_white_is_zero(compression, tmp_path):
+    path = saved(tmp_path, GREY > 127, "p.tif", compression=compression, tiffinfo={262: 0})
+    assert_near(load(path)[0], tensor(255 * (GREY > 127)))
+
+
+def test_a_compressed_negative_of_16_bits(tmp_path):
+    path = saved(
+        tmp_path, deepened(255 - GREY, 16)[..., 0], "p.tif", compression="tiff_lzw", tiffinfo={262: 0}
+    )
+    assert_near(load(path)[0], tensor(GREY))
+
+
+def test_signed_bytes_are_not_taken_for_unsigned(tmp_path):
+    with pytest.raises(InputError, match="range is unknown"):
+        load(written(tmp_path, tiff(GREY.view(np.int8)[..., None], t339=2)))
+
+
+def test_lab_for_a_model_of_one_channel(tmp_path):
+    path = saved(tmp_path, Image.fromarray(GREY).convert("RGB").convert("LAB"), "p.tif")
+    np.testing.assert_allclose(load(path, (1, 1, 6, 10))[0], tensor(GREY)[:, :1], atol=2.5 / 255)
+
+
+@pytest.mark.parametrize("most", [15, 100, 1000, 4095])
+def test_a_pgm_has_its_own_white(most, tmp_path):
+    values = RNG.integers(0, most + 1, GREY.shape).astype(">u2" if most > 255 else "u1")
+    path = written(tmp_path, b"P5 10 6 %d\n" % most + values.tobytes(), "p.pgm")
+    np.testing.assert_allclose(load(path)[0], tensor(values / most * 255), atol=0.51 / 255)
+
+
+def png(bits, colour, width, row, key):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    header = b"IHDR" + struct.pack(">IIBB3x", width, 1, bits, colour)
+    chunks = header, b"tRNS" + np.array(key, ">u2").tobytes(), b"IDAT" + zlib.compress(b"\0" + row), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (png(2, 0, 4, b"\x1b", 1), [0, 255, 170, 255]),
+        (png(4, 0, 2, b"\x38", 8), [51, 255]),
+        (png(16, 0, 2, b"\x10\x20\x10\x21", 0x1020), [255, 16]),
+        (png(16, 2, 3, b"\x10\x20" * 3 + b"\x10\x21" * 3 + b"\x20\x20" * 3, [0x1020] * 3), [255, 16, 32]),
+    ],
+    ids=["2 bits", "4 bits", "16 bits", "colour"],
+)
+def test_the_transparent_colour_has_the_depth_of_the_file(content, expected, tmp_path):
+    assert_near(load(written(tmp_path, content, "p.png"))[0], tensor(np.array([expected])))
+
+
+def exif_of(*tags):
+    entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    return b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+TURNED, INCHES = (274, 3, 1, b"\6"), (296, 3, 1, b"\2")
+ODD_EXIF = {
+    "resolution as text": (exif_of(TURNED, (282, 2, 3, b"72")), STORED[6], "upright"),
+    "resolution as one letter": (exif_of(TURNED, (282, 2, 2, b"7"), INCHES), STORED[6], "upright"),
+    "pointer as text": (exif_of(TURNED, (34853, 2, 3, b"ab")), STORED[6], "upright"),
+    "orientation as text": (exif_of((274, 2, 2, b"6")), STORED[6], "upright"),
+    "orientation as a byte": (exif_of((274, 1, 1, b"\6")), STORED[6], "upright"),
+    "orientation of zero": (exif_of((274, 3, 1, b"")), PIXELS, ""),
+    "no EXIF at all": (b"Exif\0\0something else", PIXELS, "ignored its EXIF"),
+}
+
+
+@pytest.mark.parametrize("name", ["p.jpg", "p.png", "p.webp"])
+@pytest.mark.parametrize("oddity", ODD_EXIF)
+def test_odd_exif_data_spoils_no_picture(oddity, name, tmp_path):
+    exif, stored, note = ODD_EXIF[oddity]
+    array, notes = load(saved(tmp_path, stored, name, exif=exif, quality=100, subsampling=0, lossless=True))
+    np.testing.assert_allclose(array, tensor(PIXELS), atol=0.02)
+    assert note in notes and ("upright" in notes) == (note == "upright")
+
+
+def test_a_jpeg_with_a_second_view(tmp_path):
+    options = {"save_all": True, "append_images": [Image.new("RGB", (4, 4))], "exif": exif_of(TURNED)}
+    path = saved(tmp_path, STORED[6], "p.jpg", format="MPO", quality=100, subsampling=0, **options)
+    np.testing.assert_allclose(load(path)[0], tensor(PIXELS), atol=0.02)
+
+
+def test_a_png_with_a_long_history(tmp_path):
+    (texts := PngInfo()).add_text("XML:com.adobe.xmp", "x" * 3_000_000, zip=True)
+    assert_near(load(saved(tmp_path, PIXELS, pnginfo=texts))[0], tensor(PIXELS))
