@@ -2,6 +2,7 @@
 
 import json
 import struct
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import soundfile
 
 from tests.support.commands import assert_refused, clinfer, save_model, succeed
+from tests.support.media import encoded, noise, tiff, without_xing
 
 RATE = 22050
 
@@ -192,3 +194,23 @@ def test_verify_takes_text_as_run_does():
     assert "gave 4 tokens" in succeed(*verifying, "--text", "good day").err
     assert clinfer(*verifying, "--text", "day good").status == 1
     assert_refused(clinfer(*verifying), "needs --text")
+
+
+@pytest.mark.parametrize("shape", [[1, "time"], [1, 1, "height", "width"]])
+def test_results_of_version_2_are_redone_only_if_their_files_were_misread(shape):
+    mp3, ogg, pixels = encoded(noise(9000), "MP3"), encoded(noise(9000), "OGG"), np.ones((2, 3, 1), np.uint16)
+    sounds = {"a.mp3": mp3, "a.ogg": ogg, "bare.mp3": without_xing(mp3), "chain.ogg": ogg * 2}
+    pictures = {"a.tif": tiff(pixels), "b.tif": tiff(np.uint8(pixels), t262=0)}
+    pictures |= {"negative.tif": tiff(pixels, t262=0), "planes.tif": tiff(pixels.repeat(3, 2), planar=True)}
+    Path("in").mkdir()
+    for name, content in (sounds if len(shape) == 2 else pictures).items():
+        Path("in", name).write_bytes(content)
+    job = "run", copying(x=("f4", shape)), "in", "-o", "out"
+    assert "4 done" in succeed(*job).err
+    for result in Path("out").iterdir():
+        with zipfile.ZipFile(result, "a") as archive:
+            archive.comment = archive.comment.replace(b'{"version": 3, "job"', b'{"version": 2, "job"')
+    assert "2 done, 2 up to date" in succeed(*job).err
+    kept = [path.name for path in Path("out").iterdir() if b'"version": 2' in path.read_bytes()]
+    assert {name.partition(".")[0] for name in kept} <= {"a", "b"}
+    assert "4 up to date" in succeed(*job).err

@@ -154,7 +154,7 @@ def test_results_of_version_1_are_redone_only_if_they_may_be_mixed(tmp_path, mix
     job("--batch", 1, model=model)
     for result in (tmp_path / "out").iterdir():
         with zipfile.ZipFile(result, "a") as archive:
-            archive.comment = archive.comment.replace(b'{"version": 2, "job"', b'{"version": 1, "job"')
+            archive.comment = archive.comment.replace(b'{"version": 3, "job"', b'{"version": 1, "job"')
     assert job("--batch", 1, model=model)["files"]["done"] == 4 * mixes
     assert job(model=model)["files"]["up_to_date"] == 4
 

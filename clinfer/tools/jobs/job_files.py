@@ -15,7 +15,7 @@ from clinfer.files.saving import write_npz
 from clinfer.ir.graph import Port
 from clinfer.tools.jobs.batching import Arrays, Sample
 from clinfer.tools.jobs.job import Job, Outcome
-from clinfer.tools.jobs.stamps import as_version_1, stamp, stamp_of
+from clinfer.tools.jobs.stamps import stamp, standing_version
 
 # These concern one result's path. Any other failure to write, such as a full disk, would meet every file.
 _FAULTS_OF_ONE_PATH = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ)
@@ -37,8 +37,8 @@ class JobFiles:
             # Stamped first: if the file changes meanwhile, the next run sees that.
             stamped = stamp(self.digest, path)
             result = self.job.result(name)
-            found = stamp_of(result, stamped, as_version_1(stamped)) if os.path.exists(result) else None
-            if found == stamped or (found and not self.may_batch):
+            found = standing_version(result, stamped, path) if os.path.exists(result) else 0
+            if found > 1 or (found and not self.may_batch):
                 return Outcome(name, "up_to_date")
             feeder = Feeder(self.ports, self.optional, self.job.preprocessing)
             feeder.add(path)

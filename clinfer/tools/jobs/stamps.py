@@ -12,11 +12,13 @@ import numpy as np
 
 from clinfer.errors import InputError
 from clinfer.files.arrays import Array, numbered_tensors, reading
+from clinfer.files.preprocessing import PICTURE_SUFFIXES, SOUND_SUFFIXES
 from clinfer.ir.graph import Graph
 from clinfer.tools.jobs.job import Job
 from clinfer.version import __version__
 
-_VERSION = 2  # 1 has the same fields, and its batches were not proved independent
+# All have the same fields. Before 2, batches were not proved independent; before 3, some files were misread.
+_VERSION = 3
 _SHAPING_OPTIONS = ("mem", "precision", "keep_fp32", "conv", "tensor_cores")
 
 
@@ -61,8 +63,23 @@ def stamp(job: str, source: Path) -> bytes:
     return json.dumps({"version": _VERSION, "job": job, "input": content}).encode()
 
 
-def as_version_1(stamped: bytes) -> bytes:
-    return json.dumps({**json.loads(stamped), "version": 1}).encode()
+def _was_misread(source: Path) -> bool:
+    if (suffix := source.suffix.lower()) in SOUND_SUFFIXES:
+        from clinfer.files.sounds import was_misread
+    elif suffix in PICTURE_SUFFIXES:
+        from clinfer.files.picture_formats import was_misread
+    else:
+        return False
+    with reading(source):
+        return not source.is_dir() and was_misread(source)
+
+
+def standing_version(result: Path, stamped: bytes, source: Path) -> int:
+    """That of the result's stamp, if the result was made from this source and read it rightly; else 0."""
+    fields = json.loads(stamped)
+    versions = {json.dumps(fields | {"version": n}).encode(): n for n in range(1, _VERSION + 1)}
+    version = versions.get(_stamp_of(result, *versions) or b"", 0)
+    return 0 if 0 < version < 3 and _was_misread(source) else version
 
 
 def _picture_stamp(result: Path, wanted: Collection[bytes]) -> bytes | None:
@@ -75,7 +92,7 @@ def _picture_stamp(result: Path, wanted: Collection[bytes]) -> bytes | None:
         return found if (found := str(picture.info.get(STAMP_KEY)).encode()) in wanted else None
 
 
-def stamp_of(result: Path, *wanted: bytes) -> bytes | None:
+def _stamp_of(result: Path, *wanted: bytes) -> bytes | None:
     """Which of these it has. Checks the sums too: results are not synced, so a power cut may hollow one."""
     try:
         if result.suffix == ".png":
