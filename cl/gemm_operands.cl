@@ -61,6 +61,19 @@ INLINE Depth advance(PARAMETERS, Depth from, Depth by) {
 #define COLUMN_OF_B(batch, col) \
     ((batch) * b_batch_stride + (int)((uint)(col) / PANEL) * packed_depth * PANEL + (int)((uint)(col) % PANEL))
 
+// Each addition to a long sum may round the same way. So with LONG_SUMS the sums move to memory every
+// 1,024 levels and start again, and after the last level all come back.
+#if LONG_SUMS
+#define EACH_SUM UNROLL for (int i = 0; i < ITEM_ROWS; i++) UNROLL for (int j = 0; j < ITEM_COLS / 4; j++)
+#define DECLARE_EARLIER() volatile float4 earlier[ITEM_ROWS][ITEM_COLS / 4]; EACH_SUM earlier[i][j] = 0.0f
+#define SET_ASIDE(levels_done, sums) if ((levels_done) % 1024 == 0) EACH_SUM earlier[i][j] += sums[i][j], sums[i][j] = 0.0f
+#define TAKE_BACK(sums) EACH_SUM sums[i][j] += earlier[i][j]
+#else
+#define DECLARE_EARLIER()
+#define SET_ASIDE(levels_done, sums)
+#define TAKE_BACK(sums)
+#endif
+
 #define IN_OUTPUT(batch, row, col) ARGUMENTS, first_row + (batch) * batch_rows + (row), (batch) * batch_cols + (col)
 #define EPILOGUE(batch, row, col, sums) epilogue(IN_OUTPUT(batch, row, col), sums)
 // The expression alone, for any row and column of a tile. Having no branch, its loads all travel at once.

@@ -128,7 +128,7 @@ KERNEL(1) void gemm_panel(PARAMETERS) {
                     const uint16 words = WORDS_AT(B_POINTER + flat / PER_WORD * PANEL + 16 * j);
                     const float16 zeros = zeros_of(PACKED_B, block), scales = scales_of(PACKED_B, block);
                     UNROLL for (int index = 0; index < PER_WORD; index++)
-                        staged_b[(level + index) * VECTORS + j] = (raised_codes(words, index) - (RAISE + zeros)) * scales;
+                        staged_b[(level + index) * VECTORS + j] = CENTRED(words, index, zeros, 1.0f) * scales;
                 }
 #else
             for (int at = 0; at < count * VECTORS; at++) staged_b[at] = LOAD_B(b_at + at * 16);

@@ -18,6 +18,7 @@ KERNEL(GROUP_SIZE) void gemm_register(PARAMETERS) {
     const Depth step = depth_at(ARGUMENTS, 4);
     Depth position = depth_at(ARGUMENTS, 0);
     int b_at = COLUMN_OF_B(batch, left);
+    DECLARE_EARLIER();
     for (int k = 0; k < depth; k += 4, b_at += 4 * PANEL, position = advance(ARGUMENTS, position, step)) {
         float4 a[ITEM_ROWS];
         UNROLL for (int i = 0; i < ITEM_ROWS; i++) a[i] = FETCH_A(a_rows[i], position);
@@ -27,7 +28,9 @@ KERNEL(GROUP_SIZE) void gemm_register(PARAMETERS) {
             UNROLL for (int i = 0; i < ITEM_ROWS; i++)
                 sums[i][j] = sums[i][j] + a[i].x * b0 + a[i].y * b1 + a[i].z * b2 + a[i].w * b3;
         }
+        SET_ASIDE(k + 4, sums);
     }
+    TAKE_BACK(sums);
     UNROLL for (int i = 0; i < ITEM_ROWS; i++)
         UNROLL for (int j = 0; j < QUADS; j++)
             if (top + i < rows && left + 4 * j < cols) EPILOGUE(batch, top + i, left + 4 * j, sums[i][j]);

@@ -24,10 +24,33 @@ INLINE uint4 decoded_chunk(PackedChunk chunk) {
     float weights[8];
     UNROLL for (int i = 0; i < CHUNK; i++) {
         const uint word = i < PER_WORD ? chunk.words.x : chunk.words.y;
-        weights[i] = (raised_codes((uint4)word, i % PER_WORD).x - (RAISE + chunk.zero)) * chunk.scale;
+        weights[i] = CENTRED((uint4)word, i % PER_WORD, chunk.zero, 1.0f).x * chunk.scale;
     }
     if (!HALF) return as_uint4(vload4(0, weights));
     return (uint4)(pack_halves(vload2(0, weights)), pack_halves(vload2(1, weights)), pack_halves(vload2(2, weights)), pack_halves(vload2(3, weights)));
+}
+#endif
+
+#if SPLITS_FLOATS
+// Four columns of a row in ordinary arithmetic, since the parts of an infinity add up to NaN.
+INLINE float4 plain_sums(PARAMETERS, int batch, int row, int col) {
+    const RowOfA a_row = row_of_a(ARGUMENTS, batch, row);
+    const Depth step = depth_at(ARGUMENTS, 4);
+    Depth position = depth_at(ARGUMENTS, 0);
+    float4 sums = 0.0f;
+    NO_UNROLL for (int level = 0; level < depth && !all(isnan(sums)); level += 4, position = advance(ARGUMENTS, position, step)) {
+        const float4 a = FETCH_A(a_row, position);
+        NO_UNROLL for (int i = 0; i < 4; i++) {
+            const int at = COLUMN_OF_B(batch, LEAST(col + i, cols - 1)) + level * PANEL;
+#if PACKED
+            const float4 b = as_float4(decoded_chunk(fetch_chunk(PACKED_B, at)));
+#else
+            const float4 b = *(__global const float4 *)(B_POINTER + at);
+#endif
+            sums = (float4)(sums.yzw, sums.x + (a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w));
+        }
+    }
+    return sums;
 }
 #endif
 
@@ -219,11 +242,26 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
 #endif
     const int my_top = top + item_top + me / 32 % ITEM_WARPS * 16 + lane / 4;
 #define MY_ROW(i) (my_top + (i) / 2 * BAND + (i) % 2 * 8)
+#define MY_COL(j) (left + item_left + (j) * RUN + lane % 4 * LANES)
+#if SPLITS_FLOATS
+    ulong spoiled = 0;  // a bit for each run whose sums are not all finite
+#endif
     UNROLL for (int j = 0; j < ITEM_COLS / RUN; j++) {
-        const int col = left + item_left + j * RUN + lane % 4 * LANES;
+        const int col = MY_COL(j);
         RESULT results[2 * DOWN];
-        UNROLL for (int i = 0; i < 2 * DOWN; i++) results[i] = ELEMENT(batch, MY_ROW(i), col, OWN(RUN_OF_SUMS, col));
+        UNROLL for (int i = 0; i < 2 * DOWN; i++) {
+            results[i] = ELEMENT(batch, MY_ROW(i), col, OWN(RUN_OF_SUMS, col));
+#if SPLITS_FLOATS
+            if (!isfinite(PAIR(0).x + PAIR(0).y + PAIR(1).x + PAIR(1).y)) spoiled |= 1ul << (j * 2 * DOWN + i);
+#endif
+        }
         UNROLL for (int i = 0; i < 2 * DOWN; i++)
             if (MY_ROW(i) < rows && col < cols) store(IN_OUTPUT(batch, MY_ROW(i), col), results[i]);
     }
+#if SPLITS_FLOATS
+    NO_UNROLL for (int run = 0; spoiled; run++, spoiled >>= 1) {
+        const int row = MY_ROW(run % (2 * DOWN)), col = MY_COL(run / (2 * DOWN));
+        if (spoiled & 1 && row < rows && col < cols) EPILOGUE(batch, row, col, plain_sums(ARGUMENTS, batch, row, col));
+    }
+#endif
 }

@@ -39,6 +39,7 @@ KERNEL(GROUP_SIZE) FOUR_WAVES void gemm_tiled(PARAMETERS) {
     b_at += TILE_DEPTH * PANEL;
     FETCH_TILES()
 
+    DECLARE_EARLIER();
     int stage = 0;
     for (int k = first; k < end; k += TILE_DEPTH, stage = STAGES - 1 - stage) {
         __local float4 *tile_a = tiles + stage * STAGE_QUADS, *tile_b = tile_a + TILE_DEPTH * A_PITCH / 4;
@@ -64,10 +65,12 @@ KERNEL(GROUP_SIZE) FOUR_WAVES void gemm_tiled(PARAMETERS) {
                 }
             }
         }
+        SET_ASIDE(k - first + TILE_DEPTH, sums);
 #if STAGES == 1
         barrier(CLK_LOCAL_MEM_FENCE);
 #endif
     }
+    TAKE_BACK(sums);
 
 #if SLICES > 1
 #define SHARE(team, i, j) tiles[(((team) - 1) * ITEM_ROWS * QUADS + (i) * QUADS + (j)) * TEAM + me % TEAM]

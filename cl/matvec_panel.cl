@@ -1,6 +1,7 @@
 // The product of one row for CPUs. A work-item takes `span` tiles, and reads each one's weights in order.
 #define VECTORS (TILE_COLS / 16)
 #define EACH_VECTOR UNROLL for (int j = 0; j < VECTORS; j++)
+#define STEPS ((DEPTH + STEP - 1) / STEP)
 #define AHEAD 2048  // bytes. The processor's own prefetcher stops at the end of each page.
 
 KERNEL(1) void matvec_panel(PARAMETERS) {
@@ -9,16 +10,6 @@ KERNEL(1) void matvec_panel(PARAMETERS) {
     UNROLL for (int stage = 0; stage < STAGES; stage++) statistics[stage] = share_of_stage(ARGUMENTS, stage, 0, 1, statistics);
 #endif
     NO_UNROLL for (int col = 0; col < ROW_VECTORS * 16 + 32; col += 16) TO_ARRAY(16, row + col, row_at(ARGUMENTS, col, statistics));
-#if PACKED
-#define STEPS ((DEPTH + STEP - 1) / STEP)
-    float totals[STEPS];  // of the row over each step: what the zero points take away
-    NO_UNROLL for (int step = 0; step < STEPS; step++) {
-        float8 total = 0.0f;
-        UNROLL for (int at = 0; at < STEP; at += 8) total += FROM_ARRAY(8, row + step * STEP + at);
-        const float4 four = total.lo + total.hi;
-        totals[step] = (four.x + four.z) + (four.y + four.w);
-    }
-#endif
 
     const int first = get_global_id(0) * span;
     NO_UNROLL for (int tile = first; tile < LEAST(first + span, tiles); tile++) {
@@ -36,8 +27,9 @@ KERNEL(1) void matvec_panel(PARAMETERS) {
         __global const uint *words[VECTORS];
         EACH_VECTOR words[j] = b.words + START(j, PACKED_DEPTH / PER_WORD);
         NO_UNROLL for (int step = 0; step < STEPS; step++) {
-            float16 parts[VECTORS];
-            EACH_VECTOR parts[j] = 0.0f;
+#define BLOCK(j) (START(j, PACKED_DEPTH / SCALE_BLOCK) + step / (SCALE_BLOCK / STEP) * panel)
+            float16 parts[VECTORS], zeros[VECTORS];
+            EACH_VECTOR parts[j] = 0.0f, zeros[j] = zeros_of(b, BLOCK(j));
             NO_UNROLL for (int word = step * (STEP / PER_WORD); word < (step + 1) * (STEP / PER_WORD); word++) {
                 uint16 codes[VECTORS];
                 EACH_VECTOR {
@@ -45,15 +37,15 @@ KERNEL(1) void matvec_panel(PARAMETERS) {
                     codes[j] = WORDS_AT(words[j] + word * panel);
                 }
                 UNROLL for (int index = 0; index < PER_WORD; index++)
-                    EACH_VECTOR parts[j] += row[word * PER_WORD + index] * raised_codes(codes[j], index);
+                    EACH_VECTOR parts[j] += row[word * PER_WORD + index] * CENTRED(codes[j], index, zeros[j], SMALL_UNIT);
             }
             EACH_VECTOR {
-                const uint block = START(j, PACKED_DEPTH / SCALE_BLOCK) + step / (SCALE_BLOCK / STEP) * panel;
+                const uint block = BLOCK(j);
                 PREFETCH(b.words + b.scales_at + (block >> HALF_SCALES) + AHEAD / 8);
-                if (!TABLE) parts[j] -= (zeros_of(b, block) + RAISE) * totals[step];
                 sums[j] += parts[j] * scales_of(b, block);
             }
         }
+        EACH_VECTOR sums[j] *= 1.0f / SMALL_UNIT;
 #else
         __global const B_TYPE *weights[VECTORS];
         EACH_VECTOR weights[j] = OF_PART(B) + START(j, PACKED_DEPTH);

@@ -8,19 +8,6 @@
 #define BATCHES ((CHUNK_STEPS + AT_ONCE * SLICES - 1) / (AT_ONCE * SLICES))
 #define EACH_TURN UNROLL for (int turn = 0; turn < AT_ONCE; turn++)
 
-// Multiplying subnormal numbers costs NVIDIA nothing, and a code that is merely masked reads as one. The row
-// makes up for its place in the word. That is exact while the row's elements lie between 2^-57 and 2^47.
-#if PACKED && !TABLE && WARP_SHUFFLES
-#define PLACE(index) ((index) % PER_WORD * BITS % 24)
-#define FACTOR(index) as_float((127 + 80 - PLACE(index)) << 23)
-#define CODES(words, index) as_float4(((index) * BITS < 24 ? (words) : (words) >> 24) & ((1u << BITS) - 1) << PLACE(index))
-#define LESS_ZEROS(part, zeros, total) ((part) * 0x1p69f - (zeros) * (total))
-#else
-#define FACTOR(index) 1.0f
-#define CODES(words, index) raised_codes(words, index)
-#define LESS_ZEROS(part, zeros, total) (TABLE ? (part) : (part) - ((zeros) + RAISE) * (total))
-#endif
-
 // Four floats or halves as they are stored. Converting them at once would wait for them.
 #define STORED(is_half, from) ((is_half) ? (uint4)(*(__global const uint2 *)(from), 0, 0) : *(__global const uint4 *)(from))
 #define FLOATS_OF(is_half, bits) ((is_half) ? halves_of((bits).xy) : as_float4(bits))
@@ -41,12 +28,9 @@ INLINE Fetched fetch(Packed b, uint col, int last_col, uint step) {
 
 INLINE float4 products(Fetched weights, const float *a) {
     float4 part = 0.0f;
-    float total = 0.0f;
-    UNROLL for (int level = 0; level < STEP; level++) {
-        part += a[level] * CODES(weights.words[level / PER_WORD], level % PER_WORD);
-        total += a[level] * (1.0f / FACTOR(level));
-    }
-    return LESS_ZEROS(part, weights.zeros, total) * FLOATS_OF(HALF_SCALES, weights.scales);
+    UNROLL for (int level = 0; level < STEP; level++)
+        part += a[level] * CENTRED(weights.words[level / PER_WORD], level % PER_WORD, weights.zeros, SMALL_UNIT);
+    return part * FLOATS_OF(HALF_SCALES, weights.scales);
 }
 #else
 #define SOURCE __global const B_TYPE *
@@ -134,9 +118,7 @@ KERNEL(GROUP_SIZE) FOUR_WAVES void matvec_tiled(PARAMETERS) {
         if (DEPTH > CHUNK) barrier(CLK_LOCAL_MEM_FENCE);
         UNROLL_BY(4) for (int pass = 0; pass < (CHUNK / 4 + GROUP_SIZE - 1) / GROUP_SIZE; pass++) {
             const int quad = pass * GROUP_SIZE + me;
-            if (CHUNK / 4 % GROUP_SIZE == 0 || quad < CHUNK / 4)
-                row[quad] = row_at(ARGUMENTS, first + 4 * quad, statistics) *
-                            (float4)(FACTOR(4 * quad), FACTOR(4 * quad + 1), FACTOR(4 * quad + 2), FACTOR(4 * quad + 3));
+            if (CHUNK / 4 % GROUP_SIZE == 0 || quad < CHUNK / 4) row[quad] = row_at(ARGUMENTS, first + 4 * quad, statistics);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         NO_UNROLL for (int batch = 0; batch < BATCHES; batch++) {
@@ -151,6 +133,9 @@ KERNEL(GROUP_SIZE) FOUR_WAVES void matvec_tiled(PARAMETERS) {
             }
         }
     }
+#if PACKED
+    sums *= 1.0f / SMALL_UNIT;
+#endif
 
 #if WARP_SHUFFLES
     UNROLL for (int mask = TEAM_BAND / 2; mask >= QUADS; mask /= 2)

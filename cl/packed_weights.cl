@@ -23,13 +23,6 @@ INLINE WEIGHTS scales_of(Packed b, uint at) {
 #endif
 }
 
-// Put at the top of the mantissa of RAISE, a code reads as RAISE + code. That needs no conversion.
-#if TABLE
-#define RAISE 0.0f
-#else
-#define RAISE ((float)(1 << BITS))
-#endif
-
 INLINE WEIGHTS zeros_of(Packed b, uint at) {
 #if ZERO_BYTES == 1
     return WITH_LANES(convert_float, B_LANES)(
@@ -41,9 +34,20 @@ INLINE WEIGHTS zeros_of(Packed b, uint at) {
 #endif
 }
 
-INLINE WEIGHTS raised_codes(WORDS words, uint index) {
+#ifdef __NV_CL_C_VERSION
+// Left alone, the compiler spends an instruction on each constant.
+INLINE float masked_into(uint word, uint mask, float raise) {
+    uint both;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(both) : "r"(word), "r"(mask), "r"(as_uint(raise)));
+    return as_float(both);
+}
+#endif
+
+// The codes at bit `place` of `words`, less their zero points, in units of `unit`. A zero weight must be exactly
+// zero before it is multiplied: taking the zero points off a sum would leave an outlier's rounding error in it.
+INLINE WEIGHTS centred_at(WORDS words, const uint place, WEIGHTS zeros, const float unit) {
 #if TABLE
-    const WORDS codes = words >> index * BITS & 15u;
+    const WORDS codes = words >> place & 15u;
 #if DEVICE_IS_CPU && defined(__clang__) && defined(__x86_64__)
     const float16 table = (float16)(TABLE_ENTRIES);  // so that the lookup is one permutation
 #else
@@ -56,15 +60,26 @@ INLINE WEIGHTS raised_codes(WORDS words, uint index) {
     return (float16)(LOOK_UP(0, 1, 2, 3), LOOK_UP(4, 5, 6, 7), LOOK_UP(8, 9, a, b), LOOK_UP(c, d, e, f));
 #endif
 #else
-    const int up = 23 - BITS - (int)index * BITS;
-    const WORDS placed = up >= 0 ? words << (uint)up : words >> (uint)-up;
-    return WITH_LANES(as_float, B_LANES)((placed & ((1u << BITS) - 1) << (23 - BITS)) | as_uint(RAISE));
+    // In the mantissa of `raise`, a code reads as raise + code. That needs no conversion.
+    const float raise = unit * (1 << (23 - place));
+    const uint mask = ((1u << BITS) - 1) << place;
+#ifdef __NV_CL_C_VERSION
+    const float4 raised = (float4)(masked_into(words.x, mask, raise), masked_into(words.y, mask, raise),
+                                   masked_into(words.z, mask, raise), masked_into(words.w, mask, raise));
+#else
+    const WEIGHTS raised = WITH_LANES(as_float, B_LANES)((words & mask) | as_uint(raise));
+#endif
+    return WHOLE_ZEROS ? raised - (raise + zeros * unit) : raised - raise - zeros * unit;
 #endif
 }
+// For a constant index, so that one shift serves half a word.
+#define CENTRED(words, index, zeros, unit) centred_at((words) >> (index) * BITS / 16 * 16, (index) * BITS % 16, zeros, unit)
+// For sums that are scaled afterwards: 32 terms in this unit cannot overflow.
+#define SMALL_UNIT (TABLE ? 1.0f : 1.0f / (32 << BITS))
 
 // What a panel of floats would hold at this address.
 INLINE WEIGHTS decoded(Packed b, uint panel, uint at) {
     const uint level = at / panel, col = at % panel, block = level / SCALE_BLOCK * panel + col;
-    const WEIGHTS raised = raised_codes(WORDS_AT(b.words + level / PER_WORD * panel + col), level % PER_WORD);
-    return (raised - RAISE - zeros_of(b, block)) * scales_of(b, block);
+    const WORDS words = WORDS_AT(b.words + level / PER_WORD * panel + col) >> level % PER_WORD * BITS;
+    return centred_at(words, 0, zeros_of(b, block), 1.0f) * scales_of(b, block);
 }

@@ -8,7 +8,8 @@
 #define A_LOADS (TILE_ROWS / ROWS_PER_PASS)
 #define B_LOADS (TILE_COLS / ROWS_PER_PASS)
 #define STAGE_BYTES ((TILE_ROWS + TILE_COLS) * 128)
-#define SPLITS_B (WARPGROUPS && !HALF && !INTEGER_SUMS)
+#define SPLITS_FLOATS (!HALF && !INTEGER_SUMS)
+#define SPLITS_B (WARPGROUPS && SPLITS_FLOATS)
 #define ITEM_WARPS (WARPGROUPS ? 4 : 1)
 #define BAND (16 * ITEM_WARPS)  // rows of one instruction
 #define DOWN (ITEM_ROWS / BAND)

@@ -10,6 +10,7 @@ from clinfer.ir.tensor import Array, Value
 from clinfer.schedule.sensitivity import sensitive_values
 
 HALF_LIMIT, _LEAST_NORMAL_HALF = 65504, 2.0**-14  # a float would pin a size compared with it
+LONGEST_SUM = 6144  # terms that can be added one by one and err by less than 1e-4, even if all are equal
 _LARGEST_SEARCHED = 1 << 20  # elements of a constant
 _GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "bitcast")
 _KEEPING_SIZE = ("add", "mul", "max", "min", "where", "sqrt", "abs", "neg", "cast")

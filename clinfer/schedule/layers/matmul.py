@@ -30,6 +30,7 @@ from clinfer.schedule.matmul_choice import (
     split_depth,
     tile_count,
 )
+from clinfer.schedule.precision import LONGEST_SUM
 from clinfer.schedule.storage import Storage
 from clinfer.schedule.tuning_keys import find_record, matmul_fields
 
@@ -178,6 +179,7 @@ class _Launcher:
 
     def register(self) -> None:
         builder, problem, choice = self.portable("gemm_register"), self.problem, self.choice
+        builder.define(LONG_SUMS=not problem.half and problem.depth > LONGEST_SUM)
         self.epilogue(builder, 4)
         items = (
             problem.batches
@@ -195,7 +197,8 @@ class _Launcher:
         builder, problem, choice = self.portable("gemm_tiled"), self.problem, self.choice
         builder.define(TILE_ROWS=choice.tile_rows, TILE_DEPTH=choice.tile_depth, SPLIT=choice.splits > 1)
         builder.define(SLICES=choice.slices, STAGES=choice.stages)
-        builder.sizes(split_depth=split_depth(problem, choice))
+        builder.sizes(split_depth=(levels := split_depth(problem, choice)))
+        builder.define(LONG_SUMS=not problem.half and levels > LONGEST_SUM * choice.slices)
         builder.grid(tile_count(problem, choice) * choice.splits, choice.group_size)
         if choice.splits == 1:
             self.epilogue(builder, 4)
@@ -237,6 +240,7 @@ class _Launcher:
         is_narrow = problem.half and not all(divides(8, s) for s in [*left.steps, problem.depth])
         builder.define(HALF=problem.half, NARROW_A=is_narrow, CONSTANT_B=self.packed.content is not None)
         builder.pointer("A", left.storage)
+        builder.reader("A", left.storage)
         builder.pointer("B", self.packed)
         if isinstance(self.layout, PackedLayout):
             self.read_b(builder, 4)

@@ -80,9 +80,10 @@ def describe_format(builder: KernelBuilder, weights: PackedWeights, lanes: int) 
     builder.define(PACKED=True, BITS=weights.bits, SCALE_BLOCK=weights.block, B_LANES=lanes)
     builder.define(HALF_SCALES=weights.scales.dtype == FLOAT16, TABLE=bool(weights.table))
     if weights.zeros.ndim:
-        builder.define(ZERO_BYTES=weights.zeros.itemsize)
+        builder.define(ZERO_BYTES=weights.zeros.itemsize, WHOLE_ZEROS=weights.zeros.dtype != FLOAT32)
     else:
-        builder.define(ZERO=c_literal(float(weights.zeros), FLOAT32))
+        zero = float(weights.zeros)
+        builder.define(ZERO=c_literal(zero, FLOAT32), WHOLE_ZEROS=zero.is_integer())
     if weights.table:
         builder.define(TABLE_ENTRIES=", ".join(c_literal(entry, FLOAT32) for entry in weights.table))
 
