@@ -27,5 +27,54 @@
 #define NORMALIZED(sums, total) ((sums) * (1.0f / (total)))
 #endif
 
-#define EPILOGUE(head, query, col, values) \
-    epilogue(ARGUMENTS, ((head) / heads * queries + (query)) * heads + (head) % heads, col, values)
+#define VECTOR WITH_LANES(float, LANES)
+// Lanes are named singly: Oclgrind's check of uninitialised reads misreads swizzles that change a vector's length.
+#define QUARTER(v, a, b, c, d) (float4)(v.s##a, v.s##b, v.s##c, v.s##d)
+
+INLINE float sum_of_lanes(VECTOR all) {
+#if LANES == 16
+    const float4 four = (QUARTER(all, 0, 1, 2, 3) + QUARTER(all, 8, 9, a, b)) + (QUARTER(all, 4, 5, 6, 7) + QUARTER(all, c, d, e, f));
+#else
+    const float4 four = all;
+#endif
+    return (four.x + four.z) + (four.y + four.w);
+}
+
+INLINE void store_values(PARAMETERS, int head, int query, int col, VECTOR values) {
+    epilogue(ARGUMENTS, (head / heads * queries + query) * heads + head % heads, col, values);
+}
+
+// Stores a vector of results, or else returns true: it is then left to `attend_plainly`. The kernels multiply by
+// padding, by other queries' keys and by sums that have decayed to zero, and each would turn an infinity into NaN.
+INLINE int store_if_finite(PARAMETERS, int head, int query, int col, VECTOR sums, float total) {
+    const int is_finite = sum_of_lanes(sums) * 0.0f == 0.0f;
+    if (is_finite) store_values(ARGUMENTS, head, query, col, NORMALIZED(sums, total));
+    return !is_finite;
+}
+
+INLINE float plain_score(PARAMETERS, int head, int query, int key) {
+    VECTOR products = 0.0f;
+    NO_UNROLL for (int at = 0; at < HEAD_SIZE; at += LANES)
+        products += LOAD_Q(ROW_OF(q, head, query) + at) * LOAD_K(ROW_OF(k, head, key) + at);
+    return ONE_SCORE(head, query, key, sum_of_lanes(products));
+}
+
+// By the definition: a first pass over the keys finds the softmax's maximum and total, and a second adds the values.
+INLINE void attend_plainly(PARAMETERS, int head, int query, int col) {
+    const int begin = FIRST_KEY(head, query), count = KEY_END(head, query) - begin;
+    float top = -INFINITY, total = 0.0f;
+    VECTOR sums = 0.0f;
+    NO_UNROLL for (int turn = 0; turn < 2 * count && (ZERO_UNDEFINED || total == total); turn++) {
+        const int key = begin + (turn < count ? turn : turn - count);
+        const float scored = total == total ? plain_score(ARGUMENTS, head, query, key) : NAN;
+        const float new_top = MOST(top, scored), weight = exp(scored - SAFE_MAXIMUM(new_top));
+        if (turn < count) total = total * exp(top - SAFE_MAXIMUM(new_top)) + weight, top = new_top;
+        else sums += NORMALIZED(weight, total) * LOAD_V(ROW_OF(v, head, key) + col);
+    }
+    store_values(ARGUMENTS, head, query, col, ZERO_UNDEFINED || total == total ? sums : (VECTOR)NAN);
+}
+
+#define FINISH(head, query, col, sums, total) \
+    if (store_if_finite(ARGUMENTS, head, query, col, sums, total)) attend_plainly(ARGUMENTS, head, query, col)
+// For unrolled loops, which note in the bits of a word what to do again, so that its code stands only once.
+#define EACH_SPOILED(at, count, spoiled) NO_UNROLL for (int at = 0; (spoiled) && at < (count); at++) if ((spoiled) >> at % 32 & 1)

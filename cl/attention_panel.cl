@@ -8,13 +8,13 @@
 #define EACH_SUM(count) UNROLL for (int i = 0; i < (count); i++) UNROLL for (int j = 0; j < AT_ONCE; j++)
 #define ADD_VALUES(width) { \
     float16 parts[width][AT_ONCE]; \
-    EACH_SUM(width) parts[i][j] = own_sums[at + i][j] * decays[j]; \
+    EACH_SUM(width) parts[i][j] = 0.0f; \
     NO_UNROLL for (int key = 0; key < count; key++) EACH_SUM(width) parts[i][j] += v_block[key][at + i] * weights[key][j]; \
-    EACH_SUM(width) own_sums[at + i][j] = parts[i][j]; \
+    EACH_SUM(width) own_sums[at + i][j] = own_sums[at + i][j] * decays[j] + parts[i][j]; \
 }
 
 // Subnormal weights count for nothing, and are very slow on some processors.
-INLINE float16 weight_of(float16 gap) { return gap < -80.0f ? 0.0f : vector_bounded_exp(gap < -80.0f ? 0.0f : gap); }
+INLINE float16 weight_of(float16 gap) { return gap < -87.0f ? 0.0f : vector_bounded_exp(gap < -87.0f ? 0.0f : gap); }
 
 KERNEL(1) void attention_panel(PARAMETERS) {
     const int blocks = (queries + VECTORS * 16 - 1) / (VECTORS * 16), head = get_global_id(0) / blocks;
@@ -79,6 +79,6 @@ KERNEL(1) void attention_panel(PARAMETERS) {
         NO_UNROLL for (int at = 0; at < VALUE_SIZE; at += LANES) {
             float elements[LANES];
             UNROLL for (int i = 0; i < LANES; i++) elements[i] = IN_LANE(sums, at + i, lane);
-            EPILOGUE(head, first_query + lane, at, NORMALIZED(FROM_ARRAY(LANES, elements), ((float *)total)[lane]));
+            FINISH(head, first_query + lane, at, FROM_ARRAY(LANES, elements), ((float *)total)[lane]);
         }
 }

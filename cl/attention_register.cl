@@ -49,6 +49,7 @@ KERNEL(GROUP_SIZE) void attention_register(PARAMETERS) {
         total += team[other * GROUP_QUERIES].y * exp(team[other * GROUP_QUERIES].x - base);
     const float decay = exp(top - base);
 #endif
+    uint spoiled = 0;
     UNROLL for (int at = 0; at < VALUE_SIZE / 4; at++) {
 #if TEAM > 1
         barrier(CLK_LOCAL_MEM_FENCE);
@@ -57,6 +58,7 @@ KERNEL(GROUP_SIZE) void attention_register(PARAMETERS) {
         sums[at] = team[0];
         UNROLL for (int other = 1; other < TEAM; other++) sums[at] += team[other * GROUP_QUERIES];
 #endif
-        if (member == 0 && wanted < queries) EPILOGUE(head, query, 4 * at, NORMALIZED(sums[at], total));
+        if (member == 0 && wanted < queries) spoiled |= (uint)store_if_finite(ARGUMENTS, head, query, 4 * at, sums[at], total) << at % 32;
     }
+    EACH_SPOILED(at, VALUE_SIZE / 4, spoiled) attend_plainly(ARGUMENTS, head, query, 4 * at);
 }

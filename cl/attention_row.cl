@@ -10,18 +10,12 @@
 #define EACH_VALUE UNROLL for (int at = 0; at < VALUE_VECTORS; at++)
 #define SHARE (HEADS * (VALUE_SIZE + 16))  // floats that a split leaves: each head's sums, top and total
 
-// Lanes are named singly: Oclgrind's check of uninitialised reads misreads swizzles that change a vector's length.
-#define QUARTER(v, a, b, c, d) (float4)(v.s##a, v.s##b, v.s##c, v.s##d)
 #define EVEN_LANES(v) v.s0, v.s2, v.s4, v.s6, v.s8, v.sa, v.sc, v.se
 #define ODD_LANES(v) v.s1, v.s3, v.s5, v.s7, v.s9, v.sb, v.sd, v.sf
 
 // Halves both vectors by adding neighbours. A tree of these sums each of 16 vectors into a lane.
 INLINE float16 folded(float16 a, float16 b) {
     return (float16)(EVEN_LANES(a), EVEN_LANES(b)) + (float16)(ODD_LANES(a), ODD_LANES(b));
-}
-INLINE float sum_of_lanes(float16 all) {
-    const float4 four = (QUARTER(all, 0, 1, 2, 3) + QUARTER(all, 8, 9, a, b)) + (QUARTER(all, 4, 5, 6, 7) + QUARTER(all, c, d, e, f));
-    return (four.x + four.z) + (four.y + four.w);
 }
 INLINE float most_of_lanes(float16 all) {
     const float4 low = MOST(QUARTER(all, 0, 1, 2, 3), QUARTER(all, 4, 5, 6, 7));
@@ -76,12 +70,12 @@ KERNEL(1) void attention_row(PARAMETERS) {
                 NO_UNROLL for (int key = 0; key < count; key += 16) {
                     const float16 gap = weights[r][key / 16] - base;
                     // Subnormal weights count for nothing, and are very slow on some processors.
-                    const int16 negligible = gap < -80.0f;
+                    const int16 negligible = gap < -87.0f;
                     totals[h] += weights[r][key / 16] = negligible ? 0.0f : vector_exp(negligible ? 0.0f : gap);
                 }
             }
             float16 parts[SHARING][VALUE_VECTORS];
-            EACH_SHARER EACH_VALUE parts[r][at] = sums[band + r][at] * decays[r];
+            EACH_SHARER EACH_VALUE parts[r][at] = 0.0f;
             NO_UNROLL for (long key = 0; key < count; key++) {
                 PREFETCH_V(v_start + (key + BLOCK) * v_token_stride, VALUE_VECTORS);
                 EACH_VALUE {
@@ -89,7 +83,7 @@ KERNEL(1) void attention_row(PARAMETERS) {
                     EACH_SHARER parts[r][at] += ((float *)weights[r])[key] * v;
                 }
             }
-            EACH_SHARER EACH_VALUE sums[band + r][at] = parts[r][at];
+            EACH_SHARER EACH_VALUE sums[band + r][at] = sums[band + r][at] * decays[r] + parts[r][at];
         }
     }
     EACH_HEAD total[h] = sum_of_lanes(totals[h]);
@@ -118,5 +112,5 @@ KERNEL(1) void attention_row(PARAMETERS) {
             }
         }
     }
-    EACH_HEAD NO_UNROLL for (int at = 0; at < VALUE_VECTORS; at++) EPILOGUE(first_head + h, query, at * 16, NORMALIZED(sums[h][at], total[h]));
+    EACH_HEAD NO_UNROLL for (int at = 0; at < VALUE_VECTORS; at++) FINISH(first_head + h, query, at * 16, sums[h][at], total[h]);
 }

@@ -114,7 +114,7 @@ KERNEL(GROUP_SIZE) void attention_split(PARAMETERS) {
     if (h < HEADS) {
         JOIN(shared->partial[0], WARPS, HEADS * PITCH, *)
         if (splits == 1) {
-            EPILOGUE(first_head + h, query, 4 * quad, NORMALIZED(sum, whole));
+            FINISH(first_head + h, query, 4 * quad, sum, whole);
         } else {
             partial[(split * HEADS + h) * PITCH + quad] = sum;
             if (quad == 0) partial[(split * HEADS + h) * PITCH + VALUE_QUADS] = (float4)(highest, whole, 0.0f, 0.0f);
@@ -130,6 +130,6 @@ KERNEL(GROUP_SIZE) void attention_split(PARAMETERS) {
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     if (shared->is_last && h < HEADS) {
         JOIN(partial, splits, HEADS * PITCH, load_fresh)
-        EPILOGUE(first_head + h, query, 4 * quad, NORMALIZED(sum, whole));
+        FINISH(first_head + h, query, 4 * quad, sum, whole);
     }
 }

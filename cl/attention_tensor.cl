@@ -119,11 +119,13 @@ KERNEL(GROUP_SIZE) void attention_tensor(PARAMETERS) {
     UNROLL for (int mask = 1; mask < 4; mask *= 2)
         total += (float2)(from_lane_xor(total.x, mask), from_lane_xor(total.y, mask));
     // Neighbouring lanes trade pairs, so that each finishes four columns of one query.
-    const int is_odd = lane % 2, query = my_query + 8 * is_odd;
+    const int is_odd = lane % 2, query = my_query + 8 * is_odd, col = lane % 4 / 2 * 4;
+    uint spoiled = 0;
     UNROLL for (int at = 0; at < HEAD_SIZE / 8; at++) {
         const float2 given = is_odd ? sums[at].xy : sums[at].zw;
         const float2 taken = (float2)(from_lane_xor(given.x, 1), from_lane_xor(given.y, 1));
         const float4 four = is_odd ? (float4)(taken, sums[at].zw) : (float4)(sums[at].xy, taken);
-        if (query < queries) EPILOGUE(head, query, at * 8 + lane % 4 / 2 * 4, NORMALIZED(four, is_odd ? total.y : total.x));
+        if (query < queries) spoiled |= store_if_finite(ARGUMENTS, head, query, at * 8 + col, four, is_odd ? total.y : total.x) << at;
     }
+    EACH_SPOILED(at, HEAD_SIZE / 8, spoiled) attend_plainly(ARGUMENTS, head, query, at * 8 + col);
 }

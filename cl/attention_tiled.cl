@@ -33,11 +33,11 @@ KERNEL(GROUP_SIZE) void attention_tiled(PARAMETERS) {
     const int me = get_local_id(0), my_row = me / 8, member = me % 8;
     const int q_start = ROW_OF(q, head, 0), k_start = ROW_OF(k, head, 0), v_start = ROW_OF(v, head, 0);
 
-    float4 sums[ITEM_QUERIES][MY_QUADS];
+    float4 sums[ITEM_QUERIES][MY_QUADS], earlier[ITEM_QUERIES][MY_QUADS];  // with LONG_SUMS, those of the tiles before
     float top[ITEM_QUERIES], total[ITEM_QUERIES];
     EACH_QUERY {
         top[i] = -INFINITY, total[i] = 0.0f;
-        UNROLL for (int j = 0; j < MY_QUADS; j++) sums[i][j] = 0.0f;
+        UNROLL for (int j = 0; j < MY_QUADS; j++) sums[i][j] = earlier[i][j] = 0.0f;
     }
 #if ITEM_QUERIES > 1
     __local float4 q_tile[TILE * PITCH];
@@ -82,7 +82,10 @@ KERNEL(GROUP_SIZE) void attention_tiled(PARAMETERS) {
             weights[QUERY * WEIGHT_PITCH + member] = mine;
             top[i] = new_top;
             total[i] = total[i] * decay + ((mine.x + mine.y) + (mine.z + mine.w));
-            UNROLL for (int j = 0; j < MY_QUADS; j++) sums[i][j] *= decay;
+            UNROLL for (int j = 0; j < MY_QUADS; j++) {
+                if (LONG_SUMS) earlier[i][j] = (earlier[i][j] + sums[i][j]) * decay;
+                sums[i][j] = LONG_SUMS ? 0.0f : sums[i][j] * decay;
+            }
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         UNROLL_BY(KEYS_AT_ONCE) for (int other = 0; other < 8; other++)
@@ -97,13 +100,17 @@ KERNEL(GROUP_SIZE) void attention_tiled(PARAMETERS) {
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
+    EACH_QUERY UNROLL for (int j = 0; j < MY_QUADS * LONG_SUMS; j++) sums[i][j] += earlier[i][j];
     EACH_QUERY shares[QUERY][member] = total[i];
     barrier(CLK_LOCAL_MEM_FENCE);
+    uint spoiled = 0;
     EACH_QUERY {
         float whole = 0.0f;
         UNROLL for (int other = 0; other < 8; other++) whole += shares[QUERY][other];
         UNROLL for (int j = 0; j < MY_QUADS; j++)
             if (first_query + QUERY < queries && member + 8 * j < VALUE_QUADS)
-                EPILOGUE(head, first_query + QUERY, 4 * (member + 8 * j), NORMALIZED(sums[i][j], whole));
+                spoiled |= (uint)store_if_finite(ARGUMENTS, head, first_query + QUERY, 4 * (member + 8 * j), sums[i][j], whole) << (i * MY_QUADS + j);
     }
+    EACH_SPOILED(at, ITEM_QUERIES * MY_QUADS, spoiled)
+        attend_plainly(ARGUMENTS, head, first_query + my_row + at / MY_QUADS * DOWN, 4 * (member + at % MY_QUADS * 8));
 }

@@ -40,12 +40,14 @@ KERNEL(GROUP_SIZE) void attention_vector(PARAMETERS) {
         UNROLL for (int other = 1; other < 16; other++) new_top = MOST(new_top, tops[other]);
         const float base = SAFE_MAXIMUM(new_top), decay = exp(top - base);
         weights[me] = exp(scored - base);
-        top = new_top, total *= decay, sums *= decay;
         barrier(CLK_LOCAL_MEM_FENCE);
+        float4 recent = 0.0f;
+        float added = 0.0f;
         UNROLL_BY(4) for (int key = slice; key < count; key += SLICES) {
-            sums += weights[key] * LOAD_V(v_start + (first + key) * v_token_stride + 4 * quad);
-            total += weights[key];
+            recent += weights[key] * LOAD_V(v_start + (first + key) * v_token_stride + 4 * quad);
+            added += weights[key];
         }
+        top = new_top, total = total * decay + added, sums = sums * decay + recent;
     }
 
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -53,5 +55,5 @@ KERNEL(GROUP_SIZE) void attention_vector(PARAMETERS) {
     barrier(CLK_LOCAL_MEM_FENCE);
     if (slice > 0) return;
     for (int other = 1; other < SLICES; other++) sums += shares[other * VALUE_QUADS + me], total += weights[other * VALUE_QUADS + me];
-    EPILOGUE(head, query, 4 * me, NORMALIZED(sums, total));
+    FINISH(head, query, 4 * me, sums, total);
 }

@@ -11,6 +11,7 @@ from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import use_vector_math, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
+from clinfer.schedule.precision import LONGEST_SUM
 
 _FEW_QUERIES = 3
 _MOST_CPU_HEADS = 32
@@ -69,6 +70,11 @@ def _start(
     coordinates = {"head": batch * heads, "query": queries, "key": keys}
     space = Space(coordinates, along, score_lanes, starts_anywhere=along == "key")
     write_expression(context, builder, "score", layer.score, space, FLOAT32)
+    if score_lanes > 1:
+        write_expression(context, builder, "one_score", layer.score, Space(coordinates, along, 1), FLOAT32)
+    builder.macros["ONE_SCORE(head, query, key, product)"] = (
+        f"{'one_score' if score_lanes > 1 else 'score'}(ARGUMENTS, head, query, key, product)"
+    )
     write_epilogue(context, builder, layer, layer.v.shape[3], lanes)
     return builder
 
@@ -187,11 +193,12 @@ def plan_attention(layer: Attention, context: Context) -> None:
         item_queries = max(min(most, device.traits.item_queries), ceil_div(8 * 32, device.max_work_group))
         item_queries += item_queries == 3
         builder = _start(layer, context, "attention_tiled", 1, 4)
-        builder.define(ITEM_QUERIES=item_queries)
+        builder.define(ITEM_QUERIES=item_queries, LONG_SUMS=layer.k.shape[2] > LONGEST_SUM)
         builder.grid(groups, 8 * 32 // item_queries)
     else:
         group_size = context.group_size(min(128, device.local_memory // 16))
-        team = min(8, group_size) if context.typical(batch * heads * queries) < 128 * device.cores else 1
+        leaves_cores_idle = context.typical(batch * heads * queries) < 128 * device.cores
+        team = min(8, group_size) if leaves_cores_idle or layer.k.shape[2] > LONGEST_SUM else 1
         builder = _start(layer, context, "attention_register", 1, 4)
         builder.define(TEAM=team)
         builder.grid(batch * heads * ceil_div(queries, group_size // team), group_size)
