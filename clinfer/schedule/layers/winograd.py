@@ -9,6 +9,7 @@ from clinfer.ir.extent import greatest, is_free, least
 from clinfer.ir.integer import IntegerConv
 from clinfer.ir.layers import Conv
 from clinfer.ir.tensor import Array, ceil_div, constant, round_up
+from clinfer.schedule.codegen.c_syntax import c_literal
 from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
@@ -22,9 +23,20 @@ _FEWEST_TILES = 16
 _CHANNELS = {Conv: range(24, 257), IntegerConv: range(16, 513)}
 _TILE_SIDES = {Conv: 4, IntegerConv: 2}  # larger tiles of bytes would not fit in shorts
 
-# A filter's three taps as a polynomial at each of the kernel's six points, with Lagrange's denominators.
-_AT_POINTS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+# A filter's three taps as a polynomial at each of the kernel's six points, over Lagrange's denominators.
+_FINITE_POINTS = np.array([0, 0.75, -0.75, 1.5, -1.5])
+_DENOMINATORS = (_FINITE_POINTS[:, None] - _FINITE_POINTS + np.eye(5)).prod(1, keepdims=True)
+_AT_POINTS = np.vstack([_FINITE_POINTS[:, None] ** np.arange(3) / _DENOMINATORS, [0, 0, 1]])
 _AT_FOUR_POINTS = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]])  # doubled, to be whole
+
+# The kernel sums the squares of a patch's points, those at ±3/2 with this weight: they count most.
+_OUTER_WEIGHT = 3.0
+_SQUARED_GAINS = np.array([1, 1, 1, 1.5**6 / _OUTER_WEIGHT, 1.5**6 / _OUTER_WEIGHT, 1])
+# Five deviations of one rounding, over the tolerance of docs/accuracy.md.
+_DOUBT_OF_A_ROUNDING = (5 * 2.5e-8 / 1e-4) ** 2
+_TRANSFORM_ROUNDINGS = 8
+_LEAST_ENERGY, _LEAST_DOUBT = 1e-20, 1e-17  # their product is a normal float
+_LARGEST_WEIGHT = 1e12  # so that no sum overflows before the doubt does
 
 
 def _tiles(layer: Conv | IntegerConv) -> int:
@@ -32,8 +44,15 @@ def _tiles(layer: Conv | IntegerConv) -> int:
     return layer.x.shape[0] * prod(ceil_div(size, side) for size in layer.window.output)
 
 
+def _suits_floats(layer: Conv, context: Context) -> bool:
+    """Not halves, whose rounding errors the transforms would multiply; nor filters that could sum exactly."""
+    scale = 1.0 if layer.scale is None else float(np.abs(layer.scale.array()).max())
+    largest = float(np.abs(layer.weight.value.extremes).max()) * scale
+    are_round = all(not (weights * 16 % 1).any() for weights in layer.weight.array())
+    return context.storage(layer.x.value).dtype == FLOAT32 and largest < _LARGEST_WEIGHT and not are_round
+
+
 def suits_winograd(layer: Conv | IntegerConv, context: Context) -> bool:
-    """Halves are left out: the transforms would multiply their rounding errors."""
     window, device = layer.window, context.device
     return (
         device.is_cpu
@@ -43,9 +62,9 @@ def suits_winograd(layer: Conv | IntegerConv, context: Context) -> bool:
         and int(layer.x.shape[3]) in _CHANNELS[type(layer)]
         and layer.weight.shape[0] >= 16
         and layer.weight.is_constant
-        and (isinstance(layer, IntegerConv) or context.storage(layer.x.value).dtype == FLOAT32)
         and all(context.typical(size) >= 7 for size in window.output)
         and context.typical(_tiles(layer)) >= _FEWEST_TILES
+        and (isinstance(layer, IntegerConv) or _suits_floats(layer, context))
     )
 
 
@@ -57,8 +76,41 @@ def _evaluated(filters: Array, at_points: Array) -> Array:
     return points.reshape(count, len(at_points), len(at_points), channels)
 
 
-def _transformed(filters: Filters) -> Filters:
-    return Filters(constant(_evaluated(filters.tensor.array(), _AT_POINTS)), filters.scale)
+def _taps(filters: Filters) -> tuple[Array, Array]:
+    """[filter, tap, channel]; and for each filter, the factor that makes its largest weight one."""
+    taps = np.ascontiguousarray(filters.tensor.array(), FLOAT32).reshape(filters.cols, 9, -1)
+    if filters.scale is not None:
+        taps = taps * filters.scale.array().astype(FLOAT32).reshape(-1, 1, 1)
+    return taps, 1 / np.maximum(np.abs(taps).max((1, 2), keepdims=True), 1e-30)
+
+
+def _doubts(points: Array) -> Array:
+    """What a channel's energy adds to the square of a pixel's error, in units of the tolerance.
+
+    Each addition rounds the sum so far. That grows as a random walk, unless neighbouring weights agree:
+    then it grows faster, and its roundings may all fall the same way.
+    """
+    gained = points * np.sqrt(np.kron(_SQUARED_GAINS, _SQUARED_GAINS)).astype(FLOAT32)[:, None]
+    largest, walk = np.square(gained).max(1, keepdims=True), points.shape[2] / 2
+    drift = np.square(gained.cumsum(2)).sum(2, keepdims=True).max(1, keepdims=True)
+    agreement = np.maximum(drift / (walk * largest.sum(2, keepdims=True) + 1e-30), 1)
+    doubts: Array = largest * (walk * agreement**1.75 + _TRANSFORM_ROUNDINGS) * _DOUBT_OF_A_ROUNDING
+    return np.maximum(doubts, _LEAST_DOUBT * points.any(1, keepdims=True))
+
+
+def _planes(filters: Filters) -> Filters:
+    taps, factors = _taps(filters)
+    points = _evaluated(taps, _AT_POINTS).reshape(len(taps), 36, -1)
+    assured = np.abs(taps).min(1, keepdims=True) * factors
+    planes = np.concatenate([points, _doubts(points * factors), assured], 1, dtype=FLOAT32)
+    return Filters(constant(planes[:, :, None]))
+
+
+def _plain_taps(filters: Filters) -> Filters:
+    taps, factors = _taps(filters)
+    return Filters(
+        constant(np.concatenate([taps, np.broadcast_to(factors, taps[:, :1].shape)], 1)[:, :, None])
+    )
 
 
 def transformed_integers(filters: Array) -> Array:
@@ -92,8 +144,10 @@ def plan_winograd(layer: Conv, context: Context) -> None:
     cols, channels = layer.weight.shape[0], layer.x.shape[3]
     widths = (64, 48, 32) if context.device.vector_width >= 16 else (16,)
     panel = min(widths, key=lambda width: round_up(cols, width))
-    layout = Layout(panel, 36 * channels, FLOAT32, channel_step=1)
-    weights = pack(context, Filters(layer.weight, layer.scale), layout, _transformed)
-    builder = start_winograd(layer, context, panel, channels)
+    builder, filters = start_winograd(layer, context, panel, channels), Filters(layer.weight, layer.scale)
+    builder.define(
+        OUTER_WEIGHT=c_literal(_OUTER_WEIGHT, FLOAT32), LEAST_ENERGY=c_literal(_LEAST_ENERGY, FLOAT32)
+    )
     builder.reader("X", context.storage(layer.x.value), 16)
-    builder.pointer("WEIGHT", weights)
+    builder.pointer("WEIGHT", pack(context, filters, Layout(panel, 38 * channels, FLOAT32, 1), _planes))
+    builder.pointer("PLAIN", pack(context, filters, Layout(16, 10 * channels, FLOAT32, 1), _plain_taps))
