@@ -70,6 +70,7 @@ KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
     const int me = get_local_id(0), each = (count + GROUP_SIZE * LANES - 1) / (GROUP_SIZE * LANES) * LANES;
     const int begin = LEAST(me * each, count), end = LEAST(begin + each, count);
     const float temperature = LOAD_SETTING(0), top_k = LOAD_SETTING(1), top_p = LOAD_SETTING(2);
+    const float min_p = SETTINGS > 3 ? LOAD_SETTING(3) : 0.0f;
 
     FLOATN highest = -INFINITY;
     INTN places = 0, undefined = 0;
@@ -104,6 +105,7 @@ KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
         low = above >= top_k ? middle : low, high = above <= top_k ? middle : high;
     }
 
+    const float least = min_p > 0.0f ? top + temperature * log(min_p) : -INFINITY;
     float lowest = as_float(ordered(low)), allowed = INFINITY;
     for (int attempt = 0, is_open = draws, has_weight = true; is_open; attempt++) {
         FLOATN weighed = 0.0f;
@@ -111,7 +113,7 @@ KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
         float total = sum_of_lanes(weighed);
         has_weight = total > 0.0f;
         ACROSS_GROUP(total, PLUS)
-        const int is_settled = attempt > 0 && (total < allowed || total == 0.0f);
+        const int is_settled = attempt > 0 && ((total < allowed && lowest >= least) || total == 0.0f);
         allowed = attempt ? allowed : top_p * total;
         float target = (stirred(stirred(stirred(stirred(0, LOAD_SEED(0)), LOAD_SEED(1)), position), attempt) >> 8) * 0x1p-24f * total;
         if (me == 0) {
@@ -137,7 +139,7 @@ KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         chosen = drawn[0], lowest = drawn[1];
-        is_open = !is_settled && top_p < 1.0f;
+        is_open = !is_settled && (top_p < 1.0f || lowest < least);
     }
     if (me == 0) {
         require(is_defined, FLAGS_POINTER, UNDEFINED);

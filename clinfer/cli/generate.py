@@ -42,6 +42,25 @@ TopP = Annotated[
         metavar="P", help="Draw from the likeliest that add up to P; 1 is off.", rich_help_panel=_SAMPLING
     ),
 ]
+MinP = Annotated[
+    float | None,
+    Option(
+        metavar="P",
+        help="Draw from those P times as likely as the best, or more; 0 is off.",
+        rich_help_panel=_SAMPLING,
+    ),
+]
+RepetitionPenalty = Annotated[
+    float | None,
+    Option(metavar="X", help="Above 1, tokens of the text so far get rarer.", rich_help_panel=_SAMPLING),
+]
+Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this text. Repeatable.")]
+Ignore = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEY", help="Do without this setting of the folder. Repeatable.", rich_help_panel=_SAMPLING
+    ),
+]
 Seed = Annotated[
     int | None, Option(metavar="N", help="Default: another one each time.", rich_help_panel=_SAMPLING)
 ]
@@ -85,12 +104,16 @@ def generate(
     folder: Folder,
     prompt: Prompt = None,
     max_tokens: MaxTokens = None,
+    stop: Stop = None,
     system: System = None,
     raw: Raw = False,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
     seed: Seed = None,
+    ignore: Ignore = None,
     json: options.Json = False,
     device: options.Device = None,
     mem: options.Mem = "auto",
@@ -112,34 +135,38 @@ def generate(
     if missing := [name for name in ("tokenizers", "jinja2") if not find_spec(name)]:
         raise ClinferError(f"generating needs {' and '.join(missing)}: pip install 'clinfer[generate]'")
     from clinfer.tools.generate.conversation import Conversation
-    from clinfer.tools.generate.settings import Settings, check_sampling
+    from clinfer.tools.generate.search import Choices, Search
+    from clinfer.tools.generate.settings import Settings
     from clinfer.tools.model_folder import find_model
     from clinfer.tools.setup import Setup
     from clinfer.tools.warm import remember_model
 
-    check_sampling(temperature, top_k, top_p)
-    if max_tokens is not None and max_tokens < 1:
-        raise InputError(f"--max-tokens must be at least 1, not {max_tokens}")
+    choices = Choices(
+        temperature, top_k, top_p, min_p, repetition_penalty, seed, max_tokens, stop or (), ignore or ()
+    )
     model = find_model(folder)
     settings = Settings(model)
-    sampling = settings.sampling(temperature, top_k, top_p, seed)
+    search = Search(settings, choices)
+    in_use = {
+        key: getattr(search.sampling, key) for key in ("temperature", "top_k", "top_p", "min_p", "seed")
+    }
+    in_use["repetition_penalty"] = search.sampling.filters.repetition_penalty
     chosen = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores, power, not no_cache)
     with Setup(model, device, mem, precision, *chosen, require_cache, no_host).session() as session:
         conversation = Conversation(session, model, settings, system, raw)
-        tell_notes(settings.notes)
 
         def answer(text: str) -> "Reply":
-            reply = conversation.reply(text, sampling, max_tokens, (lambda _: None) if json else show_text)
+            reply = conversation.reply(text, search, (lambda _: None) if json else show_text)
             remember_model(session)
             notes = []
             if reply.stop_reason == "context":
-                notes.append(f"the model's context of {conversation.context_length:,} tokens is full")
+                notes.append(f"{conversation.context} is full")
             elif reply.stop_reason == "max_tokens" and max_tokens is None:
                 notes.append(f"stopped after {len(reply.tokens):,} tokens; --max-tokens allows more")
             if json:
                 report = session.report()
                 report["timings_ms"]["total"] = round(1000 * (time.perf_counter() - started), 3)
-                about = {"model": str(model), "sampling": asdict(sampling), "notes": settings.notes + notes}
+                about = {"model": str(model), "sampling": in_use, "notes": notes}
                 show_json({**asdict(reply), **report, **about}, is_one_line=prompt is None)
             else:
                 show_text("\n")

@@ -34,6 +34,7 @@ class Decoder:
     branch: Port | None  # whether there is a past
     logits: str  # [batch, new tokens, vocabulary]; with a cache, perhaps of the last token only
     caches: tuple[Cache, ...]  # with none, each run takes the whole text
+    short_rotary_rows: int = 0  # if its rotary tables go on with rows for longer texts; only its folder tells
 
 
 def find_decoder(graph: Graph) -> Decoder:

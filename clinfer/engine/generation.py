@@ -2,16 +2,32 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import pairwise
 
 import numpy as np
 
 from clinfer.engine.decoder import Cache, Decoder
+from clinfer.engine.filters import Filters
+from clinfer.engine.length_switches import LengthSwitches, find_length_switches
+from clinfer.engine.live import on_host
 from clinfer.engine.model import Model
 from clinfer.engine.runner import START
 from clinfer.engine.source import ModelSource
-from clinfer.engine.stepping import LENGTH, SEED, SETTINGS, TOKEN, stepping_graph, stepping_inputs
+from clinfer.engine.stepping import (
+    FILTERED,
+    LENGTH,
+    LONGER_TEXT,
+    RULES,
+    SEED,
+    SETTINGS,
+    SHORT_ROWS,
+    TEXT,
+    TOKEN,
+    stepping_graph,
+    stepping_inputs,
+)
 from clinfer.errors import InputError, NotInPlaceError
 from clinfer.ir.graph import Graph
 from clinfer.ir.tensor import Array
@@ -23,6 +39,7 @@ from clinfer.runtime.state import StateSlots
 PIECE = 512  # tokens of a prompt in one run, which bounds its memory
 _BURST_SECONDS = 0.02  # of tokens that are enqueued before the host waits; a stop token wastes the rest
 _LONGEST_BURST = 32
+_LONGEST_WARMED = 1 << 15  # tokens
 
 
 @dataclass(frozen=True)
@@ -31,14 +48,22 @@ class Sampling:
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
     seed: int = 0
+    min_p: float = 0.0
+    filters: Filters = field(default_factory=Filters)
 
-    def feeds(self) -> dict[str, Array]:
-        if not (0 <= self.temperature < 1e30 and self.top_k >= 0 and 0 <= self.top_p <= 1):
-            raise InputError("the temperature and top-k cannot be negative, and top-p lies from 0 to 1")
-        settings = [self.temperature, min(self.top_k, 2**31), self.top_p]
+    def feeds(self, prompt: int) -> dict[str, Array]:
+        if not (
+            0 <= self.temperature < 1e30 and self.top_k >= 0 and 0 <= self.top_p <= 1 and 0 <= self.min_p <= 1
+        ):
+            raise InputError(
+                "the temperature and top-k cannot be negative, and top-p and min-p lie from 0 to 1"
+            )
+        settings = [self.temperature, min(self.top_k, 2**31), self.top_p, self.min_p]
+        rules = self.filters.rules(prompt)
         return {
             SETTINGS: np.array(settings, np.float32),
             SEED: np.array([self.seed % 2**64], "<u8").view("<i4"),
+            **({} if rules is None else {RULES: rules}),
         }
 
 
@@ -55,6 +80,14 @@ class Generator:
         self._piece = 1 if shape and shape[-1] == 1 else PIECE
         # A merged export's first branch knows no past, and its second may assume one token.
         self._takes_whole_prompts = decoder.branch is not None or not decoder.caches
+        self.switches = find_length_switches(model.outline, decoder)
+        self._folder_feeds: dict[str, Array] = {}
+        if rows := decoder.short_rotary_rows:
+            self.switches, self._folder_feeds = (
+                LengthSwitches((rows,)),
+                {SHORT_ROWS: np.array(rows, np.int32)},
+            )
+        self._reach = 0  # of the text that the cache was computed for
         self._open([c for c in decoder.caches if c.axis is not None and decoder.branch is None])
 
     def _open(self, in_place: Sequence[Cache]) -> None:
@@ -62,7 +95,7 @@ class Generator:
         graph = cache(partial(_graph, model.source, decoder, in_place))
         self._runner = model.runner_of(graph, stepping_inputs(decoder, in_place))
         self._passed = [cache for cache in decoder.caches if cache not in in_place]
-        self._wanted = [TOKEN, *(cache.present for cache in self._passed)]
+        self._presents = [cache.present for cache in self._passed]
         self._state, self.is_in_place = StateSlots(model.engine.device), bool(in_place)
         self._forget()
 
@@ -83,17 +116,21 @@ class Generator:
         return len(work.linked.plan.launches) if isinstance(work, ResidentPlan) else 0
 
     def _step(self, lane: Lane, tokens: object, past: int, settings: dict[str, LiveTensor]) -> LiveTensor:
-        """Only enqueues."""
+        """Only enqueues. A text among the `settings` grows by the token."""
         feeds = {
             self._decoder.tokens.name: tokens,
             LENGTH: np.array(past, np.int32),
             **settings,
+            **self._folder_feeds,
             **self._pasts,
         }
-        run = self._runner.start(feeds, self._wanted, lane)
+        wanted = [FILTERED, LONGER_TEXT] if RULES in settings else [TOKEN]
+        run = self._runner.start(feeds, wanted + self._presents, lane)
         run.follow(START, scope := dict(run.feeds))
         self._pasts = {cache.past.name: scope[cache.present] for cache in self._passed}
-        token = scope[TOKEN]
+        if isinstance(longer := scope.get(LONGER_TEXT), LiveTensor):
+            settings[TEXT] = longer
+        token = scope[wanted[0]]
         assert isinstance(token, LiveTensor)
         return token
 
@@ -113,17 +150,20 @@ class Generator:
         """The next `count` tokens. Each feeds the next run before the host has seen it."""
         past = self._rewind(text)
         piece = len(text) if self._takes_whole_prompts else self._piece
+        # The first piece goes past the model's last switch, so that every token is computed in one way.
+        starts = [past, *range(max(past + piece, self._reach * (piece > 1)), len(text), piece)]
+        whole = {TEXT: on_host(np.array(text, np.int32))} if RULES in settings else {}
         held, self._held = self._held, []  # an interrupted run leaves it unknown
         try:
             with self._model.lane(self._state) as lane:
-                for tensor in settings.values():
+                for tensor in (settings | whole).values():
                     lane.on_device(tensor)
-                for start in range(past, len(text), piece):
+                for start, end in pairwise([*starts, len(text)]):
                     lane.finish()
-                    tokens = np.array([text[start : start + piece]], self._decoder.tokens.dtype)
-                    chosen = [self._step(lane, tokens, start, settings)]
+                    tokens = np.array([text[start:end]], self._decoder.tokens.dtype)
+                    chosen = [self._step(lane, tokens, start, fed := settings | whole)]
                 for index in range(count - 1 if self._decoder.caches else 0):
-                    chosen.append(self._step(lane, chosen[-1], len(text) + index, settings))
+                    chosen.append(self._step(lane, chosen[-1], len(text) + index, fed))
                 lane.fetch(chosen)
         except BaseException:
             self._forget()
@@ -136,33 +176,57 @@ class Generator:
         """Up to `most` tokens after the whole text `tokens`. What the last call read is not read again."""
         if not len(tokens):
             raise InputError("the prompt has no tokens")
-        settings = {name: LiveTensor(x.shape, x.dtype, x) for name, x in sampling.feeds().items()}
-        text, end, burst = [*map(int, tokens)], len(tokens) + most, 1
+        settings = {name: on_host(array) for name, array in sampling.feeds(len(tokens)).items()}
+        text, end, burst, longest = [*map(int, tokens)], len(tokens) + most, 1, _LONGEST_BURST
+        forced = sampling.filters.forced(end)
         while len(text) < end:
+            if len(text) in forced:
+                text.append(forced[len(text)])
+                yield text[-1]
+                continue
+            # Where every length has its own way, transformers keeps the cache throughout a reply.
+            reach = self.switches.reach(len(tokens if self.switches.is_gradual else text))
+            if reach != self._reach:
+                self._forget()
+                self._reach = reach
+            stops = [end, *forced, *(limit + 1 for limit in self.switches.limits)]
+            count = min(burst, *(stop - len(text) for stop in stops if stop > len(text)))
             started = time.perf_counter()
             try:
-                new = self._continue(text, settings, min(burst, end - len(text)))
+                new = self._continue(text, settings, count)
             except NotInPlaceError:
                 self._open([])
                 continue
+            except InputError:
+                if count == 1:
+                    raise
+                burst = longest = 1  # the fault may lie after a stop token, where the reply never gets
+                continue
             if not self._passed:  # their tensors cannot be taken back to a stop token
                 burst = int(_BURST_SECONDS * len(new) / (time.perf_counter() - started))
-                burst = min(max(burst, 1), _LONGEST_BURST)
+                burst = min(max(burst, 1), longest)
             text += new
             yield from new
 
-    def warm(self) -> None:
+    def warm(self, context: int | None = None) -> None:
         """Run every kind of step, at every size for which a GPU chooses other kernels."""
         sizes = [size for size in (PIECE >> halvings for halvings in range(10)) if size <= self._piece]
-        for size in sizes if not self._model.engine.info.is_cpu else sorted({min(16, self._piece), 1}):
-            try:
-                self._run_both_ways(size)
-            except InputError:
-                if size <= 16:  # larger ones may be beyond a small model's context
-                    raise
+        if self._model.engine.info.is_cpu:
+            sizes = sorted({min(16, self._piece), 1})
+        longest = min(context or _LONGEST_WARMED, _LONGEST_WARMED)
+        for sampling in (Sampling(), Sampling(filters=Filters(repetition_penalty=2.0))):
+            for size in sizes:
+                self._forget()
+                self._run_after([], size, sampling)
+                self._run_after(self._held, size, sampling)
+            for limit in (limit for limit in self.switches.limits if limit + 4 < longest):
+                self._run_after([], limit + 1, sampling)
+                for size in (size for size in sizes if limit + size + 4 < longest):
+                    self._run_after([0] * (limit + 1), size, sampling)
 
-    def _run_both_ways(self, size: int) -> None:
-        """As the start of a text, and after others."""
-        self._forget()
-        list(self.generate([0] * size, Sampling(), 3))
-        list(self.generate(self._held + [0] * size, Sampling(), 1))
+    def _run_after(self, text: list[int], size: int, sampling: Sampling) -> None:
+        try:
+            list(self.generate(text + [0] * size, sampling, 3))
+        except InputError:
+            if size <= 16:  # larger ones may be beyond a small model's context
+                raise

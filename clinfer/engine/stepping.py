@@ -1,11 +1,12 @@
 """Rewrites a decoder into a graph that takes new tokens and gives the next one.
 
 The mask and the positions then follow from one number, only the last token gets logits, and the caches
-leave the inputs and outputs for slots in which they grow.
+leave the inputs and outputs for slots in which they grow. A run asks for TOKEN; or it feeds TEXT and RULES
+too, and asks for FILTERED and LONGER_TEXT.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,10 @@ from clinfer.engine.decoder import Cache, Decoder
 from clinfer.ir.graph import ENGINE_DOMAIN, Graph, Node, Port
 
 LENGTH, SETTINGS, SEED, TOKEN = (f"generation:{name}" for name in ("past", "settings", "seed", "token"))
+TEXT, RULES, FILTERED, LONGER_TEXT = (
+    f"generation:{name}" for name in ("text", "rules", "filtered", "longer")
+)
+SHORT_ROWS = "generation:short rows"
 _TOTAL, _LAST, _LOGITS = (f"generation:{name}" for name in ("total", "last", "logits"))
 _HEADS = ("MatMul", "MatMulNBits", "MatMulBnb4")
 _ROW_BY_ROW = ("Identity", "Cast", "Tanh", "Add", "Sub", "Mul", "Div")
@@ -44,12 +49,29 @@ def _with_last_logits_only(graph: Graph, logits: str) -> list[Node]:
     return nodes
 
 
+def _with_rotary_parts(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Each attention that counts the positions itself gets the part of its tables for this length."""
+    parts: dict[str, str] = {}
+    for node in nodes:
+        if node.op != "GroupQueryAttention" or not any(node.inputs[7:9]) or any(node.inputs[9:10]):
+            yield node
+            continue
+        for table in node.inputs[7:9]:
+            if table not in parts:
+                parts[table] = f"generation:part of {table}"
+                yield _node("RotaryPart", [table, _TOTAL, SHORT_ROWS], [parts[table]])
+        yield replace(node, inputs=tuple(parts.get(name, name) for name in node.inputs))
+
+
 def stepping_inputs(decoder: Decoder, in_place: Sequence[Cache]) -> tuple[Port, ...]:
     return (
         replace(decoder.tokens, shape=(1, "tokens")),
         Port(LENGTH, np.dtype(np.int32), ()),
-        Port(SETTINGS, np.dtype(np.float32), (3,)),
+        Port(SETTINGS, np.dtype(np.float32), (4,)),
         Port(SEED, np.dtype(np.int32), (2,)),
+        Port(TEXT, np.dtype(np.int32), ("text",)),
+        Port(RULES, np.dtype(np.int32), ("rules",)),
+        Port(SHORT_ROWS, np.dtype(np.int32), ()),
         *(cache.past for cache in decoder.caches if cache not in in_place),
     )
 
@@ -71,13 +93,18 @@ def stepping_graph(graph: Graph, decoder: Decoder, in_place: Sequence[Cache]) ->
         past = cache.past
         form = {"shape": cache.empty_shape, "axis": cache.axis, "dtype": typed(past)}
         nodes.append(_node("Past", [LENGTH], [past.name], slot=past.name, **form))
-    nodes += _with_last_logits_only(graph, decoder.logits)
+    own = _with_last_logits_only(graph, decoder.logits)
+    nodes += _with_rotary_parts(own) if decoder.short_rotary_rows else own
     presents, slots = [cache.present for cache in in_place], tuple(cache.past.name for cache in in_place)
     nodes.append(_node("Present", [decoder.logits, _TOTAL, *presents], [_LOGITS], slots=slots))
-    nodes.append(_node("Sample", [_LOGITS, SETTINGS, SEED, _TOTAL], [TOKEN], dtype=typed(decoder.tokens)))
+    for token, filters in ((TOKEN, ()), (FILTERED, (TEXT, RULES))):
+        inputs = [_LOGITS, SETTINGS, SEED, _TOTAL, *filters]
+        nodes.append(_node("Sample", inputs, [token], dtype=typed(decoder.tokens)))
+    nodes.append(_node("Append", [TEXT, FILTERED], [LONGER_TEXT]))
     passed = {cache.present for cache in decoder.caches if cache not in in_place}
     outputs = (
-        Port(TOKEN, decoder.tokens.dtype, (1, 1)),
+        *(Port(token, decoder.tokens.dtype, (1, 1)) for token in (TOKEN, FILTERED)),
+        Port(LONGER_TEXT, np.dtype(np.int32), (None,)),
         *(port for port in graph.outputs if port.name in passed),
     )
     return replace(graph, nodes=tuple(nodes), inputs=stepping_inputs(decoder, in_place), outputs=outputs)

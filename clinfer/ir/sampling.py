@@ -11,7 +11,9 @@ from clinfer.ir.layers import Layer
 from clinfer.ir.reference import Memory, evaluate_expr, fetch, own_result
 from clinfer.ir.tensor import Array, Tensor
 
-UNDEFINED_LOGITS = "the model's logits hold NaN or infinity; if it ran in fp16, try fp32"
+UNDEFINED_LOGITS = (
+    "the model's logits hold NaN or infinity, or its settings forbid every token; if it ran in fp16, try fp32"
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -19,13 +21,13 @@ class Sample(Layer):
     """Draws one of `count` indices from softmax(logit / temperature); at temperature 0, takes the first best.
 
     Only the `top_k` best take part, if that is not 0, and of those the fewest that hold `top_p` of their
-    weight. Equal logits stay or go together. No sort is needed: a draw that falls outside is repeated among
-    the logits above it.
+    weight, and of those the ones with `min_p` of the best one's. Equal logits stay or go together. No sort is
+    needed: a draw that falls outside is repeated among the logits above it.
     """
 
     logit: Expr
     count: int
-    settings: Tensor  # float32: temperature, top_k, top_p
+    settings: Tensor  # float32: temperature, top_k, top_p, and perhaps min_p
     seed: Tensor  # int32 [2]
     position: int  # with the seed, it decides the random numbers
     takes_epilogue: ClassVar[bool] = False
@@ -48,7 +50,8 @@ def uniform(*keys: int) -> float:
 @own_result.register
 def _sample(layer: Sample, memory: Memory) -> Array:
     logits = evaluate_expr(layer.logit, layer.count, memory).astype(np.float64)
-    (temperature, top_k, top_p), seed = fetch(layer.settings, memory), fetch(layer.seed, memory).tolist()
+    temperature, top_k, top_p, min_p = [*fetch(layer.settings, memory), 0][:4]
+    seed = fetch(layer.seed, memory).tolist()
     if not np.isfinite(logits.max()):
         raise InputError(UNDEFINED_LOGITS)
     chosen, floor = logits.argmax(), -np.inf
@@ -62,6 +65,7 @@ def _sample(layer: Sample, memory: Memory) -> Array:
                 running, uniform(*seed, int(layer.position), attempt) * running[-1], "right"
             )
             floor = logits[chosen]
-            if top_p >= 1 or floor == logits.max() or weights[logits > floor].sum() < allowed:
+            is_within = top_p >= 1 or weights[logits > floor].sum() < allowed
+            if floor == logits.max() or (is_within and weights[chosen] >= min_p):
                 break
     return np.array([chosen], np.int32)

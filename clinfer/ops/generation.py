@@ -8,12 +8,13 @@ import numpy as np
 from clinfer.errors import NotInPlaceError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, sizes_tensor
+from clinfer.ir.filtering import FilterLogits
 from clinfer.ir.graph import ENGINE_DOMAIN
 from clinfer.ir.sampling import Sample
 from clinfer.ir.state import open_state
 from clinfer.ir.tensor import Tensor, allocate, constant
 from clinfer.ops import bfloat16
-from clinfer.ops.operands import float_type, integer, require, resized
+from clinfer.ops.operands import float_type, integer, require, resized, scalar
 from clinfer.ops.registry import operator
 
 _added = partial(operator, domain=ENGINE_DOMAIN)
@@ -74,18 +75,45 @@ def present(g: Builder, logits: Tensor, length: Tensor, *caches: Tensor, slots: 
     return logits
 
 
+@_added("RotaryPart")
+def rotary_part(g: Builder, table: Tensor, length: Tensor, short_rows: Tensor) -> Tensor:
+    """Of a table that holds the rows for short texts, and then those for longer ones."""
+    rows = int(integer(g, short_rows))
+    require(rows < table.shape[0], f"the rotary table has no rows after the first {rows}")
+    return table.slice(0, rows, table.shape[0] - rows) if integer(g, length) > rows else table
+
+
+@_added("Append")
+def append(g: Builder, text: Tensor, token: Tensor) -> Tensor:
+    last, length = ex.cast(scalar(token), text.dtype), ex.argument(text.size)
+    return g.generate((text.size + 1,), lambda i: ex.where(i[0] < length, ex.at(text, i[0]), last))
+
+
 @_added("Sample")
 def sample(
-    g: Builder, logits: Tensor, settings: Tensor, seed: Tensor, position: Tensor, *, dtype: str
+    g: Builder,
+    logits: Tensor,
+    settings: Tensor,
+    seed: Tensor,
+    position: Tensor,
+    text: Tensor | None = None,
+    rules: Tensor | None = None,
+    *,
+    dtype: str,
 ) -> Tensor:
-    """The token that follows the last row of `logits`."""
+    """The token that follows the last row of `logits`, once the `rules` have filtered it."""
     float_type(logits)
     rows = g.reshape(logits, (logits.size // logits.shape[-1], logits.shape[-1]))
+    logit = ex.cast(ex.load(rows.slice(0, rows.shape[0] - 1, 1)), ex.FLOAT32)
+    if text is not None and rules is not None:
+        bits, own = allocate((1, logits.shape[-1]), ex.INT32), ex.accumulator(ex.INT32)
+        g.emit(FilterLogits(output=bits.value, expr=own, logit=logit, text=text, rules=rules), bits)
+        logit = ex.bitcast(ex.load(bits), ex.FLOAT32)
     result = allocate((1, 1), dtype)
     layer = Sample(
         output=result.value,
         expr=ex.accumulator(ex.INT32),
-        logit=ex.cast(ex.load(rows.slice(0, rows.shape[0] - 1, 1)), ex.FLOAT32),
+        logit=logit,
         count=logits.shape[-1],
         settings=settings,
         seed=seed,

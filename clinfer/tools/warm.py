@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from clinfer.errors import DeviceError, InputError, ModelError
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.tools.decoder_inputs import decoder_in
 from clinfer.tools.dims import dim_flags, split_ranges
+from clinfer.tools.generate.settings import Settings
 from clinfer.tools.shapes import Specs, made_up_feeds, resolve_shapes
+from clinfer.tools.tables import longest_text
 
 
 @dataclass(frozen=True)
@@ -131,13 +134,14 @@ def _exercise(session: Model, request: Request) -> tuple[Specs, list[str]]:
     return first
 
 
-def _exercise_generation(session: Model, notes: list[str]) -> int:
+def _exercise_generation(session: Model, model: str, notes: list[str]) -> int:
     """Returns the number of its plans, which is 0 for a model that is no decoder."""
-    if (decoder := decoder_in(session.outline)) is None:
+    if decoder_in(session.outline) is None:
         return 0
     try:
-        generator = Generator(session, decoder)
-        generator.warm()
+        settings = Settings(Path(model))
+        generator = Generator(session, decoder := settings.decoder(session.outline))
+        generator.warm(longest_text(session.outline, decoder, settings.context_length))
     except (InputError, ModelError) as error:
         notes.append(f"it is not ready for `generate`: {error}")
         return 0
@@ -147,14 +151,14 @@ def _exercise_generation(session: Model, notes: list[str]) -> int:
 def warm(request: Request, store: Store, device: str | None) -> Warmed:
     with Model(request.model, device, cache_dir=store.root, **request.options) as session:
         specs, notes = _exercise(session, request)
-        generating = _exercise_generation(session, notes)
+        generating = _exercise_generation(session, request.model, notes)
         report, fault = session.report(), session.store and session.store.fault
         plans = generating + sum(step.work is not None for step in session.runner.steps)
     if report["programs_compiled"] and not fault:
         # A driver may compile once more when it first meets the saved binaries.
         with Model(request.model, device, cache_dir=store.root, **request.options) as session:
             _exercise(session, request)
-            _exercise_generation(session, [])
+            _exercise_generation(session, request.model, [])
             if session.report()["programs_compiled"]:
                 fault = "the binaries were evicted at once, or the driver refuses its own"
     if fault:

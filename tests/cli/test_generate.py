@@ -115,6 +115,36 @@ def test_a_seed_repeats_its_sample(folder):
     assert sample("--top-k", 1) == greedy_tokens(MODEL, PROMPT, 8)
 
 
+def test_the_folders_settings_shape_the_reply(folder):
+    def reply(*flags, **stated):
+        write_json(folder, generation_config=stated)
+        return generate(folder, "Once upon", "--raw", *flags)
+
+    stated = {"eos_token_id": 9, "sequence_bias": [[[9], 200.0], [[65], 99.0], [[66], 90.0]]}
+    assert reply(**stated, min_new_tokens=3)["text"] == "AAA"
+    assert reply("--repetition-penalty", 9, **stated, min_length=len(PROMPT) + 2)["text"] == "AB"
+    assert reply(max_length=len(PROMPT) + 2)["tokens"] == greedy_tokens(MODEL, PROMPT, 2)
+    assert len(reply("--max-tokens", 3, max_length=2)["tokens"]) == 3
+    for key, value in {"max_length": 2, "forced_eos_token_id": 999, "num_beams": 2}.items():
+        write_json(folder, generation_config={key: value})
+        assert_refused(clinfer("generate", folder, "hi"), key)
+
+
+def test_stop_strings(folder, monkeypatch):
+    def reply(said, *flags):
+        script(monkeypatch, said)
+        found = generate(folder, "so", "--raw", *flags)
+        return found["text"], len(found["tokens"]), found["stop_reason"]
+
+    said = "one, twö, three".encode()
+    assert reply(said, "--stop", "ö,", "--stop", "three", "--stop", "one!") == ("one, tw", 10, "stop_string")
+    assert reply([*b"ab", *byte_ids(END), *b"c"], "--stop", END) == ("ab", 3, "stop_string")
+    assert reply(b"abc", "--stop", "cd", "--max-tokens", 3) == ("abc", 3, "max_tokens")
+    write_json(folder, generation_config={"stop_strings": [", ", "so!"]})
+    assert reply(said) == ("one, ", 5, "stop_string")
+    assert reply(b"!no") == ("!", 1, "stop_string")
+
+
 def test_generated_text_cannot_drive_the_terminal(folder, monkeypatch):
     said = "a\x1b[2J\r\x07\x9b\u202e\n\té🙂"
     script(monkeypatch, said.encode(), said.encode())
@@ -172,6 +202,10 @@ def test_ctrl_c_ends_the_wait_for_a_turn(folder):
         (["hi", "--top-p", 0], "--top-p"),
         (["hi", "--top-p", 1.5], "--top-p"),
         (["hi", "--top-k", -1], "--top-k"),
+        (["hi", "--min-p", 1.5], "--min-p"),
+        (["hi", "--repetition-penalty", 0], "--repetition-penalty"),
+        (["hi", "--stop", ""], "--stop"),
+        (["hi", "--ignore", "beams"], "num_beams"),
         (["hi", "--max-tokens", 0], "--max-tokens"),
     ],
 )

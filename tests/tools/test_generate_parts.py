@@ -2,18 +2,22 @@
 
 import sys
 import time
+import tracemalloc
 from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from clinfer.engine.filters import Filters
 from clinfer.engine.generation import Sampling
 from clinfer.engine.timings import Timings
 from clinfer.errors import ModelError
 from clinfer.tools.generate.prompts import Chat, RunningText
 from clinfer.tools.generate.rates import Rates
+from clinfer.tools.generate.search import Choices, Search
 from clinfer.tools.generate.settings import Settings
+from clinfer.tools.generate.stop_strings import StopStrings
 from clinfer.tools.generate.template import ChatTemplate
 from clinfer.tools.generate.tokenizer import TextStream, Tokenizer
 from clinfer.tools.model_folder import find_model
@@ -78,22 +82,96 @@ def test_settings_come_from_every_file(tmp_path):
     settings = settings_of(
         tmp_path,
         genai_config={"model": {"context_length": 50, "eos_token_id": 7}},
-        generation_config={"eos_token_id": [3, 4], "repetition_penalty": 1.1, "num_beams": 1},
+        generation_config={"eos_token_id": [3, 4]},
         special_tokens_map={"bos_token": {"content": "<s>"}, "pad_token": None},
     )
     assert (settings.context_length, settings.stop_ids) == (50, {0, 3, 4, 7})
     assert settings.named_tokens == {"bos_token": "<s>"}
-    assert len(settings.notes) == 1 and "repetition_penalty" in settings.notes[0]
+
+
+def search_of(folder, stated, **choices):
+    return Search(settings_of(folder, generation_config=stated), Choices(**{"seed": 0} | choices))
 
 
 def test_the_folder_supplies_the_sampling_that_flags_leave_open(tmp_path):
-    stated = {"temperature": 0.6, "top_k": 20, "top_p": 0.9}
-    greedy = settings_of(tmp_path, generation_config=stated)
-    assert greedy.sampling(None, None, None, 5).temperature == 0
-    assert greedy.sampling(None, 3, None, 5) == Sampling(0.6, 3, 0.9, 5)
-    sampled = settings_of(tmp_path, generation_config=stated | {"do_sample": True})
-    assert sampled.sampling(None, None, None, 0) == Sampling(0.6, 20, 0.9, 0)
-    assert sampled.sampling(0.0, 0, 1.0, 0) == Sampling()
+    stated = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1}
+    assert search_of(tmp_path, stated).sampling == Sampling()
+    assert search_of(tmp_path, stated, top_k=3).sampling == Sampling(0.6, 3, 0.9, 0, 0.1)
+    assert search_of(tmp_path, stated | {"do_sample": True}).sampling == Sampling(0.6, 20, 0.9, 0, 0.1)
+    assert search_of(tmp_path, stated | {"do_sample": True}, temperature=0).sampling == Sampling()
+    assert search_of(tmp_path, {"do_sample": True}).sampling == Sampling(1.0, 50)
+    assert search_of(tmp_path, {}, min_p=0.2).sampling == Sampling(1.0, 50, min_p=0.2)
+    assert search_of(tmp_path, {"top_k": 0}, temperature=2).sampling == Sampling(2.0, 0)
+
+
+def test_filters_come_from_each_file(tmp_path):
+    write_json(tmp_path, config={"no_repeat_ngram_size": 3, "max_length": 20})
+    old = Search(Settings(tmp_path / "model.onnx"), Choices())
+    assert (old.sampling.filters, old.max_length) == (Filters(no_repeat_ngram_size=3), 0)
+    write_json(
+        tmp_path, genai_config={"search": {"repetition_penalty": 1.2, "random_seed": 4, "min_length": None}}
+    )
+    stated = {"repetition_penalty": 2, "min_length": 6, "sequence_bias": [[[1, 2], -3.0]]}
+    stated |= {"bad_words_ids": [[4, 5]], "forced_eos_token_id": [9, 8], "suppress_tokens": [7]}
+    filters = Filters(1.2, 0, {(1, 2): -3}, ((4, 5),), (7,), min_length=6, forced_eos_token_id=8)
+    assert search_of(tmp_path, stated, seed=None).sampling == Sampling(seed=4, filters=filters)
+    overridden = search_of(tmp_path, stated | {"min_new_tokens": 0}, repetition_penalty=1).sampling.filters
+    assert (overridden.repetition_penalty, overridden.min_length) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("num_beams", 4),
+        ("typical_p", 0.9),
+        ("eta_cutoff", 1e-3),
+        ("guidance_scale", 1.5),
+        ("exponential_decay_length_penalty", [5, 1.1]),
+        ("watermarking_config", {}),
+        ("token_healing", True),
+        ("repetition_penalty", 0),
+        ("min_p", 2),
+        ("top_k", 10**400),
+        ("suppress_tokens", [2**31]),
+        ("bad_words_ids", [[]]),
+        ("sequence_bias", [[[1], float("nan")]]),
+        ("sequence_bias", {"(1,)": 2.0}),
+        ("stop_strings", [""]),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_setting_that_cannot_be_applied_is_refused_by_name(tmp_path, key, value):
+    stated = {"do_sample": True, key: value}
+    with pytest.raises(ModelError, match=f"generation_config.json gives {key} .* --ignore {key} "):
+        search_of(tmp_path, stated)
+    assert search_of(tmp_path, stated, ignored=[key]).sampling == Sampling(1.0, 50)
+
+
+def test_a_setting_that_changes_nothing_is_no_reason_to_refuse(tmp_path):
+    neutral = {"num_beams": 1, "guidance_scale": 1.0, "length_penalty": 2.0, "early_stopping": True}
+    neutral |= {"watermarking_config": None, "token_healing": False, "typical_p": 0.5, "bad_words_ids": []}
+    assert search_of(tmp_path, neutral).sampling == Sampling()
+    assert search_of(tmp_path, {"num_beams": 4, "penalty_alpha": 0.6}, temperature=0).sampling == Sampling()
+    with pytest.raises(ModelError, match=r"penalty_alpha.*--temperature 0"):
+        search_of(tmp_path, {"penalty_alpha": 0.6})
+
+
+def test_a_stop_string_is_found_however_the_text_is_cut():
+    rng = np.random.default_rng(0)
+
+    def words(count):
+        return ["".join(rng.choice(list("abc"), rng.integers(1, 5))) for _ in range(count)]
+
+    for are_shown in (False, True) * 200:
+        strings, pieces, text, shown = words(2), words(4), "", ""
+        stops = StopStrings(strings, are_shown=are_shown)
+        for piece in pieces:
+            text, shown = text + piece, shown + stops.add(piece)
+            starts = [text.index(x) for x in strings if x in text]
+            assert stops.is_met == bool(starts)
+            if starts:
+                break
+        assert shown + stops.finish("") == (text if are_shown or not starts else text[: min(starts)])
 
 
 def test_a_template_is_found_in_each_of_its_places(tmp_path):
@@ -113,6 +191,17 @@ def test_a_template_is_found_in_each_of_its_places(tmp_path):
         ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
         ("{% generation %}{{ messages[1].content }}{% endgeneration %}{{ eos_token }}", "two</s>"),
         ("{{ tools is none and add_generation_prompt }} {{ 2 ** 3 * 2 + 1 }} {{ '-' * 2 }}", "True 17 --"),
+        (
+            "{% set n = namespace(a=[]) %}{% set n.a = n.a + [1] %}{{ n.a ~ none ~ (2, 3)[1:] }}",
+            "[1]None(3,)",
+        ),
+        ("{{ '%3s|%d' % ('a', 7 % 4) }}{{ '{:>2}{b}'.format(1, b=2) }}{{ '%s' | format(5) }}", "  a|3 125"),
+        ("{{ messages | map(attribute='role') | join('-') | replace('ss', 's') }}", "user-asistant"),
+        ("{{ '+'.join(messages | map(attribute='role')).split('+')[0].center(6) }}", " user "),
+        (
+            "{% for a, b in {'k': 1}.items() %}{{ a | indent(2, true) }}{{ loop | length }}{% endfor %}",
+            "  k1",
+        ),
     ],
 )
 def test_templates_render_as_in_transformers(source, text):
@@ -138,11 +227,69 @@ def test_a_template_can_tell_the_date():
     ],
 )
 def test_a_bad_template_is_stopped(monkeypatch, source, words):
-    monkeypatch.setattr("clinfer.tools.generate.template._MOST_STEPS", 10_000)
+    monkeypatch.setattr("clinfer.tools.generate.sandbox._MOST_STEPS", 10_000)
     tracer = sys.gettrace()
     with pytest.raises(ModelError, match=words):
         render(source)
     assert sys.gettrace() is tracer
+
+
+def repeated(start, step):
+    return (
+        f"{{% set n = namespace(x={start}) %}}{{% for _ in range(9999) %}}{step}{{% endfor %}}{{{{ n.x }}}}"
+    )
+
+
+GREEDY_EXPRESSIONS = """
+    'x' * 10**10; [big] * 9999; big + big + big + big + big; big ~ big ~ big ~ big ~ big; 'x' | center(10**10)
+    'x'.ljust(10**10); 'x'.encode().zfill(10**10); 'x' | indent(10**10, true); lines | indent(big)
+    '%9999999999d' % 1; '%.*f' % (10**9, 1.0); '%(a)9999999999s' % {'a': 1}; '%*d' | format(10**10, 1)
+    '{:9999999999}'.format(1); '{:{}}'.format(1, 10**10); ('{0}' * 9999).format(big); '%9999999999d' is odd
+    ('{a}' * 9999).format_map({'a': big}); ('%(a)s' * 9999) % {'a': big}; ('{:9999999999}' | safe).format(1)
+    big | replace('x', big); big.replace('', big); big | replace(new=big, old=''); big | join(big)
+    big.join(big); big.join(big | select); '\\t'.expandtabs(2 * 10**9); big.translate({120: big})
+    lines | wordwrap(1, wrapstring=big); [1] | batch(10**10, 0) | list; [1] | slice(10**10) | list
+    [[1]] | tojson(indent=10**10); ([1] * 9999) | tojson(indent=big); 1 | round(10**10, 'ceil')
+    range(9999) | map(attribute='no', default=big) | join; range(9999) | map('center', 10**6) | list
+    (1).to_bytes(10**10, 'big'); {}.fromkeys(range(9999), big); {big: [big[:99]] * 9999} | pprint
+    strftime_now(big)
+"""
+GREEDY_TEMPLATES = [
+    *(f"{{{{ {x} }}}}" for line in GREEDY_EXPRESSIONS.strip().splitlines() for x in line.split(";")),
+    *(
+        repeated(start, f"{{% set n.x = {step} %}}")
+        for start, step in [
+            ("'x'", "n.x ~ n.x"),
+            ("'x'", "[n.x, n.x]"),
+            ("'x'", "dict(a=n.x, b=n.x)"),
+            ("'\\\\'", "n.x | tojson"),
+            ("1", "namespace(next=n.x, own=big[1:])"),
+            ("1", "cycler(n.x, big.upper())"),
+        ]
+    ),
+    repeated("'x'", "{% set y %}{{ n.x }}{{ n.x }}{% endset %}{% set n.x = y %}"),
+    repeated("1", "{{ big }}"),
+    repeated("1", "x" * 1000),
+    "{% macro f(x) %}{{ f(x ~ x) }}{% endmacro %}{{ f('x') }}",
+]
+
+
+@pytest.mark.parametrize("source", GREEDY_TEMPLATES, ids=range(len(GREEDY_TEMPLATES)))
+def test_a_template_has_bounded_memory(monkeypatch, source):
+    monkeypatch.setattr("clinfer.tools.generate.sandbox._LARGEST_VALUE", 90_000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ModelError, match="too large"):
+            render(source, big="x" * 20_000, lines="x\n" * 9999)
+        assert tracemalloc.get_traced_memory()[1] < 10e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_conversation_is_within_the_bounds():
+    messages = [{"role": "user", "content": "word " * 2000}] * 1000
+    text = ChatTemplate(TEMPLATE, Path(), {"bos_token": ""}).render(messages)
+    assert text.count("word") == 2_000_000
 
 
 def chat_of(tokenizer, system=None):

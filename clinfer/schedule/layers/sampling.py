@@ -1,12 +1,28 @@
-"""Plans Sample layers."""
+"""Plans FilterLogits and Sample layers."""
 
 from clinfer.errors import UnsupportedError
+from clinfer.ir.filtering import FIELDS, HEAD, FilterLogits
 from clinfer.ir.sampling import UNDEFINED_LOGITS, Sample
+from clinfer.ir.tensor import ceil_div
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.expression import use_vector_math, write_expression
 from clinfer.schedule.codegen.lanes import Space
 
 _MOST_TOKENS = 1 << 24  # the kernel holds their indices as floats
+_FILTERED_SPAN = 2048  # tokens of one group, which keeps six bytes of local memory for each
+
+
+@plan_layer.register
+def plan_filter_logits(layer: FilterLogits, context: Context) -> None:
+    builder, count = context.start_kernel("filter_logits"), layer.output.size
+    write_expression(context, builder, "logit", layer.logit, Space({"row": 1, "col": count}, "col", 1))
+    for name, tensor in (("TEXT", layer.text), ("RULE", layer.rules)):
+        builder.reader(name, context.storage(tensor.value), 1)
+    builder.pointer("RESULT", context.place_output(layer.output), writes=True)
+    builder.sizes(count=count, length=layer.text.size)
+    builder.define(SPAN=_FILTERED_SPAN, HEAD=HEAD, RECORD=len(FIELDS))
+    builder.define(**{name: index for index, name in enumerate(FIELDS)})
+    builder.grid(ceil_div(count, _FILTERED_SPAN), context.group_size(256))
 
 
 @plan_layer.register
@@ -24,5 +40,5 @@ def plan_sample(layer: Sample, context: Context) -> None:
     builder.pointer("FLAGS", context.failure_flag, writes=True)
     builder.pointer("RESULT", context.place_output(layer.output), writes=True)
     builder.sizes(count=layer.count, position=layer.position)
-    builder.define(LANES=lanes, UNDEFINED=context.check_code(UNDEFINED_LOGITS))
+    builder.define(LANES=lanes, SETTINGS=layer.settings.size, UNDEFINED=context.check_code(UNDEFINED_LOGITS))
     builder.grid(1, context.group_size(min(1024, device.local_memory // 16)))

@@ -1,19 +1,21 @@
 """What the files beside a decoder say about generating with it."""
 
 import math
-import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from clinfer.engine.generation import Sampling
-from clinfer.errors import InputError, ModelError
+from clinfer.engine.decoder import Decoder, find_decoder
+from clinfer.errors import ModelError
+from clinfer.ir.graph import Graph
 from clinfer.tools.model_folder import beside, read_json, read_text, setting
 
 _GENAI, _GENERATION, _MODEL = "genai_config.json", "generation_config.json", "config.json"
 _TOKENIZER, _SPECIAL = "tokenizer_config.json", "special_tokens_map.json"
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 _NO_LENGTH = 10**9  # transformers writes a huge number for "not known"
-_NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_p": 0}  # when off
+_OLD_DEFAULTS = {"max_length": 20}  # which transformers once wrote into every config.json
+_OFFSET_KEYS = ("multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset")
 
 
 class Settings:
@@ -27,23 +29,47 @@ class Settings:
     def _fault(self, name: str, key: str, value: Any, wanted: str) -> ModelError:
         return ModelError(f"{beside(self._model, name)} gives {key} as {value!r}, which is not {wanted}")
 
-    def _number(self, *places: tuple[str, ...], is_whole: bool = True) -> Any:
+    def _number(self, *places: tuple[str, ...]) -> int | None:
         """From the first place that has one. A place is a file's name, then keys."""
         for name, *keys in places:
             if (value := setting(self._files[name], *keys)) is None:
                 continue
-            if type(value) not in (int, float) or not 0 <= value < math.inf or (is_whole and value % 1):
-                raise self._fault(name, keys[-1], value, "a count" if is_whole else "a number from 0 up")
-            return int(value) if is_whole else float(value)
+            if type(value) not in (int, float) or not 0 <= value < math.inf or value % 1:
+                raise self._fault(name, keys[-1], value, "a count")
+            return int(value)
         return None
 
-    @staticmethod
-    def _search_places(key: str) -> list[tuple[str, ...]]:
-        return [(_GENAI, "search", key), (_GENERATION, key)]
+    def search(self, key: str) -> tuple[Any, Path]:
+        """A setting of the search or None, and its file. Older folders have them in config.json."""
+        name = _GENAI
+        if (value := setting(self._files[name], "search", key)) is None:
+            name = _GENERATION if self._files[_GENERATION] else _MODEL
+            value = self._files[name].get(key)
+        return None if name == _MODEL and value == _OLD_DEFAULTS.get(key) else value, beside(
+            self._model, name
+        )
 
-    def _search(self, key: str) -> Any:
-        values = (setting(self._files, *place) for place in self._search_places(key))
-        return next((value for value in values if value is not None), None)
+    def decoder(self, graph: Graph) -> Decoder:
+        """For some providers, the builder leaves the choice of LongRoPE's table to their options."""
+        providers = setting(self._files[_GENAI], "model", "decoder", "session_options", "provider_options")
+        options = [x for p in providers or () if isinstance(p, dict) for x in p.values()]
+        stated = ((key, setting(option, key)) for option in options for key in _OFFSET_KEYS)
+        key, rows = next(((key, rows) for key, rows in stated if rows is not None), ("", 0))
+        if not (str(rows).isdecimal() and len(str(rows)) < 10):
+            raise self._fault(_GENAI, key, rows, "a count")
+        return replace(find_decoder(graph), short_rotary_rows=int(rows))
+
+    @property
+    def unscaled_length(self) -> int | None:
+        """Beyond it, the authors' model takes other rotary frequencies for the whole text."""
+        for part in ((_MODEL,), (_MODEL, "text_config")):
+            for rope in ((*part, "rope_parameters"), (*part, "rope_scaling")):
+                kind = setting(self._files, *rope, "rope_type") or setting(self._files, *rope, "type")
+                if kind in ("longrope", "su"):
+                    return self._number(*((*at, "original_max_position_embeddings") for at in (rope, part)))
+                if kind == "dynamic":
+                    return self._number((*part, "max_position_embeddings"))
+        return None
 
     @property
     def context_length(self) -> int | None:
@@ -53,10 +79,6 @@ class Settings:
             (_TOKENIZER, "model_max_length"),
         )
         return length if length and length < _NO_LENGTH else None
-
-    @property
-    def max_new_tokens(self) -> int | None:
-        return self._number((_GENERATION, "max_new_tokens")) or None
 
     @property
     def stop_ids(self) -> set[int]:
@@ -99,39 +121,3 @@ class Settings:
             if stored:
                 return stored, path
         return None
-
-    def sampling(
-        self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
-    ) -> Sampling:
-        """The folder supplies what is None. To give `top_k` or `top_p` is to ask for sampling."""
-
-        def chosen(given: Any, key: str, default: float) -> Any:
-            if given is None:
-                given = self._number(*self._search_places(key), is_whole=isinstance(default, int))
-            return default if given is None else given
-
-        is_sampled = self._search("do_sample") is True or (temperature, top_k, top_p) != (None, None, None)
-        temperature = chosen(temperature, "temperature", 1.0) if is_sampled else 0.0
-        if top_p is None:
-            top_p = chosen(None, "top_p", 1.0) or 1.0  # onnxruntime-genai writes 0 for "off"
-            if top_p > 1:
-                raise ModelError(f"the model's folder gives top_p as {top_p}, which is above 1")
-        seed = secrets.randbits(32) if seed is None else seed
-        return Sampling(temperature, chosen(top_k, "top_k", 0), top_p, seed)
-
-    @property
-    def notes(self) -> list[str]:
-        return [
-            f"the model's folder asks for {key}={value}, which clinfer does not apply"
-            for key, off in _NOT_APPLIED.items()
-            if (value := self._search(key)) not in (None, off)
-        ]
-
-
-def check_sampling(temperature: float | None, top_k: int | None, top_p: float | None) -> None:
-    if temperature is not None and not 0 <= temperature < math.inf:
-        raise InputError(f"--temperature must be finite and not negative, not {temperature}; 0 is greedy")
-    if top_k is not None and top_k < 0:
-        raise InputError(f"--top-k must not be negative, not {top_k}; 0 turns it off")
-    if top_p is not None and not 0 < top_p <= 1:
-        raise InputError(f"--top-p must be above 0 and at most 1, not {top_p}")

@@ -47,10 +47,14 @@ class Tokenizer:
     def id_of(self, spelling: str | None) -> int | None:
         return self._plain.token_to_id(spelling) if spelling else None
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def special_spelling(self, token: int) -> str:
+        """Empty for a token that has text."""
+        return spelling if (spelling := self.added.get(token, "")) in self.special else ""
+
+    def decode(self, ids: Sequence[int], *, keeps_special: bool = False) -> str:
         """Special tokens have no text, and nor have the spare rows of a padded table."""
         known = [number for number in ids if self._plain.id_to_token(number) is not None]
-        return str(self._plain.decode(known, skip_special_tokens=True))
+        return str(self._plain.decode(known, skip_special_tokens=not keeps_special))
 
     def quote(self, text: str, spellings: Collection[str]) -> str:
         """Hides these added tokens, wherever `text` spells them, until `encode` reads them as plain text."""

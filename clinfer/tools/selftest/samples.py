@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
+from clinfer.engine.filters import Filters
 from clinfer.ir.graph import ENGINE_DOMAIN
 from clinfer.ir.layers import Network
 from clinfer.ir.tensor import Array
@@ -141,13 +142,18 @@ def _chain(m: Sample) -> None:
 
 
 def _sampling(m: Sample) -> None:
-    for settings in ([0, 0, 1], [0.8, 30, 0.9]):
+    logits, text = m.normal(1, 3001), np.arange(6000) % 2900
+    biases: dict[tuple[int, ...], float] = {(token,): token % 3 - 1.0 for token in range(2000, 3001)}
+    rules = Filters(repetition_penalty=1.5, no_repeat_ngram_size=2, sequence_bias=biases).rules(text.size)
+    assert rules is not None
+    filters = (m.feed(text.astype(np.int32)), m.feed(rules))
+    for settings, more in (([0, 0, 1, 0], ()), ([0.8, 30, 0.9, 0.1], ()), ([2, 0, 1, 0], filters)):
         inputs = (
             m.feed(np.array(settings, np.float32)),
             m.feed(np.array([3, 4], np.int32)),
             m.constant(np.array(5)),
         )
-        m.output(m.op("Sample", m.normal(1, 3001), *inputs, domain=GENERATION, dtype="int32"))
+        m.output(m.op("Sample", logits, *inputs, *more, domain=GENERATION, dtype="int32"))
 
 
 def _products(m: Sample) -> None:
@@ -260,5 +266,6 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "attention_tiled": _attention,
     "attention_tensor": _attention,
     "sample": _sampling,
+    "filter_logits": _sampling,
     "chain": _chain,
 }

@@ -1,0 +1,44 @@
+// Biases, penalises and forbids tokens; clinfer/ir/filtering.py says how. A group owns SPAN tokens: it goes through
+// all the rules and the whole text, notes what concerns its own, and then writes their logits.
+#define RULE(index, field) LOAD_RULE(HEAD + (index) * RECORD + (field))
+#define IS_OWN(token) ((uint)(token) - (uint)first < (uint)SPAN)
+
+INLINE float bias_of(PARAMETERS, int rule) {
+    const int start = HEAD + LOAD_RULE(2) * RECORD + RULE(rule, PREFIX_START), size = RULE(rule, PREFIX_SIZE);
+    int applies = length >= RULE(rule, SINCE) && length < RULE(rule, UNTIL) && size <= length;
+    for (int at = 0; at < size && applies; at++) applies = LOAD_RULE(start + at) == LOAD_TEXT(length - size + at);
+    return applies ? as_float(RULE(rule, BIAS)) : 0.0f;
+}
+
+KERNEL(GROUP_SIZE) void filter_logits(PARAMETERS) {
+    __local float biases[SPAN];
+    __local uchar is_seen[SPAN], is_banned[SPAN];  // work-items that meet here all write 1
+    const int me = get_local_id(0), first = get_group_id(0) * SPAN;
+    const int ngram = LOAD_RULE(1), rules = LOAD_RULE(2);
+    const float penalty = as_float(LOAD_RULE(0));
+    for (int at = me; at < SPAN; at += GROUP_SIZE) biases[at] = 0.0f, is_seen[at] = is_banned[at] = 0;
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    for (int rule = me; rule < rules; rule += GROUP_SIZE) {
+        const int token = RULE(rule, TOKEN);
+        if (!IS_OWN(token) || (rule > 0 && RULE(rule - 1, TOKEN) == token)) continue;  // its first rule sums them all
+        float sum = 0.0f;
+        for (int next = rule; next < rules && RULE(next, TOKEN) == token; next++) sum += bias_of(ARGUMENTS, next);
+        biases[token - first] = sum;
+    }
+    for (int at = me; at < length; at += GROUP_SIZE) {
+        const int token = LOAD_TEXT(at);
+        if (!IS_OWN(token)) continue;
+        is_seen[token - first] = 1;
+        int repeats = ngram > 0 && at >= ngram - 1;
+        for (int back = 1; back < ngram && repeats; back++) repeats = LOAD_TEXT(at - back) == LOAD_TEXT(length - back);
+        if (repeats) is_banned[token - first] = 1;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    for (int at = me; at < LEAST(SPAN, count - first); at += GROUP_SIZE) {
+        float score = logit(ARGUMENTS, 0, first + at) + biases[at];
+        if (is_seen[at]) score = score < 0.0f ? score * penalty : score / penalty;
+        RESULT_POINTER[first + at] = as_int(is_banned[at] ? -INFINITY : score);
+    }
+}
