@@ -138,6 +138,7 @@ class Builder:
         self.packed: dict[Value, tuple[Tensor, Blocks]] = {}  # the same, for weights that stay packed
         self.negated: dict[Value, tuple[Tensor, Tensor]] = {}  # each result, and its operand
         self.counts: set[Value] = set()  # ranges of a free length, with no negative element
+        self.uneven_spectra: set[Value | None] = set()  # of real signals whose length is no power of two
         self.states: dict[str, tuple[Tensor, int]] = {}  # by slot: all that it holds, and the axis that grows
 
     def value(self, tensor: Tensor) -> Array:
@@ -361,18 +362,18 @@ class Builder:
         return filled.viewed((*before, groups * shape[axis + 1], *after))
 
     def pool2d(
-        self, op: Literal["sum", "max"], x: Tensor, window: Window, share: Tensor | None = None
+        self, op: Literal["sum", "max"], x: Tensor, window: Window, counts: Tensor | None = None
     ) -> Tensor:
         """Of float32 or float16; or of bytes, into float32. Shapes are ONNX's, with channels on axis 1.
 
-        A float32 `share` for each output pixel multiplies the sum before it can overflow a half.
+        `counts` has a float32 for each output pixel, which divides the sum before it can overflow a half.
         """
         x = self.texels(x.move_axis(1, 3))
         dtype = x.dtype if x.dtype.kind == "f" else ex.FLOAT32
         result = allocate((x.shape[0], *window.output, x.shape[3]), dtype, padded=True)
         own = ex.accumulator(dtype)
-        if share is not None:
-            factor = ex.load(share.expand(window.output).viewed((*window.output, 1)).expand(result.shape))
-            own = ex.cast(ex.cast(own, ex.FLOAT32) * factor, dtype)
+        if counts is not None:
+            count = ex.load(counts.expand(window.output).viewed((*window.output, 1)).expand(result.shape))
+            own = ex.cast(ex.cast(own, ex.FLOAT32) / count, dtype)
         layer = Pool(output=result.value, expr=own, op=op, x=x, window=window)
         return self.emit(layer, result).move_axis(3, 1)

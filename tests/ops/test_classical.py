@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 
 from clinfer import ClinferError, InferenceSession
 from tests.support.commands import succeed
-from tests.support.graphs import type_code
+from tests.support.graphs import single, type_code
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 ANIMALS = np.array(["cat", "=dog", "émeu", "ant"])
@@ -245,3 +245,33 @@ def test_the_command_line_names_the_classes_and_verifies(tmp_path):
     ):
         succeed(*line, model, *row)
     assert "TreeEnsembleClassifier" in succeed("inspect", model).out
+
+
+@pytest.mark.parametrize(("classes", "trees"), [(2, 20), (3, 30), (5, 70)])
+def test_a_forests_tied_votes_go_to_the_first_class(classes, trees):
+    x, fresh = samples(200)[0], samples(2000, seed=1)[0]
+    y = np.random.default_rng(2).integers(0, classes, len(x))
+    forest = ensemble.RandomForestClassifier(trees, random_state=0).fit(x, y)
+    chances = np.sort(forest.predict_proba(fresh))
+    assert (chances[:, -1] == chances[:, -2]).sum() > 20
+    np.testing.assert_array_equal(session_of(forest, x).run(None, {"X": fresh})[0], forest.predict(fresh))
+
+
+def test_scores_a_last_bit_apart_are_no_tie():
+    half, leaf = (
+        np.float32(0.5),
+        {f"nodes_{x}ids": [0] for x in ("tree", "node", "feature", "truenode", "falsenode")},
+    )
+    votes = {"class_treeids": [0] * 3, "class_nodeids": [0] * 3, "class_ids": [0, 1, 2]}
+    net = single(
+        "TreeEnsembleClassifier",
+        np.zeros((1, 1), np.float32),
+        domain="ai.onnx.ml",
+        outputs=2,
+        classlabels_int64s=[0, 1, 2],
+        nodes_modes=["LEAF"],
+        nodes_values=[0.0],
+        class_weights=[0.5, float(np.nextafter(half, 2 * half)), 0.0],
+        **leaf | votes,
+    )
+    assert net.run_numpy()[0].tolist() == net.run_onnxruntime()[0].tolist() == [1]

@@ -113,17 +113,43 @@ def test_refusals(net, words):
         net.run_numpy()
 
 
-@pytest.mark.parametrize(("length", "precision"), [(4, None), (5, None), (800, None), (4, "fp16")])
-def test_a_phase_as_exports_spell_it_is_that_of_atan2(length, precision):
-    signal = random_array(np.random.default_rng(0), (1, 6 * length, 1))
-    signal[0, :4, 0] = [-1, -2, -3, -2]  # in a frame of four, the highest frequency cancels
-    net, zero, pi = Net(), Const(0, np.float32), Const(np.pi, np.float32)
-    spectrum = net.op("STFT", signal, Const(length), None, Const(length))
-    x, y = (net.op("Gather", spectrum, Const(part), axis=3) for part in (0, 1))
+def phase_of(net, x, y):
+    zero, pi = Const(0, np.float32), Const(np.pi, np.float32)
     angle = net.op("Atan", net.op("Div", y, x))
     turned = net.op("Where", net.op("Greater", y, zero), net.op("Add", angle, pi), net.op("Sub", angle, pi))
-    net.op("Where", net.op("Less", x, zero), turned, angle)
+    return net.op("Where", net.op("Less", x, zero), turned, angle)
+
+
+def spectrum_parts(net, signal, length):
+    spectrum = net.op("STFT", signal, Const(length), None, Const(length))
+    return [net.op("Gather", spectrum, Const(part), axis=3) for part in (0, 1)]
+
+
+@pytest.mark.parametrize(("length", "precision"), [(5, None), (20, None), (800, None), (6, "fp16")])
+def test_a_phase_as_exports_spell_it_is_that_of_atan2(length, precision):
+    signal, net = random_array(np.random.default_rng(0), (1, 6 * length, 1)) - 1, Net()
+    signal[0, :length] = 0
+    phase_of(net, *spectrum_parts(net, signal, length))
     (phase,) = net.run_device(precision=precision) if precision else net.run_numpy()
     expected = np.fft.rfft(signal.reshape(1, 6, length).astype(np.float64))
-    assert np.isfinite(phase).all()
-    np.testing.assert_allclose(phase[expected != 0], np.angle(expected[expected != 0]), atol=1e-2)
+    np.testing.assert_allclose(phase, np.angle(expected + 0), atol=1e-2)
+    np.testing.assert_allclose(phase[0, 1:, 0], net.run_onnxruntime()[0][0, 1:, 0], atol=1e-2)
+
+
+def test_any_other_phase_is_as_it_is_spelled():
+    signal, net = random_array(np.random.default_rng(0), (1, 24, 1)) - 1, Net()
+    x, y = np.float32([[-1, 0, 1], [0, 0, 0]])
+    spectrum_parts(net, signal, 6)
+    outputs = phase_of(net, *spectrum_parts(net, signal, 2)), phase_of(net, net.name(x), net.name(y))
+    of_pairs, of_inputs = net.run_numpy(*outputs)
+    is_negative = np.fft.rfft(signal.reshape(1, 12, 2)).real < 0
+    np.testing.assert_array_equal(of_pairs, np.float32(-np.pi) * is_negative)
+    np.testing.assert_array_equal(of_inputs, np.float32([-np.pi, np.nan, 0]))
+
+
+@pytest.mark.parametrize("length", [4, 20, 521, 800])
+def test_silence_and_a_real_signals_lowest_frequency_have_exact_zeros(length):
+    signal = random_array(np.random.default_rng(0), (2, length, 1)) * np.float32([[[0]], [[1]]])
+    (spectrum,) = single("DFT", signal).run_numpy()
+    assert not spectrum[0].any()
+    assert spectrum[1, 0, 1] == 0

@@ -17,6 +17,14 @@ LESS, EQUAL, GREATER, MISSING = 1, 2, 4, 8
 _LEVELS_A_LAYER = 6
 
 
+def _in_two_parts(weights: Array, terms: int) -> Array:
+    """A coarse part, whose sums are exact, and the rest: equal votes then tie, in any order."""
+    finite = np.where(np.isfinite(weights), weights, 0).astype(np.float64)
+    step = np.ldexp(1.0, np.frexp(np.abs(finite).max(initial=0) * terms)[1] - np.finfo(weights.dtype).nmant)
+    coarse = (np.trunc(finite / step) * step).astype(weights.dtype)
+    return np.stack([coarse, weights - coarse], -1)
+
+
 @dataclass(frozen=True)
 class Forest:
     """All but `roots` are by node. Both children of a leaf are the leaf itself."""
@@ -76,13 +84,16 @@ class Forest:
         sign, is_sum = -1 if aggregate == "MIN" else 1, aggregate in ("SUM", "AVERAGE")
         table = np.full((len(self.children), targets), 0 if is_sum else -np.inf, x.dtype)
         (np.add if is_sum else np.maximum).at(table, (nodes, columns), sign * weights)
-        leaves, stored, trees = self.leaves(g, x), constant(table), len(self.roots)
+        leaves, trees = self.leaves(g, x), len(self.roots)
+        stored = constant(_in_two_parts(table, trees) if is_sum else table[..., None])
         totals = g.fold(
             "sum" if is_sum else "max",
-            (x.shape[0], targets),
+            (x.shape[0], *stored.shape[1:]),
             [trees],
-            lambda i, tree: ex.at(stored, ex.at(leaves, i[0], *tree), i[1]),
+            lambda i, tree: ex.at(stored, ex.at(leaves, i[0], *tree), *i[1:]),
         )
+        parts = [totals.slice(2, part, 1).viewed(totals.shape[:2]) for part in range(stored.shape[2])]
         if not is_sum:
-            return g.map(lambda v: ex.where(v > -np.inf, v * sign, 0), totals)
-        return g.map(lambda v: v / trees, totals) if aggregate == "AVERAGE" else totals
+            return g.map(lambda v: ex.where(v > -np.inf, v * sign, 0), *parts)
+        total = g.map(Expr.__add__, *parts)
+        return g.map(lambda v: v / trees, total) if aggregate == "AVERAGE" else total

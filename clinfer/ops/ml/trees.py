@@ -27,7 +27,6 @@ _TESTS = {
     "LEAF": 0,
 }
 _MEMBER = 6
-_TIE = 1e-6
 # Hit rates are a hint for laying nodes out, and change no result.
 _BY_NODE = (
     "treeids nodeids featureids modes truenodeids falsenodeids missing_value_tracks_true values hitrates"
@@ -113,10 +112,7 @@ def classifier(
         scores = both_sides(g, second, float(post_transform == "NONE" and (weights >= 0).all()))
     else:
         scores = _shifted(g, forest.scores(g, rows, (nodes, classes, weights), count, "SUM"), bases)
-    # Equal votes go to the first class, whatever the order of summing has made of their last bits.
-    tops = g.reduce("max", scores, [1])
-    levelled = g.map(lambda v, top: ex.where(v >= top - abs(top) * _TIE, top, v), scores, tops)
-    return [best_labels(g, levelled, classlabels_int64s), transformed(g, scores, post_transform)]
+    return [best_labels(g, scores, classlabels_int64s), transformed(g, scores, post_transform)]
 
 
 def _with_members_chained(nodes: Array, splits: Array, asking: Array, members: Array) -> tuple[Array, Array]:

@@ -25,6 +25,7 @@ from clinfer.ops.operands import (
     require_same_type,
     widened,
 )
+from clinfer.ops.phase import settle_phase
 from clinfer.ops.registry import operator
 
 Binary = Callable[[Expr, Expr], Expr]
@@ -215,7 +216,8 @@ def clip_6(g: Builder, x: Tensor, *, min: float | None = None, max: float | None
 @operator("Clip", 11)
 def clip(g: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     require_kind(NUMBERS, x)
-    limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
+    # As a half, float32's limit is infinite, so an inner value of a float16 model may pass 65504.
+    limits = np.finfo(ex.compute_type(x.dtype)) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     low = constant(limits.min, x.dtype) if low is None else as_scalar(low)
     high = constant(limits.max, x.dtype) if high is None else as_scalar(high)
     return g.map(lambda v, floor, ceiling: ex.minimum(ex.maximum(v, floor), ceiling), x, low, high)
@@ -224,7 +226,10 @@ def clip(g: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None =
 @operator("Where")
 def where(g: Builder, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     require_kind(STANDARD, condition, if_true, if_false)
-    return g.map(ex.where, condition, if_true, if_false)
+    y = g.map(ex.where, condition, if_true, if_false)
+    if g.uneven_spectra and g.layers and g.layers[-1].output is y.value:
+        settle_phase(g)
+    return y
 
 
 def convert(g: Builder, x: Tensor, dtype: DType) -> Tensor:

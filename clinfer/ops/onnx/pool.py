@@ -35,9 +35,9 @@ def _keeps_order(g: Builder, x: Tensor) -> Quantized | None:
 
 
 def _pool(
-    g: Builder, op: Literal["sum", "max"], x: Tensor, axes: Sequence[Slide], share: Tensor | None = None
+    g: Builder, op: Literal["sum", "max"], x: Tensor, axes: Sequence[Slide], counts: Tensor | None = None
 ) -> Tensor:
-    """`share` weighs the pixels of each window."""
+    """`counts` divides each window's sum."""
     shape = (*x.shape[:2], *sliding.outputs(axes))
     nothing = identity(op, x.dtype)
     if x.size == 0 or 0 in shape:
@@ -51,15 +51,15 @@ def _pool(
         top = g.pool2d(op, sliding.as_picture(x), sliding.window(axes)).viewed(shape)
         return g.map(lambda v: ex.cast(ex.maximum(v, nothing), x.dtype), top)
     if len(axes) <= 2 and ex.compute_type(x.dtype) == ex.FLOAT32:
-        return g.pool2d(op, sliding.as_picture(x), sliding.window(axes), share).viewed(shape)
+        return g.pool2d(op, sliding.as_picture(x), sliding.window(axes), counts).viewed(shape)
 
     def term(i: Indices, taps: Indices) -> Expr:
         pixel, inside = sliding.under_tap(axes, i[2:], taps)
         value = ex.where(inside, ex.at(x, *i[:2], *pixel), nothing)
-        return value if share is None else widened(value)
+        return value if counts is None else widened(value)
 
     y = g.fold(op, shape, sliding.sizes(axes), term, like=x)
-    return y if share is None else g.map(lambda v, s: ex.cast(v * s, x.dtype), y, share)
+    return y if counts is None else g.map(lambda v, count: ex.cast(v / count, x.dtype), y, counts)
 
 
 def _first_maximum(g: Builder, x: Tensor, top: Tensor, axes: Sequence[Slide], column_major: bool) -> Tensor:
@@ -110,19 +110,19 @@ def max_pool(
     return [top, _first_maximum(g, x, top, axes, bool(storage_order))] if any(g.wanted[1:]) else [top]
 
 
-def _free_shares(g: Builder, axes: Sequence[Slide], with_padding: bool, dtype: DType) -> Tensor:
-    """One over the number of pixels in each window, counted on the device unless all windows are whole."""
+def _free_counts(g: Builder, axes: Sequence[Slide], with_padding: bool, dtype: DType) -> Tensor:
+    """The number of pixels in each window, counted on the device unless all windows are whole."""
     if with_padding:
         axes = [replace(a, length=a.before + a.length + a.after, before=0, after=0) for a in axes]
     ends = ((a.output - 1) * a.stride + (a.size - 1) * a.dilation < a.length for a in axes)
     if all(same(axis.before, 0) for axis in axes) and all(ends):
-        return constant(1 / prod(sliding.sizes(axes)), dtype)
+        return constant(prod(sliding.sizes(axes)), dtype)
 
     def term(i: Indices, taps: Indices) -> Expr:
         return ex.cast(sliding.under_tap(axes, i, taps)[1], dtype)
 
     counts = g.fold("sum", sliding.outputs(axes), sliding.sizes(axes), term)
-    return g.map(lambda count: 1 / ex.maximum(count, 1), counts)
+    return g.map(lambda count: ex.maximum(count, 1), counts)
 
 
 @operator("AveragePool")
@@ -142,12 +142,12 @@ def average_pool(
     wide = ex.compute_type(float_type(x))
     axes = sliding.slides(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     if is_free(*x.shape[2:]):
-        return _pool(g, "sum", x, axes, _free_shares(g, axes, bool(count_include_pad), wide))
+        return _pool(g, "sum", x, axes, _free_counts(g, axes, bool(count_include_pad), wide))
     check_size(sliding.outputs(axes), ex.INT64)
     counts = np.asarray(reduce(np.multiply.outer, (axis.counts(bool(count_include_pad)) for axis in axes)))
     if counts.size and np.all(counts == counts.flat[0]):
         counts = np.asarray(counts.flat[0])
-    return _pool(g, "sum", x, axes, constant(1 / np.maximum(counts, 1), wide))
+    return _pool(g, "sum", x, axes, constant(np.maximum(counts, 1), wide))
 
 
 def _raised(v: Expr, p: float) -> Expr:

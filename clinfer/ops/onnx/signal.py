@@ -27,7 +27,6 @@ from clinfer.ops.operands import (
 from clinfer.ops.registry import normal_axis, operator
 
 DIRECT_LENGTH = 512  # longer transforms are built from shorter ones, to bound their matrices
-_ABOVE_ZERO = 1e-30
 
 
 def _cosine_window(g: Builder, size: Tensor, weights: Sequence[float], periodic: int, code: int) -> Tensor:
@@ -168,15 +167,11 @@ def _mirrored(g: Builder, x: Tensor, length: int) -> Tensor:
     return g.generate(valid_shape((*x.shape[:-2], length, 2)), element)
 
 
-def _with_signed_zeros(g: Builder, spectrum: Tensor, length: int) -> Tensor:
-    """A real signal's spectrum, with the imaginary parts that are always zero put just above it.
-
-    ONNX has no atan2. Exports take Atan(imaginary / real), and add π only if the imaginary part is positive.
-    An exact zero would give -π where the network was trained on π, and NaN where the real part cancels.
-    """
+def _with_exact_zeros(g: Builder, spectrum: Tensor, length: int) -> Tensor:
+    """A real signal's lowest and highest frequency have no imaginary part, however the steps round."""
     is_zero = np.zeros(spectrum.shape[-2:], bool)
     is_zero[:, 1] = 2 * np.arange(len(is_zero)) % length == 0
-    return g.map(lambda v, zero: ex.where(zero, _ABOVE_ZERO, v), spectrum, constant(is_zero))
+    return g.map(lambda v, zero: ex.where(zero, 0, v), spectrum, constant(is_zero))
 
 
 @operator("DFT", 17)
@@ -205,9 +200,12 @@ def dft_17(
         result = g.map(
             lambda v: v / ex.argument(length, v.dtype), result.slice(last + 1, 0, 1 if to_real else 2)
         )
-    elif x.shape[-1] == 1:
-        result = _with_signed_zeros(g, result, length)
-    return convert(g, result, x.dtype).move_axis(last, axis)
+    elif x.shape[-1] == 1 and length > DIRECT_LENGTH:
+        result = _with_exact_zeros(g, result, length)
+    result = convert(g, result, x.dtype)
+    if x.shape[-1] == 1 and not inverse and int(length).bit_count() > 1:
+        g.uneven_spectra.add(result.value)
+    return result.move_axis(last, axis)
 
 
 @operator("DFT", 20)
