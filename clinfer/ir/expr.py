@@ -29,6 +29,9 @@ FLOAT_FUNCTIONS = frozenset(
     {"exp", "expm1", "log", "log1p", "sqrt", "erf", "floor", "ceil", "rint", "trunc"}
     | {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
 )
+# A last bit of an operand can change their results by a whole step.
+STEPPED = ("floor", "ceil", "rint", "trunc", "rem", "bitcast")
+COMPARISONS = ("lt", "le", "eq")
 
 _interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 

@@ -10,6 +10,14 @@ from clinfer.ir.tensor import Array, DType
 ENGINE_DOMAIN = "\udc80"  # of the nodes that the engine adds; it is no UTF-8, so no file can name it
 ML_DOMAIN = "ai.onnx.ml"
 
+# These read a float16 or bfloat16 value as an output would hold it: a last bit can change the second kind's
+# results by a whole step.
+CASTS = {"Cast", "CastLike"}
+STEPPED_OPERATORS = {
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsInf", "ArgMax", "ArgMin", "Hardmax"),
+    *("TopK", "Floor", "Ceil", "Round", "Mod", "OneHot", "QuantizeLinear"),
+}
+
 
 @dataclass(frozen=True)
 class Port:

@@ -211,3 +211,4 @@ class Network:
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     named: dict[str, Tensor] = field(default_factory=dict)  # ONNX tensors that layers compute, for reports
+    is_last: bool = False  # it is known that no later plan reads its outputs

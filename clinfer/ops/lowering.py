@@ -261,4 +261,4 @@ def lower(
         taken.add(outputs[name].value)
     if lacking and uses_types(g.layers, lacking):
         raise NotStaticError("the model computes in a type that the device lacks")
-    return Network(tuple(g.layers), inputs, outputs, lowering.computed())
+    return Network(tuple(g.layers), inputs, outputs, lowering.computed(), is_last=True)

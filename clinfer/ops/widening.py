@@ -10,7 +10,7 @@ from clinfer.dtypes import dtype_named, is_bfloat16
 from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
-from clinfer.ir.graph import Node
+from clinfer.ir.graph import CASTS, STEPPED_OPERATORS, Node
 from clinfer.ir.tensor import DType, Tensor, Value, constant
 from clinfer.ir.values import Item, Items, is_known
 from clinfer.ops import bfloat16
@@ -41,12 +41,6 @@ TYPED_BY: dict[str, tuple[int | str, ...]] = {
 # The standard operators whose floating inputs may differ in type.
 MIXING = {*TYPED_BY, "Dropout", "GridSample", "Pow", "QuantizeLinear", "Resize", "Upsample"}
 
-_CASTS = {"Cast", "CastLike"}
-# A last bit can change their results by a whole step, so they read what an output would hold.
-_STEPPED = {
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsInf", "ArgMax", "ArgMin", "Hardmax"),
-    *("TopK", "Floor", "Ceil", "Round", "Mod", "OneHot", "QuantizeLinear"),
-}
 _GATHERS = {"Gather", "GatherElements", "GatherND"}
 _READING_NO_ELEMENT = {"Constant", "If", "Shape", "Size", "SequenceConstruct", "SplitToSequence"}
 
@@ -132,13 +126,13 @@ def lower_widened(g: Builder, node: Node, operator: Operator, inputs: Operands, 
         if looks_up and x.size and x.value.data is not None:
             wide = bfloat16.widened_on_device(g, x)
         else:
-            wide = bfloat16.widened(g, x, may_be_unrounded=node.op not in _CASTS | _STEPPED)
+            wide = bfloat16.widened(g, x, may_be_unrounded=node.op not in CASTS | STEPPED_OPERATORS)
         origins[wide.value] = x.value
         return wide
 
     def narrow(y: Tensor) -> Tensor:
         if y.value not in rounded:
-            rounded[y.value] = origins.get(y.value) or bfloat16.narrowed(g, y, node.op in _CASTS)
+            rounded[y.value] = origins.get(y.value) or bfloat16.narrowed(g, y, node.op in CASTS)
         return replace(y, value=rounded[y.value])
 
     def setting(name: str, value: Any) -> Any:

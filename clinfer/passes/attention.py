@@ -49,7 +49,8 @@ def _peel(
     factor, peeled = 1.0, list[Layer]()
     while isinstance(writer := uses.writer.get(tensor.value), Map):
         root, number = writer.expr, 1.0
-        if scalable and root.op == "mul" and (found := root.args[1].number) is not None:
+        # Any other factor may be there to keep the product in range.
+        if scalable and root.op == "mul" and 2**-8 <= abs(found := root.args[1].number or 0) <= 2**8:
             root, number = root.args[0], found
         seen = compose(tensor, root.payload) if root.op == "load" else None
         if seen is None and may_repeat and root.op == "load":
@@ -92,8 +93,8 @@ def _match(second: MatMul, uses: Uses) -> tuple[list[Layer], Layer] | None:
 
     (q, q_factor, q_peeled), (k, k_factor, k_peeled) = _peel(q, uses, True, False), _peel(k, uses, True)
     v, _, v_peeled = _peel(v, uses, False)
-    own = ex.accumulator(q.dtype)
-    product = own if q_factor * k_factor == 1 else own * ex.argument(q_factor * k_factor, q.dtype)
+    own = ex.accumulator(ex.FLOAT32)
+    product = own if q_factor * k_factor == 1 else own * ex.argument(q_factor * k_factor, own.dtype)
     scaled = ex.rewrite(first.expr, lambda node: product if node is own else None)
     score = ex.rewrite(softmax.terms[0], lambda node: scaled if node is reads[0] else None)
     if score.dtype != own.dtype:

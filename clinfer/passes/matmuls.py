@@ -12,10 +12,12 @@ from clinfer.ir.expr import Expr
 from clinfer.ir.layers import Attention, Conv, Layer, MatMul, Network
 from clinfer.ir.packed import PackedMatMul
 from clinfer.ir.tensor import Array, Tensor, Value, allocate, coalesce, constant, split_dims
+from clinfer.passes.exactness import may_be_exact, watched_layers
 from clinfer.passes.uses import Uses, joined_origins
 from clinfer.passes.views import compose
 
 _COARSE_BIAS = 256  # adding it rounds to multiples of 3e-5
+_FLOAT = np.finfo(np.float32)
 
 
 def prepare_matmuls(network: Network) -> list[Layer]:
@@ -59,8 +61,11 @@ def _cancels(before: Array, after: Array) -> bool:
     )
 
 
-def _affine_part(layer: Layer, cols: int) -> tuple[Expr, Array, Array]:
-    """The largest `scale * accumulator + bias` through which the whole epilogue sees the accumulator."""
+def _affine_part(layer: Layer, cols: int, keeps_bits: bool) -> tuple[Expr, Array, Array]:
+    """The largest `scale * accumulator + bias` through which the whole epilogue sees the accumulator.
+
+    What `keeps_bits` has one bias at most, and no factors but powers of two.
+    """
     nodes = ex.walk([layer.expr])
     top = next((node for node in nodes if node.op == "accumulator"), layer.expr)
     scale, bias = np.ones(cols), np.zeros(cols)
@@ -73,15 +78,27 @@ def _affine_part(layer: Layer, cols: int) -> tuple[Expr, Array, Array]:
         if other is None or not np.isfinite(other).all() or (parent.op == "div" and not other.all()):
             break
         if parent.op in ("add", "sub"):
-            total = bias + other if parent.op == "add" else bias - other
-            if _cancels(bias, total):
+            new_scale, new_bias = scale, bias + other if parent.op == "add" else bias - other
+            if _cancels(bias, new_bias) or (keeps_bits and bias.any()):
                 break
-            bias = total
         else:
             factor = other if parent.op == "mul" else 1 / other
-            scale, bias = scale * factor, bias * factor
-        top = parent
+            new_scale, new_bias = scale * factor, bias * factor
+            if keeps_bits and (np.frexp(other)[0] != 0.5).any():
+                break
+        # Small factors could push weights below what a half can hold; large ones could hide an overflow.
+        if not 2.0**-8 <= np.abs(new_scale).max() <= 2.0**16 or np.abs(new_bias).max() > _FLOAT.max:
+            break
+        top, scale, bias = parent, new_scale, new_bias
     return top, scale, bias
+
+
+def _stays_in_range(weights: Array, scale: Array) -> bool:
+    """Whether each scaled weight keeps its digits. Columns are the first axis."""
+    sizes, axes, factors = np.abs(weights, dtype=np.float32), tuple(range(1, weights.ndim)), np.abs(scale)
+    least, most = sizes.min(axes, where=sizes > 0, initial=_FLOAT.max), sizes.max(axes)
+    is_kept = (factors == 0) | (factors >= 1) | (least * factors >= _FLOAT.tiny)
+    return bool(is_kept.all() and np.isfinite(most).all() and (most * factors <= _FLOAT.max).all())
 
 
 def _plus_bias(dtype: np.dtype[np.generic], bias: Array, rows: int) -> Expr:
@@ -90,24 +107,24 @@ def _plus_bias(dtype: np.dtype[np.generic], bias: Array, rows: int) -> Expr:
     return ex.accumulator(dtype) + Expr("load", dtype, payload=row.expand((rows, len(bias))))
 
 
-def _fold(layer: MatMul | Conv) -> Layer:
-    weight, cols = (
-        (layer.b, layer.b.shape[-1]) if isinstance(layer, MatMul) else (layer.weight, layer.weight.shape[0])
-    )
+def _fold(layer: MatMul | Conv, is_watched: bool) -> Layer:
+    weight = layer.b.move_axis(layer.b.rank - 1, 0) if isinstance(layer, MatMul) else layer.weight
     if not weight.is_constant or (isinstance(layer, MatMul) and weight.rank > 2):
         return layer
-    top, scale, bias = _affine_part(layer, cols)
-    # Small factors could push weights below what a half can hold.
-    if top.op == "accumulator" or not 2.0**-8 <= np.abs(scale).max() <= 2.0**16:
+    cols = weight.shape[0]
+    top, scale, bias = _affine_part(layer, cols, is_watched or may_be_exact(layer))
+    is_scaled = (scale != 1).any()
+    if top.op == "accumulator" or (is_scaled and not _stays_in_range(weight.array(), scale)):
         return layer
     folded = _plus_bias(top.dtype, bias, layer.output.size // cols)
     element = ex.rewrite(layer.expr, lambda node: folded if node is top else None)
-    return replace(layer, expr=element, scale=None if (scale == 1).all() else constant(scale, np.float32))
+    return replace(layer, expr=element, scale=constant(scale, np.float32) if is_scaled else None)
 
 
 def fold_affine(network: Network) -> list[Layer]:
     """Batch norm, and any other constant factor for each column, goes into the weights."""
-    return [_fold(layer) if isinstance(layer, MatMul | Conv) else layer for layer in network.layers]
+    watched = watched_layers(network)
+    return [_fold(x, x in watched) if isinstance(x, MatMul | Conv) else x for x in network.layers]
 
 
 # Joined weights last as long as their first part, so that lowering for a new shape does not copy again.
@@ -125,12 +142,12 @@ def _join_weights(parts: list[Tensor]) -> Tensor:
 def _merge(siblings: list[MatMul], uses: Uses) -> tuple[MatMul, dict[Tensor, Tensor]] | None:
     """One product for all, and the new view for each of their readers' views."""
     widths = [layer.b.shape[1] for layer in siblings]
-    rows, dtype = siblings[0].a.shape[0], siblings[0].a.dtype
+    rows, dtype = siblings[0].a.shape[0], siblings[0].expr.dtype
     result = allocate((rows, sum(widths)), dtype)
     moved: dict[Tensor, Tensor] = {}
     biases = []
     for index, layer in enumerate(siblings):
-        top, scale, bias = _affine_part(layer, widths[index])
+        top, scale, bias = _affine_part(layer, widths[index], keeps_bits=True)
         if top is not layer.expr or (scale != 1).any():
             return None
         biases.append(bias)

@@ -21,6 +21,7 @@ UNARY |= {
     "Softplus": lambda x: np.logaddexp(0, x),
 }
 BINARY = {"Pow": np.power, "Mod": np.fmod, "Div": np.divide, "Min": np.minimum, "Max": np.maximum}
+ANGULAR = ("Sin", "Cos", "Tan")
 PROFILES = {16: "cpu", 8: "narrow cpu", 4: "desktop", 1: "desktop"}
 ULPS = 16  # the most that OpenCL allows any function
 slow = pytest.mark.slow
@@ -48,11 +49,12 @@ def awkward(rng, count, dtype):
 
 def in_lanes(lanes, net, outputs, changes=None):
     """A result of eight bytes has no vector form, so its kernel computes scalars."""
-    if lanes == 1:
-        if not choose_device().info.has_fp64:
-            pytest.skip("needs float64")
-        outputs = [net.op("Cast", y, to=type_code(np.float64)) for y in outputs]
-    return run(engine_for(PROFILES[lanes], changes, mem="buffer"), net, *outputs)[0]
+    engine = engine_for(PROFILES[lanes], changes, mem="buffer")
+    if lanes > 1 or any(x.dtype == np.float64 for x in net.feeds.values()):
+        return run(engine, net, *outputs)[0]
+    for op, dtype in (("Cast", np.float32), ("BitCast", np.int32), ("Cast", np.int64)):
+        outputs = [net.op(op, y, to=type_code(dtype)) for y in outputs]
+    return [y.astype(np.int32).view(np.float32) for y in run(engine, net, *outputs)[0]]
 
 
 def flushed(x):
@@ -61,6 +63,8 @@ def flushed(x):
 
 def check_functions(names, lanes, dtype):
     """A device may take a subnormal for zero."""
+    if dtype == np.float64 and not choose_device().info.has_fp64:
+        pytest.skip("needs float64")
     rng, net = np.random.default_rng(lanes), Net(29)
     operands = [awkward(rng, 16 * 1024, dtype) for _ in range(2)]
     a, b = map(net.name, operands)
@@ -80,23 +84,25 @@ def check_functions(names, lanes, dtype):
         assert is_right.all(), "{} of {} and {} is {}, not {}".format(name, *wrong)
 
 
-@pytest.mark.parametrize("lanes", [16, 4])
-def test_a_large_angle_leaves_its_neighbours_alone(lanes):
-    check_functions(["Sin", "Cos", "Tan"], lanes, np.float32)
+def shapes(*quick):
+    every = [*((lanes, dtype) for lanes in PROFILES for dtype in (np.float32, np.float16)), (1, np.float64)]
+    return [pytest.param(*shape, marks=() if shape in quick else slow) for shape in every]
 
 
-@slow
-@pytest.mark.parametrize(
-    ("lanes", "dtype"), [*((n, t) for n in PROFILES for t in (np.float32, np.float16)), (1, np.float64)]
-)
-def test_every_function_beside_awkward_neighbours(lanes, dtype):
-    check_functions([*UNARY, *BINARY], lanes, dtype)
+@pytest.mark.parametrize(("lanes", "dtype"), shapes((16, np.float32)))
+def test_a_large_angle_leaves_its_neighbours_alone(lanes, dtype):
+    check_functions(ANGULAR, lanes, dtype)
+
+
+@pytest.mark.parametrize(("lanes", "dtype"), shapes())
+def test_every_other_function_beside_awkward_neighbours(lanes, dtype):
+    check_functions([name for name in UNARY | BINARY if name not in ANGULAR], lanes, dtype)
 
 
 @slow
 @pytest.mark.parametrize("lanes", PROFILES)
 def test_conversions_beside_awkward_neighbours(lanes):
-    rng, net = np.random.default_rng(lanes), Net()
+    rng, net = np.random.default_rng(lanes), Net(29)
     x, whole = awkward(rng, 4096, np.float32), rng.integers(-(2**31), 2**31, 4096, np.int32)
     outputs = [net.op("Cast", v, to=type_code(t)) for v, t in ((x, "f2"), (x, "i4"), (whole, "f4"))]
     halves, truncated, floats = in_lanes(lanes, net, outputs)
@@ -132,7 +138,7 @@ def assert_same_bits(actual, wanted):
 
 @pytest.mark.parametrize("lanes", WIDTHS)
 def test_quotients_and_roots_are_correctly_rounded(changes, lanes):
-    rng, net = np.random.default_rng(0), Net()
+    rng, net = np.random.default_rng(0), Net(29)
     n, m = np.float32(rng.integers(1, 4096, (2, 1 << 16)))
     any_bits = rng.integers(0, 2**32, (2, 1 << 16), np.uint32).view(np.float32)
     odd = [awkward(rng, 1 << 16, np.float32) for _ in range(2)]
@@ -150,7 +156,7 @@ def test_a_power_that_a_float_holds_is_exact(changes, lanes):
     bases = np.concatenate([np.arange(-20, 700), np.arange(1, 64) ** 4, 2.0 ** np.arange(-120, 120), [6561]])
     exponents = np.concatenate([np.arange(-4, 25), np.arange(-8, 16) / 4, [0.125, 100, -100]])
     a, b = np.float32(np.meshgrid([*bases, *bases / 16], exponents)).reshape(2, -1)
-    wanted, net = np.power(a.astype(np.float64), b), Net()
+    wanted, net = np.power(a.astype(np.float64), b), Net(29)
     is_held = (wanted == np.float32(wanted)) & (abs(wanted) >= 2.0**-126) & (a != 0)
     (actual,) = in_lanes(lanes, net, [net.op("Pow", a, b)], changes)
     np.testing.assert_array_equal(actual[is_held], wanted[is_held])
@@ -158,7 +164,7 @@ def test_a_power_that_a_float_holds_is_exact(changes, lanes):
 
 
 def test_means_and_quantisers_round_as_exact_division_does(changes):
-    net, n = Net(), np.arange(1, 201, dtype=np.float32)
+    net, n = Net(29), np.arange(1, 201, dtype=np.float32)
     rows, ties = n[:, None].repeat(41, 1), (n - 100.5) * 41
     outputs = [
         net.op("ReduceMean", rows, [1], keepdims=0),

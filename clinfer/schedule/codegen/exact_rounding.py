@@ -1,7 +1,7 @@
 """Quotients, roots and powers for a device whose own are a few ulps off, so that Floor(n / n) is 1.
 
-The device's result is only an estimate, which a remainder in integers corrects. That needs no `fma`, and holds
-whether or not the device flushes subnormals. The remainders are small, so their terms may wrap.
+The device's result is only an estimate, which a remainder in integers corrects. That needs no `fma`, and
+holds whether or not the device flushes subnormals. The remainders are small, so their terms may wrap.
 """
 
 from dataclasses import dataclass
