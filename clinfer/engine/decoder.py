@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from clinfer.engine.feeds import shape_text
+from clinfer.engine.long_rope import LongRope
 from clinfer.errors import ModelError
 from clinfer.ir.graph import Graph, Node, Port, all_nodes
 
@@ -34,7 +35,7 @@ class Decoder:
     branch: Port | None  # whether there is a past
     logits: str  # [batch, new tokens, vocabulary]; with a cache, perhaps of the last token only
     caches: tuple[Cache, ...]  # with none, each run takes the whole text
-    short_rotary_rows: int = 0  # if its rotary tables go on with rows for longer texts; only its folder tells
+    long_rope: LongRope | None = None  # what the graph lacks, and only its folder tells
 
 
 def find_decoder(graph: Graph) -> Decoder:

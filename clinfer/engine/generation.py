@@ -22,7 +22,6 @@ from clinfer.engine.stepping import (
     RULES,
     SEED,
     SETTINGS,
-    SHORT_ROWS,
     TEXT,
     TOKEN,
     stepping_graph,
@@ -81,12 +80,9 @@ class Generator:
         # A merged export's first branch knows no past, and its second may assume one token.
         self._takes_whole_prompts = decoder.branch is not None or not decoder.caches
         self.switches = find_length_switches(model.outline, decoder)
-        self._folder_feeds: dict[str, Array] = {}
-        if rows := decoder.short_rotary_rows:
-            self.switches, self._folder_feeds = (
-                LengthSwitches((rows,)),
-                {SHORT_ROWS: np.array(rows, np.int32)},
-            )
+        self._marks: dict[str, Array] = {}  # inputs that nothing reads, whose names keep cached plans apart
+        if rope := decoder.long_rope:
+            self.switches, self._marks = LengthSwitches((rope.limit,)), {repr(rope): np.zeros(())}
         self._reach = 0  # of the text that the cache was computed for
         self._open([c for c in decoder.caches if c.axis is not None and decoder.branch is None])
 
@@ -121,7 +117,7 @@ class Generator:
             self._decoder.tokens.name: tokens,
             LENGTH: np.array(past, np.int32),
             **settings,
-            **self._folder_feeds,
+            **self._marks,
             **self._pasts,
         }
         wanted = [FILTERED, LONGER_TEXT] if RULES in settings else [TOKEN]

@@ -6,7 +6,7 @@ too, and asks for FILTERED and LONGER_TEXT.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +18,6 @@ LENGTH, SETTINGS, SEED, TOKEN = (f"generation:{name}" for name in ("past", "sett
 TEXT, RULES, FILTERED, LONGER_TEXT = (
     f"generation:{name}" for name in ("text", "rules", "filtered", "longer")
 )
-SHORT_ROWS = "generation:short rows"
 _TOTAL, _LAST, _LOGITS = (f"generation:{name}" for name in ("total", "last", "logits"))
 _HEADS = ("MatMul", "MatMulNBits", "MatMulBnb4")
 _ROW_BY_ROW = ("Identity", "Cast", "Tanh", "Add", "Sub", "Mul", "Div")
@@ -49,20 +48,6 @@ def _with_last_logits_only(graph: Graph, logits: str) -> list[Node]:
     return nodes
 
 
-def _with_rotary_parts(nodes: Sequence[Node]) -> Iterator[Node]:
-    """Each attention that counts the positions itself gets the part of its tables for this length."""
-    parts: dict[str, str] = {}
-    for node in nodes:
-        if node.op != "GroupQueryAttention" or not any(node.inputs[7:9]) or any(node.inputs[9:10]):
-            yield node
-            continue
-        for table in node.inputs[7:9]:
-            if table not in parts:
-                parts[table] = f"generation:part of {table}"
-                yield _node("RotaryPart", [table, _TOTAL, SHORT_ROWS], [parts[table]])
-        yield replace(node, inputs=tuple(parts.get(name, name) for name in node.inputs))
-
-
 def stepping_inputs(decoder: Decoder, in_place: Sequence[Cache]) -> tuple[Port, ...]:
     return (
         replace(decoder.tokens, shape=(1, "tokens")),
@@ -71,7 +56,6 @@ def stepping_inputs(decoder: Decoder, in_place: Sequence[Cache]) -> tuple[Port, 
         Port(SEED, np.dtype(np.int32), (2,)),
         Port(TEXT, np.dtype(np.int32), ("text",)),
         Port(RULES, np.dtype(np.int32), ("rules",)),
-        Port(SHORT_ROWS, np.dtype(np.int32), ()),
         *(cache.past for cache in decoder.caches if cache not in in_place),
     )
 
@@ -94,7 +78,7 @@ def stepping_graph(graph: Graph, decoder: Decoder, in_place: Sequence[Cache]) ->
         form = {"shape": cache.empty_shape, "axis": cache.axis, "dtype": typed(past)}
         nodes.append(_node("Past", [LENGTH], [past.name], slot=past.name, **form))
     own = _with_last_logits_only(graph, decoder.logits)
-    nodes += _with_rotary_parts(own) if decoder.short_rotary_rows else own
+    nodes += decoder.long_rope.added_to(own, _TOTAL) if decoder.long_rope else own
     presents, slots = [cache.present for cache in in_place], tuple(cache.past.name for cache in in_place)
     nodes.append(_node("Present", [decoder.logits, _TOTAL, *presents], [_LOGITS], slots=slots))
     for token, filters in ((TOKEN, ()), (FILTERED, (TEXT, RULES))):

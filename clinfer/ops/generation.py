@@ -75,12 +75,17 @@ def present(g: Builder, logits: Tensor, length: Tensor, *caches: Tensor, slots: 
     return logits
 
 
-@_added("RotaryPart")
-def rotary_part(g: Builder, table: Tensor, length: Tensor, short_rows: Tensor) -> Tensor:
-    """Of a table that holds the rows for short texts, and then those for longer ones."""
-    rows = int(integer(g, short_rows))
-    require(rows < table.shape[0], f"the rotary table has no rows after the first {rows}")
-    return table.slice(0, rows, table.shape[0] - rows) if integer(g, length) > rows else table
+@_added("LongRope")
+def long_rope(
+    g: Builder, short: Tensor, length: Tensor, *, limit: int, frequencies: Sequence[float]
+) -> Tensor:
+    """For a long text, the `frequencies`; or without them, the rows that follow the short ones in a table."""
+    if integer(g, length) <= limit:
+        return short
+    if frequencies:
+        return constant(np.reshape(frequencies, short.shape), short.dtype)
+    require(limit < short.shape[0], f"the rotary table has no rows after the first {limit}")
+    return short.slice(0, limit, short.shape[0] - limit)
 
 
 @_added("Append")

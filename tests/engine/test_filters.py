@@ -93,7 +93,7 @@ def test_min_p_comes_after_the_temperature_and_top_p(profile):
         normal(np.random.default_rng(0), 203),
         drawing(203),
         engine_for(profile),
-        400,
+        150,
     )
     executable = engine.replay(engine.compile(network))
     for temperature, top_k, top_p, min_p in (

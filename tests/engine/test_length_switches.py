@@ -1,7 +1,6 @@
 """Decoders whose rotary tables depend on the text's length, in each form that exporters write."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -15,6 +14,7 @@ from clinfer.engine.generation import Generator, Sampling
 from clinfer.engine.length_switches import LengthSwitches, find_length_switches
 from clinfer.engine.model import Model
 from clinfer.loader import load_graph
+from clinfer.tools.generate.settings import Settings
 from tests.support.commands import assert_refused, clinfer, succeed
 from tests.support.decoders import byte_ids, decoder_folder, write_json
 
@@ -38,6 +38,15 @@ FORMS = {
     "gradual": f"""{_LAST} seen = Add(last, one) most = Max(seen, limit) real = Cast<to=1>(most)
         stretch = Div(real, real_limit) shrink = Pow(stretch, powers) rates = Mul(fast, shrink) {_TABLES}""",
     "frozen": f"rates = Identity(fast) {_TABLES}",
+}
+PROVIDERS = {"provider_options": [{"webgpu": {"multiRotaryCacheConcatOffset": str(LIMIT)}}]}
+FACTORS = {"type": "longrope", "short_factor": [1] * 8, "long_factor": list(range(2, 10))}
+CONFIG = {"rope_theta": 100, "original_max_position_embeddings": LIMIT, "rope_scaling": FACTORS}
+STATED = {
+    "joined": {
+        "genai_config": {"model": {"context_length": ROWS, "decoder": {"session_options": PROVIDERS}}}
+    },
+    "frozen": {"config": CONFIG},
 }
 
 
@@ -70,7 +79,7 @@ def rotary_model(form):
 
 def expected_tokens(form, prompt, count):
     """ONNX Runtime reads the whole text for each token; or, as transformers does for NTK, the prompt."""
-    session = onnxruntime.InferenceSession(rotary_model("branch" if form == "joined" else form))
+    session = onnxruntime.InferenceSession(rotary_model("branch" if form in STATED else form))
     text, pasts = list(prompt), [np.zeros((1, 2, 0, 16), np.float32)] * 2
     for _ in range(count):
         start = pasts[0].shape[2]
@@ -90,7 +99,7 @@ def switches_of(model):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_the_switch_is_found_exactly(form):
-    limits = () if form in ("joined", "frozen") else (LIMIT,)
+    limits = () if form in STATED else (LIMIT,)
     assert switches_of(rotary_model(form)) == LengthSwitches(limits, form == "gradual")
 
 
@@ -100,32 +109,30 @@ def test_an_ordinary_decoder_has_none(tmp_path, style):
     assert switches_of(save_decoder(tmp_path / "model.onnx", tiny, style)) == LengthSwitches()
 
 
-QUICK = ("branch", "joined", "gradual")
-SLOW = [pytest.param(form, marks=pytest.mark.slow) for form in FORMS if form not in (*QUICK, "frozen")]
+QUICK = ("branch", "joined", "frozen", "gradual")
+SLOW = [pytest.param(form, marks=pytest.mark.slow) for form in FORMS if form not in QUICK]
 
 
 @pytest.mark.parametrize("form", [*QUICK, *SLOW])
-def test_texts_that_cross_the_switch_either_way(monkeypatch, form):
+def test_texts_that_cross_the_switch_either_way(tmp_path, monkeypatch, form):
     monkeypatch.setattr(generation, "PIECE", 8)
     monkeypatch.setattr(generation, "_BURST_SECONDS", 1000)
+    write_json(tmp_path, **STATED.get(form, {}))
     with Model(rotary_model(form)) as model:
-        decoder = replace(find_decoder(model.outline), short_rotary_rows=LIMIT * (form == "joined"))
-        generator = Generator(model, decoder)
+        generator = Generator(model, Settings(tmp_path / "model.onnx").decoder(model.outline))
         edited = TEXT[:3] + TEXT[4:]
         for text in (*(TEXT[:n] for n in (10, LIMIT - 3, 40, LIMIT + 1, LIMIT, 14, 33)), edited):
             assert list(generator.generate(text, Sampling(), 6)) == expected_tokens(form, text, 6), len(text)
         assert generator.is_in_place
 
 
+@pytest.mark.slow
 def test_a_warmed_folder_serves_long_texts_and_filters(tmp_path):
     folder, prompt = (
         decoder_folder(tmp_path / "tiny", rotary_model("joined")),
         "It was a dark and stormy night",
     )
-    providers = {"provider_options": [{"webgpu": {"multiRotaryCacheConcatOffset": str(LIMIT)}}]}
-    write_json(
-        folder, genai_config={"model": {"context_length": ROWS, "decoder": {"session_options": providers}}}
-    )
+    write_json(folder, **STATED["joined"])
     cache = ("--cache-dir", tmp_path / "cache")
     succeed("cache", "warm", folder, *cache)
     for length in (30, 17, 1):
@@ -137,8 +144,21 @@ def test_a_warmed_folder_serves_long_texts_and_filters(tmp_path):
         assert plain == penalised == expected_tokens("joined", byte_ids("<s>", flags[0].encode()), 6)
 
 
-def test_an_export_that_lost_its_long_tables_ends_where_they_start(tmp_path):
+@pytest.mark.slow
+def test_cached_plans_follow_the_folders_factors(tmp_path):
+    folder, prompt = (
+        decoder_folder(tmp_path / "tiny", rotary_model("frozen")),
+        "It was a dark and stormy night",
+    )
+    expected = expected_tokens("frozen", byte_ids("<s>", prompt.encode()), 6)
+    for factors in ([1] * 8, FACTORS["long_factor"]):
+        write_json(folder, config=CONFIG | {"rope_scaling": FACTORS | {"long_factor": factors}})
+        flags = ("--raw", "--max-tokens", 6, "--json", "--cache-dir", tmp_path / "cache")
+        reply = json.loads(succeed("generate", folder, prompt, *flags).out)
+        assert (reply["tokens"] == expected) == (factors != [1] * 8)
+
+
+def test_an_export_that_cannot_get_its_long_tables_ends_where_they_start(tmp_path):
     folder = decoder_folder(tmp_path / "tiny", rotary_model("frozen"))
-    config = {"max_position_embeddings": ROWS, "original_max_position_embeddings": LIMIT}
-    write_json(folder, config=config | {"rope_scaling": {"type": "longrope"}})
+    write_json(folder, config=CONFIG | {"rope_theta": 500})
     assert_refused(clinfer("generate", folder, "x" * 30, "--raw"), f"context of {LIMIT}", "rotary tables")

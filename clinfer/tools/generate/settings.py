@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from clinfer.engine import long_rope
 from clinfer.engine.decoder import Decoder, find_decoder
+from clinfer.engine.length_switches import LengthSwitches, find_length_switches
 from clinfer.errors import ModelError
 from clinfer.ir.graph import Graph
 from clinfer.tools.model_folder import beside, read_json, read_text, setting
@@ -50,26 +52,55 @@ class Settings:
         )
 
     def decoder(self, graph: Graph) -> Decoder:
-        """For some providers, the builder leaves the choice of LongRoPE's table to their options."""
+        decoder, rope = find_decoder(graph), self._rope
+        if rows := self._short_rotary_rows:
+            return replace(decoder, long_rope=long_rope.of_joined_tables(graph, rows))
+        base, short, long = (rope.get(key) for key in ("rope_theta", "short_factor", "long_factor"))
+        are_paired = isinstance(short, list) and isinstance(long, list) and len(short) == len(long) > 0
+        if (
+            not (limit := self.unscaled_length)
+            or not are_paired
+            or rope.get("short_mscale") != rope.get("long_mscale")
+        ):
+            return decoder
+        if not all(type(x) in (int, float) and 1e-30 < x < 1e30 for x in (base, *short, *long)):
+            raise ModelError(
+                f"{beside(self._model, _MODEL)} has LongRoPE factors or a rope_theta not above 0"
+            )
+        if find_length_switches(graph, decoder) != LengthSwitches():
+            return decoder
+        return replace(decoder, long_rope=long_rope.of_factors(graph, limit, base, short, long))
+
+    @property
+    def _short_rotary_rows(self) -> int:
         providers = setting(self._files[_GENAI], "model", "decoder", "session_options", "provider_options")
-        options = [x for p in providers or () if isinstance(p, dict) for x in p.values()]
+        listed = providers if isinstance(providers, list) else []
+        options = [x for provider in listed if isinstance(provider, dict) for x in provider.values()]
         stated = ((key, setting(option, key)) for option in options for key in _OFFSET_KEYS)
         key, rows = next(((key, rows) for key, rows in stated if rows is not None), ("", 0))
         if not (str(rows).isdecimal() and len(str(rows)) < 10):
             raise self._fault(_GENAI, key, rows, "a count")
-        return replace(find_decoder(graph), short_rotary_rows=int(rows))
+        return int(rows)
+
+    @property
+    def _rope(self) -> Any:
+        """The rotary settings, which each version of transformers keeps in other places."""
+        rope = {"rope_theta": 10000.0}
+        for config in (self._files[_MODEL], self._files[_MODEL].get("text_config")):
+            for part in (config, setting(config, "rope_scaling"), setting(config, "rope_parameters")):
+                rope |= part if isinstance(part, dict) else {}
+        return rope
 
     @property
     def unscaled_length(self) -> int | None:
         """Beyond it, the authors' model takes other rotary frequencies for the whole text."""
-        for part in ((_MODEL,), (_MODEL, "text_config")):
-            for rope in ((*part, "rope_parameters"), (*part, "rope_scaling")):
-                kind = setting(self._files, *rope, "rope_type") or setting(self._files, *rope, "type")
-                if kind in ("longrope", "su"):
-                    return self._number(*((*at, "original_max_position_embeddings") for at in (rope, part)))
-                if kind == "dynamic":
-                    return self._number((*part, "max_position_embeddings"))
-        return None
+        rope = self._rope
+        if (kind := rope.get("rope_type") or rope.get("type")) not in ("longrope", "su", "dynamic"):
+            return None
+        key = "max_position_embeddings" if kind == "dynamic" else "original_max_position_embeddings"
+        if (length := rope.get(key)) is not None and (type(length) is not int or length < 1):
+            raise self._fault(_MODEL, key, length, "a count")
+        return length
 
     @property
     def context_length(self) -> int | None:
