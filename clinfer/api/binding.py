@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from clinfer.api.open_session import OpenSession
 from clinfer.api.values import OrtValue, element_dtype, is_on_device
-from clinfer.engine.model import Model
 from clinfer.errors import ClinferError, InputError
 from clinfer.ir.tensor import Array
+
+if TYPE_CHECKING:
+    from clinfer.api.session import InferenceSession
 
 
 @dataclass(frozen=True)
@@ -21,30 +24,67 @@ class _Output:
     target: OrtValue | None = None
 
 
+class Bindings:
+    """All that an `IOBinding` holds, so that its subclasses own every name."""
+
+    def __init__(self, session: OpenSession) -> None:
+        self.session = session
+        self.inputs: dict[str, Any] = {}
+        self.outputs: dict[str, _Output] = {}
+        self.results: dict[str, OrtValue] = {}  # of the latest run, for the outputs not bound anew since
+
+    def bind_input(self, name: str, given: object) -> None:
+        if name not in (names := [port.name for port in self.session.model.inputs]):
+            raise InputError(f"the model has no input {name!r}; its inputs are {names}")
+        self.inputs[name] = given
+
+    def bind_output(self, name: str, output: _Output) -> None:
+        self.session.wanted([name])
+        self.outputs[name] = output
+        self.results.pop(name, None)
+        if output.target:
+            self.results[name] = output.target
+
+    def feeds(self) -> dict[str, Any]:
+        return self.inputs
+
+    def target(self, name: str, value: OrtValue) -> OrtValue | None:
+        """The value that this new one is to overwrite."""
+        return self.outputs[name].target
+
+    def run(self, options: object) -> None:
+        """Nothing is overwritten unless every output fits."""
+        if not self.outputs:
+            raise ClinferError("no output is bound: call bind_output")
+        on_device = {name for name, output in self.outputs.items() if output.on_device}
+        values = self.session.run_to_values(list(self.outputs), self.feeds(), options, on_device)
+        for (name, output), value in zip(self.outputs.items(), values):
+            if output.shape not in (None, value._shape):
+                raise InputError(
+                    f"output {name!r} has shape {value.shape()}, and is bound to {list(output.shape or ())}"
+                )
+            if output.dtype is not None and output.dtype != value._dtype:
+                raise InputError(f"output {name!r} has type {value._dtype}, and is bound to {output.dtype}")
+            if output.target:
+                output.target._held()
+        for name, value in zip(self.outputs, values):
+            if target := self.target(name, value):
+                target.update_inplace(value)
+            self.results[name] = target or value
+
+
 class IOBinding:
     """Get one from `session.io_binding()`."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._inputs: dict[str, Any] = {}
-        self._outputs: dict[str, _Output] = {}
-        self._results: list[OrtValue] | None = None
-
-    def _bind_input(self, name: str, given: object) -> None:
-        if name not in (names := [port.name for port in self._model.inputs]):
-            raise InputError(f"the model has no input {name!r}; its inputs are {names}")
-        self._inputs[name] = given
-
-    def _bind_output(self, name: str, output: _Output) -> None:
-        self._model.wanted([name])
-        self._outputs[name], self._results = output, None
+    def __init__(self, session: "InferenceSession") -> None:
+        self._iobinding = Bindings(session._sess)
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         """The array is read at each run."""
-        self._bind_input(name, arr_on_cpu)
+        self._iobinding.bind_input(name, arr_on_cpu)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._bind_input(name, _require_value(ortvalue))
+        self._iobinding.bind_input(name, _require_value(ortvalue))
 
     def bind_input(self, name: str, *_: object, **__: object) -> None:
         raise ClinferError(
@@ -63,51 +103,36 @@ class IOBinding:
         """Each run makes a new value there. A type or shape that is given is checked."""
         if buffer_ptr is not None:
             raise ClinferError(f"output {name!r} cannot be bound to an address: use bind_ortvalue_output")
-        on_device, own = is_on_device(device_type), self._model.engine.device.index
-        if on_device and device_id not in (None, own):
+        on_device, model = is_on_device(device_type), self._iobinding.session.model
+        if on_device and device_id is not None and device_id != (own := model.engine.device.index):
             raise InputError(
                 f"output {name!r} is bound to device {device_id}, and the session is on device {own}"
             )
         dtype = None if element_type is None else element_dtype(element_type)
-        self._bind_output(name, _Output(on_device, dtype, None if shape is None else tuple(shape)))
+        self._iobinding.bind_output(name, _Output(on_device, dtype, None if shape is None else tuple(shape)))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Each run overwrites the value, which may be an input too."""
-        content = _require_value(ortvalue)._feed(self._model.engine.device, f"output {name!r}")
-        self._bind_output(
+        content = _require_value(ortvalue)._feed(self._iobinding.session.model, f"output {name!r}")
+        self._iobinding.bind_output(
             name, _Output(not isinstance(content, np.ndarray), content.dtype, content.shape, ortvalue)
         )
 
-    def _deliver(self, values: Sequence[OrtValue]) -> None:
-        """Nothing is overwritten unless every output fits."""
-        for (name, output), value in zip(self._outputs.items(), values):
-            if output.shape not in (None, value._shape):
-                raise InputError(
-                    f"output {name!r} has shape {value.shape()}, and is bound to {list(output.shape or ())}"
-                )
-            if output.dtype is not None and output.dtype != value._dtype:
-                raise InputError(f"output {name!r} has type {value._dtype}, and is bound to {output.dtype}")
-            if output.target:
-                output.target._held()
-        for output, value in zip(self._outputs.values(), values):
-            if output.target:
-                output.target.update_inplace(value)
-        self._results = [output.target or value for output, value in zip(self._outputs.values(), values)]
-
     def get_outputs(self) -> list[OrtValue]:
         """Those of the latest run, in the order in which they were bound."""
-        if self._results is None:
+        bound = self._iobinding
+        if not bound.outputs or len(bound.results) < len(bound.outputs):
             raise ClinferError("the binding has no outputs yet: call session.run_with_iobinding")
-        return list(self._results)
+        return [bound.results[name] for name in bound.outputs]
 
     def copy_outputs_to_cpu(self) -> list[Array]:
         return [x.numpy().copy() if x.device_name() == "cpu" else x.numpy() for x in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
-        self._inputs.clear()
+        self._iobinding.inputs.clear()
 
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._results = {}, None
+        self._iobinding.outputs, self._iobinding.results = {}, {}
 
     def synchronize_inputs(self) -> None:
         """There is nothing to wait for: a value is whole when the call that wrote it returns."""

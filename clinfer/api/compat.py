@@ -54,7 +54,9 @@ class SessionOptions(SimpleNamespace):
 
 
 class RunOptions(SimpleNamespace):
-    """Takes any attribute, and does nothing here."""
+    """Takes any attribute. Setting `terminate` stops the runs that have it; the rest do nothing."""
+
+    terminate = False
 
 
 def is_session_options(value: object) -> bool:

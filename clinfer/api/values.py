@@ -17,6 +17,7 @@ from clinfer.limits import TENSOR_BYTES
 from clinfer.runtime.process import require_unforked
 
 if TYPE_CHECKING:
+    from clinfer.engine.model import Model
     from clinfer.runtime.devices import Device
     from clinfer.runtime.lane import Lane
     from clinfer.runtime.memory import LiveTensor
@@ -140,9 +141,8 @@ class OrtValue:
             raise ClinferError("the value is gone: the session that computed it is closed")
         return self._content
 
-    def _feed(self, device: "Device", name: str) -> "Array | LiveTensor":
-        if self._device not in (None, device):
-            assert self._device is not None
+    def _feed(self, model: "Model", name: str) -> "Array | LiveTensor":
+        if self._device is not None and self._device is not (device := model.engine.device):
             raise InputError(
                 f"{name} is a value on device {self._device.index} ({self._device.info.name}), "
                 f"and the session is on device {device.index} ({device.info.name})"

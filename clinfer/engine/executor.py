@@ -1,6 +1,5 @@
 """One device with what a model keeps on it: compiled kernels, weights, and a lane for each run in flight."""
 
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -14,8 +13,8 @@ import numpy as np
 
 from clinfer.cache.digests import key_of
 from clinfer.cache.store import Store
+from clinfer.engine.lanes import Lanes
 from clinfer.engine.timings import Timings
-from clinfer.errors import ClinferError
 from clinfer.ir.tensor import DType
 from clinfer.plan import plan as plans
 from clinfer.plan.device_info import LARGE_LOCAL_MEMORY, WARPGROUPS
@@ -24,12 +23,13 @@ from clinfer.plan.plan import Allocation, Plan
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.executable import ResidentPlan, WorkGroupError
+from clinfer.runtime.in_use import release_finished
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import Array
 from clinfer.runtime.process import require_unforked
 from clinfer.runtime.programs import Programs, driver_key
 from clinfer.runtime.replay import Replay
-from clinfer.runtime.waiting import open_queue, release_finished
+from clinfer.runtime.waiting import open_queue
 from clinfer.runtime.weights import Contents, WeightBlock, group_into_blocks, pack_block
 
 if TYPE_CHECKING:
@@ -90,12 +90,7 @@ class Engine(KeptInChild):
         # One run uploads, one computes and one downloads; on shared memory the first and last are short.
         self.most_lanes = 2 if device.info.unified_memory else 3
         self._new_lane = partial(Lane, device, power=power, pinned_outputs=pinned_outputs)
-        self.lanes = [self._new_lane(self.queue)]
-        self._idle, self._lane_is_idle, self._closed = (
-            list(self.lanes),
-            threading.Condition(threading.Lock()),
-            False,
-        )
+        self.lanes = Lanes(self._new_lane(self.queue), self.most_lanes, self._new_lane)
 
     @property
     def lacking(self) -> tuple[DType, ...]:
@@ -109,25 +104,6 @@ class Engine(KeptInChild):
         from clinfer.schedule.tuning_keys import storage_key
 
         return storage_key(self.optimised(network), self.probed_options()) in self.tuning
-
-    def take_lane(self) -> Lane:
-        """Waits while all are in use."""
-        with self._lane_is_idle:
-            while not (self._closed or self._idle or len(self.lanes) < self.most_lanes):
-                self._lane_is_idle.wait()
-            if self._closed:
-                raise ClinferError("the session is closed")
-            if self._idle:
-                return self._idle.pop()
-            with driver_errors(f"opening {self.info.name}"):
-                self.lanes.append(self._new_lane(open_queue(self.device, self.power, False)))
-            return self.lanes[-1]
-
-    def give_back(self, lane: Lane) -> None:
-        lane.pool.trim()
-        with self._lane_is_idle:
-            self._idle.append(lane)
-            self._lane_is_idle.notify_all()
 
     def optimised(self, network: "Network") -> "Network":
         """With the layers that its plan will have."""
@@ -261,15 +237,8 @@ class Engine(KeptInChild):
             resident.join_launches()
         return Replay(resident.linked if joined else resident.first, self._new_lane(self.queue), variables)
 
-    def stop(self) -> None:
-        """Refuse further runs, and wait for those in progress."""
-        with self._lane_is_idle:
-            self._closed = True
-            self._lane_is_idle.notify_all()
-            self._lane_is_idle.wait_for(lambda: len(self._idle) == len(self.lanes))
-
     def release(self) -> None:
-        """Free all device memory, even that of plans which something still refers to."""
+        """Free all device memory, even that of plans which something refers to, unless a queue needs it."""
         wait([self._probe] if self._probe else [])
         for resident in list(self._residents):
             resident.release()

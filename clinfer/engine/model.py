@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
@@ -22,7 +22,7 @@ from clinfer.engine.timings import Timings
 from clinfer.errors import ClinferError
 from clinfer.ir.graph import Graph, Port, all_nodes
 from clinfer.plan.options import Options
-from clinfer.runtime.process import is_forked, require_unforked
+from clinfer.runtime.process import is_forked, may_still_fork, require_unforked
 
 if TYPE_CHECKING:
     from clinfer.engine.executor import Engine
@@ -31,7 +31,9 @@ if TYPE_CHECKING:
     from clinfer.engine.shortcut import Shortcut
     from clinfer.runtime.lane import Lane
     from clinfer.runtime.state import StateSlots
+    from clinfer.runtime.waiting import Check
 
+_NEEDED_TO_START = ("clinfer.engine.executor", "clinfer.engine.calibration.record")
 _NEEDED_TO_RUN = ("clinfer.engine.runner", "clinfer.engine.plan_cache")
 _POWER_MODES = ("normal", "low", "high")
 
@@ -58,77 +60,100 @@ class Model:
         threads: int = 0,
         seed: int | None = None,
         may_lack_kept: bool = False,
+        may_fork: bool = False,
     ) -> None:
-        """`threads` limits a CPU device. `may_lack_kept` is for `keep_fp32` that serves several models."""
+        """`threads` limits a CPU device. `may_lack_kept` is for `keep_fp32` that serves several models.
+
+        With `may_fork` the driver starts at the first use of `engine`, in whichever process that is.
+        """
         require_unforked()
         kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(sorted(set(keep_fp32)))
-        options = Options(mem, precision, kept, conv, tensor_cores)
+        self._options = Options(mem, precision, kept, conv, tensor_cores)
         if power not in _POWER_MODES:
             raise ClinferError(f"power must be one of {', '.join(_POWER_MODES)}, not {power!r}")
         if require_cache and not use_cache:
             raise ClinferError("--require-cache contradicts --no-cache")
         self.no_host, self._seed, self._may_lack_kept = no_host, seed, may_lack_kept
-        self._pinned_outputs = pinned_outputs
+        self._pinned_outputs, self._threads, self._power = pinned_outputs, threads, power
+        self._may_compile, self._cache_root = not require_cache, cache_root(cache_dir)
+        self._wanted_device = os.environ.get("CLINFER_DEVICE", "") if device is None else str(device)
         self.timings = Timings()
         self.store = Store(cache_dir) if use_cache else None
         self.source = ModelSource(origin, self.store, self.timings)
-        wanted_device = None if device is None else str(device)
-        self.engine = self._start(wanted_device, threads, options, cache_dir, power, require_cache)
-        with self.timings.phase("load"):
-            self._take_outline(self.source.open(self.engine.expect_new_model))
+        self._engine: Engine | None = None
         self._runner: Runner | None = None
         self._runners: list[Runner] = []  # all that use the cache
         self._plan_cache: PlanCache | None = None
         self._last: tuple[object, Shortcut | None] = None, None  # the latest run's request
         self._starting = threading.RLock()
-        self._has_run = self.is_closed = False
-
-    def _start(
-        self,
-        wanted: str | None,
-        threads: int,
-        options: Options,
-        cache_dir: str | os.PathLike[str] | None,
-        power: str,
-        require_cache: bool,
-    ) -> "Engine":
+        self._has_run = self.is_closed = self._is_new = False
         with self.timings.phase("import"):  # while the model is being hashed
-            from clinfer.engine.avoided import with_avoided
-            from clinfer.engine.calibration.record import calibrated
-            from clinfer.engine.executor import Engine
-            from clinfer.engine.tunings import load_tunings
-            from clinfer.runtime.devices import choose_device, with_threads
+            for module in _NEEDED_TO_START:
+                import_module(module)
+            from clinfer.engine.device_check import checking_device
+
+        if not (is_deferred := may_fork and may_still_fork()):
+            self._engine = self._start()
+        with (
+            self.timings.phase("load"),
+            checking_device(self._wanted_device, mem, self.store) if is_deferred else nullcontext(),
+        ):
+            self._take_outline(self.source.open(self._expect_new_model))
+
+    def _expect_new_model(self) -> None:
+        self._is_new = True
+        if self._engine:
+            self._engine.expect_new_model()
+
+    @property
+    def engine(self) -> "Engine":
+        if self._engine is None:
+            require_unforked()
+            with self._starting:
+                if self.is_closed:
+                    raise ClinferError("the session is closed")
+                self._engine = self._engine or self._start()
+        return self._engine
+
+    def _start(self) -> "Engine":
+        from clinfer.engine.avoided import with_avoided
+        from clinfer.engine.calibration.record import calibrated
+        from clinfer.engine.device_check import fitting_device, remember_device
+        from clinfer.engine.executor import Engine
+        from clinfer.engine.tunings import load_tunings
+        from clinfer.runtime.devices import with_threads
 
         with self.timings.phase("device_start"), ThreadPoolExecutor(1, "clinfer-import") as importer:
             drivers.settle(self.store)
             for module in _NEEDED_TO_RUN:  # while the driver starts; a failure shows at the real import
                 importer.submit(import_module, module)
-            device = with_threads(choose_device(wanted), threads)
-            if options.mem == "image" and not device.info.has_images:
-                raise ClinferError(f"{device.info.name} has no images: use --mem buffer")
+            device = with_threads(fitting_device(self._wanted_device, self._options.mem), self._threads)
             engine = Engine(
                 device,
-                options,
+                self._options,
                 store=self.store,
-                power=power,
-                may_compile=not require_cache,
+                power=self._power,
+                may_compile=self._may_compile,
                 pinned_outputs=self._pinned_outputs,
             )
         engine.timings = self.timings
         # Even with no cache: a kernel known to be wrong here must stay unused.
-        engine.info = with_avoided(cache_root(cache_dir), device.info)
+        engine.info = with_avoided(self._cache_root, device.info)
         if self.store:
+            remember_device(self._wanted_device, self._options.mem, self.store)
             tunings = load_tunings(self.store.root, device.info)
             with self.timings.phase("device_start"):
-                engine.info, tunings = calibrated(device, engine.info, tunings, self.store, not require_cache)
+                engine.info, tunings = calibrated(device, engine.info, tunings, self.store, self._may_compile)
             engine.tuning.update(tunings)
+        if self._is_new:
+            engine.expect_new_model()
         return engine
 
     def _take_outline(self, graph: Graph) -> None:
         self.inputs, self.outputs, self.metadata = graph.inputs, graph.outputs, graph.metadata
         self._output_names = dict.fromkeys(port.name for port in graph.outputs)
         self.optional = {port.name for port in graph.inputs if port.name in graph.initializers}
-        if unknown := set(self.engine.options.keep_fp32):
+        if unknown := set(self._options.keep_fp32):
             for node in (*graph.nodes, *all_nodes(graph)):
                 unknown -= {node.name, node.op}
         if unknown and not self._may_lack_kept:
@@ -176,19 +201,18 @@ class Model:
         return runner
 
     @contextmanager
-    def lane(self, state: "StateSlots | None" = None) -> Iterator["Lane"]:
+    def lane(self, state: "StateSlots | None" = None, check: "Check | None" = None) -> Iterator["Lane"]:
         """For one run or several. Whoever takes it must wait for their end."""
         require_unforked()
-        lane = self.engine.take_lane()
+        lanes, ticket = self.engine.lanes, object()
         try:
+            lane = lanes.take(ticket, check)
             lane.state = state
             yield lane
+            lanes.give_back(lane)
         except BaseException as interruption:
-            lane.abandon(interruption)
+            lanes.abandon(ticket, interruption)
             raise
-        finally:
-            lane.state = None
-            self.engine.give_back(lane)
 
     def wanted(self, names: Sequence[str] | None) -> list[str]:
         if unknown := [name for name in names or () if name not in self._output_names]:
@@ -205,15 +229,19 @@ class Model:
         on_device: Collection[str] = (),
         trace: "Trace | None" = None,
         runner: "Runner | None" = None,
+        check: "Check | None" = None,
     ) -> list[Any]:
-        """The named outputs, or all of them: the caller's own arrays, or for `on_device`, live tensors."""
+        """The named outputs, or all of them: the caller's own arrays, or for `on_device`, live tensors.
+
+        `check` is called now and then, and ends the run if it raises.
+        """
         require_unforked()  # before any lock, which a thread of the parent may have held
         request = None if on_device or trace or runner else request_of(names, given)
         last_request, shortcut = self._last
         if shortcut and request == last_request and shortcut.serves(given):
-            return self._repeat(shortcut, given)
+            return self._repeat(shortcut, given, check)
         wanted, feeds = self.wanted(names), check_feeds(self.inputs, self.optional, given)
-        with self.lane() as lane:
+        with self.lane(None, check) as lane:
             run = (runner or self.runner).start(feeds, wanted, lane, trace)
             if not self._has_run:
                 with self.timings.phase("run"):
@@ -227,28 +255,36 @@ class Model:
             self._last = request, run.shortcut() if is_repeated else None
             return outputs
 
-    def _repeat(self, shortcut: "Shortcut", given: Mapping[str, Any]) -> list[Any]:
+    def _repeat(self, shortcut: "Shortcut", given: Mapping[str, Any], check: "Check | None") -> list[Any]:
         """Does what `lane` does, without the cost of a generator."""
-        start, lane = time.perf_counter(), self.engine.take_lane()
+        start, lanes, ticket = time.perf_counter(), self.engine.lanes, object()
         try:
-            return shortcut.run(lane, given)
+            lane = lanes.take(ticket, check)
+            outputs = shortcut.run(lane, given)
+            lanes.give_back(lane)
         except BaseException as interruption:
-            lane.abandon(interruption)
+            lanes.abandon(ticket, interruption)
             raise
-        finally:
-            self.engine.give_back(lane)
-            self.timings.seconds["run"] += time.perf_counter() - start
+        self.timings.seconds["run"] += time.perf_counter() - start
+        return outputs
+
+    def stop(self) -> None:
+        """Refuse further runs, and wait for those in progress."""
+        with self._starting:
+            self.is_closed = True
+        if self._engine:
+            self._engine.lanes.close()
 
     def close(self) -> None:
         """Free the device's memory and the model's, once the runs in progress have ended."""
         if is_forked():
             return
-        self.is_closed = True
-        self.engine.stop()
+        self.stop()
         self._last = None, None
         for runner in self._runners:
             runner.release()
-        self.engine.release()
+        if self._engine:
+            self._engine.release()
         self.source.close()
 
     def __enter__(self) -> Self:

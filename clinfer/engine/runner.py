@@ -275,6 +275,8 @@ class Run:
     def follow(self, position: Position | None, scope: Scope) -> None:
         """Until the end of the graph or loop body, whose outputs are then in `scope`."""
         while position is not None:
+            if self.lane is not None and self.lane.check:
+                self.lane.check()
             step, variables, registers = self.last_step = self.find(position, scope) or self.add(
                 position, scope
             )

@@ -3,13 +3,14 @@
 import copy
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from clinfer.api import binding, session, values
-from clinfer.api.compat import PROVIDER, NodeArg
+from clinfer.api import session, values
+from clinfer.api.compat import PROVIDER
+from clinfer.api.open_session import OpenSession
 from clinfer.engine.model import Model
 from clinfer.errors import ClinferError
 from clinfer.ir.graph import Port
@@ -19,7 +20,6 @@ from clinfer.replacement.options import (
     OrtAllocatorType,
     OrtMemoryInfo,
     OrtMemType,
-    RunOptions,
     SessionOptions,
 )
 from clinfer.replacement.profiling import Recording
@@ -42,10 +42,93 @@ def _with_sizes(port: Port, by_name: Mapping[str, int], by_axis: Mapping[tuple[s
     return replace(port, shape=port.shape and tuple(size(*pair) for pair in enumerate(port.shape)))
 
 
+def _open(source: Path | bytes, options: SessionOptions) -> Model:
+    if isinstance(source, Path) and not source.exists():
+        raise failures.NoSuchFile(f"the model {str(source)!r} does not exist")
+    if options._is_cancelled:
+        raise failures.ModelLoadCanceled("loading was cancelled through the session's options")
+    folder, denoted = options._entries.get(_WEIGHTS_FOLDER, ""), {}
+    if folder or options._initializers or options._sizes_by_denotation or options.optimized_model_filepath:
+        from clinfer.replacement import model_edits
+
+        denoted = model_edits.sizes_by_denotation(source, options)
+        if folder or options._initializers:
+            source = model_edits.self_contained(source, options, folder)
+        if options.optimized_model_filepath:
+            model_edits.save_as_optimised(source, options)
+    settings = session_defaults()
+    settings.setdefault("pinned_outputs", True)  # ONNX Runtime's outputs are views too
+    kept = settings.pop("keep_fp32", ())
+    settings["no_host"] = (
+        settings.get("no_host") or options._entries.get("session.disable_cpu_ep_fallback") == "1"
+    )
+    threads = options.intra_op_num_threads if options.use_per_session_threads else functions.shared.threads
+    model = Model(
+        source,
+        **settings,
+        keep_fp32=kept,
+        threads=threads,
+        seed=functions.shared.seed,
+        may_lack_kept=True,
+        may_fork=True,
+    )
+    model.inputs = tuple(_with_sizes(port, options._sizes_by_name, denoted) for port in model.inputs)
+    model.outputs = tuple(_with_sizes(port, options._sizes_by_name, {}) for port in model.outputs)
+    # ONNX Runtime checks no shape for a scalar, and programs feed [1].
+    model.inputs = tuple(replace(port, shape=None) if port.shape == () else port for port in model.inputs)
+    return model
+
+
+class _OpenSession(OpenSession):
+    """With ONNX Runtime's exceptions and its profile."""
+
+    value_type = OrtValue
+
+    def __init__(self, model: Model, recording: Recording | None) -> None:
+        super().__init__(model)
+        self.recording, self.profiling_start = recording, recording.start_ns if recording else 0
+        self._required = {x.name for x in model.inputs if x.containers[:1] != ("optional",)} - model.optional
+
+    def wanted(self, names: Sequence[str] | None) -> list[str]:
+        try:
+            return super().wanted(names)
+        except ClinferError as error:
+            raise failures.InvalidArgument(str(error)) from None
+
+    def _require_inputs(self, feeds: Mapping[str, Any]) -> None:
+        if missing := self._required - feeds.keys():
+            raise failures.MissingInput(f"no value was given for the model's inputs {sorted(missing)}")
+
+    def checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        self._require_inputs(feeds)
+        try:
+            return super().checked(feeds)
+        except ClinferError as error:
+            raise failures.translated(error) from None
+
+    def perform(
+        self,
+        names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        options: object,
+        on_device: Collection[str] = (),
+    ) -> list[Any]:
+        self._require_inputs(feeds)
+        names, start = self.wanted(names), time.time_ns()
+        try:
+            outputs = super().perform(names, feeds, options, on_device)
+        except ClinferError as error:
+            raise failures.translated(error) from None
+        if self.recording:
+            arrays = {n: x.numpy() if isinstance(x, values.OrtValue) else x for n, x in feeds.items()}
+            self.recording.note("model_run", start, arrays)
+        return outputs
+
+
 class InferenceSession(session.InferenceSession):
     """Whichever providers are asked for, the model runs on the OpenCL device."""
 
-    _value_type = OrtValue
+    _sess: _OpenSession
 
     def __init__(
         self,
@@ -60,88 +143,18 @@ class InferenceSession(session.InferenceSession):
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._sess_options = options = copy.copy(sess_options or SessionOptions())
-        self._recording = Recording(options.profile_file_prefix) if options.enable_profiling else None
-        self._profiling_start = self._recording.start_ns if self._recording else 0
-        self._providers = self.get_providers()
+        recording = Recording(options.profile_file_prefix) if options.enable_profiling else None
         try:
-            self._open(path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes), options)
+            model = _open(path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes), options)
         except ClinferError as error:
             raise failures.translated(error, is_loading=True) from None
-        if self._recording:
-            self._recording.note("session_initialization", self._profiling_start)
-
-    def _open(self, source: Path | bytes, options: SessionOptions) -> None:
-        if isinstance(source, Path) and not source.exists():
-            raise failures.NoSuchFile(f"the model {str(source)!r} does not exist")
-        if options._is_cancelled:
-            raise failures.ModelLoadCanceled("loading was cancelled through the session's options")
-        folder, denoted = options._entries.get(_WEIGHTS_FOLDER, ""), {}
-        if (
-            folder
-            or options._initializers
-            or options._sizes_by_denotation
-            or options.optimized_model_filepath
-        ):
-            from clinfer.replacement import model_edits
-
-            denoted = model_edits.sizes_by_denotation(source, options)
-            if folder or options._initializers:
-                source = model_edits.self_contained(source, options, folder)
-            if options.optimized_model_filepath:
-                model_edits.save_as_optimised(source, options)
-        settings = session_defaults()
-        settings.setdefault("pinned_outputs", True)  # ONNX Runtime's outputs are views too
-        kept = settings.pop("keep_fp32", ())
-        settings["no_host"] = (
-            settings.get("no_host") or options._entries.get("session.disable_cpu_ep_fallback") == "1"
-        )
-        threads = (
-            options.intra_op_num_threads if options.use_per_session_threads else functions.shared.threads
-        )
-        model = Model(
-            source,
-            **settings,
-            keep_fp32=kept,
-            threads=threads,
-            seed=functions.shared.seed,
-            may_lack_kept=True,
-        )
-        model.inputs = tuple(_with_sizes(port, options._sizes_by_name, denoted) for port in model.inputs)
-        model.outputs = tuple(_with_sizes(port, options._sizes_by_name, {}) for port in model.outputs)
-        # ONNX Runtime checks no shape for a scalar, and programs feed [1].
-        model.inputs = tuple(replace(port, shape=None) if port.shape == () else port for port in model.inputs)
-        self._adopt(model)
-        self._required = {x.name for x in self.get_inputs() if not x.type.startswith("optional")}
-
-    def _perform(self, run: Callable[[], Any], feeds: Mapping[str, Any], options: RunOptions | None) -> Any:
-        if options is not None and options.terminate:
-            raise failures.Fail("the run was refused, since its options say terminate")
-        if missing := self._required - feeds.keys():
-            raise failures.MissingInput(f"no value was given for the model's inputs {sorted(missing)}")
-        start = time.time_ns()
-        try:
-            outputs = run()
-        except ClinferError as error:
-            raise failures.translated(error) from None
-        if self._recording:
-            self._recording.note(
-                "model_run",
-                start,
-                {n: x.numpy() if isinstance(x, values.OrtValue) else x for n, x in feeds.items()},
-            )
-        return outputs
-
-    def _wanted(self, names: Sequence[str] | None) -> list[str]:
-        try:
-            return self._model.wanted(names)
-        except ClinferError as error:
-            raise failures.InvalidArgument(str(error)) from None
-
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
-    ) -> list[Any]:
-        run, names = super().run, self._wanted(output_names)
-        return list(self._perform(lambda: run(names, input_feed), input_feed, run_options))
+        self._sess = _OpenSession(model, recording)
+        # Programs read these private names of ONNX Runtime's. No method here does.
+        self._providers = functions.get_available_providers()
+        self._inputs_meta = session.InferenceSession.get_inputs(self)
+        self._outputs_meta = session.InferenceSession.get_outputs(self)
+        if recording:
+            recording.note("session_initialization", recording.start_ns)
 
     def run_with_ort_values(
         self,
@@ -150,15 +163,12 @@ class InferenceSession(session.InferenceSession):
         run_options: Any = None,
     ) -> list[values.OrtValue]:
         """The values are on the host, as those of ONNX Runtime's CPU provider are."""
-        names, feeds = self._wanted(output_names), input_dict_ort_values
-        return list(self._perform(lambda: self._run_to_values(names, feeds, ()), feeds, run_options))
+        return self._sess.run_to_values(
+            self._sess.wanted(output_names), input_dict_ort_values, run_options, ()
+        )
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
-
-    def run_with_iobinding(self, iobinding: binding.IOBinding, run_options: Any = None) -> None:
-        run = super().run_with_iobinding
-        self._perform(lambda: run(iobinding), iobinding._inputs, run_options)
 
     def create_ortvalue_from_shape_and_type(
         self,
@@ -174,7 +184,7 @@ class InferenceSession(session.InferenceSession):
         return functions.get_available_providers()
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        report = self._model.report()
+        report = self._sess.model.report()
         own = {name: report[name] for name in ("device", "mem", "precision")}
         return {name: own if name == PROVIDER else {} for name in self.get_providers()}
 
@@ -212,19 +222,11 @@ class InferenceSession(session.InferenceSession):
             raise failures.InvalidArgument("these are another provider's tunings: use `clinfer tune`")
 
     def get_profiling_start_time_ns(self) -> int:
-        return self._profiling_start
+        return self._sess.profiling_start
 
     def end_profiling(self) -> str:
-        recording, self._recording = self._recording, None
-        return recording.finish(self._model) if recording else ""
-
-    @property
-    def _inputs_meta(self) -> list[NodeArg]:
-        return self.get_inputs()
-
-    @property
-    def _outputs_meta(self) -> list[NodeArg]:
-        return self.get_outputs()
+        recording, self._sess.recording = self._sess.recording, None
+        return recording.finish(self._sess.model) if recording else ""
 
     get_provider_graph_assignment_info = failures.left_out("graph assignments", "use `clinfer inspect`")
     run_with_ortvaluevector = failures.left_out("vectors of values", "use run_with_ort_values")

@@ -109,9 +109,26 @@ def _at_address(device_type: str, element_type: Any, shape: Sequence[int], addre
     return np.ndarray(shape, dtype, memoryview((ctypes.c_char * nbytes).from_address(address)))
 
 
+@dataclass(frozen=True)
+class _Borrowed:
+    """The caller's memory, which may be freed before the device has read an interrupted run's inputs."""
+
+    array: Array
+
+
+class _Bindings(binding.Bindings):
+    def feeds(self) -> dict[str, Any]:
+        return {name: x.array.copy() if isinstance(x, _Borrowed) else x for name, x in self.inputs.items()}
+
+    def target(self, name: str, value: values.OrtValue) -> values.OrtValue | None:
+        """The value that a run made stays bound, for as long as it fits."""
+        earlier = self.results.get(name)
+        return earlier if earlier and earlier.has_value() and earlier.shape() == value.shape() else None
+
+
 class IOBinding(binding.IOBinding):
     def __init__(self, session: "InferenceSession") -> None:
-        super().__init__(session._model)
+        self._iobinding = _Bindings(session._sess)
 
     def bind_input(  # type: ignore[override]
         self,
@@ -122,7 +139,7 @@ class IOBinding(binding.IOBinding):
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        self.bind_cpu_input(name, _at_address(device_type, element_type, shape, buffer_ptr))
+        self._iobinding.bind_input(name, _Borrowed(_at_address(device_type, element_type, shape, buffer_ptr)))
 
     def bind_output(
         self,

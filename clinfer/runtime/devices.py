@@ -21,6 +21,7 @@ from clinfer.runtime.drivers.after_fork import KeptInChild, shield_children
 from clinfer.runtime.drivers.direct import device_fact, open_context, start_drivers
 from clinfer.runtime.drivers.embedded_pocl import name_the_processor, processor_flags
 from clinfer.runtime.drivers.loop_limit import TRIPS, trips_completed
+from clinfer.runtime.drivers.precautions import require_memory
 from clinfer.runtime.drivers.private_calls import RefusedError, build_program
 from clinfer.runtime.process import before_drivers_start
 
@@ -28,6 +29,7 @@ _TRIAL_KERNEL = (
     "__kernel void trial(__global float *x) { x[get_global_id(0)] = exp(vload_half(0, (__global half *)x)); }"
 )
 _AMD_BOARD_NAME, _INTEL_UNITS_PER_SUBSLICE = 0x4038, 0x4254
+_DRIVER_MIB, _POCL_THREAD_MIB = 256, 32
 
 
 @contextmanager
@@ -159,11 +161,14 @@ def all_devices() -> tuple[Device, ...]:
     start_drivers()
     try:
         platforms = cl.get_platforms()
-    except cl.Error:  # the loader's way of saying that there is none
+    except cl.Error:  # the loader's way of saying that there is none, or that none could be loaded
+        require_memory(_DRIVER_MIB, "loading an OpenCL driver")
         return ()
     found: list[Device] = []
     for driver in platforms:
         try:
+            if driver.name == "Portable Computing Language":
+                require_memory(_POCL_THREAD_MIB * (os.cpu_count() or 1), "starting PoCL")
             for handle in driver.get_devices():
                 found.append(Device(len(found), _describe(handle), handle))
         except cl.Error as error:

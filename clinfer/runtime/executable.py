@@ -125,7 +125,7 @@ class LinkedPlan(KeptInChild):
             kernels = self._spare.pop()
         except IndexError:
             kernels = self._kernels()
-        return Executable(self.plan, self._arguments, kernels, lane)
+        return Executable(self.plan, self._arguments, kernels, self.constants, lane)
 
     def executable_on(self, lane: Lane) -> "Executable":
         """The one that its runs on this lane share."""
@@ -160,9 +160,17 @@ class LinkedPlan(KeptInChild):
 class Executable(KeptInChild):
     """`resize`, `bind`, and then `start` or `enqueue`."""
 
-    def __init__(self, plan: Plan, arguments: Arguments, kernels: list[cl.Kernel], lane: Lane) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        arguments: Arguments,
+        kernels: list[cl.Kernel],
+        constants: Mapping[str, WeightBlock],
+        lane: Lane,
+    ) -> None:
         self.plan, self.lane, self.waiter = plan, lane, lane.new_waiter()
         self._arguments, self._kernels = arguments, kernels
+        self.needs = kernels, constants  # for as long as its launches are queued
         info = lane.device.info
         self._flush_every = info.traits.launches_per_flush
         self._wants_eventless = info.has_costly_events and len(kernels) > 1 and EventlessLaunches.available()
@@ -234,11 +242,15 @@ class Executable(KeptInChild):
         """One event for each launch of the plan."""
         events: list[cl.Event] = []
         queue, launch, flush_every = self.lane.queue, cl.enqueue_nd_range_kernel, self._flush_every
+        check = self.lane.check
+        self.lane.in_use.hold(self.needs)
         try:
             for kernel, global_size, local_size in self.steps:
                 events.append(launch(queue, kernel, global_size, local_size))
                 if flush_every and len(events) % flush_every == 0:
                     queue.flush()
+                if check:
+                    self.lane.pace(events[-1], check)
         except cl.Error as error:
             raise blame(self.plan, min(len(events), len(self._kernels) - 1), error) from None
         return events
@@ -248,12 +260,15 @@ class Executable(KeptInChild):
 
         The first run has them all, so that a kernel that faults is named.
         """
+        if self.lane.check:
+            return self.enqueue()
         if self._eventless is None:
             events = self.enqueue()
             if self._wants_eventless:
                 self._eventless = EventlessLaunches(self.lane.queue, self.steps[:-1])
             return events
         assert self._sized is not None
+        self.lane.in_use.hold(self.needs)
         if failure := self._eventless.enqueue():
             raise blame(self.plan, failure[0], status_name(failure[1]))
         grid, group = (self._sized.grids[-1],), self.plan.launches[-1].local_size

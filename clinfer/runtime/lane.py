@@ -15,13 +15,15 @@ from clinfer.plan.plan import Plan, footprint
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.private_calls import copy_buffer
+from clinfer.runtime.in_use import InUse, release_finished
 from clinfer.runtime.memory import Arena, Array, Lease, LiveTensor, Memory, Pool
 from clinfer.runtime.state import StateSlots
 from clinfer.runtime.transfer import Transfers
-from clinfer.runtime.waiting import Waiter, abandon
+from clinfer.runtime.waiting import Check, Waiter
 
 FLAGS = ("flags", 0, 0, 0)  # their slot in the arena
 _MOST_PENDING = 128  # plans; a longer queue holds memory, and is deaf to Ctrl-C
+_PACE = 4  # launches; a run that may be stopped has twice as many in the queue at most
 
 
 def blame(plan: Plan, launch: int, error: object) -> DeviceError:
@@ -45,10 +47,15 @@ class Lane(KeptInChild):
         self.arena, self.pool = Arena(device), Pool(device)
         self.transfers = self._new_transfers()
         self.state: StateSlots | None = None  # of the run that has the lane now
+        self.check: Check | None = None  # of that run too, if it may be stopped
+        self.in_use = InUse(queue, self)
         self.bound: tuple[object, list[Lease]] | None = None  # a shortcut's token and memory
         self._waiter = self._transfer_waiter = self.new_waiter()
         self._pending: list[tuple[Plan, Sequence[cl.Event]]] = []
         self._checks: list[tuple[Plan, Array]] = []
+        self._paced = 0
+        self._milestone: cl.Event | None = None
+        release_finished()
 
     @property
     def has_checks(self) -> bool:
@@ -115,6 +122,14 @@ class Lane(KeptInChild):
         except cl.Error as error:
             raise self._locate(error) from None
 
+    def pace(self, launch: cl.Event, check: Check) -> None:
+        """Keeps the queue short, since a launch cannot be taken back."""
+        self._paced += 1
+        if self._paced % _PACE == 0:
+            earlier, self._milestone = self._milestone, launch
+            if earlier is not None:
+                self._transfer_waiter.watch(earlier, check)
+
     def note(self, plan: Plan, events: Sequence[cl.Event], waiter: Waiter, code: Array | None = None) -> None:
         """A plan was enqueued. `events` are those of all its launches, or of the last.
 
@@ -137,9 +152,13 @@ class Lane(KeptInChild):
             return
         launched = [events[-1] for _, events in self._pending if events]
         try:
+            if self.check:
+                self._waiter = self._transfer_waiter  # the rest of a wait says nothing of the plan's time
+                self._waiter.watch(self.transfers.last, self.check)
             self._waiter.wait([*launched, self.transfers.last], self.transfers.receive_early)
         except cl.Error as error:
             raise self._locate(error) from None
+        self.in_use.release()
         self.transfers.deliver()
         checks = self._checks
         self._forget()
@@ -151,6 +170,7 @@ class Lane(KeptInChild):
 
     def _forget(self) -> None:
         self._pending, self._checks, self._waiter = [], [], self._transfer_waiter
+        self._milestone = None
 
     def _clear_flags(self) -> None:
         if flags := self.arena.slots.get(FLAGS):
@@ -172,18 +192,27 @@ class Lane(KeptInChild):
         """Leave a run to finish by itself. The traceback may hold transfers, which wait when dropped."""
         if (
             self.transfers.last is not None
+            or self.in_use.held
             or not isinstance(cause, ClinferError)
             or isinstance(cause, DeviceError)
         ):
             with suppress(cl.Error):  # or its failed check would be blamed on the next run
                 self._clear_flags()
-            abandon(self.queue, (cause, dict(vars(self.transfers)), dict(self.arena.slots)))
+            self._leave_work(cause)
         self.transfers.forget()
         self._forget()
         self.bound = None  # a shortcut would write to memory that the device still reads
 
+    def _leave_work(self, *in_use: object) -> None:
+        release_finished()
+        left, self.in_use = self.in_use, InUse(self.queue, self)
+        left.hold((in_use, dict(vars(self.transfers)), dict(self.arena.slots)))
+        left.abandon()
+
     def release(self) -> None:
         """Let go of all device memory."""
+        if self.in_use.held or self.transfers.last is not None:  # a second Ctrl-C kept it from `abandon`
+            self._leave_work()
         self.bound = None
         self.arena.slots.clear()
         self.pool.clear()

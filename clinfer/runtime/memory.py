@@ -85,7 +85,10 @@ class Lease:
         self.memory, self._idle = memory, idle
 
     def __del__(self) -> None:
-        self._idle.append(self.memory)
+        try:  # noqa: SIM105
+            self._idle.append(self.memory)
+        except AttributeError:  # Ctrl-C came before `__init__`
+            pass
 
 
 class Pool:

@@ -48,6 +48,11 @@ def python_command(module: str, function: str) -> list[str]:
     return [sys.executable, "-c", program, *sys.path]
 
 
+def may_still_fork() -> bool:
+    """Whether a child that was forked now could use OpenCL."""
+    return hasattr(os, "fork") and _driver_process is None
+
+
 def is_forked() -> bool:
     return _forked
 
@@ -56,6 +61,6 @@ def require_unforked() -> None:
     """A driver's threads do not survive a fork, so a call in the child would wait for ever."""
     if _forked:
         raise DeviceError(
-            "OpenCL cannot be used after a fork from a process that had started it: open the first session "
-            "in the child, or start children with multiprocessing's 'spawn' method"
+            "OpenCL cannot be used after a fork from a process that had started it: fork before any "
+            "session's first run, or start children with multiprocessing's 'spawn' method"
         )

@@ -21,12 +21,14 @@ from clinfer.runtime.drivers.compilers import Compilers, useful_processes
 from clinfer.runtime.drivers.direct import generate_code
 from clinfer.runtime.drivers.embedded_pocl import best_target, processor_flags
 from clinfer.runtime.drivers.kernel_objects import make_kernel
+from clinfer.runtime.drivers.precautions import children_deaf_to_ctrl_c, require_memory
 from clinfer.runtime.drivers.private_calls import Program, RefusedError, build_program
 
 _MOST_KERNELS = 16  # in one program, so that progress shows and Ctrl-C is heard
 _SHARED_KERNELS = 2  # in one program, when several processes compile
 _FEWEST_TO_SHARE = 6  # kernels; fewer are done before another process has started
 _LONG_WAIT = 10  # kernels; fewer take a few seconds at most
+_COMPILER_MIB, _EMBEDDED_COMPILER_MIB = 128, 400  # the embedded PoCL's first program takes 345
 _COMPILER_VARIABLES = (
     "POCL_EXTRA_BUILD_FLAGS",
     "POCL_WORK_GROUP_METHOD",
@@ -67,6 +69,7 @@ def driver_key(device: Device) -> str:
 def compile_source(device: Device, source: str) -> Program:
     if device.info.is_embedded_pocl and shutil.which("ld") is None:
         raise DeviceError("the embedded PoCL needs the system linker `ld`: install binutils")
+    require_memory(_EMBEDDED_COMPILER_MIB if device.info.is_embedded_pocl else _COMPILER_MIB, "compiling")
     try:
         program = build_program(device.context, device.info.build_options, source)
         if hopper.MARK not in source:
@@ -232,9 +235,10 @@ class Programs(KeptInChild):
             yield groups[index], program or self._build(sources[index])
 
     def _build(self, source: str) -> Program:
-        program = compile_source(self.device, source)
-        if self.device.info.is_pocl:
-            generate_code(program)
+        with children_deaf_to_ctrl_c():
+            program = compile_source(self.device, source)
+            if self.device.info.is_pocl:
+                generate_code(program)
         return program
 
     def _save(self, store: Store, kernels: Mapping[str, str], program: Program) -> None:

@@ -16,9 +16,9 @@ import pyopencl as cl
 from clinfer.runtime.copiers import copy_shared, split
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.private_calls import read_buffer, write_buffer
+from clinfer.runtime.in_use import is_pending
 from clinfer.runtime.memory import Array, Memory, size_class
 from clinfer.runtime.pinned import Lender, PinnedBlock
-from clinfer.runtime.waiting import is_pending
 
 Drain = Callable[[], None]  # waits for every transfer so far, and then calls `deliver`
 _TINY = 64 << 10  # bytes; from ordinary memory, 600 kB took up to half as long again as staged

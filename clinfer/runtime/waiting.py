@@ -7,7 +7,6 @@ Intel's CPU runtime leaves one core to the thread that waits in it. So on a CPU 
 driver during a long wait. On PoCL the shortest waits poll, since waking a core takes as long as they do.
 """
 
-import atexit
 import math
 import os
 import sys
@@ -20,6 +19,8 @@ from typing import Any, cast
 import pyopencl as cl
 
 from clinfer.runtime.devices import Device
+from clinfer.runtime.drivers.direct import wait_for_event
+from clinfer.runtime.in_use import is_pending
 from clinfer.runtime.process import spares_cores
 
 # Seconds that a wait may expect to spend in the driver. A CPU driver sleeps there, whatever the mode.
@@ -32,8 +33,11 @@ _NAP_SHARE = 0.03  # of the whole wait; on average, half of one nap is lost
 _HINTS = {"cl_khr_priority_hints": 0x1096, "cl_khr_throttle_hints": 0x1097}
 _HINT_LEVELS = {"high": 1, "low": 4}
 
-_abandoned: list[tuple[cl.Event, object]] = []
-_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+Check = Callable[[], None]  # raises if the run is no longer wanted
+
+
+def _nothing() -> None:
+    pass
 
 
 def queue_hints(extensions: str, power: str) -> list[int]:
@@ -51,19 +55,12 @@ def open_queue(device: Device, power: str, profiling: bool) -> cl.CommandQueue:
     return cl.CommandQueue(device.context, properties=cast(Any, flags))
 
 
-def is_pending(event: cl.Event) -> bool:
-    return cast(int, event.get_info(_STATUS)) > 0  # 0 is complete, and below it are errors
-
-
-def _wait_by_proxy(event: cl.Event) -> None:
-    def wait() -> None:
-        with suppress(cl.Error):  # the caller's own wait reports it
-            cl.wait_for_events([event])
-
-    proxy = threading.Thread(target=wait, name="clinfer-wait")
+def _wait_by_proxy(event: cl.Event, check: Check = _nothing) -> None:
+    proxy = threading.Thread(target=wait_for_event, args=[event], name="clinfer-wait")
     with suppress(RuntimeError):  # no thread starts during exit; the caller then waits in the driver
         proxy.start()
     while proxy.is_alive():
+        check()
         proxy.join(_LONGEST_JOIN)
 
 
@@ -76,7 +73,7 @@ class Waiter:
         self._polled = _LONGEST_POLL if may_poll and power != "low" and sys.platform != "win32" else 0.0
         self._expected = math.inf
 
-    def wait(self, events: Sequence[cl.Event], near_end: Callable[[], None] = lambda: None) -> None:
+    def wait(self, events: Sequence[cl.Event], near_end: Callable[[], None] = _nothing) -> None:
         """`events` are in the order of the queue. `near_end` may itself wait in the driver."""
         start = time.perf_counter()
         in_driver = _IN_DRIVER["low" if self._power == "normal" and spares_cores.get() else self._power]
@@ -91,40 +88,27 @@ class Waiter:
         cl.wait_for_events(events)  # which also reports a failure
         self._expected = time.perf_counter() - start
 
+    def watch(self, event: cl.Event, check: Check) -> None:
+        """Waits outside the driver, however long it may take. A failure is left to `wait`."""
+        check()
+        start = time.perf_counter()
+        if self._power != "low" and sys.platform != "win32" and (self._polled or not self._on_cpu):
+            self._poll(event, start + _LONGEST_POLL)
+        if not self._on_cpu:
+            self._sleep(event, start, 0.0, check)
+        elif is_pending(event):
+            _wait_by_proxy(event, check)
+
     def _poll(self, event: cl.Event, end: float) -> None:
         self._queue.flush()
         while is_pending(event) and time.perf_counter() < end:
             os.sched_yield()  # the driver's threads need this core too
 
-    def _sleep(self, event: cl.Event, start: float, in_driver: float) -> None:
+    def _sleep(self, event: cl.Event, start: float, in_driver: float, check: Check = _nothing) -> None:
         self._queue.flush()
         known = self._expected if self._expected < math.inf else 0.0
         wake = self._expected - in_driver if in_driver else math.inf
         while is_pending(event) and (waited := time.perf_counter() - start) < wake:
+            check()
             nap = min(max(_NAP_SHARE * max(known, waited), _SHORTEST_NAP), _LONGEST_NAP)
             time.sleep(min(nap, wake - waited))
-
-
-def abandon(queue: cl.CommandQueue, in_use: object) -> None:
-    """Keep `in_use` alive until the queue has drained: the device may still read and write that memory."""
-    release_finished()
-    with suppress(cl.Error):
-        _abandoned.append((cl.enqueue_marker(queue), in_use))
-        queue.flush()
-
-
-def release_finished() -> bool:
-    """Returns whether the device is still busy with an abandoned run."""
-    for item in list(_abandoned):
-        with suppress(cl.Error):
-            if is_pending(item[0]):
-                continue
-        with suppress(ValueError):
-            _abandoned.remove(item)
-    return bool(_abandoned)
-
-
-@atexit.register
-def _drain(owner: int = os.getpid()) -> None:
-    while os.getpid() == owner and release_finished():
-        time.sleep(_LONGEST_NAP)

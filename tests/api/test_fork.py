@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.support.cached import warm_site
@@ -62,7 +63,7 @@ def test_a_child_has_its_own_copy_of_an_output_in_pinned_memory(tmp_path):
 from clinfer.runtime import transfer
 transfer._LEAST_LENT = 1
 session = start()
-lane = session._model.engine.lanes[0]
+lane = session._sess.model.engine.lanes[0]
 lane.transfers = transfer.Transfers(lane.queue, pinned=True, lends=True)
 (kept,) = session.run(None, feeds)
 assert not kept.flags.owndata
@@ -94,3 +95,42 @@ attempt(drop)
 drop()
 """
     assert lines_of(script, warm_site(tmp_path)) == ["4", "ran", "3"]
+
+
+@pytest.mark.parametrize("opening", ["start()", "replaced()"])
+def test_a_session_that_has_not_run_serves_the_children_and_then_the_parent(tmp_path, opening):
+    script = f"""
+import multiprocessing
+def replaced():
+    clinfer.replace_onnxruntime(cache_dir="cache")
+    import onnxruntime
+    return onnxruntime.InferenceSession("model.onnx")
+session = {opening}
+binding = session.io_binding()
+binding.bind_output(session.get_outputs()[0].name)
+binding.bind_ortvalue_input("x", clinfer.OrtValue.ortvalue_from_numpy(feeds["x"]))
+os.chdir("/")
+def answer(scale):
+    return session.run(None, {{"x": feeds["x"] * scale}})[0] / scale
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    answers = pool.map(answer, [1, 2, 4, 8])
+session.run_with_iobinding(binding)
+numpy.save({str(tmp_path / "y.npy")!r}, answers + binding.copy_outputs_to_cpu())
+"""
+    site = warm_site(tmp_path)
+    assert lines_of(script, site) == []
+    for output in np.load(tmp_path / "y.npy"):
+        site.check(output)
+
+
+def test_a_missing_device_is_an_error_at_opening_that_starts_no_driver(tmp_path):
+    script = """
+try:
+    clinfer.InferenceSession("model.onnx", "no such device", cache_dir="cache")
+except clinfer.ClinferError as error:
+    print(error)
+session = start()
+attempt(lambda: session.run(None, feeds))
+"""
+    refusal, child = lines_of(script, warm_site(tmp_path))
+    assert refusal.startswith("no device matches 'no such device'") and child == "ran"

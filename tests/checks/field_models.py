@@ -155,10 +155,12 @@ def every_length(open_model: Open) -> Iterator[Figure]:
         return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids % 2}
 
     errors = [worst_error(ours, theirs, feeds(1))]
-    first = ours._model.report()["programs_compiled"]
+    first = ours._sess.model.report()["programs_compiled"]
     errors += [worst_error(ours, theirs, feeds(length)) for length in range(2, 257)]
     yield Figure("worst error", float(np.max(errors)), FP32_LIMIT)
-    yield Figure("programs after the first length", ours._model.report()["programs_compiled"] - first, 10)
+    yield Figure(
+        "programs after the first length", ours._sess.model.report()["programs_compiled"] - first, 10
+    )
     before = _resident_mib()
     for length in range(193, 257):
         ours.run(None, feeds(length))

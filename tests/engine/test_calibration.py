@@ -109,7 +109,7 @@ def test_it_measures_once_says_so_and_plans_with_the_winners(gpu, monkeypatch, t
         caplog.clear()
         with InferenceSession(DIGITS, cache_dir=tmp_path) as session:
             assert ("CLINFER_CALIBRATE=0" in caplog.text) == is_first
-            assert not session._model.engine.info.has_fast_local_memory
+            assert not session._sess.model.engine.info.has_fast_local_memory
             assert_near(session.run(None, {"image": pictures})[0], digit_scores(pictures))
     report = json.loads(succeed("devices", "--calibrate", "--json", "--cache-dir", tmp_path).out)
     assert report["winners"]["portable"] == "register"
@@ -119,7 +119,7 @@ def test_it_can_be_turned_off(gpu, monkeypatch, tmp_path):
     monkeypatch.setattr(record, "calibrate", lambda *_: pytest.fail("it measured"))
     InferenceSession(DIGITS, cache_dir=tmp_path, use_cache=False)
     monkeypatch.setenv("CLINFER_CALIBRATE", "0")
-    assert InferenceSession(DIGITS, cache_dir=tmp_path)._model.engine.info.winners == ()
+    assert InferenceSession(DIGITS, cache_dir=tmp_path)._sess.model.engine.info.winners == ()
     monkeypatch.setenv("CLINFER_CALIBRATE", "off")
     with pytest.raises(ClinferError, match="must be 0, 1 or auto"):
         InferenceSession(DIGITS, cache_dir=tmp_path)
@@ -128,4 +128,4 @@ def test_it_can_be_turned_off(gpu, monkeypatch, tmp_path):
 def test_a_process_that_cannot_start_leaves_the_shipped_choices(gpu, monkeypatch, tmp_path):
     monkeypatch.setattr(record, "_COMMAND", [str(tmp_path / "absent")])
     with pytest.warns(UserWarning, match="using the shipped choices"):
-        assert InferenceSession(DIGITS, cache_dir=tmp_path)._model.engine.info.winners == ()
+        assert InferenceSession(DIGITS, cache_dir=tmp_path)._sess.model.engine.info.winners == ()

@@ -170,10 +170,10 @@ def test_threads_limit_a_cpu_device(monkeypatch):
     if not any(device.info.is_cpu for device in all_devices()):
         pytest.skip("needs a CPU device")
     session = opened(ours, intra_op_num_threads=1)
-    assert session._model.engine.device.handle.max_compute_units == 1
+    assert session._sess.model.engine.device.handle.max_compute_units == 1
     for _ in range(4):
         assert_near(session.run(None, FEEDS)[0], digit_scores(PICTURES))
-    assert opened(ours, intra_op_num_threads=10**4)._model.engine.device is choose_device()
+    assert opened(ours, intra_op_num_threads=10**4)._sess.model.engine.device is choose_device()
 
 
 def test_a_seed_repeats_the_draws(tmp_path, monkeypatch):

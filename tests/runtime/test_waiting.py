@@ -12,7 +12,7 @@ import pyopencl as cl
 import pytest
 
 from clinfer.engine.model import Model
-from clinfer.runtime import waiting
+from clinfer.runtime import in_use, waiting
 from clinfer.runtime.executable import Executable
 from clinfer.runtime.process import spares_cores
 from clinfer.runtime.transfer import Transfers
@@ -27,6 +27,7 @@ class SpinningDriver:
         self.now = self.end = 0.0
         monkeypatch.setattr(waiting, "time", SimpleNamespace(perf_counter=lambda: self.now, sleep=self.sleep))
         monkeypatch.setattr(waiting, "cl", self)
+        monkeypatch.setattr(waiting, "wait_for_event", lambda event: self.wait_for_events([event]))
         self.waiter = waiting.Waiter(self, power, on_cpu, may_poll)
 
     def flush(self):
@@ -140,12 +141,12 @@ def test_ctrl_c_ends_a_wait_and_the_session_goes_on(monkeypatch, power):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(Executable, "enqueue", enqueue_behind_the_gate)
             session.run(None, {"x0": np.array([2, 9])})  # fails its check, which must not linger
-        assert waiting.release_finished()
+        assert in_use.release_finished()
     finally:
         rescue.cancel()
         open_gate()
     np.testing.assert_array_equal(session.run(None, net.feeds)[0], table[[2, 0]])
-    assert not waiting.release_finished()
+    assert not in_use.release_finished()
 
 
 NEVER_FINISH = """

@@ -41,7 +41,7 @@ earlier = members()
 """
     after = """
 assert members() == earlier
-context = session._model.engine.device.context
+context = session._sess.model.engine.device.context
 queue, numbers = cl.CommandQueue(context), numpy.zeros(3, numpy.int32)
 buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, 12)
 program = cl.Program(context, "kernel void fill(global int *x, int n) { x[get_global_id(0)] = n; }").build()

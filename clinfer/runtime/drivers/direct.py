@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,15 @@ def open_context(device: cl.Device) -> cl.Context:
         if context := create(None, 1, ctypes.byref(ctypes.c_void_p(address)), None, None, None):
             return cl.Context.from_int_ptr(context, retain=False)
     return cl.Context([device])  # which also reports a failure properly
+
+
+def wait_for_event(event: cl.Event) -> None:
+    """For a thread that Python's exit may kill: inside pyopencl, that aborts the process. Reports nothing."""
+    if wait := entry_point("clWaitForEvents"):
+        wait(1, ctypes.byref(ctypes.c_void_p(event.int_ptr)))
+    else:
+        with suppress(cl.Error):
+            event.wait()
 
 
 def generate_code(program: Program) -> None:

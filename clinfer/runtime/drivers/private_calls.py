@@ -1,5 +1,6 @@
 """pyopencl's private calls, which are quicker. Where one is gone, its public counterpart serves."""
 
+import ctypes
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -27,6 +28,9 @@ def _build(context: cl.Context, options: bytes, *content: Any) -> Program:
     except cl.Error as error:
         log = program.get_build_info(context.devices[0], cl.program_build_info.LOG)
         raise RefusedError(f"{error}\n{log}") from None
+    except MemoryError:  # it passed through the driver and left the program locked, so releasing would hang
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(program))
+        raise
     return program
 
 
