@@ -150,6 +150,13 @@ def remove_scratch() -> None:
         shutil.rmtree(_scratch[1], ignore_errors=True)
 
 
+def exit_and_remove_scratch(status: int) -> None:
+    """In that order, since a busy PoCL aborts if its files vanish. Returns if that cannot be done."""
+    if _scratch and sys.platform != "win32":
+        with suppress(OSError):
+            os.execl("/bin/sh", "sh", "-c", f'command -p rm -rf -- "$0"; exit {status}', _scratch[1])
+
+
 def _seals(store: Store) -> dict[str, int] | None:
     """None if the record itself is damaged."""
     if found := store.read("notes", SEALS):

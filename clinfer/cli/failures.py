@@ -5,10 +5,11 @@ import os
 import sys
 from collections.abc import Callable
 
+from clinfer.cli.lifetime import INTERRUPTED
 from clinfer.cli.terminal import tell
 from clinfer.errors import ClinferError, DeviceError
 
-_INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
+_BROKEN_PIPE = 141  # what a shell reports for SIGPIPE
 
 
 def _explain(error: Exception) -> tuple[str, int]:
@@ -21,6 +22,13 @@ def _explain(error: Exception) -> tuple[str, int]:
     else:
         message = f"a fault in clinfer ({type(error).__name__}: {error}); CLINFER_DEBUG=1 shows where"
     return message, DeviceError.exit_status
+
+
+def _follows_ctrl_c(error: BaseException | None) -> bool:
+    """Interrupted code may fail as it unwinds, as when it releases a lock that it had yet to take."""
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
 
 
 def _drop_output() -> None:
@@ -49,8 +57,10 @@ def exit_status(command: Callable[[], object]) -> int | str | None:
     except BrokenPipeError:
         return _BROKEN_PIPE
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
     except Exception as error:
+        if _follows_ctrl_c(error):
+            return INTERRUPTED
         if (
             sys.platform == "win32"
             and getattr(error, "errno", 0) == errno.EINVAL

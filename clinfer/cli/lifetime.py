@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -9,7 +10,7 @@ import typer
 
 from clinfer.cli.terminal import is_mid_text, tell
 
-_INTERRUPTED = 130
+INTERRUPTED = 130  # what a shell reports for SIGINT
 _LONG_COMPILE = 10  # kernels; fewer take a few seconds at most
 
 
@@ -39,13 +40,17 @@ def show_compile_progress() -> None:
 
 
 def leave(status: int | str | None) -> NoReturn:
-    """After Ctrl-C the device may still be busy, and an orderly exit would have to wait for it."""
-    waiting = sys.modules.get("clinfer.runtime.waiting")
-    if status == _INTERRUPTED and waiting and waiting.release_finished():
-        from clinfer.cache.drivers import remove_scratch
-
-        remove_scratch()
+    """After Ctrl-C the device or a thread may still be busy, and an orderly exit would have to wait."""
+    if status == INTERRUPTED:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         sys.stderr.flush()
-        os._exit(_INTERRUPTED)
+        in_use = sys.modules.get("clinfer.runtime.in_use")
+        if drivers := sys.modules.get("clinfer.cache.drivers"):
+            if in_use and in_use.abandon_all():
+                drivers.exit_and_remove_scratch(INTERRUPTED)
+            drivers.remove_scratch()
+        os._exit(INTERRUPTED)
+    if callable(signal.getsignal(signal.SIGINT)):  # or Python would print it, and go on leaving
+        signal.signal(signal.SIGINT, lambda *_: leave(INTERRUPTED))
     gc.freeze()  # or the interpreter searches every object for cycles on its way out
     sys.exit(status)

@@ -1,0 +1,108 @@
+"""However a command is cut short, it ends soon, with a status and a message that say why."""
+
+import os
+import random
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tests.support.commands import DIGIT, DIGITS, save_model
+from tests.support.decoders import decoder_folder, decoder_model
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and limits")
+
+# What pip writes for the command, and then a sign that Python's own start, which nobody can guard, is over.
+SCRIPT = "import os; from clinfer.__main__ import main; {prelude}; os.write(1, b'.'); main()"
+
+
+def launch(arguments, folder, cache, prelude="pass"):
+    """In a group of its own, as a shell would."""
+    (scratch := folder / "scratch").mkdir(exist_ok=True)
+    return subprocess.Popen(
+        [sys.executable, "-c", SCRIPT.format(prelude=prelude), *map(str, arguments)],
+        env={**os.environ, "CLINFER_CACHE_DIR": str(folder / cache), "TMPDIR": str(scratch)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        process_group=0,
+    )
+
+
+def ending(process):
+    try:
+        said = process.communicate(timeout=60)[1].decode(errors="replace")
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    return process.returncode, said
+
+
+def long_command(name, folder):
+    """It works for about as long as it takes to start, and prints only at its end."""
+    if name == "generate":
+        with mock.patch("tests.support.decoders.CONTEXT", 4096):
+            decoder = decoder_folder(folder / "tiny", decoder_model())
+        return ["generate", decoder, "Once upon", "--raw", "--max-tokens", 2000, "--json"]
+    weights = {f"w{i}": np.eye(1024, dtype=np.float32) * (1 + i / 64) for i in range(12)}
+    nodes = [("MatMul", [f"t{i}", f"w{i % 12}"], f"t{i + 1}") for i in range(36)]
+    port = (np.float32, [1024, 1024])
+    return ["run", save_model(folder / "long.onnx", nodes, {"t0": port}, {"t36": port}, **weights)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["run", "generate"])
+def test_fifty_ctrl_cs_at_random_moments(name, tmp_path):
+    arguments = long_command(name, tmp_path)
+    seconds, rng, endings = {}, random.Random(0), []
+    for state in ("cold", "warm"):
+        start = time.monotonic()
+        assert ending(launch(arguments, tmp_path, "warm"))[0] == 0
+        seconds[state] = time.monotonic() - start
+    for trial in range(150):
+        state = rng.choice(["cold", "warm"])
+        process = launch(arguments, tmp_path, f"cold-{trial}" if state == "cold" else state)
+        os.read(process.stdout.fileno(), 1)
+        time.sleep(moment := 0.005 + rng.random() * seconds[state])
+        has_answered = select.select([process.stdout], [], [], 0)[0]
+        for _ in range(rng.choice([1, 1, 2, 3])):
+            os.killpg(process.pid, signal.SIGINT)
+            time.sleep(rng.random() ** 3 * 0.05)
+        status, said = ending(process)
+        # Once a command is over, Python leaves the signal to the system, and a shell says 130 too.
+        if not (status in (0, -signal.SIGINT) and has_answered):
+            endings.append((status, said, state, moment))
+        if len(endings) == 50:
+            break
+    wrong = [x for x in endings if x[0] != 130 or any(w in x[1] for w in ("Traceback", "rror:", "ignored"))]
+    assert len(endings) == 50 and wrong == []
+
+
+def capped(kind, mebibytes):
+    return f"import resource; resource.setrlimit(resource.RLIMIT_{kind}, ({mebibytes << 20},) * 2)"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["AS", "DATA"])
+@pytest.mark.parametrize("name", ["run", "generate"])
+def test_under_any_memory_cap_a_command_ends_with_a_message(name, kind, tmp_path):
+    arguments = ["run", DIGITS, DIGIT]
+    if name == "generate":
+        arguments = ["generate", decoder_folder(tmp_path / "tiny", decoder_model()), "Hi", "--max-tokens", 3]
+    assert ending(launch(arguments, tmp_path, "warm"))[0] == 0
+    wrong = []
+    for state in ("cold", "warm"):
+        cap, status = 20, None
+        while status != 0:
+            cache = f"cold-{cap}" if state == "cold" else state
+            status, said = ending(launch(arguments, tmp_path, cache, capped(kind, cap)))
+            if status and not (0 < status < 128 and "error" in said.lower()):
+                wrong.append((state, cap, status, said))
+            cap += 2 + cap // 16
+            assert cap < 64 << 10, said
+    assert wrong == []
