@@ -87,7 +87,7 @@ def supervise_if_capped() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the child's status is lost
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, heard)
     if child := os.fork():
-        if (status := _watch(child, heard)) == _FAILED:
+        if (status := _watch(child, heard)) in (1, _FAILED):  # libraries give up with 1
             os.write(
                 2, f"note: ulimit caps this command's memory at {min(_caps().values()) >> 20} MiB\n".encode()
             )

@@ -17,6 +17,10 @@ def _explain(error: Exception) -> tuple[str, int]:
         return str(error), error.exit_status
     if isinstance(error, MemoryError):
         message = "out of host memory" + f": {error}" * bool(str(error))
+    elif isinstance(error, ImportError) and "failed to map segment" in str(error):
+        message = f"out of host memory: {str(error).strip().splitlines()[-1]}"
+    elif isinstance(error, RuntimeError) and str(error) == "can't start new thread":
+        message = "the system allows no further thread, for lack of memory or by a limit on processes"
     elif isinstance(error, OSError):
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
     else:

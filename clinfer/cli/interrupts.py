@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _DELAY = 0.01
 # Compiled modules swallow an exception that interrupts their import, or print it, or crash.
 _DEAF_FUNCTIONS = ("_find_and_load", "_on_unraisable", "_on_uncaught")
+_earlier_hook = sys.excepthook
 _was_pressed = False
 
 
@@ -51,7 +52,7 @@ def _on_unraisable(failure: "UnraisableHookArgs") -> None:
 def _on_uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     if issubclass(kind, KeyboardInterrupt):
         leave(INTERRUPTED)
-    sys.__excepthook__(kind, error, trace)
+    _earlier_hook(kind, error, trace)
 
 
 def raise_on_ctrl_c() -> None:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from clinfer.runtime.state import StateSlots
     from clinfer.runtime.waiting import Check
 
-_NEEDED_TO_START = ("clinfer.engine.executor", "clinfer.engine.calibration.record")
+_NEEDED_TO_START = ("clinfer.engine.executor", "clinfer.engine.avoided", "clinfer.engine.calibration.record")
 _NEEDED_TO_RUN = ("clinfer.engine.runner", "clinfer.engine.plan_cache")
 _POWER_MODES = ("normal", "low", "high")
 
