@@ -121,7 +121,7 @@ class IOBinding:
     def get_outputs(self) -> list[OrtValue]:
         """Those of the latest run, in the order in which they were bound."""
         bound = self._iobinding
-        if not bound.outputs or len(bound.results) < len(bound.outputs):
+        if len(bound.results) < len(bound.outputs):
             raise ClinferError("the binding has no outputs yet: call session.run_with_iobinding")
         return [bound.results[name] for name in bound.outputs]
 

@@ -19,8 +19,11 @@ class NodeArg:
     """An input or output."""
 
     name: str
-    shape: list[int | str | None]
+    shape: list[int | str | None] = field(hash=False)
     type: str
+
+    def __str__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,9 @@ class OpenSession:
             n: x._feed(self.model, f"input {n!r}") if isinstance(x, OrtValue) else x for n, x in feeds.items()
         }
 
-    def checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def checked(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """For a run that is to start later."""
+        self.wanted(names)
         return check_feeds(self.model.inputs, self.model.optional, self._unwrapped(feeds))
 
     def perform(
@@ -89,7 +91,7 @@ class OpenSession:
         options: object,
     ) -> None:
         require_unforked()
-        names, feeds = self.wanted(names), self.checked(feeds)
+        names, feeds = list(names or ()), self.checked(names, feeds)
 
         def work() -> None:
             _worker.is_running = True

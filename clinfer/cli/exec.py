@@ -1,6 +1,7 @@
 """`clinfer exec`."""
 
 import os
+import signal
 import subprocess
 import sys
 from typing import Annotated
@@ -8,12 +9,11 @@ from typing import Annotated
 from typer import Argument, Exit
 
 from clinfer.cli import options
-from clinfer.errors import ClinferError
 
 # What follows the program's name is the program's.
 PARSING = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
-Program = Annotated[list[str], Argument(metavar="SCRIPT.py|-m MODULE [ARG]...", show_default=False)]
+Program = Annotated[list[str], Argument(metavar="SCRIPT.py|COMMAND|-m MODULE [ARG]...", show_default=False)]
 
 
 def execute(
@@ -35,12 +35,9 @@ def execute(
     Example: clinfer exec --precision fp16 ocr.py page.png
     """
     from clinfer.replacement.install import hand_down
+    from clinfer.replacement.programs import command_for
 
-    first = program[0]
-    if program == ["-m"] or (first.startswith("-") and first != "-m"):
-        raise ClinferError(f"exec takes its own options, and then SCRIPT.py or -m MODULE; not {first!r}")
-    if first != "-m" and not os.path.exists(first):
-        raise ClinferError(f"the script {first!r} does not exist; for a module, use -m {first}")
+    command = command_for(program)
     named = {"device": device, "mem": mem, "precision": precision, "conv": conv, "power": power}
     caching = {"cache_dir": cache_dir, "use_cache": not no_cache, "require_cache": require_cache}
     hand_down(
@@ -48,8 +45,9 @@ def execute(
         | caching
         | {"keep_fp32": keep_fp32 or [], "tensor_cores": not no_tensor_cores, "no_host": no_host}
     )
-    # A fresh Python, which none of the command line's settings have touched.
-    command = [sys.executable, "-P", "-m", "clinfer.replacement", *program]
     if sys.platform == "win32":  # whose exec returns to the shell at once
+        signal.signal(signal.SIGINT, lambda *_: None)  # the program hears it too, and decides
         raise Exit(subprocess.call(command))
-    os.execv(sys.executable, command)
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, and a shell script would inherit that
+        signal.signal(ignored, signal.SIG_DFL)
+    os.execvp(command[0], command)

@@ -72,6 +72,13 @@ class MissingInput(InvalidArgument, ValueError):
     """ONNX Runtime finds this fault in Python, and raises a ValueError."""
 
 
+class BoundRunFail(Fail, RuntimeError):
+    """ONNX Runtime raises a RuntimeError for whatever fails in a run with a binding."""
+
+
+class BoundRunInvalidArgument(InvalidArgument, RuntimeError): ...
+
+
 def translated(error: ClinferError, is_loading: bool = False) -> ClinferError:
     if type(error).__module__ == __name__:
         return error

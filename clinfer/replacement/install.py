@@ -3,25 +3,18 @@
 import json
 import os
 import sys
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import PathFinder
 from typing import Any
 
 from clinfer.errors import ClinferError
+from clinfer.replacement.import_path._clinfer_finder import FOLDER as FOLDER
+from clinfer.replacement.import_path._clinfer_finder import HOME, install_finder
 
-FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "import_path")
 _DEFAULTS = "CLINFER_SESSION_DEFAULTS"  # a variable, so that child processes have them
 _KEYWORDS = (
     "device mem precision cache_dir keep_fp32 conv tensor_cores power use_cache require_cache no_host "
     "pinned_outputs"
 )
-
-
-class _Finder(MetaPathFinder):
-    """Holds whatever the program does to `sys.path`."""
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, [FOLDER]) if name in ("onnxruntime", "onnxruntime_genai") else None
 
 
 def session_defaults() -> dict[str, Any]:
@@ -40,6 +33,8 @@ def hand_down(defaults: dict[str, Any]) -> None:
     os.environ[_DEFAULTS] = json.dumps(defaults, default=list)
     others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != FOLDER]
     os.environ["PYTHONPATH"] = os.pathsep.join([FOLDER, *others])
+    packages = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+    os.environ[HOME] = os.pathsep.join([sys.implementation.cache_tag, *packages, FOLDER.rsplit(os.sep, 3)[0]])
 
 
 def replace_onnxruntime(**defaults: Any) -> None:
@@ -50,8 +45,7 @@ def replace_onnxruntime(**defaults: Any) -> None:
             "call replace_onnxruntime() first, or start the program with `clinfer exec`"
         )
     hand_down(defaults)
-    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
+    install_finder()
     if FOLDER not in sys.path:
         sys.path.insert(0, FOLDER)
 

@@ -22,6 +22,7 @@ from clinfer.replacement.options import (
     OrtMemType,
     SessionOptions,
 )
+from clinfer.replacement.output_shapes import inferred_outputs
 from clinfer.replacement.profiling import Recording
 from clinfer.replacement.values import IOBinding, OrtValue
 
@@ -73,7 +74,9 @@ def _open(source: Path | bytes, options: SessionOptions) -> Model:
         may_fork=True,
     )
     model.inputs = tuple(_with_sizes(port, options._sizes_by_name, denoted) for port in model.inputs)
-    model.outputs = tuple(_with_sizes(port, options._sizes_by_name, {}) for port in model.outputs)
+    model.outputs = tuple(
+        _with_sizes(port, options._sizes_by_name, {}) for port in inferred_outputs(model, source)
+    )
     # ONNX Runtime checks no shape for a scalar, and programs feed [1].
     model.inputs = tuple(replace(port, shape=None) if port.shape == () else port for port in model.inputs)
     return model
@@ -99,12 +102,10 @@ class _OpenSession(OpenSession):
         if missing := self._required - feeds.keys():
             raise failures.MissingInput(f"no value was given for the model's inputs {sorted(missing)}")
 
-    def checked(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def checked(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """ONNX Runtime leaves every other fault to the callback."""
         self._require_inputs(feeds)
-        try:
-            return super().checked(feeds)
-        except ClinferError as error:
-            raise failures.translated(error) from None
+        return dict(feeds)
 
     def perform(
         self,

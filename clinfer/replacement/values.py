@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from clinfer.api import binding, values
-from clinfer.errors import InputError
+from clinfer.errors import ClinferError, InputError
 from clinfer.ir.tensor import Array
+from clinfer.replacement.failures import BoundRunFail, BoundRunInvalidArgument
 from clinfer.replacement.install import session_defaults
 
 if TYPE_CHECKING:
@@ -119,6 +120,14 @@ class _Borrowed:
 class _Bindings(binding.Bindings):
     def feeds(self) -> dict[str, Any]:
         return {name: x.array.copy() if isinstance(x, _Borrowed) else x for name, x in self.inputs.items()}
+
+    def run(self, options: object) -> None:
+        try:
+            super().run(options)
+        except ClinferError as error:
+            kind = BoundRunInvalidArgument if isinstance(error, InputError) else BoundRunFail
+            (other := kind(str(error))).exit_status = error.exit_status
+            raise other from None
 
     def target(self, name: str, value: values.OrtValue) -> values.OrtValue | None:
         """The value that a run made stays bound, for as long as it fits."""

@@ -1,8 +1,11 @@
 """`clinfer exec` and `replace_onnxruntime`, in processes of their own."""
 
 import json
+import os
 import subprocess
 import sys
+import venv
+import zipapp
 
 import pytest
 
@@ -22,8 +25,8 @@ def answer(_=None):
 """
 
 
-def finish(line, folder):
-    return subprocess.run(line, cwd=folder, capture_output=True, text=True, timeout=300)
+def finish(line, folder, **how):
+    return subprocess.run(line, cwd=folder, capture_output=True, text=True, timeout=300, **how)
 
 
 @pytest.mark.parametrize("program", [["tool.py"], ["-m", "tool"]])
@@ -45,6 +48,62 @@ if __name__ == "__main__":
     done = finish(command("exec", "--precision", "fp16", *program, *arguments), tmp_path)
     assert done.returncode == 7, done.stderr
     assert json.loads(done.stdout) == [arguments, *[[2, "fp16"]] * 3]
+
+
+SURROUNDINGS = """
+import atexit, os, pickle, sys
+class Kept: pass
+atexit.register(lambda: print(len(pickle.dumps(Kept())), sorted(vars(sys.modules["__main__"]))))
+print(globals().get("__file__"), __package__, __spec__ and __spec__.name, sys.orig_argv[1:], sys.argv)
+print(sys.path[0], sys.flags, sys.modules["sitecustomize"].is_the_users)
+raise KeyboardInterrupt if sys.argv[1] == "interrupt" else ValueError(sys.stdin.read())
+"""
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    "program",
+    [["app/__main__.py"], ["app"], ["app.pyz"], ["-m", "app"], ["-"], ["-c", SURROUNDINGS, "interrupt"]],
+    ids=["script", "folder", "archive", "module", "stdin", "text"],
+)
+def test_a_program_starts_and_ends_as_under_python(program, tmp_path):
+    for folder, name, text in [
+        ("app", "__main__", SURROUNDINGS),
+        ("own", "sitecustomize", "is_the_users = 1"),
+    ]:
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"{name}.py").write_text(text)
+    zipapp.create_archive(tmp_path / "app")
+    paths = os.pathsep.join([str(tmp_path / "own"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    how = {"input": SURROUNDINGS, "env": {**os.environ, "PYTHONPATH": paths}}
+    plain, ours = (
+        finish([*start, *program, "-h"], tmp_path, **how) for start in ([sys.executable], command("exec"))
+    )
+    assert len(plain.stdout.splitlines()) == 3 and "Traceback" in plain.stderr
+    assert (ours.returncode, ours.stdout, ours.stderr) == (plain.returncode, plain.stdout, plain.stderr)
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    "header", ["#!{} -E", "#!/usr/bin/env python3", "#!/bin/sh\n'''exec' '{}' \"$0\" \"$@\"\n' '''"]
+)
+def test_an_installed_command_runs_in_its_own_environment(header, tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    tool = tmp_path / "env" / "bin" / "tool"
+    body = (
+        "import sys, onnxruntime; print(onnxruntime.get_build_info()[:7], sys.prefix, *sys.argv); sys.exit(7)"
+    )
+    tool.write_text(f"{header.format(tool.with_name('python'))}\n{body}")
+    tool.chmod(0o700)
+    (tmp_path / "tool").mkdir()  # its results, say
+    env = {**os.environ, "PATH": f"{tool.parent}:{os.environ['PATH']}"}
+    done = finish(command("exec", "tool", "--help"), tmp_path, env=env)
+    assert (done.returncode, done.stdout) == (7, f"clinfer {tmp_path / 'env'} {tool} --help\n"), done.stderr
+
+
+@pytest.mark.posix
+def test_a_compiled_program_is_refused():
+    assert_refused(in_process("exec", "sh"), "no Python command")
 
 
 def test_it_needs_no_onnx_runtime(tmp_path):
@@ -94,6 +153,7 @@ def test_it_is_refused_once_the_real_one_is_loaded():
     ("arguments", "words"),
     [
         (["absent.py"], "does not exist"),
+        (["."], "no __main__.py"),
         (["-m"], "-m MODULE"),
         (["--fast", "a.py"], "--fast"),
         (["--mem", "x", "-m", "a"], "mem must"),

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import queue
 import re
 from pathlib import Path
 
@@ -194,3 +195,76 @@ def test_what_cannot_work_is_refused():
         ours.SessionOptions().register_custom_ops_library("libops.so")
     with pytest.raises(ClinferError, match="'cuda'"):
         ours.OrtValue.ortvalue_from_numpy(PICTURES, "cuda")
+
+
+def parsed(text):
+    header = '<ir_version: 9, opset_import: ["": 18, "com.microsoft": 1]> g '
+    return onnx.parser.parse_model(header + text).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[n, 3] x) => (float[] y) { y = Relu(x) }",
+        "(float[n, 3] x) => (float[a, b] y) { y = Relu(x) }",
+        "(float[-1, 3] x) => (float[-1, -1] y) { y = Relu(x) }",
+        "(float[n, 3] x) => (int64[] y) { y = NonZero(x) }",
+        "(float[n, 3] x) => (float[] y) { y = com.microsoft.Gelu(x) }",
+        "(float[n, 3] x) => (float[a, b] y) { s = Shape(x) y = Reshape(x, s) }",
+        "(float[2, 3] x) => (float[] y) { s = Shape(x) y = Reshape(x, s) }",
+        "(float[fixed, 3] x) => (float[a, b] y) { y = Concat<axis = 0>(x, x) }",
+        "(float[n, 3] x) => (float[] y) <float[3, 400] w = {" + "1, " * 1199 + "1}> { y = MatMul(x, w) }",
+    ],
+    ids=range(9),
+)
+def test_the_shapes_of_outputs_are_inferred_once(text, monkeypatch):
+    def described(runtime):
+        options = runtime.SessionOptions()
+        options.add_free_dimension_override_by_name("fixed", 4)
+        return str(runtime.InferenceSession(parsed(text), options).get_outputs()[0])
+
+    assert described(ours) == described(real)
+    monkeypatch.delattr(onnx.shape_inference, "infer_shapes")
+    assert described(ours) == described(real)
+
+
+NEGATION = parsed("(float[n] x) => (float[n] y) { y = Neg(x) }")
+X = np.array([1.5, -2, 1e30], np.float32)
+
+
+@both
+def test_a_bound_output_is_overwritten_until_it_is_bound_anew(runtime):
+    session = runtime.InferenceSession(NEGATION)
+    binding, values = session.io_binding(), []
+    for scale, binds_anew in [(1, True), (2, False), (4, True)]:
+        binding.bind_cpu_input("x", X * scale)
+        if binds_anew:
+            binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        values += [binding.get_outputs()[0].numpy(), *binding.copy_outputs_to_cpu()]
+    np.testing.assert_array_equal(values, [-X * scale for scale in (2, 1, 2, 2, 4, 4)])
+
+
+@both
+def test_terminate_and_other_faults_reach_the_callback(runtime):
+    options, stop, answers = runtime.SessionOptions(), runtime.RunOptions(), queue.Queue()
+    options.intra_op_num_threads, stop.terminate = 2, True
+    session = runtime.InferenceSession(NEGATION, options)
+    for x, given, words in [
+        (X, stop, "Exiting due to terminate flag being set"),
+        (X.astype("d"), None, "type"),
+    ]:
+        session.run_async(None, {"x": x}, lambda *answer: answers.put(answer), 7, given)
+        outputs, data, error = answers.get(timeout=60)
+        assert (outputs, data) == ([], 7) and words in error
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("y")
+    with pytest.raises(RuntimeError, match="terminate flag"):
+        session.run_with_iobinding(binding, stop)
+
+
+def test_a_subclass_may_take_any_private_name_that_onnx_runtime_leaves_free():
+    sessions = [runtime.InferenceSession(NEGATION) for runtime in (real, ours)]
+    for theirs, mine in (sessions, [session.io_binding() for session in sessions]):
+        assert {name for name in dir(mine) if re.match("_[a-z]", name)} <= {*dir(theirs)}
