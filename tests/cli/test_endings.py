@@ -106,3 +106,38 @@ def test_under_any_memory_cap_a_command_ends_with_a_message(name, kind, tmp_path
             cap += 2 + cap // 16
             assert cap < 64 << 10, said
     assert wrong == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("os.abort()", "crashed (Aborted)"),
+        ("threading.Event().wait()", "stuck"),
+        ("bytes(1 << 40)", "MemoryError"),
+    ],
+)
+def test_a_fault_under_a_cap_becomes_a_message(fault, words, tmp_path):
+    prelude = (
+        f"import threading, clinfer.cli, clinfer.memory_cap as cap; {capped('DATA', 120)}; "
+        f"resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); cap._PATIENCE = 1; "
+        f"clinfer.cli.main = lambda: {fault}"
+    )
+    status, said = ending(launch([], tmp_path, "cache", prelude))
+    assert status == 3 and words in said and "120 MiB" in said and "Traceback" not in said
+
+
+@pytest.mark.parametrize("cap", ["pass", capped("AS", 8192)], ids=["free", "capped"])
+@pytest.mark.parametrize("command", ["__import__('pressing')", "__import__('finalising').Thing() and None"])
+def test_ctrl_c_is_not_lost_in_an_import_or_a_finaliser(command, cap, tmp_path):
+    press = "os.killpg(0, signal.SIGINT); time.sleep(0.1)"
+    (tmp_path / "pressing.py").write_text(
+        f"import os, signal, time\ntry: {press}\nexcept BaseException: pass"
+    )
+    (tmp_path / "finalising.py").write_text(
+        f"import os, signal, time\nclass Thing:\n def __del__(_): {press}"
+    )
+    prelude = (
+        f"{cap}; import sys, time, clinfer.cli; sys.path.append({str(tmp_path)!r}); "
+        f"clinfer.cli.main = lambda: [{command}, time.sleep(100)]"
+    )
+    assert ending(launch([], tmp_path, "cache", prelude)) == (130, "")
