@@ -31,3 +31,14 @@ class DeviceError(ClinferError):
 
 class NotInPlaceError(UnsupportedError):
     """A decoder does more to a cache than append to it. The engine then passes the cache from run to run."""
+
+
+class HalfOverflowError(InputError):
+    """A finite value became infinite as it was stored. The engine then widens that layer, and runs again."""
+
+    def __init__(self, layers: tuple[str, ...]) -> None:
+        super().__init__(layers)
+        self.layers = layers  # the first that overflowed, and the later ones of its plan
+
+    def __str__(self) -> str:
+        return f"{self.layers[0]!r} overflows fp16, whose largest value is 65504"

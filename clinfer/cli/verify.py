@@ -1,6 +1,5 @@
 """`clinfer verify`."""
 
-import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -39,10 +38,6 @@ def _show_sides(comparison: "Comparison") -> None:
         say(f"{side}  {_values(values, len(values) > 6)}", 4)
 
 
-def _cure(verdict: "Verdict") -> str:
-    return " ".join(f"--keep-fp32 {shlex.quote(node)}" for node in verdict.keep_fp32)
-
-
 def _show(verdict: "Verdict") -> None:
     say(f"{verdict.device}, {verdict.mem}, {verdict.precision}, against {verdict.against}")
     show("")
@@ -79,8 +74,6 @@ def _show(verdict: "Verdict") -> None:
         _show_sides(comparison)
         if departure.gradual and not verdict.ties:
             say("The error grows by degrees, as rounding does; no layer makes it leap.")
-        if departure.overflow:
-            say(f"Node {departure.node!r} overflows fp16, whose largest value is 65504.")
     if verdict.ties and (fault := verdict.ties.fault):
         say(f"This is no rounding tie: given the same inputs, in tensor {fault.name!r} {fault.problem}.")
         say("Run `clinfer devices --check`, and report it.")
@@ -90,8 +83,7 @@ def _show(verdict: "Verdict") -> None:
             "Verify with neither --rtol, --atol nor --expect to judge clinfer alone."
         )
     if verdict.keep_fp32:
-        say("The outputs agree when you add:")
-        show(f"  {_cure(verdict)}")
+        say(f"Kept in fp32, since they overflow fp16: {', '.join(verdict.keep_fp32)}.")
     for note in verdict.notes:
         say(f"Note: {note}.")
 
@@ -163,7 +155,7 @@ def verify(
     if json:
         record = asdict(verdict) | {"model": model, "agrees": verdict.agrees}
         record["outputs"] = [asdict(c) | {"agrees": c.agrees} for c in verdict.outputs]
-        show_json(jsonable(record | {"cure": _cure(verdict) or None}))
+        show_json(jsonable(record))
     else:
         _show(verdict)
     if not verdict.agrees:

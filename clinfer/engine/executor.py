@@ -14,6 +14,7 @@ import numpy as np
 from clinfer.cache.digests import key_of
 from clinfer.cache.store import Store
 from clinfer.engine.lanes import Lanes
+from clinfer.engine.overflow import Widened
 from clinfer.engine.timings import Timings
 from clinfer.ir.tensor import DType
 from clinfer.plan import plan as plans
@@ -77,7 +78,7 @@ class Engine(KeptInChild):
         self.device, self.options, self.power = device, options, power
         self.info = device.info  # what plans are made for; a test may describe a smaller device
         self.tuning: dict[str, Mapping[str, Any]] = {}
-        self.timings = Timings()
+        self.timings, self.widened = Timings(), Widened()
         self.programs = Programs(device, store, may_compile)
         with driver_errors(f"opening {device.info.name}"):
             self.queue = open_queue(device, power, profiling)
@@ -125,7 +126,7 @@ class Engine(KeptInChild):
         options, info = self.probed_options(), self.info
         if work_group_limit:
             info = replace(info, max_work_group=work_group_limit)
-        return schedule(self.optimised(network), info, options, self.tuning, tracer)
+        return schedule(self.optimised(network), info, options, self.tuning, tracer, self.widened.names)
 
     def probed_options(self) -> Options:
         """Without tensor cores, if the device has some that fail their probe."""

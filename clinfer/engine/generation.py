@@ -30,6 +30,7 @@ from clinfer.engine.stepping import (
 from clinfer.errors import InputError, NotInPlaceError
 from clinfer.ir.graph import Graph
 from clinfer.ir.tensor import Array
+from clinfer.plan.plan import STATE
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import LiveTensor
@@ -83,6 +84,7 @@ class Generator:
         self._marks: dict[str, Array] = {}  # inputs that nothing reads, whose names keep cached plans apart
         if rope := decoder.long_rope:
             self.switches, self._marks = LengthSwitches((rope.limit,)), {repr(rope): np.zeros(())}
+        self._has_wide_state = STATE in model.widened.names
         self._reach = 0  # of the text that the cache was computed for
         self._open([c for c in decoder.caches if c.axis is not None and decoder.branch is None])
 
@@ -144,6 +146,10 @@ class Generator:
 
     def _continue(self, text: list[int], settings: dict[str, LiveTensor], count: int) -> list[int]:
         """The next `count` tokens. Each feeds the next run before the host has seen it."""
+        if (is_wide := STATE in self._model.widened.names) != self._has_wide_state:
+            self._has_wide_state = is_wide
+            self._runner.retire(self._model.widened.outdate)
+            self._forget()
         past = self._rewind(text)
         piece = len(text) if self._takes_whole_prompts else self._piece
         # The first piece goes past the model's last switch, so that every token is computed in one way.
@@ -189,7 +195,7 @@ class Generator:
             count = min(burst, *(stop - len(text) for stop in stops if stop > len(text)))
             started = time.perf_counter()
             try:
-                new = self._continue(text, settings, count)
+                new = self._model.widened.curing(self._runner, partial(self._continue, text, settings, count))
             except NotInPlaceError:
                 self._open([])
                 continue

@@ -17,9 +17,10 @@ from clinfer.cache import drivers
 from clinfer.cache.settings import cache_root
 from clinfer.cache.store import Store
 from clinfer.engine.feeds import check_feeds, request_of
+from clinfer.engine.overflow import Widened
 from clinfer.engine.source import ModelSource, Origin
 from clinfer.engine.timings import Timings
-from clinfer.errors import ClinferError
+from clinfer.errors import ClinferError, HalfOverflowError
 from clinfer.ir.graph import Graph, Port, all_nodes
 from clinfer.plan.options import Options
 from clinfer.runtime.process import is_forked, may_still_fork, require_unforked
@@ -77,7 +78,7 @@ class Model:
         self._pinned_outputs, self._threads, self._power = pinned_outputs, threads, power
         self._may_compile, self._cache_root = not require_cache, cache_root(cache_dir)
         self._wanted_device = os.environ.get("CLINFER_DEVICE", "") if device is None else str(device)
-        self.timings = Timings()
+        self.timings, self.widened = Timings(), Widened()
         self.store = Store(cache_dir) if use_cache else None
         self.source = ModelSource(origin, self.store, self.timings)
         self._engine: Engine | None = None
@@ -99,6 +100,8 @@ class Model:
             checking_device(self._wanted_device, mem, self.store) if is_deferred else nullcontext(),
         ):
             self._take_outline(self.source.open(self._expect_new_model))
+            if precision == "fp16" and self.store and self.source.key:
+                self.widened.recall(self.store, self.source.key)
 
     def _expect_new_model(self) -> None:
         self._is_new = True
@@ -136,7 +139,7 @@ class Model:
                 may_compile=self._may_compile,
                 pinned_outputs=self._pinned_outputs,
             )
-        engine.timings = self.timings
+        engine.timings, engine.widened = self.timings, self.widened
         # Even with no cache: a kernel known to be wrong here must stay unused.
         engine.info = with_avoided(self._cache_root, device.info)
         if self.store:
@@ -239,21 +242,31 @@ class Model:
         request = None if on_device or trace or runner else request_of(names, given)
         last_request, shortcut = self._last
         if shortcut and request == last_request and shortcut.serves(given):
-            return self._repeat(shortcut, given, check)
+            try:
+                return self._repeat(shortcut, given, check)
+            except HalfOverflowError:
+                self._last = None, None
         wanted, feeds = self.wanted(names), check_feeds(self.inputs, self.optional, given)
-        with self.lane(None, check) as lane:
-            run = (runner or self.runner).start(feeds, wanted, lane, trace)
-            if not self._has_run:
-                with self.timings.phase("run"):
-                    self._has_run = run.in_stages = True
-                    return run.outputs(on_device)
-            seconds = self.timings.seconds
-            start = time.perf_counter() - sum(seconds.values())
-            outputs = run.outputs(on_device)
-            seconds["run"] += max(time.perf_counter() - sum(seconds.values()) - start, 0)
-            is_repeated = request is not None and request == last_request
-            self._last = request, run.shortcut() if is_repeated else None
-            return outputs
+        chosen = runner or self.runner
+
+        def attempt() -> list[Any]:
+            if trace:
+                trace.visits.clear()
+            with self.lane(None, check) as lane:
+                run = chosen.start(feeds, wanted, lane, trace)
+                if not self._has_run:
+                    with self.timings.phase("run"):
+                        self._has_run = run.in_stages = True
+                        return run.outputs(on_device)
+                seconds = self.timings.seconds
+                start = time.perf_counter() - sum(seconds.values())
+                outputs = run.outputs(on_device)
+                seconds["run"] += max(time.perf_counter() - sum(seconds.values()) - start, 0)
+                is_repeated = request is not None and request == last_request
+                self._last = request, run.shortcut() if is_repeated else None
+                return outputs
+
+        return self.widened.curing(chosen, attempt)
 
     def _repeat(self, shortcut: "Shortcut", given: Mapping[str, Any], check: "Check | None") -> list[Any]:
         """Does what `lane` does, without the cost of a generator."""

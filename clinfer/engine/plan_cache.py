@@ -22,6 +22,7 @@ from clinfer.engine.executor import Engine, MissingWeightsError, PackedBlock
 from clinfer.engine.live import Scope, match
 from clinfer.engine.step import Step
 from clinfer.plan.formulas import resolved
+from clinfer.plan.plan import STATE
 from clinfer.plan.segment import Position, Segment, Signature
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.memory import LiveTensor
@@ -75,7 +76,8 @@ class PlanCache:
             self._store.write("requests", key, request)
 
     def _index_key(self, run: "Run", position: Position) -> str:
-        return key_of(self._family, self._tuning, run.route.wanted, run.route.fed, position)
+        has_wide_state = STATE in self._engine.widened.names  # the plans that share a slot must agree on it
+        return key_of(self._family, self._tuning, has_wide_state, run.route.wanted, run.route.fed, position)
 
     def _index(self, key: str) -> list[list[Any]]:
         found = self._store.read("notes", key)
@@ -109,6 +111,8 @@ class PlanCache:
         segment: Segment = serial.decode(found.header["segment"], found.payload, *_CLASSES)
         if (plan := segment.plan) is None:
             return Step(segment, None)
+        if self._engine.widened.outdate(plan):
+            return None
         sizes = resolved(
             [allocation.nbytes for allocation in plan.allocations], plan.formulas.evaluate(variables)
         )

@@ -137,6 +137,15 @@ class Runner:
     ) -> list[Any]:
         return self.start(feeds, wanted, lane, trace).outputs()
 
+    def retire(self, is_outdated: Callable[[Plan | None], bool]) -> list[Step]:
+        with self.lock:
+            retired = [step for step in self.steps if is_outdated(step.segment.plan)]
+            for route in self._routes.values():
+                route.steps = {
+                    at: tuple(x for x in steps if x not in retired) for at, steps in route.steps.items()
+                }
+        return retired
+
     def release(self) -> None:
         self._routes.clear()
 

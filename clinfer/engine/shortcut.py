@@ -63,7 +63,7 @@ class Shortcut:
                         for x, layout in zip(outputs, self._layouts)
                     ],
                 )
-                if plan.checks:
+                if plan.can_fail:
                     code = host_view(lane.queue, lane.arena.slots[FLAGS], np.empty(1, np.int32))
         bound = self._bound[id(lane)] = _Bound(token := object(), executable, inputs, outputs, views, code)
         lane.bound = token, list(leases.values())

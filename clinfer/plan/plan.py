@@ -11,6 +11,10 @@ from clinfer.plan.formulas import Formulas, filled
 ALIGNMENT = 128  # a cache line of every device, and a multiple of every vector
 OVERREAD = 16  # elements, of four bytes at least, that a vector load may run past the end
 LARGEST_SHARED = 2**31  # bytes in an allocation of several tensors, whose bases are 32-bit counts
+FIRST_OVERFLOW = (
+    2**30
+)  # the failure flag, if the first of a plan's narrowed layers overflows; one less for the next
+STATE = "the cache of keys and values"  # narrowed as a whole
 
 
 def footprint(nbytes: int, itemsize: int) -> int:
@@ -131,6 +135,11 @@ class Plan:
     layer_formulas: Formulas = Formulas()  # apart, since no run needs them
     chains: tuple[Chain, ...] = ()
     defers_chains: bool = False  # until it runs again: compiling them takes longer than a run saves
+    narrowed: tuple[str, ...] = ()  # the layers that store float32 as halves, and report it if one overflows
+
+    @property
+    def can_fail(self) -> bool:
+        return bool(self.checks or self.narrowed)
 
     @property
     def first_kernels(self) -> dict[str, str]:

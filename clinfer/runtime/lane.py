@@ -10,8 +10,8 @@ from math import prod
 import numpy as np
 import pyopencl as cl
 
-from clinfer.errors import ClinferError, DeviceError, InputError
-from clinfer.plan.plan import Plan, footprint
+from clinfer.errors import ClinferError, DeviceError, HalfOverflowError, InputError
+from clinfer.plan.plan import FIRST_OVERFLOW, Plan, footprint
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.private_calls import copy_buffer
@@ -139,7 +139,7 @@ class Lane(KeptInChild):
         self._waiter = waiter
         if events:
             self.transfers.last = events[-1]
-        if plan.checks:
+        if plan.can_fail:
             if code is None:
                 code = self.download(self.arena.slots[FLAGS], (1,), np.dtype(np.int32))
             self._checks.append((plan, code))
@@ -166,6 +166,8 @@ class Lane(KeptInChild):
             if failed := int(code[0]):
                 with driver_errors("clearing a failed check"):
                     self._clear_flags()
+                if failed > len(plan.checks):
+                    raise HalfOverflowError(plan.narrowed[FIRST_OVERFLOW - failed :])
                 raise InputError(plan.checks[failed - 1])
 
     def _forget(self) -> None:

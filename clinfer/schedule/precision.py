@@ -90,14 +90,18 @@ def _is_wide(layer: Layer, wide: set[Value], guarded: Collection[object]) -> boo
     return found[layer.expr]
 
 
-def half_values(layers: Sequence[Layer], keep_fp32: Collection[str]) -> set[Value]:
+def half_values(
+    layers: Sequence[Layer], keep_fp32: Collection[str], widened: Collection[str]
+) -> dict[Value, str]:
+    """Each with the name of its layer. Those that are `widened` have been seen to overflow."""
     wide: set[Value] = set()
     guards: dict[Expr | Value | None, float] = {}
     kept = sensitive_values(layers)
     for layer in layers:
         _note_guards(layer, guards)
-        if _is_wide(layer, wide, guards):
+        if layer.name in widened or _is_wide(layer, wide, guards):
             wide.add(layer.output)
         if is_kept(layer, keep_fp32):
             kept.update([layer.output, *layer.sources()])
-    return {layer.output for layer in layers if layer.output.dtype == FLOAT32} - wide - kept
+    kept |= wide
+    return {x.output: x.name for x in layers if x.output.dtype == FLOAT32 and x.output not in kept}

@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import clinfer.schedule.layers
@@ -84,9 +84,10 @@ def schedule(
     options: Options,
     tuning: Tuning | None = None,
     tracer: Tracer | None = None,
+    widened: Collection[str] = (),
 ) -> Scheduled:
     """`network` must have been through the passes. Its extents, if it has any, are the `tracer`'s."""
-    context = Context(network, device, options, tuning or {})
+    context = Context(network, device, options, tuning or {}, widened)
     reports: list[Report] = []
     kernels: dict[str, str] = {}
     named: list[tuple[KernelBuilder, str, int]] = []
@@ -134,6 +135,7 @@ def schedule(
         inputs=tuple(binding(name, tensor) for name, tensor in network.inputs.items()),
         outputs=tuple(binding(name, tensor) for name, tensor in network.outputs.items()),
         checks=tuple(context.checks),
+        narrowed=tuple(context.narrowed),
         live_bytes=live_bytes(lifetimes),
         chains=tuple(chain for chain, _ in chains),
         defers_chains=bool(chains and context.staging and not context.staging.is_decoding),

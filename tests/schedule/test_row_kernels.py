@@ -197,9 +197,9 @@ def test_gelu_is_as_accurate_as_its_definition_in_fp32(profile):
 
 
 @pytest.mark.parametrize("mem", ["buffer", "image"])
-def test_halves_round_to_nearest_and_overflow_to_infinity(mem):
+def test_halves_round_to_nearest(mem):
     net, x = Net(), normal(np.random.default_rng(8), 1, 4, 9, 9)
-    x[0, 0, 0, 0] = 70000
+    x[0, 0, 0, :3] = 65519.996, np.inf, np.nan
     spatial(net, x)
     (y,), _ = kernels.run(engine_for("desktop", mem=mem, precision="fp16"), net)
     with np.errstate(over="ignore"):

@@ -7,7 +7,7 @@ import pytest
 import clinfer
 from clinfer.engine import builtin
 from clinfer.engine.model import Model
-from clinfer.errors import DeviceError, UnsupportedError
+from clinfer.errors import DeviceError, HalfOverflowError, UnsupportedError
 from clinfer.loader import load_graph
 from clinfer.ops.lowering import lower
 from clinfer.runtime.drivers.eventless import EventlessLaunches
@@ -142,9 +142,8 @@ def test_keep_fp32_cures_an_overflow(profile):
     )
     net.op("Conv", net.op("Conv", x, Const(first)), Const(second))
     net.nodes[0].name = "large"
-    with np.errstate(invalid="ignore"):
-        (spoilt,), _ = kernels.run(engine_for(profile, precision="fp16"), net)
-    assert not np.isfinite(spoilt).all()
+    with pytest.raises(HalfOverflowError, match="'large'"):
+        kernels.run(engine_for(profile, precision="fp16"), net)
     results, _ = kernels.run(engine_for(profile, precision="fp16", keep_fp32=("large",)), net)
     assert_close(results, [convolve(convolve(x, first), second)], 3e-3)
 

@@ -1,6 +1,6 @@
 """What the planners of single layers share: the device, the options, storages and the launches so far."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import singledispatch
 from typing import Any
@@ -13,6 +13,7 @@ from clinfer.ir.tensor import Array, DType, State, Tensor, Value, ceil_div
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.families import INSTRUCTIONS
 from clinfer.plan.options import Options
+from clinfer.plan.plan import FIRST_OVERFLOW, STATE
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.matmul_choice import Choice, Problem
 from clinfer.schedule.precision import half_values, is_kept
@@ -37,7 +38,9 @@ class Report:
 
 
 class Context:
-    def __init__(self, network: Network, device: DeviceInfo, options: Options, tuning: Tuning) -> None:
+    def __init__(
+        self, network: Network, device: DeviceInfo, options: Options, tuning: Tuning, widened: Collection[str]
+    ) -> None:
         self.device, self.options, self.tuning = device, options, tuning
         self.mem = device.default_mem(options.precision) if options.mem == "auto" else options.mem
         if options.mem == "auto" and tuning and device.has_images:
@@ -63,10 +66,11 @@ class Context:
         self._storages: dict[Value, Storage] = {}
         self._constants: dict[str, Storage] = {}
         self._ports = {tensor.value for tensor in (*network.inputs.values(), *network.outputs.values())}
-        self._halves = (
-            half_values(network.layers, options.keep_fp32) if options.precision == "fp16" else set()
-        )
-        self._halves -= self._ports
+        is_fp16 = options.precision == "fp16"
+        halves = half_values(network.layers, options.keep_fp32, widened) if is_fp16 else {}
+        self._halves = {value: name for value, name in halves.items() if value not in self._ports}
+        self._has_half_state = is_fp16 and not options.keep_fp32 and STATE not in widened
+        self.narrowed: dict[str, int] = {}  # the code by which each reports an overflow
         self._crowded: set[Value] = set()
         if self.mem == "image":
             self._crowded = {v for layer in network.layers for v in layer.sources()[device.max_read_images :]}
@@ -168,6 +172,13 @@ class Context:
             self.checks.append(message)
         return self.checks.index(message) + 1
 
+    def overflow_code(self, value: Value) -> int:
+        """For a float32 that is stored as a half, else 0. The earliest layer has the highest."""
+        if value.dtype != FLOAT32 or not self.storage(value).is_half:
+            return 0
+        name = STATE if value.state else self._halves.get(value)
+        return 0 if name is None else self.narrowed.setdefault(name, FIRST_OVERFLOW - len(self.narrowed))
+
     def counters(self, count: int) -> Storage:
         """Words that are zero when a launch starts, and that it must leave so."""
         self._counters.extent = greatest(self._counters.extent, count)
@@ -175,16 +186,15 @@ class Context:
 
     @property
     def uses_flags(self) -> bool:
-        return bool(self.checks or self._counters.extent)
+        return bool(self.checks or self.narrowed or self._counters.extent)
 
     def wants_half(self, layer: Layer) -> bool:
         return self.options.precision == "fp16" and not is_kept(layer, self.options.keep_fp32)
 
     def _state(self, value: Value, state: State) -> Storage:
-        """Every plan must agree on a slot's type, so that follows from the options alone."""
+        """Every plan must agree on a slot's type, so all of a model's slots are halves, or none."""
         self.require_type(value.dtype)
-        is_half = value.dtype == FLOAT32 and self.options.precision == "fp16" and not self.options.keep_fp32
-        dtype = FLOAT16 if is_half else value.dtype
+        dtype = FLOAT16 if value.dtype == FLOAT32 and self._has_half_state else value.dtype
         return self._storages.setdefault(
             value, Storage("state", dtype, value.extent, key=state.slot, start=state.start)
         )

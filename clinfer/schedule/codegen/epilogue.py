@@ -75,18 +75,23 @@ def write_epilogue(
     last = "own" if own is not None else "statistics" if statistics is not None else None
     pitch_name, count_name = builder.scalar_argument(pitch), builder.scalar_argument(cols)
     lines = [f"const int pitch = {pitch_name}, count = {count_name}, at = row * pitch + col;"]
+    code = context.overflow_code(output)
+    if lanes > 1 and (output.has_gaps or (code and not divides(lanes, cols))):
+        # Whatever the expression made of the spare lanes, a zero weight would not cancel a NaN.
+        mask = f"LANE_NUMBERS{lanes} < count - col"
+        if mask_type := _MASK_TYPES.get(value_type(output.dtype).removeprefix("u")):
+            mask = f"convert_{mask_type}{lanes}({mask})"
+        lines.append(f"result = {mask} ? result : ({result_type})0;")
+    if code:
+        builder.use_header("overflow")
+        flags = builder.access(context.failure_flag, writes=True).name
+        lines.append(f"require(fits_halves{lanes}(result), {flags}, {builder.scalar_argument(code)});")
     if lanes == 1:
         lines.append(access.store("at", "result"))
         if output.has_gaps:
             zero = access.store("at + spare", f"({result_type})0")
             lines.append(f"for (int spare = 1; col == count - 1 && col + spare < pitch; spare++) {zero}")
     else:
-        if output.has_gaps:
-            # Whatever the expression made of the spare lanes, a zero weight would not cancel a NaN.
-            mask = f"LANE_NUMBERS{lanes} < count - col"
-            if mask_type := _MASK_TYPES.get(value_type(output.dtype).removeprefix("u")):
-                mask = f"convert_{mask_type}{lanes}({mask})"
-            lines.append(f"result = {mask} ? result : ({result_type})0;")
         ragged = not divides(lanes, pitch)
         if access.storage.is_image:
             lines += _store_texels(access, lanes, ragged)

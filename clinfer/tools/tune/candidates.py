@@ -103,7 +103,7 @@ def find_tasks(segments: list[RecordedPlan], engine: Engine) -> list[Task]:
             if info.storage == "buffer" and info.place.dtype == layer.output.dtype.name
         }
         options = replace(segment.options, mem=plan.mem)
-        problems = schedule(segment.network, engine.info, options).problems
+        problems = schedule(segment.network, engine.info, options, widened=engine.widened.names).problems
         fresh = []
         for position, (layer, info) in enumerate(zip(layers, plan.layers), first):
             problem = problems.get(info.problem) if is_matmul(layer) else None
@@ -132,7 +132,8 @@ class Candidate:
 
     def __init__(self, task: Task, record: Record | None, engine: Engine) -> None:
         self.task, self.record = task, record
-        whole = schedule(task.network, engine.info, task.options, {task.key: record} if record else {})
+        tuning = {task.key: record} if record else {}
+        whole = schedule(task.network, engine.info, task.options, tuning, widened=engine.widened.names)
         plan, index = whole.plan, task.network.layers.index(task.layer)
         self.info, self.kernel = plan.layers[index], _describe(plan, index, task.problem)
         self._places: dict[Value, Place] = dict(self._find_places(whole))

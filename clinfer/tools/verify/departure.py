@@ -1,4 +1,4 @@
-"""Finds the first layer whose output departs from a reference, and what overflows under fp16."""
+"""Finds the first layer whose output departs from a reference."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +11,6 @@ from clinfer.ir.layers import Layer
 from clinfer.ir.reference import evaluate
 from clinfer.ir.tensor import Array, Tensor, Value
 from clinfer.plan.plan import LayerInfo
-from clinfer.schedule.precision import HALF_LIMIT
 from clinfer.tools.agreement import Comparison, Tolerance, compare
 from clinfer.tools.recording import RecordedPlan, computed_sources, step_through
 
@@ -29,7 +28,6 @@ class Departure:
     kernel: str
     storage: str
     against: str
-    overflow: bool  # it stores halves, and the reference has values beyond their range
     gradual: bool  # the layers before it had nearly as large an error
     tie: bool  # it quantises, and rounds a few values the other way
     comparison: Comparison
@@ -42,10 +40,6 @@ class _Step:
     info: LayerInfo
     memory: Mapping[Value, Array]  # has its sources and its output
     named: Mapping[str, Tensor]  # the ONNX tensors that view its output
-
-    @property
-    def is_narrowed(self) -> bool:
-        return self.info.place.dtype == "float16" != self.layer.output.dtype.name
 
 
 def _steps(segments: list[RecordedPlan]) -> Iterator[_Step]:
@@ -77,10 +71,6 @@ def inner_tensors(segments: list[RecordedPlan]) -> dict[str, Array]:
         for step in _steps(segments)
         for name, tensor in step.named.items()
     }
-
-
-def _beyond_half(array: Array) -> bool:
-    return array.dtype.kind == "f" and bool((np.abs(array[np.isfinite(array)]) > HALF_LIMIT).any())
 
 
 def _pairs(step: _Step, expected: Mapping[str, Array], against: str) -> list[tuple[str, str, Array, Array]]:
@@ -151,7 +141,6 @@ def first_departure(
                     kernel=info.kernel,
                     storage=info.storage,
                     against=source,
-                    overflow=step.is_narrowed and _beyond_half(wanted) and not np.isfinite(actual).all(),
                     gradual=is_gradual,
                     tie=_is_tie(step, actual, comparison),
                     comparison=comparison,
@@ -163,15 +152,3 @@ def first_departure(
                 creeping = creeping or departure
             drift = max(drift, error or 0.0)
     return creeping
-
-
-def overflowing_nodes(single: list[RecordedPlan], half: list[RecordedPlan]) -> list[str]:
-    """The nodes of each layer that `half` stores in halves, and whose values in `single` do not fit one."""
-    narrowed = {
-        info.name
-        for segment in half
-        for layer, info in zip(segment.network.layers, segment.executable.plan.layers)
-        if info.place.dtype == "float16" != layer.output.dtype.name
-    }
-    large = (step.info for step in _steps(single) if _beyond_half(step.memory[step.layer.output]))
-    return list(dict.fromkeys(info.name for info in large if info.nodes and info.name in narrowed))

@@ -17,7 +17,6 @@ from clinfer.tools.verify.departure import (
     Departure,
     first_departure,
     inner_tensors,
-    overflowing_nodes,
     quantised_names,
     surviving_names,
 )
@@ -35,7 +34,7 @@ class Verdict:
     precision: str
     outputs: list[Comparison]
     departure: Departure | None = None
-    keep_fp32: list[str] = field(default_factory=list)  # with these, the outputs were seen to agree
+    keep_fp32: list[str] = field(default_factory=list)  # the layers that overflowed fp16, and so ran in fp32
     notes: list[str] = field(default_factory=list)
     ties: Ties | None = None
     is_only_rounding: bool = False  # the outputs differ, and ties were shown to be the whole cause
@@ -196,6 +195,7 @@ def verify(
     expected = source.outputs(list(actual))
     outputs = _compare(actual, expected, tolerance)
     verdict = Verdict(source.title, report["device"], report["mem"], setup.precision, outputs, notes=notes)
+    verdict.keep_fp32 = list(session.widened.names)
     notes += [
         f"output {name!r} is not in the file, and was not checked" for name in actual if name not in expected
     ]
@@ -213,7 +213,7 @@ def verify(
     recording = record_run(session, feeds)
     inner = source.inner(surviving_names(recording.segments))
     verdict.departure = first_departure(recording.segments, inner, source.title, tolerance)
-    if quantised_names(recording.segments) and not (verdict.departure and verdict.departure.overflow):
+    if quantised_names(recording.segments):
         progress("checking each layer on clinfer's own inputs")
         try:
             known = references.inner_names(setup.source)
@@ -242,13 +242,4 @@ def verify(
             )
         else:
             notes.append("no single layer departs beyond the tolerance")
-    elif verdict.departure.overflow:
-        progress("looking for the nodes to keep in fp32")
-        single = record_run(replace(setup, precision="fp32").session(), feeds)
-        nodes = [*setup.keep_fp32, *overflowing_nodes(single.segments, recording.segments)]
-        cured = _run(replace(setup, keep_fp32=tuple(nodes)).session(), feeds)
-        if all(comparison.agrees for comparison in _compare(cured, expected, tolerance)):
-            verdict.keep_fp32 = nodes
-        else:
-            notes.append(f"keeping {nodes} in fp32 was tried, and is not enough: use --precision fp32")
     return verdict
