@@ -214,12 +214,11 @@ def test_a_rounding_tie_is_named_and_hides_no_later_fault(
 
 @pytest.fixture
 def knife_edge(tmp_path):
-    """Sums in another order fall on the other side of a few ties, which the sine magnifies."""
+    """Another exponential's last bits fall on the other side of a few ties, which the sine magnifies."""
     net, rng = Net(), np.random.default_rng(0)
-    x, weight = rng.uniform(0, 9, (200, 300)).astype(np.float32), rng.standard_normal((300, 400), np.float32)
-    levels = net.op(
-        "QuantizeLinear", net.op("MatMul", x, Const(weight)), Const(np.float32(0.02)), Const(np.uint8(128))
-    )
+    x = np.log(rng.uniform(398, 402, (200, 400))).astype(np.float32)
+    near_zero = net.op("Sub", net.op("Exp", x), Const(np.float32(400)))
+    levels = net.op("QuantizeLinear", near_zero, Const(np.float32(0.02)), Const(np.uint8(128)))
     sums = net.op("MatMulInteger", levels, Const(rng.integers(1, 99, (400, 16), np.uint8)))
     net.op("Sin", net.op("Cast", sums, to=onnx.TensorProto.FLOAT))
     return save(named(net), tmp_path)
