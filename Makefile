@@ -37,7 +37,7 @@ test-gpu-accuracy: $(VENV)/.bench ## The fp32 error on an NVIDIA GPU, beside PyT
 	$(BIN)/python -m tests.checks.gpu_accuracy $(ARGS)
 
 test-expressions: $(VENV)/.dev ## Generated code for every type
-	$(SLOW) tests/ops/test_on_profiles.py tests/ops/test_bfloat16.py
+	$(SLOW) tests/ops/test_on_profiles.py tests/ops/test_bfloat16.py tests/passes/test_halves.py tests/schedule/test_functions.py
 
 test-ordering: $(VENV)/.dev ## Sorts and scatters of every type, as planned for CPUs and GPUs
 	$(SLOW) tests/schedule/test_ordered_kernels.py

@@ -1,7 +1,7 @@
 """Lowers a graph from a position as far as one plan can go."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -170,6 +170,7 @@ class Partitioner(Builder):
         touched = dict.fromkeys([*scope.taken, *((*between.reads, *between.outputs) if between else ())])
         dead = tuple(name for name in touched if not cursor.needs(name))
         network, inputs = self._network({port: tensor for _, port, tensor in outputs.values()})
+        network = replace(network, is_last=between is None and cursor.has_ended_model)
         continuation = cursor.position if cursor.node else None
         return Partition(scope, network, inputs, results, position if between else None, dead, continuation)
 

@@ -62,6 +62,11 @@ class Cursor:
     def position(self) -> Position:
         return tuple(self._path)
 
+    @property
+    def has_ended_model(self) -> bool:
+        """As opposed to a loop's body."""
+        return self.node is None and len(self._blocks) == 1
+
     def advance(self) -> None:
         self._path[-1] += 1
         self._leave_ended_branches()

@@ -8,14 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
-from clinfer.ir.expr import Expr, source, walk
+from clinfer.ir.expr import COMPARISONS, STEPPED, Expr, source, walk
 from clinfer.ir.layers import Layer, Map, Normalize, Pool, Reduce
 from clinfer.ir.ordered import Prefix, Scatter, Sort
 from clinfer.ir.tensor import Value
 
 _SAFE_GUARD = 2.0**-10  # beside it, nothing that a half flushes to zero matters
-STEPPED = ("floor", "ceil", "rint", "trunc", "rem", "bitcast")
-COMPARISONS = ("lt", "le", "eq")
 
 
 class Demand(IntEnum):

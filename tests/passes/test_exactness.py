@@ -5,7 +5,7 @@ import pytest
 from onnx import helper
 
 from clinfer.passes import optimise
-from tests.support.graphs import Const, Net, check_device
+from tests.support.graphs import Const, Net, assert_matches, check_device
 from tests.support.kernels import network_of, normal
 from tests.support.numpy_target import on_numpy
 
@@ -142,3 +142,31 @@ def test_on_the_device():
     )
     outputs = [net.op("Floor", y) for y in (whole_quotients(net), trained_quotients(net, "Conv"), *means)]
     check_device(net, *outputs, rtol=0)
+
+
+def test_a_rows_divisor_is_not_inverted_before_a_step_in_another_layer():
+    net, sizes = Net(23), np.arange(1, 129, dtype=np.float32)[:, None]
+    x, ones = net.name(sizes * np.eye(1, 8, dtype=np.float32)), np.ones(8, np.float32)
+    shares = net.op("Div", x, net.op("ReduceSum", x, [1]))
+    units = net.op("RMSNormalization", sizes * ones, Const(ones), epsilon=0.0)
+    outputs = [net.op("Floor", net.op("ReduceMax", y, [1])) for y in (shares, units)]
+    assert_matches(net.run_device(*outputs), [np.ones_like(sizes)] * 2, 0)
+
+
+def test_a_loops_next_trip_sees_the_plain_quotient():
+    net, inner = Net(), Net()
+    carried = helper.make_tensor_value_info("carried", 1, None)
+    weights = normal(np.random.default_rng(0), 1, 200)
+    y = inner.op("Div", inner.op("MatMul", "x0", Const(weights)), Const(weights))
+    scalars = [helper.make_tensor_value_info(name, code, []) for name, code in (("trip", 7), ("goes", 9))]
+    results = [helper.make_tensor_value_info(name, 1, None) for name in (y, inner.op("Floor", "carried"))]
+    body = helper.make_graph(
+        inner.nodes,
+        "body",
+        [*scalars, carried],
+        [scalars[1], *results],
+        inner.initializers,
+    )
+    net.name(np.ones((2, 1), np.float32))
+    start = np.zeros((2, 200), np.float32)
+    assert_exact(net, net.op("Loop", np.array(2), None, start, body=body, outputs=2)[1])

@@ -37,7 +37,7 @@ def _standardize(g: Builder, x: Tensor, axes: Sequence[int], epsilon: float, wid
         x,
         axes,
         [("sum", lambda v: ex.cast(v, wide)), ("sum", lambda v, total: ex.power(centred(v, total), 2))],
-        lambda v, total, squares: centred(v, total) * (1 / ex.call("sqrt", squares / count + epsilon)),
+        lambda v, total, squares: centred(v, total) / ex.call("sqrt", squares / count + epsilon),
     )
 
 
@@ -141,7 +141,7 @@ def rms_normalization(
         x,
         axes,
         [("sum", lambda v: ex.power(ex.cast(v, wide), 2))],
-        lambda v, squares: ex.cast(v, wide) * (1 / ex.call("sqrt", squares / count + epsilon)),
+        lambda v, squares: ex.cast(v, wide) / ex.call("sqrt", squares / count + epsilon),
     )
     return _affine(g, unit, scale, None, float_type(scale))
 

@@ -1,11 +1,10 @@
 """Plans Map, Reduce and Normalize layers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 from math import prod
 
-from clinfer.ir.expr import BOOL, FLOAT32, Expr, compute_type, rewrite, walk
+from clinfer.ir.expr import BOOL, FLOAT32, Expr, compute_type, walk
 from clinfer.ir.extent import common_factor, is_free, today
 from clinfer.ir.layers import Layer, Map, Normalize, Reduce
 from clinfer.ir.reference import identity
@@ -17,7 +16,6 @@ from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
-from clinfer.schedule.sensitivity import COMPARISONS, STEPPED
 from clinfer.schedule.storage import value_type
 
 _LEAST_CPU_WORK = 16384  # elements that are worth waking another core for
@@ -163,40 +161,11 @@ def _plan_rows(
     return builder, lanes
 
 
-def _multiply_by_reciprocal(node: Expr) -> Expr | None:
-    """A divisor that holds for a whole row is inverted once."""
-    if node.op != "div" or node.dtype.kind != "f":
-        return None
-    ops = {part.op for part in walk([node.args[1]])}
-    divides_elements = any(part.op == "load" for part in walk([node.args[0]]))
-    return (
-        node.args[0] * (1 / node.args[1])
-        if divides_elements and "statistic" in ops and "load" not in ops
-        else None
-    )
-
-
-def _may_round_twice(layer: Normalize) -> bool:
-    """Not where a quotient's last bit shows: if it is compared, is in a term too, or is by a maximum."""
-    nodes, in_terms = walk([layer.expr]), set(walk(layer.terms))
-    quotients = [node for node in nodes if _multiply_by_reciprocal(node) is not None]
-    stages = {n.payload for n in walk(node.args[1] for node in quotients) if n.op == "statistic"}
-    is_stepped = any(
-        (node.op in STEPPED + COMPARISONS or (node.op == "cast" and node.dtype.kind != "f"))
-        and any(part in quotients for part in walk(node.args))
-        and not (node.op == "eq" and node.args[0] is node.args[1])
-        for node in nodes
-    )
-    return not is_stepped and in_terms.isdisjoint(quotients) and all(layer.ops[s] == "sum" for s in stages)
-
-
 @plan_layer.register
 def plan_normalize(layer: Normalize, context: Context) -> None:
     rows, lanes = layer.output.size // layer.length, context.wide_lanes(layer.length, layer.output)
     builder, lanes = _plan_rows(context, layer.ops, layer.terms, rows, layer.length, lanes)
     builder.define(ONE_RESULT=False)
-    if _may_round_twice(layer):
-        layer = replace(layer, expr=rewrite(layer.expr, _multiply_by_reciprocal))
     write_epilogue(context, builder, layer, layer.length, lanes, None, compute_type(layer.terms[0].dtype))
 
 

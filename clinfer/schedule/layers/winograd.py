@@ -49,7 +49,8 @@ def _suits_floats(layer: Conv, context: Context) -> bool:
     scale = 1.0 if layer.scale is None else float(np.abs(layer.scale.array()).max())
     largest = float(np.abs(layer.weight.value.extremes).max()) * scale
     are_round = all(not (weights * 16 % 1).any() for weights in layer.weight.array())
-    return context.storage(layer.x.value).dtype == FLOAT32 and largest < _LARGEST_WEIGHT and not are_round
+    types = {context.storage(layer.x.value).dtype, layer.weight.dtype}  # halves stay small, untransformed
+    return types == {FLOAT32} and largest < _LARGEST_WEIGHT and not are_round
 
 
 def suits_winograd(layer: Conv | IntegerConv, context: Context) -> bool:
