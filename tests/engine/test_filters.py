@@ -87,7 +87,7 @@ def drawing(count):
     return Network(tuple(g.layers), inputs, {"token": token})
 
 
-@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("profile", ["cpu", pytest.param("desktop", marks=pytest.mark.slow)])
 def test_min_p_comes_after_the_temperature_and_top_p(profile):
     logits, network, engine, draws = (
         normal(np.random.default_rng(0), 203),

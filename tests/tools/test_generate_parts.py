@@ -261,6 +261,7 @@ GREEDY_TEMPLATES = [
         for start, step in [
             ("'x'", "n.x ~ n.x"),
             ("'x'", "[n.x, n.x]"),
+            ("[1]", "n.x + n.x"),
             ("'x'", "dict(a=n.x, b=n.x)"),
             ("'\\\\'", "n.x | tojson"),
             ("1", "namespace(next=n.x, own=big[1:])"),

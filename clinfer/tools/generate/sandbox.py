@@ -123,15 +123,22 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def _allow(self, conversation: int) -> None:
         self._largest = _LARGEST_VALUE + 4 * conversation
         self._room = _VALUES_IN_ALL * self._largest
+        # Lists by their ids, so that one which grows in a loop is not gone through in each trip.
+        self._lists: dict[int, tuple[list[Any], int]] = {}
+
+    def _measured(self, value: Any) -> int:
+        return self._lists[id(value)][1] if id(value) in self._lists else _size(value, self._largest)
 
     def _check(self, size: int, what: str = "a value") -> None:
         if size > self._largest:
             raise SecurityError(f"{what} is too large for a template's memory")
 
-    def _kept(self, value: Any) -> Any:
+    def _kept(self, value: Any, size: int = 0) -> Any:
         if isinstance(value, GeneratorType):
             return iter(self._kept(list(value)))
-        self._check(_size(value, self._largest))
+        self._check(size := size or self._measured(value))
+        if isinstance(value, list):
+            self._lists[id(value)] = value, size
         self._room -= len(value) if isinstance(value, str) else sys.getsizeof(value)
         if self._room < 0:
             raise SecurityError("its values together are too large for a template's memory")
@@ -203,6 +210,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
             size = _formatted_size(left, _operands([right]), "%")
         elif operator == "*" and isinstance(left, int) != isinstance(right, int):
             size = left * _size(right) if isinstance(left, int) else _size(left) * right
+        elif operator == "+" and isinstance(left, list) and isinstance(right, list):
+            return self._kept(left + right, self._measured(left) + self._measured(right))
         self._check(size, f"the result of {operator}")
         return self._kept(super().call_binop(context, operator, left, right))
 
