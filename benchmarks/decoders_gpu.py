@@ -20,7 +20,7 @@ NAMES = ("135m-fp16", "1b-fp16", "1b-4bit")
 PROMPT, TOKENS = 16, 200
 
 
-def prepared(name: str) -> Path:
+def prepared(name: str, precision: str) -> Path:
     """Saved, planned and compiled."""
     size, form = name.split("-")
 
@@ -29,7 +29,7 @@ def prepared(name: str) -> Path:
         save_decoder(folder / "model.onnx", SHAPES[size], "builder", np.float16, 4 * (form == "4bit"))
 
     path = zoo.made_once(f"llama-{name}", save) / "model.onnx"
-    timed = Timed(path, "gpu")
+    timed = Timed(path, "gpu", precision)
     for length in (PROMPT, 512):
         timed.seconds_a_token(length, 2)
     timed.model.close()
@@ -58,11 +58,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--no-peer", action="store_true", help="PyTorch takes minutes to compile")
+    parser.add_argument("--precision", default="fp16", help="the files are float16, as PyTorch's model is")
     options = parser.parse_args()
     sizes = [] if options.no_peer else sorted({name.split("-")[0] for name in options.names})
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         compiling = pool.map(compile_peer, sizes)
-        paths = dict(zip(options.names, pool.map(prepared, options.names)))
+        paths = dict(zip(options.names, pool.map(prepared, options.names, [options.precision] * len(options.names))))
         list(compiling)
     peers = {}
     if sizes:
@@ -74,7 +75,7 @@ def main() -> None:
         print(f"PyTorch {torch.__version__} runs on {torch.cuda.get_device_name()}.")
     rates, rest = [], []
     for name, path in paths.items():
-        timed, peer = Timed(path, "gpu"), peers.get(name.split("-")[0])
+        timed, peer = Timed(path, "gpu", options.precision), peers.get(name.split("-")[0])
         turns = [
             (timed.seconds_a_token(PROMPT, TOKENS), peer.seconds_a_token(PROMPT, TOKENS) if peer else np.nan)
             for _ in range(7)

@@ -76,5 +76,3 @@ INLINE void attend_plainly(PARAMETERS, int head, int query, int col) {
 
 #define FINISH(head, query, col, sums, total) \
     if (store_if_finite(ARGUMENTS, head, query, col, sums, total)) attend_plainly(ARGUMENTS, head, query, col)
-// For unrolled loops, which note in the bits of a word what to do again, so that its code stands only once.
-#define EACH_SPOILED(at, count, spoiled) NO_UNROLL for (int at = 0; (spoiled) && at < (count); at++) if ((spoiled) >> at % 32 & 1)

@@ -8,6 +8,8 @@
 #define UNROLL_BY(count) PRAGMA(unroll count)
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define MOST(a, b) ((a) < (b) ? (b) : (a))
+// An unrolled loop notes in the bits of a word which turns must be done again, so that the code for that stands only once.
+#define EACH_SPOILED(at, count, spoiled) NO_UNROLL for (int at = 0; (spoiled) && at < (count); at++) if ((spoiled) >> at % 32 & 1)
 #define JOINED(name, lanes) name##lanes
 #define WITH_LANES(name, lanes) JOINED(name, lanes)
 

@@ -29,7 +29,13 @@ INLINE uint4 decoded_chunk(PackedChunk chunk) {
     if (!HALF) return as_uint4(vload4(0, weights));
     return (uint4)(pack_halves(vload2(0, weights)), pack_halves(vload2(1, weights)), pack_halves(vload2(2, weights)), pack_halves(vload2(3, weights)));
 }
+#elif WIDENS_B  // constant halves, under floats
+typedef uint2 PackedChunk;
+#define PACKED_B B_POINTER
+INLINE PackedChunk fetch_chunk(__global const half *b, uint at) { return *(__global const uint2 *)(b + at); }
+INLINE uint4 decoded_chunk(PackedChunk chunk) { return as_uint4(halves_of(chunk)); }
 #endif
+#define DECODES_B (PACKED || WIDENS_B)
 
 #if SPLITS_FLOATS
 // Four columns of a row in ordinary arithmetic, since the parts of an infinity add up to NaN.
@@ -42,7 +48,7 @@ INLINE float4 plain_sums(PARAMETERS, int batch, int row, int col) {
         const float4 a = FETCH_A(a_row, position);
         NO_UNROLL for (int i = 0; i < 4; i++) {
             const int at = COLUMN_OF_B(batch, LEAST(col + i, cols - 1)) + level * PANEL;
-#if PACKED
+#if DECODES_B
             const float4 b = as_float4(decoded_chunk(fetch_chunk(PACKED_B, at)));
 #else
             const float4 b = *(__global const float4 *)(B_POINTER + at);
@@ -111,7 +117,7 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
 #else
 #define COPY_TILE_A(to) COPY_A(16, to, position)
 #endif
-#if PACKED  // A chunk is decoded on its way. Its codes were fetched during the slice before.
+#if DECODES_B  // A chunk is decoded on its way. Its codes were fetched during the slice before.
     PackedChunk chunks[B_LOADS];
 #define FETCH_CHUNKS(level) UNROLL for (int i = 0; i < B_LOADS; i++) chunks[i] = fetch_chunk(PACKED_B, b_rows[i] + (level) * PANEL);
     FETCH_CHUNKS(level)
@@ -130,7 +136,7 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
     position = advance(ARGUMENTS, position, step); \
     level += SLICE; \
 }
-#if CHAINED && CONSTANT_B && !PACKED
+#if CHAINED && CONSTANT_B && !DECODES_B
     // While earlier layers finish, the first weights come here, and the rest as far as the L2 cache.
     NO_UNROLL for (int buffer = 0; buffer < LEAST(slices, STAGES - 1); buffer++, level += SLICE) {
         COPY_TILE_B(my_chunk + buffer * STAGE_BYTES)
@@ -206,7 +212,7 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
             if (part == 0) COPY_AHEAD()
             UNROLL for (int i = 0; i < DOWN; i++) {
                 const PairA band_of_a = pair_a(FRAGMENT(a, part, i), FRAGMENT(a, part + 1, i));
-                UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] += multiply_pairs(band_of_a, columns[j]);
+                UNROLL for (int j = 0; j < ACROSS; j++) sums[i][j] += multiply_pairs(band_of_a, columns[j], WIDENS_B);
             }
         }
 #endif
@@ -244,7 +250,7 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
 #define MY_ROW(i) (my_top + (i) / 2 * BAND + (i) % 2 * 8)
 #define MY_COL(j) (left + item_left + (j) * RUN + lane % 4 * LANES)
 #if SPLITS_FLOATS
-    ulong spoiled = 0;  // a bit for each run whose sums are not all finite
+    uint spoiled = 0;  // a bit for each run whose sums are not all finite
 #endif
     UNROLL for (int j = 0; j < ITEM_COLS / RUN; j++) {
         const int col = MY_COL(j);
@@ -252,16 +258,16 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
         UNROLL for (int i = 0; i < 2 * DOWN; i++) {
             results[i] = ELEMENT(batch, MY_ROW(i), col, OWN(RUN_OF_SUMS, col));
 #if SPLITS_FLOATS
-            if (!isfinite(PAIR(0).x + PAIR(0).y + PAIR(1).x + PAIR(1).y)) spoiled |= 1ul << (j * 2 * DOWN + i);
+            if (!isfinite(PAIR(0).x + PAIR(0).y + PAIR(1).x + PAIR(1).y)) spoiled |= 1u << (j * 2 * DOWN + i) % 32;
 #endif
         }
         UNROLL for (int i = 0; i < 2 * DOWN; i++)
             if (MY_ROW(i) < rows && col < cols) store(IN_OUTPUT(batch, MY_ROW(i), col), results[i]);
     }
 #if SPLITS_FLOATS
-    NO_UNROLL for (int run = 0; spoiled; run++, spoiled >>= 1) {
+    EACH_SPOILED(run, ITEM_COLS / RUN * 2 * DOWN, spoiled) {
         const int row = MY_ROW(run % (2 * DOWN)), col = MY_COL(run / (2 * DOWN));
-        if (spoiled & 1 && row < rows && col < cols) EPILOGUE(batch, row, col, plain_sums(ARGUMENTS, batch, row, col));
+        if (row < rows && col < cols) EPILOGUE(batch, row, col, plain_sums(ARGUMENTS, batch, row, col));
     }
 #endif
 }

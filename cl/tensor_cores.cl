@@ -115,9 +115,9 @@ INLINE PairB pair_b(uint2 first, uint2 second) {
     return pair;
 }
 // Tensor cores truncate as they add, so the small terms go first, and the caller adds up in ordinary fp32.
-INLINE float4 multiply_pairs(PairA a, PairB b) {
+INLINE float4 multiply_pairs(PairA a, PairB b, const int b_has_no_lows) {
     float4 sums = multiply_bf16(a.lows, b.wholes, 0.0f);
-    UNROLL for (int part = 0; part < 2; part++) sums = multiply_tf32(a.high[part], b.low[part], sums);
+    UNROLL for (int part = 0; part < 2 * !b_has_no_lows; part++) sums = multiply_tf32(a.high[part], b.low[part], sums);
     UNROLL for (int part = 0; part < 2; part++) sums = multiply_tf32(a.high[part], b.high[part], sums);
     return sums;
 }

@@ -34,7 +34,7 @@ class Problem:
     half: bool  # how A is stored
     image: bool
     tensor_cores: bool  # whether they may be used
-    bits: int = 0  # of packed weights
+    bits: int = 0  # of weights that are decoded as they load
     matrix_unit: str = ""  # another vendor's instruction that may be used
 
     def sized_by(self, change: Callable[[int], int]) -> "Problem":

@@ -157,6 +157,16 @@ def test_one_row_and_packed_weights(profile, form, rows):
     check(engine_for(profile), net, kernel, bilinear(np.matmul, weights), 4)
 
 
+@pytest.mark.parametrize("profile", ["nvidia", pytest.param("cpu", marks=SLOW)])
+def test_float16_weights_stay_halves_under_floats(profile):
+    net, rng = Net(), np.random.default_rng(5)
+    weights, a = normal(rng, 203, 75).astype(np.float16), normal(rng, 139, 203).astype(np.float16)
+    net.op("MatMul", net.op("Mul", a, a), Const(weights))
+    (actual,), plan = kernels.run(engine_for(profile), net)
+    np.testing.assert_allclose(actual, np.square(a, dtype=float) @ weights, 1e-3, 1e-4)
+    assert plan.bytes_of("weights") < 2 * weights.nbytes
+
+
 def attend(q, k, v, mask, own):
     """A score is a product, whose own error is a relative error of its weight."""
     scores = np.where(own, q @ k.swapaxes(2, 3) / 4 + mask, -np.inf)

@@ -85,7 +85,7 @@ def write_epilogue(
     if code:
         builder.use_header("overflow")
         flags = builder.access(context.failure_flag, writes=True).name
-        lines.append(f"require(fits_halves{lanes}(result), {flags}, {builder.scalar_argument(code)});")
+        lines.append(f"require_halves{lanes}(result, {flags}, {builder.scalar_argument(code)});")
     if lanes == 1:
         lines.append(access.store("at", "result"))
         if output.has_gaps:

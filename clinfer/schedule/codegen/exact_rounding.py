@@ -4,11 +4,13 @@ The device's result is only an estimate, which a remainder in integers corrects.
 holds whether or not the device flushes subnormals. The remainders are small, so their terms may wrap.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import FLOAT32, INT32, Expr
 from clinfer.ir.integer import ROUNDER
+from clinfer.plan.device_info import DeviceInfo
 
 _FRACTION_BITS, _BIAS = 23, 127
 _LEADING_ONE = 1 << _FRACTION_BITS
@@ -107,13 +109,13 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return ex.where(is_exact & ~ex.is_nan(estimate), _float(_bits(estimate) & _SIGN | size), estimate)
 
 
-def _corrected(node: Expr) -> Expr | None:
-    if node.dtype != FLOAT32:
-        return None
-    if node.op == "sqrt":
-        return _root(*node.args)
-    return {"div": _quotient, "pow": _power}[node.op](*node.args) if node.op in ("div", "pow") else None
-
-
-def with_exact_rounding(root: Expr) -> Expr:
-    return ex.rewrite(root, _corrected)
+def with_exact_rounding(root: Expr, device: DeviceInfo) -> Expr:
+    """Even a GPU that divides exactly may miss a power of two, as NVIDIA's do."""
+    if device.exact_division and device.is_cpu:
+        return root
+    corrections: dict[str, Callable[..., Expr]] = {"pow": _power}
+    if not device.exact_division:
+        corrections |= {"div": _quotient, "sqrt": _root}
+    return ex.rewrite(
+        root, lambda x: corrections[x.op](*x.args) if x.dtype == FLOAT32 and x.op in corrections else None
+    )

@@ -101,5 +101,4 @@ def with_shortcuts(root: Expr, device: DeviceInfo, is_for_half: bool) -> Expr:
             else _sigmoid(node, device, is_for_half)
         ),
     )
-    root = with_cheap_requantising(root, device)
-    return root if device.exact_division else with_exact_rounding(root)
+    return with_exact_rounding(with_cheap_requantising(root, device), device)

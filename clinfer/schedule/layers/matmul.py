@@ -77,6 +77,8 @@ class Operands:
         else:
             depth, bits, b = right.depth(), 0, right.tensor
             b_is_half = right.fits_half() if b.is_constant else context.storage(b.value).is_half
+            if b.is_constant and b.dtype == FLOAT16 and right.scale is None and not left.storage.is_half:
+                bits = 16 * context.multiplies_on_tensor_cores(half=False)  # and stay halves there
         return Problem(
             batches=self.batches,
             rows=left.rows,
@@ -239,6 +241,7 @@ class _Launcher:
         describe_tensor_tiles(self.context, builder, problem, choice, split_depth(problem, choice), type_of_a)
         is_narrow = problem.half and not all(divides(8, s) for s in [*left.steps, problem.depth])
         builder.define(HALF=problem.half, NARROW_A=is_narrow, CONSTANT_B=self.packed.content is not None)
+        builder.define(WIDENS_B=problem.bits == 16)
         builder.pointer("A", left.storage)
         builder.reader("A", left.storage)
         builder.pointer("B", self.packed)
@@ -282,7 +285,7 @@ class _Launcher:
 def _layout(context: Context, layer: Layer, filters: Filters, problem: Problem, choice: Choice) -> Layout:
     right = filters.tensor
     if choice.is_on_tensor_cores:
-        half = problem.half
+        half = problem.half or problem.bits == 16
     elif right.is_constant:
         half = right.dtype == FLOAT16 or context.wants_half(layer)
         half = half and filters.fits_half()
