@@ -252,11 +252,13 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
 #if SPLITS_FLOATS
     uint spoiled = 0;  // a bit for each run whose sums are not all finite
 #endif
+    int has_overflowed = 0;
     UNROLL for (int j = 0; j < ITEM_COLS / RUN; j++) {
         const int col = MY_COL(j);
         RESULT results[2 * DOWN];
         UNROLL for (int i = 0; i < 2 * DOWN; i++) {
             results[i] = ELEMENT(batch, MY_ROW(i), col, OWN(RUN_OF_SUMS, col));
+            has_overflowed |= (col < cols) & OVERFLOWS(batch * batch_cols + col, results[i]);
 #if SPLITS_FLOATS
             if (!isfinite(PAIR(0).x + PAIR(0).y + PAIR(1).x + PAIR(1).y)) spoiled |= 1u << (j * 2 * DOWN + i) % 32;
 #endif
@@ -264,6 +266,7 @@ KERNEL(GROUP_SIZE) void gemm_tensor(PARAMETERS) {
         UNROLL for (int i = 0; i < 2 * DOWN; i++)
             if (MY_ROW(i) < rows && col < cols) store(IN_OUTPUT(batch, MY_ROW(i), col), results[i]);
     }
+    REPORT_OVERFLOW(has_overflowed);
 #if SPLITS_FLOATS
     EACH_SPOILED(run, ITEM_COLS / RUN * 2 * DOWN, spoiled) {
         const int row = MY_ROW(run % (2 * DOWN)), col = MY_COL(run / (2 * DOWN));

@@ -84,6 +84,7 @@ KERNEL(GROUP_SIZE) FOUR_WAVES void gemm_tiled(PARAMETERS) {
             UNROLL for (int j = 0; j < QUADS; j++)
                 if (slice == 0) sums[i][j] += SHARE(team, i, j);
 #endif
+    int has_overflowed = 0;
 #define ROW(i) (top + (int)((i) / 4 * DOWN + my_row) * 4 + (i) % 4)
     UNROLL for (int j = 0; j < QUADS; j++) {
         const int col = left + (j * ACROSS + my_col) * 4;
@@ -96,6 +97,10 @@ KERNEL(GROUP_SIZE) FOUR_WAVES void gemm_tiled(PARAMETERS) {
         UNROLL for (int i = 0; i < ITEM_ROWS; i++) results[i] = ELEMENT(batch, ROW(i), col, sums[i][j]);
         UNROLL for (int i = 0; i < ITEM_ROWS; i++)
             if (ROW(i) < rows) store(IN_OUTPUT(batch, ROW(i), col), results[i]);
+        UNROLL for (int i = 0; i < ITEM_ROWS; i++) has_overflowed |= OVERFLOWS(batch * batch_cols + col, results[i]);
 #endif
     }
+#if !SPLIT
+    REPORT_OVERFLOW(has_overflowed);
+#endif
 }

@@ -75,6 +75,9 @@ KERNEL(GROUP_SIZE) void reduce_rows(PARAMETERS) {
         UNROLL for (int turn = 0; turn < TURNS; turn++) results[turn] = element(ARGUMENTS, row, SAFE_COLUMN(turn), statistics);
         UNROLL for (int turn = 0; turn < TURNS; turn++)
             if (COLUMN(turn) < end) store(ARGUMENTS, row, COLUMN(turn), results[turn]);
+        int has_overflowed = 0;
+        UNROLL for (int turn = 0; turn < TURNS; turn++) has_overflowed |= OVERFLOWS(SAFE_COLUMN(turn), results[turn]);
+        REPORT_OVERFLOW(has_overflowed);
 #else
         for (int col = COLUMN(0); col < end; col += STRIDE) epilogue(ARGUMENTS, row, col, statistics);
 #endif

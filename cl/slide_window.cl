@@ -63,8 +63,14 @@ INLINE void slide(PARAMETERS, int image, int out_y, int out_x, int channel, cons
 #endif
     }
     const int row = (image * out_height + out_y) * out_width + out_x;
+    int has_overflowed = 0;
     UNROLL for (int pixel = 0; pixel < PIXELS; pixel++)
-        if (out_x + pixel < out_width) epilogue(ARGUMENTS, row + pixel, channel, totals[pixel]);
+        if (out_x + pixel < out_width) {
+            const RESULT result = element(ARGUMENTS, row + pixel, channel, totals[pixel]);
+            store(ARGUMENTS, row + pixel, channel, result);
+            has_overflowed |= OVERFLOWS(channel, result);
+        }
+    REPORT_OVERFLOW(has_overflowed);
 }
 
 KERNEL(GROUP_SIZE) void slide_window(PARAMETERS) {

@@ -71,6 +71,29 @@ def test_only_finite_values_that_round_to_infinity_count(profile):
             executable.run({"x0": 0 * x, "x1": added})
 
 
+def overflowing_in(net, kind):
+    """Only the named node's own results are large."""
+    rng, gain = np.random.default_rng(0), Const(6e4, np.float32)
+    x = stored(net, normal(rng, 2, 24, 40, 64))
+    y = {
+        "Conv": lambda: net.op("Conv", x, Const(normal(rng, 64, 24, 3, 3) * 3e3)),
+        "depthwise": lambda: net.op("Conv", x, Const(np.full((24, 1, 3, 3), 3e4, "f")), group=24),
+        "LayerNormalization": lambda: net.op("LayerNormalization", x, Const(np.full(64, 6e4, "f"))),
+        "Attention": lambda: net.op("Mul", net.op("Attention", x, x, x), gain),
+    }
+    return y[kind]()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Conv", "depthwise", "LayerNormalization", "Attention"])
+@pytest.mark.parametrize("profile", ["cpu", "desktop", "mobile", "nvidia"])
+def test_each_kind_of_kernel_reports_it(profile, kind):
+    net = Net(23)
+    net.op("MaxPool", overflowing_in(net, kind), kernel_shape=[2, 2])
+    with pytest.raises(HalfOverflowError):
+        kernels.run(engine_for(profile, precision="fp16"), net)
+
+
 def test_a_deep_model_that_overflows_throughout_is_planned_a_few_times():
     net, x = Net(), normal(np.random.default_rng(0), 4, 8) * 1e6
     y = x

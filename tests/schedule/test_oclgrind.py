@@ -51,7 +51,10 @@ def deep_product(net, rng):
 
 
 def winograd(net, rng):
-    return [add_conv(net, rng, (13, 14), 25, 17, (3, 3), pads=[1] * 4)[0]]
+    """The zeros make some pixels turn to their own terms."""
+    y, _ = add_conv(net, rng, (13, 14), 25, 17, (3, 3), pads=[1] * 4)
+    net.feeds["x0"][..., :2, :2] = 0
+    return [y]
 
 
 def grouped(net, rng):
@@ -103,6 +106,7 @@ def attention(net, rng, queries, keys):
 
 def fully_masked_attention(net, rng):
     mask = np.where(np.arange(3) > np.arange(5)[:, None], 0, -np.inf).astype(np.float32)
+    mask[0, 1] = np.nan  # so that this query is attended to plainly
     return [add_attention(net, rng, 1, 1, 5, 3, 4, mask, zero_undefined=True)[0]]
 
 
@@ -252,8 +256,8 @@ def test_every_portable_source_has_a_case():
         sources.update(engine.schedule(network).plan.kernels.values())
     plain = [re.sub(r"get_\w+\(0\)|own_group|all_groups|\b0\b", "", x) for x in (*files.values(), *sources)]
     unused = {name for name, text in zip(files, plain) if not any(text in x for x in plain[len(files) :])}
-    # One times kernels, and is in no plan; test_vendor_kernels.py has the others.
-    assert unused == NVIDIA_ONLY | {"hold", "gemm_matrix", "matrix_units"}
+    # One times kernels, and is in no plan; one is PoCL's alone; test_vendor_kernels.py has the others.
+    assert unused == NVIDIA_ONLY | {"hold", "trigonometry", "gemm_matrix", "matrix_units"}
 
 
 FAULTS = [

@@ -3,7 +3,7 @@
 from clinfer.ir.expr import BOOL, FLOAT32
 from clinfer.ir.extent import divides
 from clinfer.ir.layers import Layer
-from clinfer.ir.tensor import DType
+from clinfer.ir.tensor import DType, Value
 from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.expression import add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
@@ -37,6 +37,23 @@ def _store_lanes(access: Access, dtype: DType, lanes: int) -> list[str]:
     ]
 
 
+def _define_overflow_check(
+    context: Context, builder: KernelBuilder, output: Value, cols: int, lanes: int, suffix: str
+) -> None:
+    check, report = "0", ""
+    if code := context.overflow_code(output):
+        builder.use_header("overflow")
+        used = "result"
+        if not divides(lanes, cols):  # lanes past the end hold anything
+            used = f"LANE_NUMBERS{lanes} < {builder.scalar_argument(cols)} - (int)(col) ? (result) : (float{lanes})0"
+        flags = builder.access(context.failure_flag, writes=True).name
+        check, report = (
+            f"overflows{lanes}({used})",
+            f"require(!(seen), {flags}, {builder.scalar_argument(code)})",
+        )
+    builder.macros |= {f"OVERFLOWS{suffix}(col, result)": check, f"REPORT_OVERFLOW{suffix}(seen)": report}
+
+
 def write_epilogue(
     context: Context,
     builder: KernelBuilder,
@@ -49,7 +66,8 @@ def write_epilogue(
 ) -> None:
     """Define `epilogue(ARGUMENTS, row, col, own or statistics)` over the output seen as rows of `cols`.
 
-    It is `store` of `element`, which a kernel may also call apart. All three names end in `suffix`.
+    It is `store` of `element`, and then `REPORT_OVERFLOW` of `OVERFLOWS`. All these names end in `suffix`. A GPU
+    kernel with many results calls them apart, and reports once: a branch among them would hold up their loads.
     `col` must be a multiple of `lanes` and below `cols`. With one lane, or an unpadded output whose rows
     are not whole texels, the output is a buffer whatever was asked for.
     """
@@ -75,23 +93,18 @@ def write_epilogue(
     last = "own" if own is not None else "statistics" if statistics is not None else None
     pitch_name, count_name = builder.scalar_argument(pitch), builder.scalar_argument(cols)
     lines = [f"const int pitch = {pitch_name}, count = {count_name}, at = row * pitch + col;"]
-    code = context.overflow_code(output)
-    if lanes > 1 and (output.has_gaps or (code and not divides(lanes, cols))):
-        # Whatever the expression made of the spare lanes, a zero weight would not cancel a NaN.
-        mask = f"LANE_NUMBERS{lanes} < count - col"
-        if mask_type := _MASK_TYPES.get(value_type(output.dtype).removeprefix("u")):
-            mask = f"convert_{mask_type}{lanes}({mask})"
-        lines.append(f"result = {mask} ? result : ({result_type})0;")
-    if code:
-        builder.use_header("overflow")
-        flags = builder.access(context.failure_flag, writes=True).name
-        lines.append(f"require_halves{lanes}(result, {flags}, {builder.scalar_argument(code)});")
     if lanes == 1:
         lines.append(access.store("at", "result"))
         if output.has_gaps:
             zero = access.store("at + spare", f"({result_type})0")
             lines.append(f"for (int spare = 1; col == count - 1 && col + spare < pitch; spare++) {zero}")
     else:
+        if output.has_gaps:
+            # Whatever the expression made of the spare lanes, a zero weight would not cancel a NaN.
+            mask = f"LANE_NUMBERS{lanes} < count - col"
+            if mask_type := _MASK_TYPES.get(value_type(output.dtype).removeprefix("u")):
+                mask = f"convert_{mask_type}{lanes}({mask})"
+            lines.append(f"result = {mask} ? result : ({result_type})0;")
         ragged = not divides(lanes, pitch)
         if access.storage.is_image:
             lines += _store_texels(access, lanes, ragged)
@@ -113,6 +126,11 @@ def write_epilogue(
     parameter += f", const {value_type(statistics)} *statistics" if statistics is not None else ""
     add_function(builder, f"void store{suffix}(PARAMETERS, int row, int col, {result_type} result)", lines)
     element = f"element{suffix}(ARGUMENTS, row, col{f', {last}' if last else ''})"
-    both = f"store{suffix}(ARGUMENTS, row, col, {element});"
-    add_function(builder, f"void epilogue{suffix}(PARAMETERS, int row, int col{parameter})", [both])
+    _define_overflow_check(context, builder, output, cols, lanes, suffix)
+    steps = [
+        f"const {result_type} result = {element};",
+        f"store{suffix}(ARGUMENTS, row, col, result);",
+        f"REPORT_OVERFLOW{suffix}(OVERFLOWS{suffix}(col, result));",
+    ]
+    add_function(builder, f"void epilogue{suffix}(PARAMETERS, int row, int col{parameter})", steps)
     builder.define(LANES=lanes, RESULT=result_type)
