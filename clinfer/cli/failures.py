@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 from collections.abc import Callable
 
@@ -17,7 +18,9 @@ def _explain(error: Exception) -> tuple[str, int]:
         return str(error), error.exit_status
     if isinstance(error, MemoryError):
         message = "out of host memory" + f": {error}" * bool(str(error))
-    elif isinstance(error, ImportError) and "failed to map segment" in str(error):
+    elif isinstance(error, ImportError) and re.search(
+        "failed to map segment|cannot map zero-fill", str(error)
+    ):
         message = f"out of host memory: {str(error).strip().splitlines()[-1]}"
     elif isinstance(error, RuntimeError) and str(error) == "can't start new thread":
         message = "the system allows no further thread, for lack of memory or by a limit on processes"

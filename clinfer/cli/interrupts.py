@@ -7,6 +7,7 @@ import time
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING
 
+from clinfer.cli.failures import exit_status
 from clinfer.cli.lifetime import INTERRUPTED, leave
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 _DELAY = 0.01
 # Compiled modules swallow an exception that interrupts their import, or print it, or crash.
-_DEAF_FUNCTIONS = ("_find_and_load", "_on_unraisable", "_on_uncaught")
+_DEAF_FUNCTIONS = ("_find_and_load", "_on_unraisable")
 _earlier_hook = sys.excepthook
 _was_pressed = False
 
@@ -34,9 +35,13 @@ def _postpone() -> None:
 def _interrupt(_: int, frame: FrameType | None) -> None:
     global _was_pressed
     _was_pressed = True
-    while frame and frame.f_code.co_name not in _DEAF_FUNCTIONS:
+    callers = set()
+    while frame:
+        callers.add(frame.f_code.co_name)
         frame = frame.f_back
-    if frame is None:
+    if exit_status.__name__ not in callers:  # the command has yet to begin, or is over
+        leave(INTERRUPTED)
+    if callers.isdisjoint(_DEAF_FUNCTIONS):
         raise KeyboardInterrupt
     _postpone()
 

@@ -50,7 +50,5 @@ def leave(status: int | str | None) -> NoReturn:
                 drivers.exit_and_remove_scratch(INTERRUPTED)
             drivers.remove_scratch()
         os._exit(INTERRUPTED)
-    if callable(signal.getsignal(signal.SIGINT)):  # or Python would print it, and go on leaving
-        signal.signal(signal.SIGINT, lambda *_: leave(INTERRUPTED))
     gc.freeze()  # or the interpreter searches every object for cycles on its way out
     sys.exit(status)

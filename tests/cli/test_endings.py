@@ -68,15 +68,15 @@ def test_fifty_ctrl_cs_at_random_moments(name, tmp_path):
         state = rng.choice(["cold", "warm"])
         process = launch(arguments, tmp_path, f"cold-{trial}" if state == "cold" else state)
         os.read(process.stdout.fileno(), 1)
-        time.sleep(moment := 0.005 + rng.random() * seconds[state])
-        has_answered = select.select([process.stdout], [], [], 0)[0]
-        for _ in range(rng.choice([1, 1, 2, 3])):
+        moment = 0.005 + rng.random() * seconds[state]
+        if select.select([process.stdout], [], [], moment)[0]:  # it has answered, sooner than the first did
+            seconds[state] = moment
+            assert ending(process)[0] == 0
+            continue
+        for _ in range(rng.choice([1, 1, 2, 9])):
             os.killpg(process.pid, signal.SIGINT)
-            time.sleep(rng.random() ** 3 * 0.05)
-        status, said = ending(process)
-        # Once a command is over, Python leaves the signal to the system, and a shell says 130 too.
-        if not (status in (0, -signal.SIGINT) and has_answered):
-            endings.append((status, said, state, moment))
+            time.sleep(rng.random() ** 4 * 0.02)
+        endings.append((*ending(process), state, moment))
         if len(endings) == 50:
             break
     wrong = [x for x in endings if x[0] != 130 or any(w in x[1] for w in ("Traceback", "rror:", "ignored"))]
@@ -137,7 +137,7 @@ def test_ctrl_c_is_not_lost_in_an_import_or_a_finaliser(command, cap, tmp_path):
         f"import os, signal, time\nclass Thing:\n def __del__(_): {press}"
     )
     prelude = (
-        f"{cap}; import sys, time, clinfer.cli; sys.path.append({str(tmp_path)!r}); "
-        f"clinfer.cli.main = lambda: [{command}, time.sleep(100)]"
+        f"{cap}; import sys, time, clinfer.cli as cli; sys.path.append({str(tmp_path)!r}); "
+        f"cli.main = lambda: cli.leave(cli.exit_status(lambda: [{command}, time.sleep(99)]))"
     )
     assert ending(launch([], tmp_path, "cache", prelude)) == (130, "")
