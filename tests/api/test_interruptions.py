@@ -130,7 +130,7 @@ def test_terminate_stops_a_run_in_progress(monkeypatch, is_loop):
 
 def test_terminate_ends_the_wait_for_a_busy_device(site):
     session, options = clinfer.InferenceSession(site.model, cache_dir=site.cache), clinfer.RunOptions()
-    for _ in range(3):
+    for _ in range(8):  # until it takes the shortcut
         session.run(None, {"x": site.x})
     command_queue = session._sess.model.engine.queue
     cl.enqueue_barrier(command_queue, [gate := cl.UserEvent(command_queue.context)])
