@@ -56,6 +56,7 @@ class Shortcut:
         views = code = None
         if lane.device.info.maps_in_place:
             with driver_errors("mapping memory"):
+                lane.drain()  # mapping would wait too, deaf to Ctrl-C
                 views = (
                     [host_view(lane.queue, memory, given[name]) for name, memory in inputs],
                     [

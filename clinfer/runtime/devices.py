@@ -21,7 +21,7 @@ from clinfer.runtime.drivers.after_fork import KeptInChild, shield_children
 from clinfer.runtime.drivers.direct import device_fact, open_context, start_drivers
 from clinfer.runtime.drivers.embedded_pocl import name_the_processor, processor_flags
 from clinfer.runtime.drivers.loop_limit import TRIPS, trips_completed
-from clinfer.runtime.drivers.precautions import require_memory
+from clinfer.runtime.drivers.precautions import keeping_ctrl_c, require_memory
 from clinfer.runtime.drivers.private_calls import RefusedError, build_program
 from clinfer.runtime.process import before_drivers_start
 
@@ -155,6 +155,7 @@ def _round_down(nbytes: int) -> int:
 
 
 @cache
+@keeping_ctrl_c()
 def all_devices() -> tuple[Device, ...]:
     before_drivers_start()
     shield_children()

@@ -170,6 +170,11 @@ class Lane(KeptInChild):
                     raise HalfOverflowError(plan.narrowed[FIRST_OVERFLOW - failed :])
                 raise InputError(plan.checks[failed - 1])
 
+    def drain(self) -> None:
+        """Also waits for what an abandoned run has left in the queue."""
+        self.transfers.last = cl.enqueue_marker(self.queue)
+        self.finish()
+
     def _forget(self) -> None:
         self._pending, self._checks, self._waiter = [], [], self._transfer_waiter
         self._milestone = None

@@ -135,10 +135,12 @@ def test_terminate_ends_the_wait_for_a_busy_device(site):
     command_queue = session._sess.model.engine.queue
     cl.enqueue_barrier(command_queue, [gate := cl.UserEvent(command_queue.context)])
     answers = queue.Queue()
-    session.run_async(None, {"x": site.x}, lambda *answer: answers.put(answer), None, options)
-    threading.Timer(0.1, setattr, (options, "terminate", True)).start()
     try:
-        assert "terminate flag" in answers.get(timeout=60)[2]
+        for _ in range(2):  # the second binds its memory anew
+            options.terminate = False
+            session.run_async(None, {"x": site.x}, lambda *answer: answers.put(answer), None, options)
+            threading.Timer(0.1, setattr, (options, "terminate", True)).start()
+            assert "terminate flag" in answers.get(timeout=60)[2]
     finally:
         gate.set_status(cl.command_execution_status.COMPLETE)
     site.check(session.run(None, {"x": site.x})[0])

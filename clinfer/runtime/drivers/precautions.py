@@ -1,5 +1,6 @@
 """Keeps a driver from the failures that it answers with a crash or a hang."""
 
+import ctypes
 import mmap
 import signal
 import sys
@@ -15,6 +16,20 @@ def require_memory(mebibytes: int, doing: str) -> None:
         mmap.mmap(-1, mebibytes << 20, access=mmap.ACCESS_COPY).close()
     except OSError:
         raise DeviceError(f"out of host memory: {doing} needs another {mebibytes} MiB") from None
+
+
+@contextmanager
+def keeping_ctrl_c() -> Iterator[None]:
+    """PoCL's LLVM takes the signal as it starts. One press would spoil a compile, and two would kill."""
+    if sys.platform == "win32":
+        yield
+        return
+    sigaction, handler = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(256)
+    sigaction(signal.SIGINT, None, handler)
+    try:
+        yield
+    finally:
+        sigaction(signal.SIGINT, handler, None)
 
 
 @contextmanager
