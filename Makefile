@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXPORTERS ?= build/exporters
+BUILDER ?= build/builder
 PROGRAMS ?= build/programs
 SLOW = $(BIN)/pytest -q -m slow $(ARGS)
 
@@ -57,6 +58,12 @@ test-install: $(VENV)/.dev ## A wheel and a git URL, each in a fresh environment
 test-memory: $(VENV)/.dev ## 10,000 runs and 200 sessions
 	$(SLOW) tests/api/test_session.py
 
+test-endings: $(VENV)/.dev ## Ctrl-C at random moments, and every memory cap
+	$(SLOW) tests/cli/test_endings.py
+
+test-overflow: $(VENV)/.dev ## Overflows under fp16, in every kind of kernel
+	$(SLOW) tests/engine/test_overflow.py
+
 test-check: $(VENV)/.dev ## The whole self-test
 	$(SLOW) tests/tools/test_selftest.py
 
@@ -67,10 +74,16 @@ test-warm-decoder: $(VENV)/.dev ## Generating from a freshly warmed cache
 	$(SLOW) tests/tools/test_decoder_commands.py
 
 test-decoding: $(VENV)/.dev ## The kernels of language models, for every format and kind of device
-	$(SLOW) -n 2 tests/schedule/test_decoding_kernels.py tests/engine/test_generation.py
+	$(SLOW) -n 2 tests/schedule/test_decoding_kernels.py $(addprefix tests/engine/test_,generation.py filters.py length_switches.py)
 
 decoders: $(EXPORTERS)/.ready ## SmolLM2 from optimum and in 4 bits, beside ONNX Runtime; exports them
 	$(EXPORTERS)/bin/python -m tests.checks.decoders $(ARGS)
+
+longrope: $(VENV)/.dev $(BUILDER)/.ready ## A LongRoPE model from onnxruntime-genai's builder, beside that library
+	$(BUILDER)/bin/python tests/checks/longrope.py --python $(BIN)/python $(ARGS)
+
+half-translation: $(PROGRAMS)/.ready ## flan-t5-small under fp16, beside ONNX Runtime; exports it
+	$(PROGRAMS)/bin/python -m tests.checks.half_translation
 
 programs: $(PROGRAMS)/.ready ## RapidOCR, Piper, fastembed and optimum under `clinfer exec`, beside ONNX Runtime
 	$(PROGRAMS)/bin/python -m compileall -q clinfer  # as an install would
@@ -133,6 +146,11 @@ $(VENV)/.bench: $(VENV)/.dev
 $(EXPORTERS)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(EXPORTERS)
 	$(EXPORTERS)/bin/pip install -q -e '.[generate]' 'onnxruntime-genai==0.11.2' gguf onnx-ir optimum-onnx torch 'transformers<5'
+	touch $@
+
+$(BUILDER)/.ready:
+	$(PYTHON) -m venv $(BUILDER)
+	$(BUILDER)/bin/pip install -q onnxruntime-genai onnx-ir torch transformers
 	touch $@
 
 $(PROGRAMS)/.ready: pyproject.toml

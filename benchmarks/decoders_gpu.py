@@ -58,12 +58,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--no-peer", action="store_true", help="PyTorch takes minutes to compile")
-    parser.add_argument("--precision", default="fp16", help="the files are float16, as PyTorch's model is")
+    parser.add_argument("--precision", default="fp16", help="the files and the peer are in halves")
     options = parser.parse_args()
     sizes = [] if options.no_peer else sorted({name.split("-")[0] for name in options.names})
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         compiling = pool.map(compile_peer, sizes)
-        paths = dict(zip(options.names, pool.map(prepared, options.names, [options.precision] * len(options.names))))
+        paths = dict(
+            zip(options.names, pool.map(prepared, options.names, [options.precision] * len(options.names)))
+        )
         list(compiling)
     peers = {}
     if sizes:

@@ -45,7 +45,8 @@ def _define_overflow_check(
         builder.use_header("overflow")
         used = "result"
         if not divides(lanes, cols):  # lanes past the end hold anything
-            used = f"LANE_NUMBERS{lanes} < {builder.scalar_argument(cols)} - (int)(col) ? (result) : (float{lanes})0"
+            left = f"{builder.scalar_argument(cols)} - (int)(col)"
+            used = f"LANE_NUMBERS{lanes} < {left} ? (result) : (float{lanes})0"
         flags = builder.access(context.failure_flag, writes=True).name
         check, report = (
             f"overflows{lanes}({used})",
@@ -66,8 +67,8 @@ def write_epilogue(
 ) -> None:
     """Define `epilogue(ARGUMENTS, row, col, own or statistics)` over the output seen as rows of `cols`.
 
-    It is `store` of `element`, and then `REPORT_OVERFLOW` of `OVERFLOWS`. All these names end in `suffix`. A GPU
-    kernel with many results calls them apart, and reports once: a branch among them would hold up their loads.
+    It is `store` of `element`, and then `REPORT_OVERFLOW` of `OVERFLOWS`; all these names end in `suffix`.
+    A GPU kernel with many results calls them apart and reports once, since a branch would hold up its loads.
     `col` must be a multiple of `lanes` and below `cols`. With one lane, or an unpadded output whose rows
     are not whole texels, the output is a buffer whatever was asked for.
     """
