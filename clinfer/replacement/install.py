@@ -3,22 +3,17 @@
 import json
 import os
 import sys
-from importlib.machinery import PathFinder
 from typing import Any
 
 from clinfer.errors import ClinferError
+from clinfer.replacement.defaults import DEFAULTS
 from clinfer.replacement.import_path._clinfer_finder import FOLDER as FOLDER
 from clinfer.replacement.import_path._clinfer_finder import HOME, install_finder
 
-_DEFAULTS = "CLINFER_SESSION_DEFAULTS"  # a variable, so that child processes have them
 _KEYWORDS = (
     "device mem precision cache_dir keep_fp32 conv tensor_cores power use_cache require_cache no_host "
     "pinned_outputs"
 )
-
-
-def session_defaults() -> dict[str, Any]:
-    return dict(json.loads(os.environ.get(_DEFAULTS) or "{}"))
 
 
 def hand_down(defaults: dict[str, Any]) -> None:
@@ -30,7 +25,7 @@ def hand_down(defaults: dict[str, Any]) -> None:
     Options(**{name: defaults[name] for name in ("mem", "precision", "conv") if name in defaults})
     if defaults.get("cache_dir"):
         defaults = defaults | {"cache_dir": os.path.abspath(defaults["cache_dir"])}
-    os.environ[_DEFAULTS] = json.dumps(defaults, default=list)
+    os.environ[DEFAULTS] = json.dumps(defaults, default=list)
     others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != FOLDER]
     os.environ["PYTHONPATH"] = os.pathsep.join([FOLDER, *others])
     packages = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
@@ -48,9 +43,3 @@ def replace_onnxruntime(**defaults: Any) -> None:
     install_finder()
     if FOLDER not in sys.path:
         sys.path.insert(0, FOLDER)
-
-
-def installed_folders() -> list[str]:
-    """That of the real package, if there is one."""
-    spec = PathFinder.find_spec("onnxruntime", [path for path in sys.path if path != FOLDER])
-    return list(spec.submodule_search_locations or ()) if spec else []

@@ -15,7 +15,7 @@ from clinfer.engine.model import Model
 from clinfer.errors import ClinferError
 from clinfer.ir.graph import Port
 from clinfer.replacement import failures, functions
-from clinfer.replacement.install import session_defaults
+from clinfer.replacement.defaults import session_defaults
 from clinfer.replacement.options import (
     OrtAllocatorType,
     OrtMemoryInfo,

@@ -11,8 +11,8 @@ import numpy as np
 from clinfer.api import binding, values
 from clinfer.errors import ClinferError, InputError
 from clinfer.ir.tensor import Array
+from clinfer.replacement.defaults import session_defaults
 from clinfer.replacement.failures import BoundRunFail, BoundRunInvalidArgument
-from clinfer.replacement.install import session_defaults
 
 if TYPE_CHECKING:
     from clinfer.replacement.session import InferenceSession

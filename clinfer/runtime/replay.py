@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl as cl
 
 from clinfer.runtime.executable import LinkedPlan
-from clinfer.runtime.in_use import InUse
+from clinfer.runtime.in_use import InUse, release_finished
 from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import Array, LiveTensor
 from clinfer.runtime.state import StateSlots
@@ -16,6 +16,7 @@ class Replay:
     def __init__(self, linked: LinkedPlan, lane: Lane, variables: tuple[int, ...] = ()) -> None:
         self.linked, self.lane, self.queue = linked, lane, lane.queue
         self.plan, self.executable = linked.plan.at(variables), linked.executable(lane)
+        release_finished()  # what earlier replays held
         InUse(lane.queue, self).hold(self.executable.needs)  # a tool may enqueue its steps by itself
         allocations = list(enumerate(self.plan.allocations))
         self._leases = {i: lane.pool.take(a.nbytes) for i, a in allocations if a.role in ("input", "output")}

@@ -1,6 +1,7 @@
 """A run that repeats gets chains and a shortcut. Neither may change a bit of its result."""
 
 from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakSet
 
 import numpy as np
 import onnx
@@ -8,10 +9,17 @@ import pytest
 
 from clinfer.engine.model import Model
 from clinfer.errors import InputError
+from clinfer.runtime import programs
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.tools.bench.stages import stage_shares
 from tests.support.graphs import Const, Net, assert_within, run_onnxruntime
 from tests.support.kernels import normal
+
+
+@pytest.fixture(autouse=True)
+def _no_other_session(monkeypatch):
+    """Those that earlier tests left open would make this a pipeline, whose chains come later."""
+    monkeypatch.setattr(programs, "_in_use", WeakSet())
 
 
 def branching_network(rng):

@@ -54,7 +54,7 @@ NODES = {
         outputs=2,
     ),
     "MultiHeadAttention": microsoft("MultiHeadAttention", ROWS, ROWS, ROWS, num_heads=2, outputs=3),
-    "GroupQueryAttention": microsoft("GroupQueryAttention", *GROUPED, num_heads=2, kv_num_heads=2, outputs=3),
+    "GroupQueryAttention": microsoft("GroupQueryAttention", *GROUPED, num_heads=2, kv_num_heads=2, outputs=4),
 }
 
 

@@ -109,8 +109,12 @@ def test_a_compiled_program_is_refused():
 def test_it_needs_no_onnx_runtime(tmp_path):
     script = f"""
 import clinfer, importlib.metadata, importlib.util, logging
-from clinfer.replacement import install
-install.installed_folders = list
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+def find_all_but_the_real(name, path=None, *others):
+    spec = find(name, path, *others)
+    return None if name == "onnxruntime" and spec and "import_path" not in spec.origin else spec
+PathFinder.find_spec = find_all_but_the_real
 clinfer.replace_onnxruntime(precision="fp16", use_cache=False)
 from clinfer.runtime import programs
 programs._LONG_WAIT = 2

@@ -91,6 +91,7 @@ def tuned_network(engine, net, outputs, pick=None):
 
 def run(engine, net, *outputs, pick=None):
     """The outputs and the plan."""
+    engine.weights.clear()  # those of an earlier model, whose names this one may share
     executable = engine.replay(engine.compile(tuned_network(engine, net, outputs, pick)))
     poison(executable)
     first = executable.run(net.feeds)

@@ -255,6 +255,9 @@ def group_query_attention(
     sink = head_sink or (0.0 if smooth_softmax == 1 else None)
     if sink is None and not any(g.wanted[3:]) and fits_kernels(q, v):
         return [merge_heads(g, attend(g, q, k, v, score, span)), *present]
-    require(qk_output > 0 or not any(g.wanted[3:]), "its fourth output needs qk_output")
     results = _spelled_out(g, q, k, v, score, span, sink)
-    return [merge_heads(g, results[0]), *present, results[qk_output]]
+    return [
+        merge_heads(g, results[0]),
+        *present,
+        results[qk_output or _BEFORE_SOFTMAX],
+    ]
