@@ -18,9 +18,9 @@ import numpy as np
 from benchmarks import field_files, llama_cpp
 from benchmarks.shape_programs import decoding_steps
 from benchmarks.timing import print_header, print_row
-from clinfer.engine.decoder import find_decoder
-from clinfer.engine.generation import Generator, Sampling
 from clinfer.engine.model import Model
+from clinfer.generation.decoder import find_decoder
+from clinfer.generation.generator import Generator, Sampling
 
 PROMPT, TOKENS, LONG_PROMPT, LONG_CONTEXT = 16, 100, 512, 4096
 

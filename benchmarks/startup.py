@@ -107,7 +107,7 @@ class Bench:
         if not (peer := installed("tinygrad")):
             return
         for modules in (
-            "clinfer.cli, clinfer.tools.warm, clinfer.loader, clinfer.ops.lowering, "
+            "clinfer.cli, clinfer.tools.cache.warm, clinfer.loader, clinfer.ops.lowering, "
             "clinfer.schedule.scheduler",
             "tinygrad.nn.onnx, tinygrad.runtime.ops_cl",
         ):

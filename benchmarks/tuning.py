@@ -21,8 +21,8 @@ from benchmarks.timing import launches_alone, median_ms, print_header, print_row
 from clinfer.ir.tensor import Array
 from clinfer.runtime.devices import choose_device
 from clinfer.tools.bench.timing import Effort, bench
-from clinfer.tools.setup import Setup
-from clinfer.tools.stopwatch import is_faster, time_in_turns
+from clinfer.tools.shared.setup import Setup
+from clinfer.tools.shared.stopwatch import is_faster, time_in_turns
 from clinfer.tools.tune.tuner import tune
 
 HEADERS = {

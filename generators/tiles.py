@@ -74,7 +74,7 @@ def _network(dtype: type) -> Network:
 
 
 def _measure(kind: str, tiles: list[dict], lock) -> dict:
-    from clinfer.engine.executor import Engine
+    from clinfer.engine.device.executor import Engine
     from clinfer.runtime.devices import choose_device
 
     dtype = np.float16 if kind.endswith("fp16") else np.float32

@@ -19,8 +19,8 @@ from clinfer.runtime.process import require_unforked
 if TYPE_CHECKING:
     from clinfer.engine.model import Model
     from clinfer.runtime.devices import Device
-    from clinfer.runtime.lane import Lane
     from clinfer.runtime.memory import LiveTensor
+    from clinfer.runtime.stream import Lane
 
 # By their numbers in TensorProto.DataType.
 _ELEMENT_TYPES = {
@@ -65,7 +65,7 @@ class _Courier:
 
     def __init__(self, device: "Device") -> None:
         from clinfer.runtime.devices import driver_errors
-        from clinfer.runtime.lane import Lane
+        from clinfer.runtime.stream import Lane
         from clinfer.runtime.waiting import open_queue
 
         with driver_errors(f"opening {device.info.name}"):

@@ -14,9 +14,9 @@ from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError, DeviceError
 
 if TYPE_CHECKING:
-    from clinfer.engine.decoder import Decoder
+    from clinfer.generation.decoder import Decoder
     from clinfer.tools.bench.timing import Effort, Result
-    from clinfer.tools.setup import Setup
+    from clinfer.tools.shared.setup import Setup
 
 _INPUT_SUFFIXES = (".npy", ".npz", ".pb")
 
@@ -42,8 +42,8 @@ Against = Annotated[str | None, Option(metavar="onnxruntime", help="Time it too,
 
 def _split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[Path]]:
     from clinfer.engine.builtin import NAMES
+    from clinfer.files.model_folder import models_in
     from clinfer.files.preprocessing import PICTURE_SUFFIXES, SOUND_SUFFIXES
-    from clinfer.tools.model_folder import models_in
 
     def is_input(path: Path) -> bool:
         if path.is_dir():
@@ -184,9 +184,9 @@ def bench(
     from clinfer.tools.bench import timing as library
     from clinfer.tools.bench.profile import write_trace
     from clinfer.tools.bench.sizes import ChangingSizes
-    from clinfer.tools.decoder_inputs import decoder_in
-    from clinfer.tools.dims import alternatives, split_ranges
-    from clinfer.tools.setup import Setup, gather_feeds
+    from clinfer.tools.inputs.decoders import decoder_in
+    from clinfer.tools.inputs.dims import alternatives, split_ranges
+    from clinfer.tools.shared.setup import Setup, gather_feeds
 
     chosen, paths = _split_arguments(models or QUICK)
     if (paths or named) and len(chosen) > 1:

@@ -15,7 +15,7 @@ from clinfer.errors import ClinferError
 
 if TYPE_CHECKING:
     from clinfer.cache.store import Store
-    from clinfer.tools.warm import Request
+    from clinfer.tools.cache.warm import Request
 
 app = typer.Typer(no_args_is_help=True, help="Fill, show, empty and carry the cache of compiled models.")
 
@@ -34,7 +34,7 @@ def _choices(given: list[str] | None, default: str) -> list[str]:
 
 def _remembered(store: "Store", device: str | None) -> list[tuple[str | None, "Request"]]:
     from clinfer.runtime.devices import all_devices, choose_device
-    from clinfer.tools.warm import remembered, still_exists
+    from clinfer.tools.cache.warm import remembered, still_exists
 
     devices = [choose_device(device)] if device else reversed(all_devices())
     indexes = {found.info.name: str(found.index) for found in devices}
@@ -68,8 +68,8 @@ def warm(
     from clinfer.cache.store import Store
     from clinfer.engine import builtin
     from clinfer.plan.options import Options
-    from clinfer.tools import warm as warming
-    from clinfer.tools.dims import alternatives
+    from clinfer.tools.cache import warm as warming
+    from clinfer.tools.inputs.dims import alternatives
 
     store = Store(cache_dir)
     drivers.settle(store)

@@ -24,7 +24,7 @@ Calibrate = Annotated[
 
 
 def _facts(device: "Device", is_default: bool, cache: Path) -> dict[str, Any]:
-    from clinfer.engine.avoided import with_avoided
+    from clinfer.engine.profile.failed_kernels import with_avoided
 
     info = with_avoided(cache, device.info)
     return {"index": device.index, "default": is_default, **asdict(info), "fault": device.fault()}
@@ -68,7 +68,7 @@ def _software() -> dict[str, str]:
 
 
 def _check(device: "Device", cache: Path, json: bool) -> None:
-    from clinfer.engine.avoided import record_path, save_avoided
+    from clinfer.engine.profile.failed_kernels import record_path, save_avoided
     from clinfer.tools.selftest import supervisor
     from clinfer.tools.selftest.trials import trials_for
 
@@ -98,7 +98,7 @@ def _check(device: "Device", cache: Path, json: bool) -> None:
 
 def _calibrate(device: "Device", cache: Path, json: bool) -> None:
     from clinfer.cache.store import Store
-    from clinfer.engine.calibration.record import calibrate
+    from clinfer.engine.profile.calibration.record import calibrate
 
     if device.info.is_cpu:
         raise ClinferError(f"{device.info.name} is a CPU, whose kernels have no rivals; see `clinfer tune`")

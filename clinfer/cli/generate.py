@@ -16,7 +16,7 @@ from clinfer.cli.terminal import show_json, show_text, tell
 from clinfer.errors import ClinferError, InputError
 
 if TYPE_CHECKING:
-    from clinfer.tools.generate.conversation import Reply
+    from clinfer.tasks.conversation import Reply
 
 _INTERRUPTED = 130
 _SAMPLING = "Sampling; the defaults are the folder's"
@@ -134,12 +134,12 @@ def generate(
     started = time.perf_counter()
     if missing := [name for name in ("tokenizers", "jinja2") if not find_spec(name)]:
         raise ClinferError(f"generating needs {' and '.join(missing)}: pip install 'clinfer[generate]'")
-    from clinfer.tools.generate.conversation import Conversation
-    from clinfer.tools.generate.search import Choices, Search
-    from clinfer.tools.generate.settings import Settings
-    from clinfer.tools.model_folder import find_model
-    from clinfer.tools.setup import Setup
-    from clinfer.tools.warm import remember_model
+    from clinfer.files.model_folder import find_model
+    from clinfer.generation.search import Choices, Search
+    from clinfer.generation.settings import Settings
+    from clinfer.tasks.conversation import Conversation
+    from clinfer.tools.cache.warm import remember_model
+    from clinfer.tools.shared.setup import Setup
 
     choices = Choices(
         temperature, top_k, top_p, min_p, repetition_penalty, seed, max_tokens, stop or (), ignore or ()

@@ -19,7 +19,7 @@ from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError, UnsupportedError
 
 if TYPE_CHECKING:
-    from clinfer.tools.inspection import Outline, Schedule
+    from clinfer.tools.inspect.inspection import Outline, Schedule
 
 _MOST_CONDITIONS = 6
 
@@ -41,7 +41,7 @@ def _show_outline(model: str, outline: "Outline") -> None:
 
 
 def _show_schedule(schedule: "Schedule") -> None:
-    from clinfer.tools.ranges import range_text
+    from clinfer.tools.inspect.ranges import range_text
 
     layers, rates = schedule.layers, schedule.assumed
     show("")
@@ -111,8 +111,8 @@ def inspect(
     Example: clinfer inspect resnet18 --mem image --dim batch=8
     """
     from clinfer.loader import load_graph
-    from clinfer.tools.inspection import describe_schedule, outline
-    from clinfer.tools.setup import Setup, gather_feeds
+    from clinfer.tools.inspect.inspection import describe_schedule, outline
+    from clinfer.tools.shared.setup import Setup, gather_feeds
 
     settings = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores)
     setup = Setup(model, device, mem, precision, *settings, use_cache=not no_cache, no_host=no_host)

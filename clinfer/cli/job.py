@@ -18,10 +18,10 @@ from clinfer.files.inputs import is_preprocessing_note, named_readings
 from clinfer.files.labels import Labels
 from clinfer.files.saving import refuse_overwriting
 from clinfer.ir.graph import Port
-from clinfer.tools import summary
 from clinfer.tools.jobs.job import Job, Listing
 from clinfer.tools.jobs.overwrites import refuse_overwrites
 from clinfer.tools.jobs.table import Table
+from clinfer.tools.run import summary
 
 _MOST_NOTES = 100
 

@@ -12,7 +12,7 @@ def model_file(given: str) -> str:
     if not os.path.isdir(given):
         return given
     from clinfer.engine.builtin import NAMES
-    from clinfer.tools.model_folder import find_model
+    from clinfer.files.model_folder import find_model
 
     return given if given in NAMES else str(find_model(Path(given)))
 

@@ -127,7 +127,7 @@ def run(
     from clinfer.files.labels import load_labels
     from clinfer.files.preprocessing import parse_preprocessing
     from clinfer.files.saving import DRAWN_SUFFIXES, check_destination, flatten, refuse_overwriting
-    from clinfer.tools import summary
+    from clinfer.tools.run import summary
 
     paths = inputs or []
     preprocessing = parse_preprocessing(preset, resize, crop, scale, mean, std, channel_order, sample_rate)
@@ -191,7 +191,7 @@ def run(
     from clinfer.engine.model import Model
     from clinfer.engine.source import model_files
     from clinfer.files.probabilities import are_probabilities, with_softmax
-    from clinfer.tools.run_inputs import gather_inputs
+    from clinfer.tools.run.feeds import gather_inputs
 
     importing, notes = time.perf_counter() - started, []
     with Model(model, device, **session_options) as session:
@@ -203,7 +203,7 @@ def run(
             sources = [*model_files(model, graph.external_files), *files_read(paths, named, graph.inputs)]
             refuse_overwriting("-o", destination, [*sources, *filter(None, (labels, tokenizer))])
         if text:
-            from clinfer.tools.text_inputs import text_literals, tokenizer_file
+            from clinfer.tools.inputs.texts import text_literals, tokenizer_file
 
             literals, note = text_literals(graph, text, tokenizer_file(tokenizer, model), named)
             named, notes = [*named, *literals], [note]

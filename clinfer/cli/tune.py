@@ -66,7 +66,7 @@ def tune(
 
     Example: clinfer tune model.onnx --dim batch=32 --budget 120
     """
-    from clinfer.tools.setup import Setup, gather_feeds
+    from clinfer.tools.shared.setup import Setup, gather_feeds
     from clinfer.tools.tune import tuner as library
 
     setup = Setup(model, device, mem, precision, cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores)

@@ -12,7 +12,7 @@ from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError, InputError
 
 if TYPE_CHECKING:
-    from clinfer.tools.agreement import Comparison
+    from clinfer.tools.shared.agreement import Comparison
     from clinfer.tools.verify.verdict import Verdict
 
 _MOST_DETAILED = 8  # outputs; a decoder has two for each layer
@@ -127,8 +127,8 @@ def verify(
     """
     from clinfer.files import load_arrays
     from clinfer.files.preprocessing import parse_preprocessing
-    from clinfer.tools.setup import Setup, gather_feeds
-    from clinfer.tools.shapes import names_text
+    from clinfer.tools.inputs.shapes import names_text
+    from clinfer.tools.shared.setup import Setup, gather_feeds
     from clinfer.tools.verify import verdict as library
 
     settings = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores, power, not no_cache)
@@ -138,7 +138,7 @@ def verify(
         raise ClinferError("--tokenizer needs --text")
     graph, named = setup.outline(), named or []
     if text:
-        from clinfer.tools.text_inputs import text_literals, tokenizer_file
+        from clinfer.tools.inputs.texts import text_literals, tokenizer_file
 
         literals, note = text_literals(graph, text, tokenizer_file(tokenizer, model), named)
         named = [*named, *literals]

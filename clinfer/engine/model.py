@@ -17,7 +17,7 @@ from clinfer.cache import drivers
 from clinfer.cache.settings import cache_root
 from clinfer.cache.store import Store
 from clinfer.engine.feeds import check_feeds, request_of
-from clinfer.engine.overflow import Widened
+from clinfer.engine.running.overflow import Widened
 from clinfer.engine.source import ModelSource, Origin
 from clinfer.engine.timings import Timings
 from clinfer.errors import ClinferError, HalfOverflowError
@@ -26,16 +26,20 @@ from clinfer.plan.options import Options
 from clinfer.runtime.process import is_forked, may_still_fork, require_unforked
 
 if TYPE_CHECKING:
-    from clinfer.engine.executor import Engine
-    from clinfer.engine.plan_cache import PlanCache
-    from clinfer.engine.runner import Runner, Trace
-    from clinfer.engine.shortcut import Shortcut
-    from clinfer.runtime.lane import Lane
+    from clinfer.engine.device.executor import Engine
+    from clinfer.engine.planning.plan_cache import PlanCache
+    from clinfer.engine.running.runner import Runner, Trace
+    from clinfer.engine.running.shortcut import Shortcut
     from clinfer.runtime.state import StateSlots
+    from clinfer.runtime.stream import Lane
     from clinfer.runtime.waiting import Check
 
-_NEEDED_TO_START = ("clinfer.engine.executor", "clinfer.engine.avoided", "clinfer.engine.calibration.record")
-_NEEDED_TO_RUN = ("clinfer.engine.runner", "clinfer.engine.plan_cache")
+_NEEDED_TO_START = (
+    "clinfer.engine.device.executor",
+    "clinfer.engine.profile.failed_kernels",
+    "clinfer.engine.profile.calibration.record",
+)
+_NEEDED_TO_RUN = ("clinfer.engine.running.runner", "clinfer.engine.planning.plan_cache")
 _POWER_MODES = ("normal", "low", "high")
 
 
@@ -91,7 +95,7 @@ class Model:
         with self.timings.phase("import"):  # while the model is being hashed
             for module in _NEEDED_TO_START:
                 import_module(module)
-            from clinfer.engine.device_check import checking_device
+            from clinfer.engine.device.presence import checking_device
 
         if not (is_deferred := may_fork and may_still_fork()):
             self._engine = self._start()
@@ -119,11 +123,11 @@ class Model:
         return self._engine
 
     def _start(self) -> "Engine":
-        from clinfer.engine.avoided import with_avoided
-        from clinfer.engine.calibration.record import calibrated
-        from clinfer.engine.device_check import fitting_device, remember_device
-        from clinfer.engine.executor import Engine
-        from clinfer.engine.tunings import load_tunings
+        from clinfer.engine.device.executor import Engine
+        from clinfer.engine.device.presence import fitting_device, remember_device
+        from clinfer.engine.profile.calibration.record import calibrated
+        from clinfer.engine.profile.failed_kernels import with_avoided
+        from clinfer.engine.profile.tunings import load_tunings
         from clinfer.runtime.devices import with_threads
 
         with self.timings.phase("device_start"), ThreadPoolExecutor(1, "clinfer-import") as importer:
@@ -173,7 +177,7 @@ class Model:
 
     def new_runner(self, **settings: Any) -> "Runner":
         """One that shares no plan with `run`, unless it is given the cache."""
-        from clinfer.engine.runner import Runner
+        from clinfer.engine.running.runner import Runner
 
         source = self.source
         settings = {"target": self.engine, "no_host": self.no_host, "timings": self.timings, **settings}
@@ -190,8 +194,8 @@ class Model:
     def runner_of(self, graph: Callable[[], Graph], inputs: Sequence[Port]) -> "Runner":
         """For a graph that is made from the model's. Its inputs' and outputs' names tell its plans apart."""
         with self._starting, self.timings.phase("import"):
-            from clinfer.engine.plan_cache import PlanCache
-            from clinfer.engine.runner import Runner
+            from clinfer.engine.planning.plan_cache import PlanCache
+            from clinfer.engine.running.runner import Runner
 
             if self._plan_cache is None and self.store and self.source.key:
                 self._plan_cache = PlanCache(self.store, self.engine, self.source.key, self.source.name)

@@ -15,14 +15,14 @@ from clinfer.dtypes import dtype_named
 from clinfer.errors import DeviceError
 from clinfer.plan.plan import Launch, Plan
 from clinfer.runtime.arguments import Arguments, Sized
-from clinfer.runtime.chains import linked
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.eventless import EventlessLaunches, status_name
 from clinfer.runtime.drivers.private_calls import scalar_setter
-from clinfer.runtime.lane import Lane, blame
+from clinfer.runtime.megakernels import linked
 from clinfer.runtime.memory import LiveTensor, Memory
 from clinfer.runtime.programs import BuildError, NotCachedError, Programs
+from clinfer.runtime.stream import Lane, blame
 from clinfer.runtime.weights import WeightBlock
 
 _MOST_RUNS_APART = 256

@@ -7,9 +7,9 @@ import pyopencl as cl
 
 from clinfer.runtime.executable import LinkedPlan
 from clinfer.runtime.in_use import InUse, release_finished
-from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import Array, LiveTensor
 from clinfer.runtime.state import StateSlots
+from clinfer.runtime.stream import Lane
 
 
 class Replay:

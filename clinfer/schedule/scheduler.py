@@ -13,13 +13,13 @@ from clinfer.ir.tracer import Tracer
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Binding, Launch, LayerInfo, Plan
-from clinfer.schedule.chains import Chains
 from clinfer.schedule.codegen.context import Context, Report, Tuning, plan_layer
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.formulas import with_registers
 from clinfer.schedule.layers.elementwise import plan_maps
 from clinfer.schedule.layers.side_by_side import sharing_launches
 from clinfer.schedule.matmul_choice import Problem
+from clinfer.schedule.megakernels import Chains
 from clinfer.schedule.memory import MemoryMap, live_bytes, place
 from clinfer.schedule.storage import Storage
 from clinfer.schedule.watchdog import FLOPS_OF_A_BYTE, cut_by_groups

@@ -76,7 +76,7 @@ def test_weights_outlive_the_launches_that_read_them(site, monkeypatch, ending):
 
     monkeypatch.setattr(Executable, "start", interrupted_behind_the_gate)
     if ending == "second ctrl-c":
-        monkeypatch.setattr("clinfer.runtime.lane.Lane.abandon", interrupted_again)
+        monkeypatch.setattr("clinfer.runtime.stream.Lane.abandon", interrupted_again)
     try:
         with pytest.raises(KeyboardInterrupt):
             session.run(None, {"x": site.x})

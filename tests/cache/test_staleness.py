@@ -11,9 +11,9 @@ import clinfer
 import clinfer.loader
 import clinfer.runtime.probe
 from clinfer.cache.store import Store
-from clinfer.engine.executor import Engine
+from clinfer.engine.device.executor import Engine
+from clinfer.engine.profile.tunings import save_tunings
 from clinfer.engine.timings import PHASES
-from clinfer.engine.tunings import save_tunings
 from clinfer.errors import ModelError
 from clinfer.plan.options import Options
 from clinfer.runtime import devices

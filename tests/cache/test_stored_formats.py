@@ -8,8 +8,8 @@ import pytest
 
 from clinfer.cache.archive import import_cache
 from clinfer.cache.store import Store
-from clinfer.engine.avoided import with_avoided
-from clinfer.engine.tunings import load_tunings
+from clinfer.engine.profile.failed_kernels import with_avoided
+from clinfer.engine.profile.tunings import load_tunings
 from clinfer.passes import optimise
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options

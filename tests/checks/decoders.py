@@ -16,9 +16,9 @@ import clinfer
 from benchmarks import field_files
 from benchmarks.shape_programs import PROMPT, decoding_steps
 from benchmarks.timing import print_header, print_row, relative_error
-from clinfer.engine.decoder import find_decoder
-from clinfer.engine.generation import Generator, Sampling
 from clinfer.engine.model import Model
+from clinfer.generation.decoder import find_decoder
+from clinfer.generation.generator import Generator, Sampling
 
 TOKENS, LIMIT = 40, 1e-4
 

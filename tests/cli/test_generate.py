@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from clinfer.tools.generate import conversation
+from clinfer.tasks import conversation
 from tests.support.commands import DIGITS, TIME_CAP, assert_refused, clinfer, command, succeed
 from tests.support.decoders import (
     BEGIN,

@@ -14,7 +14,8 @@ from clinfer import limits
 from clinfer.cli import app
 from clinfer.engine.model import Model
 from clinfer.files import load_arrays, saving
-from clinfer.tools import shapes, summary
+from clinfer.tools.inputs import shapes
+from clinfer.tools.run import summary
 from tests.support.commands import (
     DIGIT,
     DIGITS,

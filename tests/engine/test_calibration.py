@@ -8,8 +8,8 @@ import pytest
 
 from clinfer import ClinferError, InferenceSession
 from clinfer.cache.store import Store
-from clinfer.engine.calibration import record, trials
-from clinfer.engine.calibration.contests import Result, Rival, decide, rivals_for
+from clinfer.engine.profile.calibration import record, trials
+from clinfer.engine.profile.calibration.contests import Result, Rival, decide, rivals_for
 from clinfer.runtime import devices
 from clinfer.runtime.programs import Programs
 from tests.support.commands import DIGITS, assert_near, digit_pictures, digit_scores, succeed

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from clinfer.engine.decoder import find_decoder
 from clinfer.errors import ModelError
+from clinfer.generation.decoder import find_decoder
 from clinfer.ir.graph import Graph, Node, Port
 from clinfer.loader import load_graph
 from tests.support.decoders import decoder_model

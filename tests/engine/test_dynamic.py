@@ -11,7 +11,7 @@ from PIL import Image
 
 import clinfer
 from clinfer.engine.model import Model
-from clinfer.engine.runner import Trace
+from clinfer.engine.running.runner import Trace
 from clinfer.errors import ClinferError, InputError, ModelError, UnsupportedError
 from clinfer.runtime.transfer import Transfers
 from tests.support.graphs import (

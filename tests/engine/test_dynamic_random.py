@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import clinfer
-from clinfer.engine import runner
+from clinfer.engine.running import runner
 from tests.engine.test_dynamic import integer, parsed
 from tests.support.graphs import assert_matches, random_array, run_onnxruntime
 from tests.support.numpy_target import on_numpy

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from clinfer.engine import generation
-from clinfer.engine.decoder import find_decoder
-from clinfer.engine.filters import Filters
-from clinfer.engine.generation import Generator, Sampling
 from clinfer.engine.model import Model
 from clinfer.errors import InputError
+from clinfer.generation import generator as generation
+from clinfer.generation.decoder import find_decoder
+from clinfer.generation.filters import Filters
+from clinfer.generation.generator import Generator, Sampling
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.filtering import FilterLogits

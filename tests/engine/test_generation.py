@@ -10,11 +10,11 @@ from ml_dtypes import bfloat16
 
 from benchmarks.decoder_graphs import STYLES, Llama, save_decoder
 from benchmarks.shape_programs import decoding_steps
-from clinfer.engine import generation
-from clinfer.engine.decoder import find_decoder
-from clinfer.engine.generation import Generator, Sampling
 from clinfer.engine.model import Model
 from clinfer.errors import InputError
+from clinfer.generation import generator as generation
+from clinfer.generation.decoder import find_decoder
+from clinfer.generation.generator import Generator, Sampling
 from clinfer.runtime import state
 from tests.support.kernels import PROFILES
 

@@ -8,13 +8,13 @@ import onnxruntime
 import pytest
 
 from benchmarks.decoder_graphs import STYLES, Llama, save_decoder
-from clinfer.engine import generation
-from clinfer.engine.decoder import find_decoder
-from clinfer.engine.generation import Generator, Sampling
-from clinfer.engine.length_switches import LengthSwitches, find_length_switches
 from clinfer.engine.model import Model
+from clinfer.generation import generator as generation
+from clinfer.generation.decoder import find_decoder
+from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.length_switches import LengthSwitches, find_length_switches
+from clinfer.generation.settings import Settings
 from clinfer.loader import load_graph
-from clinfer.tools.generate.settings import Settings
 from tests.support.commands import assert_refused, clinfer, succeed
 from tests.support.decoders import byte_ids, decoder_folder, write_json
 

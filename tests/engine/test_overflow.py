@@ -8,10 +8,10 @@ import pytest
 from onnx import numpy_helper, parser
 
 import clinfer
-from clinfer.engine.decoder import find_decoder
-from clinfer.engine.generation import Generator, Sampling
 from clinfer.engine.model import Model
 from clinfer.errors import HalfOverflowError, InputError
+from clinfer.generation.decoder import find_decoder
+from clinfer.generation.generator import Generator, Sampling
 from clinfer.plan.plan import STATE
 from tests.support import kernels
 from tests.support.decoders import decoder_model, reference_logits

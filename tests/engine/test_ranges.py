@@ -9,11 +9,11 @@ import pytest
 
 from clinfer.engine import builtin
 from clinfer.engine.model import Model
-from clinfer.engine.tunings import save_tunings
+from clinfer.engine.profile.tunings import save_tunings
 from clinfer.errors import ClinferError, ModelError
 from clinfer.runtime.devices import choose_device
 from clinfer.schedule.matmul_choice import Problem, candidates
-from clinfer.tools.ranges import range_of
+from clinfer.tools.inspect.ranges import range_of
 from tests.checks.conformance import load_cases
 from tests.support.free_graphs import EDGES, free_graph, with_free_axes
 from tests.support.graphs import Const, Net, assert_matches, run_onnxruntime, single

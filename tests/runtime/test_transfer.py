@@ -12,9 +12,9 @@ import pytest
 
 from clinfer.runtime import copiers, pinned, transfer
 from clinfer.runtime.devices import choose_device
-from clinfer.runtime.lane import Lane
 from clinfer.runtime.memory import LiveTensor
 from clinfer.runtime.process import spares_cores, usable_cores
+from clinfer.runtime.stream import Lane
 
 
 def staging_lane(lends=False):

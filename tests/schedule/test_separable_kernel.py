@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from clinfer.engine.model import Model
-from clinfer.engine.runner import Trace
+from clinfer.engine.running.runner import Trace
 from clinfer.ir.reference import evaluate_network
 from clinfer.passes import optimise, separable
 from clinfer.schedule.codegen import kernel_builder

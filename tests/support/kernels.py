@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from clinfer.engine.executor import Engine
+from clinfer.engine.device.executor import Engine
 from clinfer.loader import load_graph
 from clinfer.ops.lowering import lower
 from clinfer.plan.options import Options

@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
-from clinfer.engine.runner import Runner
-from clinfer.engine.step import OnHost
+from clinfer.engine.running.loaded_segment import OnHost
+from clinfer.engine.running.runner import Runner
 from clinfer.ir import expr as ex
 from clinfer.ir.extent import Extent
 from clinfer.ir.layers import Layer, Network, Window

@@ -1,6 +1,6 @@
 """Finds the plans that a run takes."""
 
-from clinfer.engine.runner import Trace
+from clinfer.engine.running.runner import Trace
 
 
 def traced(session, feeds):

@@ -20,10 +20,11 @@ import numpy as np
 
 from benchmarks.decoder_graphs import SHAPES, save_decoder
 from benchmarks.timing import print_header, print_row
-from clinfer.engine import builtin, stepping
-from clinfer.engine.decoder import find_decoder
-from clinfer.engine.live import on_host
-from clinfer.engine.runner import Runner
+from clinfer.engine import builtin
+from clinfer.engine.running.runner import Runner
+from clinfer.engine.running.values import on_host
+from clinfer.generation import decode_step as stepping
+from clinfer.generation.decoder import find_decoder
 from clinfer.ir.graph import Graph
 from clinfer.loader import load_graph
 from clinfer.ops.lowering import has_lowering

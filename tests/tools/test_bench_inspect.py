@@ -8,7 +8,7 @@ from clinfer.engine.model import Model
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.tools.bench.held_runs import HeldRuns, without_stamps
 from clinfer.tools.bench.timing import Effort, bench
-from clinfer.tools.setup import Setup
+from clinfer.tools.shared.setup import Setup
 from tests.support.cached import Site
 from tests.support.commands import clinfer
 from tests.support.graphs import Const, Net

@@ -9,12 +9,12 @@ import pytest
 from benchmarks.decoder_graphs import Llama, save_decoder
 from clinfer.cache.store import Store
 from clinfer.errors import InputError
+from clinfer.generation.tables import index_limits
 from clinfer.ir.graph import Graph, Node, Port
 from clinfer.loader import load_graph
-from clinfer.tools.setup import gather_feeds
-from clinfer.tools.shapes import resolve_shapes
-from clinfer.tools.tables import index_limits
-from clinfer.tools.warm import remembered
+from clinfer.tools.cache.warm import remembered
+from clinfer.tools.inputs.shapes import resolve_shapes
+from clinfer.tools.shared.setup import gather_feeds
 from tests.support.commands import assert_near, assert_refused, clinfer, succeed
 from tests.support.decoders import (
     BEGIN,

@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from clinfer.engine.filters import Filters
-from clinfer.engine.generation import Sampling
 from clinfer.engine.timings import Timings
 from clinfer.errors import ModelError
-from clinfer.tools.generate.prompts import Chat, RunningText
-from clinfer.tools.generate.rates import Rates
-from clinfer.tools.generate.search import Choices, Search
-from clinfer.tools.generate.settings import Settings
-from clinfer.tools.generate.stop_strings import StopStrings
-from clinfer.tools.generate.template import ChatTemplate
-from clinfer.tools.generate.tokenizer import TextStream, Tokenizer
-from clinfer.tools.model_folder import find_model
+from clinfer.files.model_folder import find_model
+from clinfer.generation.filters import Filters
+from clinfer.generation.generator import Sampling
+from clinfer.generation.prompts import Chat, RunningText
+from clinfer.generation.search import Choices, Search
+from clinfer.generation.settings import Settings
+from clinfer.generation.stop_strings import StopStrings
+from clinfer.generation.template import ChatTemplate
+from clinfer.generation.tokenizer import TextStream, Tokenizer
+from clinfer.tasks.rates import Rates
 from tests.support.decoders import (
     BEGIN,
     END,
@@ -227,7 +227,7 @@ def test_a_template_can_tell_the_date():
     ],
 )
 def test_a_bad_template_is_stopped(monkeypatch, source, words):
-    monkeypatch.setattr("clinfer.tools.generate.sandbox._MOST_STEPS", 10_000)
+    monkeypatch.setattr("clinfer.generation.sandbox._MOST_STEPS", 10_000)
     tracer = sys.gettrace()
     with pytest.raises(ModelError, match=words):
         render(source)
@@ -277,7 +277,7 @@ GREEDY_TEMPLATES = [
 
 @pytest.mark.parametrize("source", GREEDY_TEMPLATES, ids=range(len(GREEDY_TEMPLATES)))
 def test_a_template_has_bounded_memory(monkeypatch, source):
-    monkeypatch.setattr("clinfer.tools.generate.sandbox._LARGEST_VALUE", 90_000)
+    monkeypatch.setattr("clinfer.generation.sandbox._LARGEST_VALUE", 90_000)
     tracemalloc.start()
     try:
         with pytest.raises(ModelError, match="too large"):

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 from clinfer.engine import builtin
-from clinfer.engine.tunings import load_tunings, save_tunings, tunings_path
+from clinfer.engine.profile.tunings import load_tunings, save_tunings, tunings_path
 from clinfer.errors import InputError
+from clinfer.generation.tables import index_limits
 from clinfer.ir.graph import Port
 from clinfer.loader import load_graph
-from clinfer.tools import stopwatch
-from clinfer.tools.agreement import Tolerance, compare, compare_values
 from clinfer.tools.bench.profile import Profile
 from clinfer.tools.bench.timing import diagnose
-from clinfer.tools.shapes import random_feeds, resolve_shapes
-from clinfer.tools.stopwatch import Samples, is_faster, time_in_turns
-from clinfer.tools.tables import index_limits
+from clinfer.tools.inputs.shapes import random_feeds, resolve_shapes
+from clinfer.tools.shared import stopwatch
+from clinfer.tools.shared.agreement import Tolerance, compare, compare_values
+from clinfer.tools.shared.stopwatch import Samples, is_faster, time_in_turns
 from tests.support.graphs import ALL_TYPES
 
 FLOAT = np.dtype(np.float32)

@@ -11,8 +11,8 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from clinfer.engine.avoided import record_path, save_avoided, with_avoided
 from clinfer.engine.model import Model
+from clinfer.engine.profile.failed_kernels import record_path, save_avoided, with_avoided
 from clinfer.errors import UnsupportedError
 from clinfer.resources import resource_folder
 from clinfer.runtime.devices import choose_device

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from clinfer.engine.tunings import load_tunings
+from clinfer.engine.profile.tunings import load_tunings
 from clinfer.schedule import scheduler
 from clinfer.tools.bench.profile import Profiler
-from clinfer.tools.recording import record_run, step_through
-from clinfer.tools.setup import Setup
-from clinfer.tools.stopwatch import Samples
+from clinfer.tools.shared.recording import record_run, step_through
+from clinfer.tools.shared.setup import Setup
+from clinfer.tools.shared.stopwatch import Samples
 from clinfer.tools.tune import candidates, search
 from clinfer.tools.tune import tuner as tune
 from clinfer.tools.tune.in_model import InModel

@@ -9,14 +9,14 @@ from statistics import median
 
 import numpy as np
 
-from clinfer.engine.decoder import Decoder
-from clinfer.engine.generation import Generator, Sampling
 from clinfer.engine.model import Model
 from clinfer.errors import InputError
-from clinfer.tools.generate.rates import Rates
-from clinfer.tools.generate.settings import Settings
-from clinfer.tools.setup import Setup
-from clinfer.tools.tables import longest_text, vocabulary
+from clinfer.generation.decoder import Decoder
+from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.settings import Settings
+from clinfer.generation.tables import longest_text, vocabulary
+from clinfer.tasks.rates import Rates
+from clinfer.tools.shared.setup import Setup
 
 _PROMPT_TOKENS, _NEW_TOKENS = 128, 32
 _MOST_ROUNDS = 10  # under --runs, since a round is many runs

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from clinfer.engine.executor import Engine
+from clinfer.engine.device.executor import Engine
 from clinfer.engine.model import Model
-from clinfer.engine.runner import Trace
+from clinfer.engine.running.runner import Trace
 from clinfer.errors import DeviceError
 from clinfer.ir.tensor import Array
 from clinfer.plan.plan import Launch, LayerInfo, Plan
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import ResidentPlan
-from clinfer.runtime.lane import Lane
 from clinfer.runtime.replay import Replay
+from clinfer.runtime.stream import Lane
 from clinfer.runtime.waiting import open_queue
 from clinfer.tools.bench.held_runs import HeldRuns, KernelTimes
 from clinfer.tools.bench.stages import layer_times

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clinfer.ir.tensor import Array
-from clinfer.tools.dims import dim_flags
+from clinfer.tools.inputs.dims import dim_flags
 
 _SPREAD = 24  # sizes that are run before timing starts
 

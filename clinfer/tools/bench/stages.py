@@ -7,7 +7,7 @@ import numpy as np
 from clinfer.ir.tensor import Array
 from clinfer.plan.plan import Chain, Launch
 from clinfer.runtime.replay import Replay
-from clinfer.tools.places import read_place
+from clinfer.tools.shared.places import read_place
 
 
 def stage_shares(stamps: Array, waits: Sequence[bool]) -> Array:

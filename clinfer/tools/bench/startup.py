@@ -16,7 +16,7 @@ from clinfer.cache.drivers import CACHE_VARIABLES
 from clinfer.errors import DeviceError
 from clinfer.ir.tensor import Array
 from clinfer.resources import PACKAGE
-from clinfer.tools.setup import Setup
+from clinfer.tools.shared.setup import Setup
 
 _CHILD = """
 import json, sys, time

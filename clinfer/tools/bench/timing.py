@@ -12,13 +12,13 @@ from clinfer.errors import ClinferError, InputError
 from clinfer.ir.tensor import Array
 from clinfer.plan.plan import weight_bytes
 from clinfer.runtime.devices import all_devices, choose_device
-from clinfer.tools.agreement import Tolerance, compare_values
 from clinfer.tools.bench.generation import GenerationRates
 from clinfer.tools.bench.profile import Profile, Profiler, uses_of_a_run
 from clinfer.tools.bench.sizes import ChangingSizes
 from clinfer.tools.bench.startup import Starts, time_starts
-from clinfer.tools.setup import Setup, uses_halves
-from clinfer.tools.stopwatch import Samples, is_faster, time_in_turns, time_ratio
+from clinfer.tools.shared.agreement import Tolerance, compare_values
+from clinfer.tools.shared.setup import Setup, uses_halves
+from clinfer.tools.shared.stopwatch import Samples, is_faster, time_in_turns, time_ratio
 
 if TYPE_CHECKING:
     from clinfer.tools.bench.peer import Peer, Rivalry

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from clinfer.engine.filters import Filters
+from clinfer.generation.filters import Filters
 from clinfer.ir.graph import ENGINE_DOMAIN
 from clinfer.ir.layers import Network
 from clinfer.ir.tensor import Array

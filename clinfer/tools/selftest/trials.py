@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from clinfer.engine.executor import Engine
+from clinfer.engine.device.executor import Engine
 from clinfer.errors import DeviceError, InputError, UnsupportedError
 from clinfer.ir.reference import evaluate_network
 from clinfer.plan.device_info import DeviceInfo, avoided_entry

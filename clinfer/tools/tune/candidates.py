@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.dtypes import is_float
-from clinfer.engine.executor import Engine
+from clinfer.engine.device.executor import Engine
 from clinfer.ir import expr as ex
 from clinfer.ir.layers import Layer, Map, Network
 from clinfer.ir.tensor import Array, Tensor, Value, allocate
@@ -20,9 +20,9 @@ from clinfer.runtime.replay import Replay
 from clinfer.schedule.matmul_choice import Problem, candidates
 from clinfer.schedule.scheduler import Scheduled, schedule
 from clinfer.schedule.tuning_keys import GROUP_SIZES, group_fields, is_matmul, key_text, matmul_fields
-from clinfer.tools.agreement import Tolerance, compare
-from clinfer.tools.places import read_place, write_place
-from clinfer.tools.recording import RecordedPlan, computed_sources, step_through
+from clinfer.tools.shared.agreement import Tolerance, compare
+from clinfer.tools.shared.places import read_place, write_place
+from clinfer.tools.shared.recording import RecordedPlan, computed_sources, step_through
 
 Record = Mapping[str, Any]
 _BURST_SECONDS = 1e-3  # long enough to hide the wait at its end

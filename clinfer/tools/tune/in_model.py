@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from clinfer.engine.executor import Engine
+from clinfer.engine.device.executor import Engine
 from clinfer.tools.bench.profile import Profiler
-from clinfer.tools.recording import RecordedPlan
-from clinfer.tools.stopwatch import Samples
+from clinfer.tools.shared.recording import RecordedPlan
+from clinfer.tools.shared.stopwatch import Samples
 from clinfer.tools.tune.candidates import Record, Task
 
 _FEWEST_ROUNDS = 5

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from clinfer.engine.executor import Engine
+from clinfer.engine.device.executor import Engine
 from clinfer.errors import DeviceError, UnsupportedError
 from clinfer.runtime.executable import WorkGroupError
-from clinfer.tools.stopwatch import Samples, is_faster, time_ratio
+from clinfer.tools.shared.stopwatch import Samples, is_faster, time_ratio
 from clinfer.tools.tune.candidates import Candidate, Record, Task
 from clinfer.tools.tune.in_model import InModel
 

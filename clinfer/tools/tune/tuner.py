@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from clinfer.cache.settings import cache_root
-from clinfer.engine.tunings import load_tunings, save_tunings, tunings_path
+from clinfer.engine.profile.tunings import load_tunings, save_tunings, tunings_path
 from clinfer.errors import ClinferError, DeviceError, InputError
 from clinfer.ir.tensor import Array
 from clinfer.schedule.tuning_keys import storage_key
-from clinfer.tools.agreement import Tolerance, compare_values
-from clinfer.tools.recording import Recording, record_run
-from clinfer.tools.setup import Setup, uses_halves
-from clinfer.tools.stopwatch import is_faster, time_in_turns
+from clinfer.tools.shared.agreement import Tolerance, compare_values
+from clinfer.tools.shared.recording import Recording, record_run
+from clinfer.tools.shared.setup import Setup, uses_halves
+from clinfer.tools.shared.stopwatch import is_faster, time_in_turns
 from clinfer.tools.tune.candidates import Record, find_tasks
 from clinfer.tools.tune.in_model import InModel
 from clinfer.tools.tune.search import Search, Winner

@@ -11,8 +11,8 @@ from clinfer.ir.layers import Layer
 from clinfer.ir.reference import evaluate
 from clinfer.ir.tensor import Array, Tensor, Value
 from clinfer.plan.plan import LayerInfo
-from clinfer.tools.agreement import Comparison, Tolerance, compare
-from clinfer.tools.recording import RecordedPlan, computed_sources, step_through
+from clinfer.tools.shared.agreement import Comparison, Tolerance, compare
+from clinfer.tools.shared.recording import RecordedPlan, computed_sources, step_through
 
 BY_NUMPY = "NumPy, given this layer's inputs"
 _LEAP = 10  # rounding errors grow by less from one layer to the next

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from clinfer.ir.tensor import Array
-from clinfer.tools.agreement import Comparison, Tolerance, compare, compare_values
-from clinfer.tools.recording import RecordedPlan
+from clinfer.tools.shared.agreement import Comparison, Tolerance, compare, compare_values
+from clinfer.tools.shared.recording import RecordedPlan
 from clinfer.tools.verify.departure import inner_tensors, is_rare, quantised_names
 
 PinnedRun = Callable[[Sequence[str], Mapping[str, Array]], dict[str, Any]]

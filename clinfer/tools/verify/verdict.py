@@ -9,9 +9,9 @@ from clinfer.errors import ClinferError, InputError
 from clinfer.ir.graph import Graph, Port
 from clinfer.ir.tensor import Array
 from clinfer.plan.options import CONVS, MEMS, PRECISIONS
-from clinfer.tools.agreement import Comparison, Tolerance, compare_values
-from clinfer.tools.recording import record_run
-from clinfer.tools.setup import Setup, uses_halves
+from clinfer.tools.shared.agreement import Comparison, Tolerance, compare_values
+from clinfer.tools.shared.recording import record_run
+from clinfer.tools.shared.setup import Setup, uses_halves
 from clinfer.tools.verify import references
 from clinfer.tools.verify.departure import (
     Departure,

@@ -1,0 +1,1 @@
+"""What a model keeps on a device: compiled kernels, weights and streams."""

@@ -1,0 +1,252 @@
+"""One device with what a model keeps on it: compiled kernels, weights, and a lane for each run in flight."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakSet, WeakValueDictionary
+
+import numpy as np
+
+from clinfer.cache.digests import key_of
+from clinfer.cache.store import Store
+from clinfer.engine.device.streams import Lanes
+from clinfer.engine.running.overflow import Widened
+from clinfer.engine.timings import Timings
+from clinfer.ir.tensor import DType
+from clinfer.plan import plan as plans
+from clinfer.plan.device_info import LARGE_LOCAL_MEMORY, WARPGROUPS
+from clinfer.plan.options import Options
+from clinfer.plan.plan import Allocation, Plan
+from clinfer.runtime.devices import Device, driver_errors
+from clinfer.runtime.drivers.after_fork import KeptInChild
+from clinfer.runtime.executable import ResidentPlan, WorkGroupError
+from clinfer.runtime.in_use import release_finished
+from clinfer.runtime.memory import Array
+from clinfer.runtime.process import require_unforked
+from clinfer.runtime.programs import Programs, driver_key
+from clinfer.runtime.replay import Replay
+from clinfer.runtime.stream import Lane
+from clinfer.runtime.waiting import open_queue
+from clinfer.runtime.weights import Contents, WeightBlock, group_into_blocks, pack_block
+
+if TYPE_CHECKING:
+    from clinfer.ir.layers import Network
+    from clinfer.ir.tracer import Tracer
+    from clinfer.schedule.scheduler import Scheduled
+
+_MANY_LAYERS = 60
+
+
+class MissingWeightsError(Exception):
+    """A cached plan's weights are gone or damaged, and only scheduling knows how to pack them."""
+
+
+@dataclass(frozen=True)
+class PackedBlock:
+    key: str
+    offsets: Mapping[str, int]
+    content: Array
+
+
+class BlockCache(Protocol):
+    def blocks_with(self, weights: set[str]) -> list[str]: ...
+
+    def read_block(self, key: str) -> PackedBlock | None: ...
+
+    def write_block(self, block: PackedBlock) -> None: ...
+
+
+class Engine(KeptInChild):
+    """Serves one model, since the keys of weight blocks mean something only within a model."""
+
+    def __init__(
+        self,
+        device: Device,
+        options: Options,
+        profiling: bool = False,
+        *,
+        store: Store | None = None,
+        power: str = "normal",
+        may_compile: bool = True,
+        pinned_outputs: bool = False,
+    ) -> None:
+        require_unforked()
+        self.device, self.options, self.power = device, options, power
+        self.info = device.info  # what plans are made for; a test may describe a smaller device
+        self.tuning: dict[str, Mapping[str, Any]] = {}
+        self.timings, self.widened = Timings(), Widened()
+        self.programs = Programs(device, store, may_compile)
+        with driver_errors(f"opening {device.info.name}"):
+            self.queue = open_queue(device, power, profiling)
+        self._store = store
+        self.block_cache: BlockCache | None = None
+        self.weights: WeakValueDictionary[str, WeightBlock] = WeakValueDictionary()  # while a plan needs them
+        self._residents: WeakSet[ResidentPlan] = WeakSet()
+        self._is_new = False
+        self._probe: Future[tuple[str, ...] | None] | None = None
+        # One run uploads, one computes and one downloads; on shared memory the first and last are short.
+        self.most_lanes = 2 if device.info.unified_memory else 3
+        self._new_lane = partial(Lane, device, power=power, pinned_outputs=pinned_outputs)
+        self.lanes = Lanes(self._new_lane(self.queue), self.most_lanes, self._new_lane)
+
+    @property
+    def lacking(self) -> tuple[DType, ...]:
+        names = ["float64"] * (not self.info.has_fp64) + ["int64", "uint64"] * (not self.info.has_int64)
+        return tuple(map(np.dtype, names))
+
+    def needs_exact_sizes(self) -> bool:
+        return self.options.mem == "auto" and any(key.startswith("storage/") for key in self.tuning)
+
+    def is_tuned(self, network: "Network") -> bool:
+        from clinfer.schedule.tuning_keys import storage_key
+
+        return storage_key(self.optimised(network), self.probed_options()) in self.tuning
+
+    def optimised(self, network: "Network") -> "Network":
+        """With the layers that its plan will have."""
+        with self.timings.phase("import"):
+            from clinfer.passes import optimise
+            from clinfer.passes.separable import join_separable
+
+        network, options = optimise(network), self.options
+        joins = self.info.is_cpu and options.conv == "auto" and options.precision == "fp32"
+        return join_separable(network, self.info.cores) if joins else network
+
+    def schedule(
+        self, network: "Network", tracer: "Tracer | None" = None, work_group_limit: int | None = None
+    ) -> "Scheduled":
+        """`network` is as lowering left it."""
+        with self.timings.phase("import"):
+            from clinfer.schedule.scheduler import schedule
+
+        options, info = self.probed_options(), self.info
+        if work_group_limit:
+            info = replace(info, max_work_group=work_group_limit)
+        return schedule(self.optimised(network), info, options, self.tuning, tracer, self.widened.names)
+
+    def probed_options(self) -> Options:
+        """Without tensor cores, if the device has some that fail their probe."""
+        self.start_probe()
+        if self._probe is None:
+            return self.options
+        if avoided := self._probe.result():
+            self.info = replace(self.info, avoided=tuple(dict.fromkeys((*self.info.avoided, *avoided))))
+        return replace(self.options, tensor_cores=avoided is not None)
+
+    def start_probe(self) -> None:
+        """Try the tensor cores in the background, if a plan could use them."""
+        is_wanted = self.options.tensor_cores and self.options.mem != "image"
+        if self._probe is None and is_wanted and self.info.may_have_tensor_cores:
+            pool = ThreadPoolExecutor(1, "clinfer-probe")
+            self._probe = pool.submit(self._probe_tensor_cores)
+            pool.shutdown(wait=False)
+
+    def _probe_tensor_cores(self) -> tuple[str, ...] | None:
+        """What must be avoided for them to work; None if they never do."""
+        from clinfer.runtime.probe import tensor_core_fault
+        from clinfer.schedule.probe import tensor_probe_source
+
+        info = self.info
+        doubts = (WARPGROUPS, LARGE_LOCAL_MEMORY) if info.has_warpgroups else (LARGE_LOCAL_MEMORY,)
+        for avoided in (doubts[:count] for count in range(len(doubts) + 1)):
+            reduced = replace(info, avoided=(*info.avoided, *avoided))
+            probe = tensor_probe_source(reduced.large_local_memory, reduced.has_warpgroups)
+            # Only a success is kept, since a failure may have been the moment's.
+            key = key_of("passed", driver_key(self.device), probe)
+            if self._store and self._store.read("notes", key):
+                return avoided
+            if (fault := tensor_core_fault(self.programs, self.queue, *probe)) is None:
+                if self._store:
+                    self._store.write("notes", key, None)
+                return avoided
+        warnings.warn(
+            f"using the portable kernels, since tensor cores do not work here: {fault}", stacklevel=1
+        )
+        return None
+
+    def _gather(
+        self, absent: dict[str, Allocation], contents: Contents | None, stored: Sequence[str]
+    ) -> list[PackedBlock]:
+        """Blocks that hold the absent weights: from the cache if it has them, and else packed now."""
+        cache, blocks = self.block_cache, []
+        resident = {block.key for block in self.weights.values()} if stored else ()
+        for key in (stored or cache.blocks_with(set(absent))) if cache and absent else ():
+            if cache and absent and key not in resident and (block := cache.read_block(key)):
+                blocks.append(block)
+                absent = {name: weight for name, weight in absent.items() if name not in block.offsets}
+        if absent and contents is None:
+            raise MissingWeightsError
+        limit = min(self.info.max_allocation, plans.LARGEST_SHARED)
+        for weights in group_into_blocks(list(absent.values()), limit):
+            key = key_of([weight.key for weight in weights])
+            if not (block := cache.read_block(key) if cache else None):
+                block = PackedBlock(key, *pack_block(weights, contents or {}))
+                if cache:
+                    cache.write_block(block)
+            blocks.append(block)
+        return blocks
+
+    def load(self, plan: Plan, contents: Contents | None, stored: Sequence[str] = ()) -> ResidentPlan:
+        """Weights that are not on the device come from the `stored` blocks, or else from `contents`."""
+        needed = {allocation.key: allocation for allocation in plan.allocations if allocation.key}
+        blocks = {key: block for key in needed if (block := self.weights.get(key))}
+        absent = {key: weight for key, weight in needed.items() if key not in blocks}
+        with self.timings.phase("load"), ThreadPoolExecutor(1, "clinfer-pack") as pool:
+            packing = pool.submit(self._gather, absent, contents, stored) if absent else None
+            self.programs.prepare(plan.first_kernels, self.timings.phase("compile"))
+        with self.timings.phase("upload"):
+            for packed in packing.result() if packing else ():
+                block = WeightBlock(self.device, packed.key, packed.offsets, packed.content)
+                for key in block.offsets:
+                    if self.weights.setdefault(key, block) is block and key in needed:
+                        blocks[key] = block
+        with self.timings.phase("load"):
+            resident = ResidentPlan(plan, self.programs, blocks)
+        self._residents.add(resident)
+        return resident
+
+    def expect_new_model(self) -> None:
+        """The cache has never seen it, so what its first plan will need can start early."""
+        self._is_new = True
+        self.start_probe()
+
+    def compile(self, network: "Network", tracer: "Tracer | None" = None) -> ResidentPlan:
+        is_early = self._is_new and self.info.is_cpu and len(network.layers) >= _MANY_LAYERS
+        self._is_new = False
+        with self.programs.sharing_work() if is_early else nullcontext():
+            return self._compile(network, tracer)
+
+    def _compile(self, network: "Network", tracer: "Tracer | None") -> ResidentPlan:
+        limit = self.info.max_work_group
+        while True:
+            with self.timings.phase("compile"):
+                scheduled = self.schedule(network, tracer, limit)
+            try:
+                return self.load(scheduled.plan, scheduled.contents)
+            except WorkGroupError as error:
+                if not 0 < error.limit < limit:
+                    raise
+                limit = error.limit
+
+    def replay(self, resident: ResidentPlan, variables: tuple[int, ...] = (), joined: bool = False) -> Replay:
+        """As its first run goes, or `joined`, as later ones do."""
+        if joined:
+            resident.join_launches()
+        return Replay(resident.linked if joined else resident.first, self._new_lane(self.queue), variables)
+
+    def release(self) -> None:
+        """Free all device memory, even that of plans which something refers to, unless a queue needs it."""
+        wait([self._probe] if self._probe else [])
+        for resident in list(self._residents):
+            resident.release()
+        self.programs.release()
+        for lane in self.lanes:
+            lane.release()
+        if not release_finished():
+            with driver_errors("freeing memory"):
+                for lane in self.lanes:
+                    lane.queue.finish()  # pinned memory is unmapped by a command

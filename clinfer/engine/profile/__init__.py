@@ -1,0 +1,1 @@
+"""What was measured on a device: its calibration, tunings and failed kernels."""

@@ -1,0 +1,133 @@
+"""Checks and times rivals on typical problems. `serve` is the main function of the process that does so."""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from clinfer.engine.device.executor import Engine
+from clinfer.engine.profile.calibration.contests import Result, Rival
+from clinfer.errors import ClinferError
+from clinfer.ir.graph import Graph, Node, Port
+from clinfer.ir.layers import Network
+from clinfer.ir.reference import evaluate_network
+from clinfer.ir.tensor import Array
+from clinfer.ops.lowering import lower
+from clinfer.plan.device_info import DeviceInfo
+from clinfer.plan.families import INSTRUCTIONS
+from clinfer.plan.options import Options
+from clinfer.runtime.devices import Device, choose_device, driver_errors
+from clinfer.runtime.programs import Programs
+from clinfer.runtime.replay import Replay
+
+_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}  # of the largest value, for every element
+_CORES_A_SAMPLE = 4
+_BURST_SECONDS, _BURSTS, _MOST_RUNS = 0.02, 3, 200
+_DISTINCT = 2  # samples; a batch repeats them, so that the reference is quick
+
+
+@cache
+def _problem(contest: str) -> tuple[Graph, Array]:
+    """A graph and its samples. The sizes are odd, so that the edges of tiles are checked too."""
+    rng = np.random.default_rng(0)
+    steps: list[tuple[str, list[Array], dict[str, Any]]]
+    if contest == "reduction":
+        samples = rng.standard_normal((_DISTINCT, 197, 780), np.float32)
+        steps = [("LayerNormalization", [samples[0, 0]], {}), ("Softmax", [], {})]
+    elif contest == "bytes":
+        samples = rng.integers(0, 256, (_DISTINCT, 64, 27, 29), np.uint8)
+        filters = rng.integers(-127, 128, (120, 64, 3, 3), np.int8)
+        steps = [("ConvInteger", [filters, np.array(7, np.uint8)], {"pads": (1,) * 4})]
+    else:
+        samples = rng.standard_normal((_DISTINCT, 64, 27, 29), np.float32)
+        steps = [
+            ("Conv", [rng.standard_normal((120, 64, 3, 3), np.float32) / 24], {"pads": (1,) * 4}),
+            ("Relu", [], {}),
+            ("Conv", [rng.standard_normal((252, 120, 1, 1), np.float32) / 11], {}),
+        ]
+    steps += [("Transpose", [], {"perm": (0, 2, 3, 1)})] * (samples.ndim == 4)  # which needs no copy
+    nodes, weights = [], dict[str, Array]()
+    for index, (op, arrays, attributes) in enumerate(steps):
+        weights |= (own := {f"{index}.{place}": array for place, array in enumerate(arrays)})
+        nodes.append(Node(op, op, (str(index), *own), (str(index + 1),), 18, attributes))
+    ports = Port("0", samples.dtype, None), Port(str(len(steps)), None, None)
+    return Graph(tuple(nodes), ports[:1], ports[1:], weights, 18), samples
+
+
+def _lowered(contest: str, batch: int) -> Network:
+    graph, samples = _problem(contest)
+    return lower(graph, {"0": ((batch, *samples.shape[1:]), samples.dtype)}, [graph.outputs[0].name])
+
+
+@cache
+def _expected(contest: str) -> Array:
+    (result,) = evaluate_network(_lowered(contest, _DISTINCT), {"0": _problem(contest)[1]}).values()
+    return result
+
+
+def _burst(replay: Replay, runs: int) -> tuple[float, float]:
+    """Seconds for a run, by the wall clock and by the events."""
+    start = time.perf_counter()
+    events = [replay.enqueue() for _ in range(runs)]
+    with driver_errors("timing kernels"):
+        replay.queue.finish()
+        seconds = time.perf_counter() - start
+        return seconds / runs, (events[-1][-1].profile.end - events[0][0].profile.start) / 1e9 / runs
+
+
+class Trial:
+    def __init__(self, rival: Rival, device: Device, info: DeviceInfo, programs: Programs) -> None:
+        is_special = rival.name == "tensor" or rival.name in INSTRUCTIONS
+        options = Options(rival.mem, rival.precision, conv="direct", tensor_cores=is_special)
+        self._rival, self._engine = rival, Engine(device, options, profiling=True)
+        self._engine.programs = programs
+        self._engine.info = replace(info, winners=((rival.contest, rival.name),), avoided=("chain",))
+        self._problem = rival.contest if rival.contest in ("bytes", "reduction") else "products"
+        self._order = np.arange(-(-info.cores // _CORES_A_SAMPLE)) % _DISTINCT
+        self._network = _lowered(self._problem, len(self._order))
+
+    def kernels(self) -> dict[str, str]:
+        return self._engine.schedule(self._network).plan.first_kernels
+
+    def _is_in(self, kernels: Sequence[str]) -> bool:
+        """Where the device's limits rule a variant out, a plan takes another."""
+        name = self._rival.name
+        if self._problem != "products" or name == "plain":
+            return True
+        return any(x.startswith(f"gemm_{'matrix' if name in INSTRUCTIONS else name}_") for x in kernels)
+
+    def run(self) -> Result:
+        try:
+            replay = self._engine.replay(self._engine.compile(self._network))
+            if not self._is_in(list(replay.plan.kernels)):
+                return Result(fault="it does not fit the device")
+            (actual,) = replay.run({"0": _problem(self._problem)[1][self._order]}).values()
+            expected = _expected(self._problem)
+            limit = (self._problem != "bytes") * _TOLERANCES[self._rival.precision] * np.abs(expected).max()
+            if not all(np.abs(got - expected[at]).max() <= limit for got, at in zip(actual, self._order)):
+                return Result(fault="its answer is wrong", is_wrong=True)
+            runs = min(int(_BURST_SECONDS / _burst(replay, 1)[0]) + 1, _MOST_RUNS)
+            seconds, by_events = min(_burst(replay, runs) for _ in range(_BURSTS))
+        except ClinferError as error:
+            return Result(fault=str(error).partition("\n")[0][:200])
+        return Result(seconds, event_scale=seconds / by_events if by_events > 0 else 1.0)
+
+
+def serve() -> None:
+    """Prints a line when it is ready, and then one for each rival."""
+    request = json.load(sys.stdin)
+    device = choose_device(request["device"])
+    programs = Programs(device)
+    trials = [Trial(Rival(**rival), device, device.info, programs) for rival in request["rivals"]]
+    if request["compiles_together"]:
+        with suppress(ClinferError):  # each trial then builds its own
+            programs.prepare({name: source for trial in trials for name, source in trial.kernels().items()})
+    print("\nresult: null", flush=True)
+    for trial in trials:
+        print(f"\nresult: {json.dumps(asdict(trial.run()))}", flush=True)

@@ -1,0 +1,171 @@
+"""Runs a node between plans: a loop, an operator on sequences, or one that belongs to the host."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from clinfer.engine.running.values import Labelled, Live, Scope, as_item, labels_of, on_host
+from clinfer.errors import ClinferError, ModelError
+from clinfer.ir.builder import Builder
+from clinfer.ir.cursor import Cursor
+from clinfer.ir.graph import Graph, Node
+from clinfer.ir.tensor import Array, DType, Shape, Tensor, allocate, constant
+from clinfer.ir.values import Held, Item
+from clinfer.ops.folded import folded_of
+from clinfer.ops.lowering import Lowering, blaming, lower_node, operator_of
+from clinfer.ops.onnx.control import Host
+from clinfer.plan.segment import Constant, Counted, Position
+from clinfer.runtime.memory import LiveTensor
+
+if TYPE_CHECKING:
+    from clinfer.engine.running.runner import Run
+
+
+class _HostRows:
+    def __init__(self, g: Host) -> None:
+        self._g, self._rows = g, list[Array]()
+
+    def append(self, row: Tensor) -> None:
+        self._rows.append(self._g.value(row))
+
+    def stacked(self) -> Tensor:
+        return constant(np.stack(self._rows))
+
+
+class _DeviceRows:
+    """Each row is copied at once, so that its own buffer serves the next trip."""
+
+    def __init__(self, g: "_Between", first: LiveTensor) -> None:
+        self._g, self._lane, self._count = g, g.run.lane, 0
+        self._all = self._lane.allocate((1, *first.shape), first.dtype)
+
+    def append(self, row: Tensor) -> None:
+        lane, live = self._lane, self._g.live_tensor(row)
+        if self._count == self._all.shape[0]:
+            earlier, self._all = self._all, lane.allocate((2 * self._count, *live.shape), live.dtype)
+            lane.copy(earlier, lane.on_device(self._all).memory)
+        lane.copy(live, lane.on_device(self._all).memory, self._count * live.nbytes)
+        self._count += 1
+
+    def stacked(self) -> Tensor:
+        whole = as_item(self._all.reshaped((self._count, *self._all.shape[1:])))
+        assert isinstance(whole, Tensor)
+        return whole
+
+
+class _Between(Host):
+    def __init__(self, run: "Run", node: Node, position: Position, scope: Scope) -> None:
+        super().__init__()
+        self.run, self._node, self._position = run, node, position
+        self._outer = {name: scope[name] for name in node.reads if name in scope}
+
+    def item(self, name: str) -> Item:
+        return as_item(self._outer[name]) if name in self._outer else self.run.folded(name)
+
+    def resolve(self, tensor: Tensor) -> Array:
+        live = tensor.value.live
+        assert isinstance(live, LiveTensor)
+        array = self.run.read(live)
+        return array.reshape(tensor.shape) if tensor.is_whole else tensor.array(np.ravel(array))
+
+    def live_tensor(self, tensor: Tensor) -> LiveTensor:
+        whole = tensor.value.live
+        if not isinstance(whole, LiveTensor) or not tensor.size:
+            return on_host(self.value(tensor))
+        if tensor.is_whole:
+            return whole if whole.shape == tensor.shape else whole.reshaped(tensor.shape)
+        if whole.host is None and tensor.dims in ([], [(tensor.size, 1)]):
+            part = self.run.lane.allocate(tensor.shape, tensor.dtype)
+            skip = tensor.offset * tensor.dtype.itemsize
+            self.run.lane.copy(whole, self.run.lane.on_device(part).memory, 0, skip, part.nbytes)
+            return part
+        return on_host(self.resolve(tensor))
+
+    def live(self, item: Item) -> Live:
+        assert not isinstance(item, Held)
+        return self.live_tensor(item) if isinstance(item, Tensor) else item
+
+    def _varying(self, item: Item) -> Live:
+        """A body must not be planned for the content of one trip."""
+        live = self.live(item)
+        if isinstance(live, LiveTensor) and isinstance(live.origin, Constant | Counted):
+            return live.reshaped(live.shape, Labelled(labels_of(live)))
+        return live
+
+    def _start(self, body: Graph) -> Position:
+        return *self._position, next(n for n, graph in enumerate(self._node.subgraphs) if graph is body), 0
+
+    def call(self, body: Graph, inputs: Sequence[Item]) -> list[Item]:
+        self.run.count_trips(1)
+        scope = self._outer | {port.name: self._varying(item) for port, item in zip(body.inputs, inputs)}
+        self.run.follow(self._start(body), scope)
+        return [as_item(scope[p.name]) if p.name in scope else self.run.folded(p.name) for p in body.outputs]
+
+    def expect_trips(self, count: int) -> None:
+        self.run.count_trips(0, count)
+
+    def rows(self, first: Tensor) -> _HostRows | _DeviceRows:
+        live = self.live_tensor(first)
+        return _DeviceRows(self, live) if live.host is None and live.nbytes else _HostRows(self)
+
+    def infer(self, body: Graph, inputs: Sequence[Item]) -> list[tuple[Shape, DType]]:
+        def unknown(item: Item) -> Item:
+            return allocate(item.shape, item.dtype) if isinstance(item, Tensor) else item
+
+        scope = {port.name: unknown(item) for port, item in zip(body.inputs, inputs)}
+        for name in self._node.reads:
+            is_constant = isinstance(getattr(self._outer.get(name), "origin", None), Constant | Counted)
+            item = self.item(name)
+            scope[name] = constant(self.value(item)) if is_constant and isinstance(item, Tensor) else item
+        lowering = Lowering(
+            Builder(), folded_of(self.run.graph), Cursor(self.run.root, self._start(body)), scope
+        )
+        try:
+            while (node := lowering.cursor.node) and not lowering.waits_for_run(node):
+                lowering.accept(lowering.attempt(node))
+        except ClinferError:
+            pass  # A trip that does not happen may be impossible; the declarations then serve.
+        found = []
+        for port in body.outputs:
+            if isinstance(tensor := lowering.scope.get(port.name), Tensor):
+                found.append((tensor.shape, tensor.dtype))
+            elif port.dtype is not None:
+                found.append((tuple(s if isinstance(s, int) else 0 for s in port.shape or ()), port.dtype))
+            else:
+                raise ModelError(f"it makes no trip, and nothing declares the type of {port.name!r}")
+        return found
+
+    def generator(self, seed: float | None) -> np.random.Generator:
+        generators, node = self.run.runner.generators, self._node.outputs
+        if node not in generators:
+            shared = self.run.runner.seed
+            usual = None if shared is None else [shared % 2**64, *repr(node).encode()]
+            generators[node] = np.random.default_rng(
+                usual if seed is None else np.float32(seed).view(np.uint32)
+            )
+        return generators[node]
+
+
+def run_between(run: "Run", position: Position, scope: Scope) -> None:
+    """Adds the node's results to `scope`."""
+    node = Cursor(run.root, position).node
+    assert node is not None
+    role, g = operator_of(node).role, _Between(run, node, position, scope)
+    if role in ("host", "random"):
+        run.note_host(
+            [node.name], node.op, "it draws random numbers" if role == "random" else "it has no kernel"
+        )
+    results = lower_node(g, node, {name: g.item(name) for name in node.inputs if name})
+    assert isinstance(results, list)
+    if role == "loop":
+        with blaming(node):
+            run.finish_checks()
+    like = scope.get(node.inputs[0]) if node.inputs else None
+    for name, item in zip(node.outputs, results):
+        if name and item is not None:
+            live = scope[name] = g.live(item)
+            if isinstance(live, LiveTensor) and role == "host":
+                live.origin = Labelled(tuple(f"{name}[{axis}]" for axis in range(len(live.shape))))
+            elif isinstance(live, LiveTensor) and role == "random" and isinstance(like, LiveTensor):
+                live.origin = Labelled(labels_of(like))

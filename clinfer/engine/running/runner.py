@@ -1,0 +1,393 @@
+"""Follows a graph from segment to segment, planning only those that no run has taken before.
+
+A model without control flow, host nodes or sizes that depend on data is the case of one segment.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from clinfer import limits
+from clinfer.engine.running.loaded_segment import Step, Target
+from clinfer.engine.running.shortcut import Shortcut
+from clinfer.engine.running.values import (
+    Labelled,
+    Live,
+    Scope,
+    as_item,
+    delivered,
+    element_of,
+    match,
+    on_host,
+    source_of,
+)
+from clinfer.engine.timings import Timings
+from clinfer.errors import ModelError, UnsupportedError
+from clinfer.ir.cursor import Block
+from clinfer.ir.graph import Graph, Port
+from clinfer.ir.tensor import Array, Tensor
+from clinfer.ir.values import Items, Nothing
+from clinfer.plan.formulas import Register, resolved
+from clinfer.plan.plan import Plan
+from clinfer.plan.segment import Computed, Position, Source
+from clinfer.runtime.executable import ResidentPlan
+from clinfer.runtime.memory import LiveTensor
+from clinfer.runtime.stream import Lane
+
+if TYPE_CHECKING:
+    from clinfer.engine.planning.plan_cache import PlanCache
+
+START: Position = (0,)
+_MOST_STEPS = 64  # at one position
+_MOST_ROUTES = 64
+
+
+@dataclass
+class Visit:
+    """A plan that a run used, at one size. `feeds` are the inputs of its first use."""
+
+    step: Step
+    variables: tuple[int, ...]
+    feeds: dict[str, Array]
+    count: int = 0
+
+
+@dataclass
+class Trace:
+    """What one run did. The names in `host_nodes` are those of nodes that NumPy computed."""
+
+    visits: dict[tuple[Step, tuple[int, ...]], Visit] = field(
+        default_factory=dict
+    )  # in the order of first use
+    host_nodes: list[str] = field(default_factory=list)
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [v.step.segment.plan.at(v.variables) for v in self.visits.values() if v.step.segment.plan]
+
+
+@dataclass(eq=False)
+class Route:
+    """The steps of the runs that ask for the same outputs, and feed the same inputs."""
+
+    wanted: tuple[str, ...]
+    fed: tuple[str, ...]
+    steps: dict[Position, tuple[Step, ...]] = field(default_factory=dict)
+    root: Block | None = None
+
+
+def _labels(port: Port) -> Labelled | None:
+    if port.shape is None or port.containers:
+        return None
+    sizes = enumerate(port.shape)
+    return Labelled(tuple(None if isinstance(s, int) else s or f"{port.name}[{axis}]" for axis, s in sizes))
+
+
+class Runner:
+    """Serves one graph, and any number of runs at once. A cached plan never calls `graph`."""
+
+    def __init__(
+        self,
+        graph: Callable[[], Graph],
+        inputs: Iterable[Port],
+        target: Target,
+        *,
+        no_host: bool = False,
+        cache: "PlanCache | None" = None,
+        timings: Timings | None = None,
+        is_exact: bool = False,
+        keeps_networks: bool = False,
+    ) -> None:
+        self.graph, self.target, self.no_host, self.cache = graph, target, no_host, cache
+        self.timings, self.is_exact, self.keeps_networks = timings or Timings(), is_exact, keeps_networks
+        self.host_nodes: dict[str, None] = {}  # of all runs so far, in order
+        self.planned = 0  # segments
+        self.mem: str | None = None  # of the latest plan
+        self.seed: int | None = None  # for the nodes that draw random numbers, and have none of their own
+        self.generators: dict[tuple[str, ...], np.random.Generator] = {}
+        self.lock = threading.RLock()  # for planning
+        self._labels = {port.name: _labels(port) for port in inputs}
+        self._routes: dict[object, Route] = {}
+        self._clock = itertools.count(1)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for route in self._routes.values() for steps in route.steps.values() for step in steps]
+
+    def start(
+        self, feeds: Mapping[str, Any], wanted: Sequence[str], lane: Lane, trace: Trace | None = None
+    ) -> "Run":
+        """A feed is an array, a live tensor, a list for a sequence, or None for an empty optional."""
+        key = (tuple(wanted), tuple(feeds))
+        if (route := self._routes.get(key)) is None:
+            with self.lock:
+                if len(self._routes) >= _MOST_ROUTES:
+                    del self._routes[next(iter(self._routes))]
+                route = self._routes.setdefault(key, Route(*key))
+        scope = {name: _live(given, self._labels.get(name)) for name, given in feeds.items()}
+        return Run(self, route, lane, scope, trace)
+
+    def run(
+        self, feeds: Mapping[str, Any], wanted: Sequence[str], lane: Lane, trace: Trace | None = None
+    ) -> list[Any]:
+        return self.start(feeds, wanted, lane, trace).outputs()
+
+    def retire(self, is_outdated: Callable[[Plan | None], bool]) -> list[Step]:
+        with self.lock:
+            retired = [step for step in self.steps if is_outdated(step.segment.plan)]
+            for route in self._routes.values():
+                route.steps = {
+                    at: tuple(x for x in steps if x not in retired) for at, steps in route.steps.items()
+                }
+        return retired
+
+    def release(self) -> None:
+        self._routes.clear()
+
+    def tick(self) -> int:
+        return next(self._clock)
+
+
+def _live(given: Any, labels: Labelled | None) -> Live:
+    if isinstance(given, np.ndarray):
+        return on_host(given, labels)
+    if isinstance(given, LiveTensor):
+        return given.reshaped(given.shape, labels)
+    if given is None:
+        return Nothing()
+    tensors = tuple(tensor for array in given if isinstance(tensor := as_item(on_host(array)), Tensor))
+    if len(types := {tensor.dtype for tensor in tensors}) > 1:
+        raise ModelError(f"a sequence cannot hold both {' and '.join(sorted(map(str, types)))}")
+    return Items(tensors, next(iter(types), None))
+
+
+class Run:
+    """One run in flight."""
+
+    last_step: tuple[Step, tuple[int, ...], list[int]]  # with its variables and its results' registers
+
+    def __init__(self, runner: Runner, route: Route, lane: Lane, feeds: Scope, trace: Trace | None) -> None:
+        self.runner, self.route, self.lane, self.feeds, self._trace = runner, route, lane, feeds, trace
+        self.in_stages = False  # waits after each stage, so as to time them apart
+        self.trips = self.steps_taken = 0
+        self.is_steered = False  # whether the values of the inputs had a say in its steps
+        self._has_added = False
+
+    @property
+    def graph(self) -> Graph:
+        with self.runner.lock:
+            return self.runner.graph()
+
+    @property
+    def root(self) -> Block:
+        if self.route.root is None:
+            self.route.root = Block(self.graph, self.route.wanted)
+        return self.route.root
+
+    def folded(self, name: str) -> Tensor:
+        from clinfer.ops.lowering import folded_value
+
+        with self.runner.lock:
+            return folded_value(self.graph, name)
+
+    def read(self, tensor: LiveTensor) -> Array:
+        if tensor.host is None:
+            self.lane.fetch([tensor])
+        assert tensor.host is not None
+        return tensor.host
+
+    def count_trips(self, taken: int, expected: int = 0) -> None:
+        self.trips += taken
+        limits.LOOP_TRIPS.check(self.trips + expected, "the run")
+
+    def finish_checks(self) -> None:
+        if self.lane is not None and self.lane.has_checks:
+            self.lane.finish()
+
+    def note_host(self, names: Sequence[str], op: str, reason: str) -> None:
+        if self.runner.no_host:
+            raise UnsupportedError(
+                f"node {names[0]!r} ({op}) must run on the host, since {reason}, and --no-host forbids that"
+            )
+        self.runner.host_nodes.update(dict.fromkeys(names))
+        if self._trace is not None:
+            self._trace.host_nodes += [name for name in names if name not in self._trace.host_nodes]
+
+    def _phase(self, name: str) -> AbstractContextManager[None]:
+        return self.runner.timings.phase(name) if self.in_stages else nullcontext()
+
+    def outputs(self, on_device: Collection[str] = ()) -> list[Any]:
+        """Each is an array that the caller owns, a list of them or None; or else a live tensor of its own."""
+        self.follow(START, scope := dict(self.feeds))
+        results: list[Any] = []
+        fetched: list[LiveTensor] = []
+        taken = {x.lease for x in self.feeds.values() if isinstance(x, LiveTensor)} if on_device else set()
+        for name in self.route.wanted:
+            live = scope[name] if name in scope else on_host(self.folded(name).array())
+            if name in on_device:
+                results.append(self._alone_on_device(name, live, taken))
+            else:
+                results.append([*map(element_of, live.tensors)] if isinstance(live, Items) else live)
+                fetched += (
+                    [live] if isinstance(live, LiveTensor) else results[-1] if isinstance(live, Items) else []
+                )
+        if self.lane is not None:
+            with self._phase("download"):
+                self.lane.fetch(fetched)
+        if self._has_added and self.runner.cache:
+            self.runner.cache.remember(self)
+        return [x if name in on_device else self._owned(x) for name, x in zip(self.route.wanted, results)]
+
+    def shortcut(self) -> Shortcut | None:
+        """For further runs like this one, which has ended."""
+        if self.steps_taken != 1:
+            return None
+        step, variables, registers = self.last_step
+        segment, work = step.segment, step.work
+        if not isinstance(work, ResidentPlan) or work.has_deferred_chains or segment.between is not None:
+            return None
+        steering = {
+            x.source[0]: self.read(live).tobytes()
+            for x in segment.signature.operands
+            if x.elements and isinstance(live := self.feeds[x.source[0]], LiveTensor)
+        }
+        found = map(dict(segment.results).get, self.route.wanted)
+        results = {x.output: resolved(x.shape, registers) for x in found if isinstance(x, Computed)}
+        names = [name for name, _ in segment.inputs if name in self.feeds]
+        is_whole = len(results) == len(self.route.wanted) and len(names) == len(work.plan.inputs)
+        return Shortcut(work.linked, variables, names, results, steering) if is_whole else None
+
+    def _owned(self, result: object) -> Any:
+        if not isinstance(result, LiveTensor):
+            return [*map(self._owned, result)] if isinstance(result, list) else None
+        is_private, result.is_private = result.is_private, False
+        return self.read(result) if is_private else self.read(result).copy()
+
+    def _alone_on_device(self, name: str, live: Live, taken: set[Any]) -> LiveTensor:
+        """Its owner may overwrite it, so it shares its memory with no input and no other output."""
+        if not isinstance(live, LiveTensor) or live.dtype.hasobject:
+            raise UnsupportedError(
+                f"output {name!r} is no tensor of numbers, so it cannot stay on the device"
+            )
+        if live.lease is not None and live.lease not in taken:
+            taken.add(live.lease)
+            return LiveTensor(live.shape, live.dtype, None, live.lease)
+        copy = self.lane.allocate(live.shape, live.dtype)
+        self.lane.copy(live, self.lane.on_device(copy).memory)
+        return copy
+
+    def follow(self, position: Position | None, scope: Scope) -> None:
+        """Until the end of the graph or loop body, whose outputs are then in `scope`."""
+        while position is not None:
+            if self.lane is not None and self.lane.check:
+                self.lane.check()
+            step, variables, registers = self.last_step = self.find(position, scope) or self.add(
+                position, scope
+            )
+            self.steps_taken += 1
+            segment, step.last_used = step.segment, self.runner.tick()
+            self.is_steered |= segment.is_steered
+            outputs = self._perform(step, variables, scope) if step.work else ()
+            scope.update(
+                [(name, delivered(result, scope, outputs, registers)) for name, result in segment.results]
+            )
+            if segment.between is not None:
+                from clinfer.engine.running.control_flow import run_between
+
+                run_between(self, segment.between, scope)
+            for name in segment.dead:
+                scope.pop(name, None)
+            position = segment.continuation
+
+    def _perform(self, step: Step, variables: tuple[int, ...], scope: Scope) -> list[LiveTensor]:
+        assert step.work is not None
+        inputs = [
+            x for source in step.segment.inputs if isinstance(x := source_of(scope, source), LiveTensor)
+        ]
+        if (plan := step.segment.plan) is None:
+            if step.host_nodes:
+                self.note_host(step.host_nodes, *step.host_reason)
+            return step.work.submit(self.lane, variables, inputs)
+        self.runner.mem = plan.mem
+        if isinstance(work := step.work, ResidentPlan) and work.has_deferred_chains:
+            with self.runner.lock:
+                if work.earns_chains(variables):
+                    work.join_launches(self.runner.timings.phase("compile"))
+        if self._trace is not None:
+            if (step, variables) not in self._trace.visits:
+                feeds = {port.name: self.read(tensor) for port, tensor in zip(plan.inputs, inputs)}
+                self._trace.visits[step, variables] = Visit(step, variables, feeds)
+            self._trace.visits[step, variables].count += 1
+        if not self.in_stages or self.trips:
+            return step.work.submit(self.lane, variables, inputs)
+        with self._phase("upload"):
+            for tensor in inputs:
+                self.lane.on_device(tensor)
+            self.lane.finish()
+        outputs = step.work.submit(self.lane, variables, inputs)
+        self.lane.finish()
+        return outputs
+
+    def find(self, position: Position, scope: Scope) -> tuple[Step, tuple[int, ...], list[int]] | None:
+        """The first step whose signature and guards hold, with its variables and its results' registers."""
+        for step in self.route.steps.get(position, ()):
+            variables = match(step.segment.signature, scope, self.read)
+            if variables is not None and (registers := step.registers(variables)) is not None:
+                return step, variables, registers
+        return None
+
+    def add(self, position: Position, scope: Scope) -> tuple[Step, tuple[int, ...], list[int]]:
+        """From the cache, or else by planning."""
+        runner, route = self.runner, self.route
+        with runner.lock:
+            if found := self.find(position, scope):  # another thread has added it meanwhile
+                return found
+            with runner.timings.phase("load"):
+                step = runner.cache and runner.cache.load(self, position, scope)
+            step = step or self._plan(position, scope)
+            self._has_added = True
+            steps = list(route.steps.get(position, ()))
+            if len(steps) >= _MOST_STEPS:
+                steps.remove(min(steps, key=lambda step: step.last_used))
+            route.steps[position] = (*steps, step)
+            found = self.find(position, scope)
+        assert found is not None, "a plan's guards must hold for the sizes that it was made for"
+        return found
+
+    def _varying(self, position: Position, scope: Scope) -> set[tuple[Source, int]]:
+        """The axes whose size differs from what an earlier step here was made for."""
+        axes = set[tuple[Source, int]]()
+        signatures = [step.segment.signature for step in self.route.steps.get(position, ())]
+        for signature in signatures + (
+            self.runner.cache.signatures(self, position) if self.runner.cache else []
+        ):
+            for operand in signature.operands:
+                if operand.source[1] is None and isinstance(live := scope.get(operand.source[0]), LiveTensor):
+                    pairs = enumerate(zip(operand.shape, live.shape))
+                    axes.update(
+                        (operand.source, a)
+                        for a, (then, now) in pairs
+                        if isinstance(then, Register) or then != now
+                    )
+        return axes
+
+    def _plan(self, position: Position, scope: Scope) -> Step:
+        runner = self.runner
+        with runner.timings.phase("import"):
+            from clinfer.engine.planning.planner import Planner
+            from clinfer.engine.planning.symbolic_inputs import Freedom
+
+        with runner.timings.phase("compile"):
+            planner = Planner(self.graph, self.root, position, scope, self.read, runner.target)
+            step = planner.plan(Freedom(self._varying(position, scope), is_exact=runner.is_exact))
+            runner.planned += 1
+            if runner.cache:
+                runner.cache.save(self, position, step)
+        if not runner.keeps_networks:
+            step.network = step.tracer = None
+        return step

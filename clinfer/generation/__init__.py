@@ -1,0 +1,1 @@
+"""Language models: a decoder's signature, its decode step and cache, sampling, and prompts."""

@@ -1,0 +1,126 @@
+"""A folder's tokenizer.json, with a way to keep the spelling of a special token as text."""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from clinfer.errors import InputError, ModelError
+from clinfer.files.model_folder import read_json, read_text
+
+# Version 1 has another interface. Exporters need transformers 4, which keeps the library below it.
+_IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
+
+
+def _any_of(spellings: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+
+
+def _build(text: str, path: Path) -> Any:
+    try:
+        built: Any = tokenizers.Tokenizer.from_str(text)
+        if _IS_COMPILED:
+            built.padding = built.truncation = None
+            return built.compile()
+        built.no_padding()
+        built.no_truncation()
+        return built
+    except Exception as error:  # version 0 has no class of its own for them
+        raise ModelError(f"the tokenizer {path} is damaged: {error}") from None
+
+
+class Tokenizer:
+    def __init__(self, path: Path) -> None:
+        if (text := read_text(path)) is None:
+            raise ModelError(f"the tokenizer {path} is missing: copy it from the model that was exported")
+        self._path, self._plain = path, _build(text, path)
+        added = self._plain.added_tokens if _IS_COMPILED else self._plain.get_added_tokens_decoder()
+        self.added: dict[int, str] = {number: token.content for number, token in added.items()}
+        self.special = {token.content for token in added.values() if token.special}
+        self._mark = secrets.token_hex(8)  # no text holds it, and no normaliser or template filter breaks it
+        self._renamings: dict[frozenset[str], Any] = {}
+
+    def id_of(self, spelling: str | None) -> int | None:
+        return self._plain.token_to_id(spelling) if spelling else None
+
+    def special_spelling(self, token: int) -> str:
+        """Empty for a token that has text."""
+        return spelling if (spelling := self.added.get(token, "")) in self.special else ""
+
+    def decode(self, ids: Sequence[int], *, keeps_special: bool = False) -> str:
+        """Special tokens have no text, and nor have the spare rows of a padded table."""
+        known = [number for number in ids if self._plain.id_to_token(number) is not None]
+        return str(self._plain.decode(known, skip_special_tokens=not keeps_special))
+
+    def quote(self, text: str, spellings: Collection[str]) -> str:
+        """Hides these added tokens, wherever `text` spells them, until `encode` reads them as plain text."""
+        numbers = {spelling: number for number, spelling in self.added.items()}
+        return re.sub(_any_of(spellings), lambda found: f"{self._mark}x{numbers[found[0]]}x", text)
+
+    def encode(self, text: str, *, is_framed: bool = False, guarded: Collection[str] = ()) -> list[int]:
+        """`is_framed` adds what the tokenizer puts around any text. `guarded` holds all that was quoted."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError("the text holds bytes that are not UTF-8") from None
+        tokenizer = self._plain
+        if self._mark in text:
+            # The real tokens take other names, so that nothing else can turn into them.
+            tokenizer = self._renamed(frozenset(guarded))
+            text = re.sub(
+                rf"{self._mark}x(\d+)x|{_any_of(guarded)}",
+                lambda found: self.added[int(found[1])] if found[1] else self._mark + found[0],
+                text,
+            )
+        try:
+            return list(tokenizer.encode(text, add_special_tokens=is_framed).ids)
+        except Exception as error:
+            raise InputError(f"the tokenizer {self._path} cannot encode the text: {error}") from None
+
+    def _renamed(self, spellings: frozenset[str]) -> Any:
+        if spellings not in self._renamings:
+            spec = read_json(self._path)
+            _rename(spec, {spelling: self._mark + spelling for spelling in spellings})
+            self._renamings[spellings] = _build(json.dumps(spec), self._path)
+        return self._renamings[spellings]
+
+
+def _rename(spec: dict[str, Any], names: dict[str, str]) -> None:
+    """Gives tokens other spellings, and leaves every id as it is."""
+    model = spec["model"]
+    spec["post_processor"] = None
+    for token in spec["added_tokens"]:
+        token["content"] = names.get(token["content"], token["content"])
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(piece, piece): number for piece, number in model["vocab"].items()}
+    else:
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [pair for pair in pairs if names.keys().isdisjoint([*pair, "".join(pair)])]
+
+
+class TextStream:
+    """Turns tokens into text as they come. A token's text depends on its neighbours, so a few are kept."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
+        self._decode, self._window = tokenizer.decode, list(before)
+        self._read, self._shown = len(before), len(self._decode(before))
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        if len(text) <= self._shown or text.endswith("\ufffd"):  # the rest of a character may follow
+            return ""
+        new, self._window = text[self._shown :], self._window[self._read :]
+        self._read, self._shown = len(self._window), len(self._decode(self._window))
+        return new
+
+    def finish(self) -> str:
+        return self._decode(self._window)[self._shown :]

@@ -1,0 +1,143 @@
+"""Prompts in, replies out."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+
+from clinfer.engine.model import Model
+from clinfer.errors import InputError, ModelError
+from clinfer.files.model_folder import beside
+from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.length_switches import LengthSwitches
+from clinfer.generation.prompts import Chat, RunningText
+from clinfer.generation.search import Search
+from clinfer.generation.settings import Settings
+from clinfer.generation.stop_strings import StopStrings
+from clinfer.generation.tables import longest_text, vocabulary
+from clinfer.generation.template import ChatTemplate
+from clinfer.generation.tokenizer import TextStream, Tokenizer
+from clinfer.tasks.rates import Rates
+
+_MOST_WITHOUT_CONTEXT = 4096  # new tokens, when nothing else would end a reply that rambles
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: list[int]  # without the stop token
+    stop_reason: str  # stop_token, stop_string, max_tokens, context or interrupted
+    prompt_tokens: int  # of the whole conversation so far
+    prompt_tokens_per_s: float | None
+    tokens_per_s: float | None
+
+
+class Conversation:
+    def __init__(
+        self, session: Model, model: Path, settings: Settings, system: str | None, raw: bool
+    ) -> None:
+        graph = session.outline
+        decoder = settings.decoder(graph)
+        self._session = session
+        self._tokenizer = tokenizer = Tokenizer(beside(model, "tokenizer.json"))
+        named = settings.named_tokens
+        spelled = (tokenizer.id_of(named.get(key)) for key in ("eos_token", "eot_token"))
+        self._stops = settings.stop_ids | {number for number in spelled if number is not None}
+        self._prompts: Chat | RunningText
+        if found := (not raw and settings.chat_template()):
+            self._prompts = Chat(tokenizer, ChatTemplate(*found, named), self._stops, system)
+        else:
+            self._prompts = RunningText(tokenizer, system)
+        self.context_length = longest_text(graph, decoder, settings.context_length)
+        self._vocabulary, self._has_cache = vocabulary(graph, decoder), bool(decoder.caches)
+        self._generator = Generator(session, decoder)
+        # An export that was traced on a short text has lost the branch for long ones.
+        unscaled = None if self._generator.switches != LengthSwitches() else settings.unscaled_length
+        self._lacks_long_form = bool(unscaled and unscaled < (self.context_length or math.inf))
+        if self._lacks_long_form:
+            self.context_length = unscaled
+        self._read: list[int] = []  # the tokens in the model's cache
+        self._turns = 0
+
+    @property
+    def context(self) -> str:
+        """In words."""
+        reason = " (the export lacks the rotary tables for longer texts)" if self._lacks_long_form else ""
+        return f"the model's context of {self.context_length:,} tokens{reason}"
+
+    def _tokens_for(self, prompt: str) -> list[int]:
+        tokens = self._prompts.tokens_for(prompt) if prompt.strip() else []
+        if not tokens:
+            raise InputError("the prompt is empty")
+        if self._vocabulary and max(tokens) >= self._vocabulary:
+            raise ModelError(
+                f"the tokenizer gives the id {max(tokens)}, and the model has only {self._vocabulary:,} "
+                "tokens: they do not belong together"
+            )
+        if self.context_length and len(tokens) >= self.context_length:
+            raise InputError(
+                f"the {'conversation' if self._turns else 'prompt'} has {len(tokens):,} tokens, "
+                f"which leaves no room for a reply in {self.context}"
+            )
+        return tokens
+
+    def _unread(self, tokens: Sequence[int]) -> int:
+        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(tokens[:-1], self._read)))
+        reach = self._generator.switches.reach
+        return len(tokens) - shared * (self._has_cache and reach(len(tokens)) == reach(len(self._read)))
+
+    def _most(self, prompt: int, search: Search) -> tuple[int, str]:
+        """How many tokens may follow, and the reason to stop there."""
+        room = self.context_length and self.context_length - prompt
+        if 0 < search.max_length <= prompt:
+            raise InputError(
+                f"the text has {prompt:,} tokens, and the model's folder gives max_length as "
+                f"{search.max_length:,}; --max-tokens overrides that"
+            )
+        most = search.max_new_tokens or max(search.max_length - prompt, 0) or room or _MOST_WITHOUT_CONTEXT
+        is_cut = bool(room and room <= most and room != search.choices.max_tokens)
+        return min(most, room or most), "context" if is_cut else "max_tokens"
+
+    def _sampling(self, search: Search) -> Sampling:
+        sampling, stops = search.sampling, tuple(n for n in sorted(self._stops) if 0 <= n < 2**31)
+        for key in ("forced_bos_token_id", "forced_eos_token_id"):
+            if self._vocabulary and (token := getattr(sampling.filters, key) or 0) >= self._vocabulary:
+                raise ModelError(
+                    f"the model's folder gives {key} as {token}, and the model has only "
+                    f"{self._vocabulary:,} tokens; --ignore {key} does without it"
+                )
+        filters = replace(sampling.filters, eos_token_ids=stops)
+        return replace(sampling, seed=sampling.seed + self._turns, filters=filters)
+
+    def reply(self, prompt: str, search: Search, write: Callable[[str], None]) -> Reply:
+        """Gives `write` the text as it comes. Ctrl-C ends the reply where it is."""
+        tokens, sampling = self._tokens_for(prompt), self._sampling(search)
+        most, reason = self._most(len(tokens), search)
+        stream = TextStream(self._tokenizer, tokens if self._prompts.continues_text else ())
+        # The folder's are as in transformers: they may start in the prompt, and they stay in the text.
+        are_folders = bool(search.stop_strings and not search.choices.stop)
+        before = self._tokenizer.decode(tokens, keeps_special=True) if are_folders else ""
+        stops = StopStrings(search.stop_strings, are_shown=are_folders, before=before)
+        rates = Rates(self._session.timings, self._unread(tokens))
+        new, pieces = [], []
+        try:
+            for token in rates.timed(self._generator.generate(tokens, sampling, most)):
+                if token in self._stops:
+                    reason = "stop_token"
+                    break
+                new.append(token)
+                pieces.append(stops.add(stream.add(token), self._tokenizer.special_spelling(token)))
+                write(pieces[-1])
+                if stops.is_met:
+                    break
+        except KeyboardInterrupt:
+            reason = "interrupted"
+        pieces.append(stops.finish("" if reason == "interrupted" else stream.finish()))
+        write(pieces[-1])
+        reason = "stop_string" if stops.is_met and reason != "interrupted" else reason
+        text = "".join(pieces)
+        self._prompts.remember(prompt, text)
+        self._read = [] if reason == "interrupted" else tokens + (new if reason == "stop_token" else new[:-1])
+        self._turns += 1
+        return Reply(text, new, reason, len(tokens), rates.prompt_tokens_per_s, rates.tokens_per_s)

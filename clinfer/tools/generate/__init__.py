@@ -1,1 +1,0 @@
-"""Text from a decoder model: its folder, tokenizer, chat template and replies."""

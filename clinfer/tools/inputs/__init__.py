@@ -1,0 +1,1 @@
+"""Makes up the inputs that a command was not given."""

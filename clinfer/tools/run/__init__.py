@@ -1,0 +1,1 @@
+"""`clinfer run`, for one set of inputs."""

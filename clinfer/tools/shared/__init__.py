@@ -1,0 +1,1 @@
+"""What several commands use to open a model, look inside a run, compare and time."""
