@@ -124,7 +124,7 @@ class DeviceInfo:
 
     @property
     def takes_recent_ptx(self) -> bool:
-        """Whether any kernel may use the instructions in `cl/common.cl` that need Ampere."""
+        """Whether any kernel may use the instructions in `cl/include/common.cl` that need Ampere."""
         return self.may_have_tensor_cores and self.platform == "NVIDIA CUDA"
 
     @property

@@ -1,4 +1,4 @@
-"""Joins stretches of short launches into resident kernels; `cl/chain.cl` says how they run."""
+"""Joins stretches of short launches into resident kernels; `cl/megakernel/chain.cl` says how they run."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

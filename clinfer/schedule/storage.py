@@ -65,7 +65,7 @@ class Access:
 
     @property
     def _has_loose_vectors(self) -> bool:
-        """See `cl/common.cl`."""
+        """See `cl/include/common.cl`."""
         return self.on_cpu and self.storage.dtype.itemsize <= 4
 
     def load(self, at: str, lanes: int = 1, aligned: bool = False) -> str:

@@ -219,7 +219,7 @@ def test_changed_code_misses_the_plan_and_a_changed_kernel_the_binary(site):
 
     assert run_after_editing("passes/fusion.py", "") == ([], False)
     assert run_after_editing("passes/fusion.py", "# new\n") == (["onnx", "clinfer.schedule"], False)
-    assert run_after_editing("cl/common.cl", "// new\n") == (["onnx", "clinfer.schedule"], True)
+    assert run_after_editing("cl/include/common.cl", "// new\n") == (["onnx", "clinfer.schedule"], True)
 
 
 @pytest.mark.parametrize(("works", "probes"), [(True, 1), (False, 4)])

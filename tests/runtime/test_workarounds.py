@@ -75,7 +75,7 @@ def test_the_loader_is_reached_directly():
 def test_a_rounded_value_is_each_work_items_own_across_a_barrier(rounded):
     device, x = choose_device(), np.random.default_rng(0).standard_normal(16, np.float32)
     source = (
-        (resource_folder("cl") / "common.cl").read_text()
+        (resource_folder("cl") / "include/common.cl").read_text()
         + f"""
     KERNEL(16) void reverse(__global float *x) {{
         const int me = get_local_id(0);

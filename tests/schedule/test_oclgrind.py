@@ -248,7 +248,7 @@ def test_every_portable_source_has_a_case():
     # A kernel's own parameter list is rewritten, so each file is known by the text after it.
     files = {
         path.stem: path.read_text(encoding="utf-8").split(f"void {path.stem}(PARAMETERS) {{")[-1]
-        for path in resource_folder("cl").glob("*.cl")
+        for path in resource_folder("cl").glob("*/*.cl")
     }
     sources = set()
     for case in (*CASES.values(), *(partial(prepare_generating, *case) for case in GENERATING)):

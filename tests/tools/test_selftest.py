@@ -64,7 +64,7 @@ def misbehaving(device, trial, failed):
 
 def test_every_kernel_has_a_trial():
     kernels = {
-        p.stem for p in resource_folder("cl").glob("*.cl") if f"void {p.stem}(PARAMETERS" in p.read_text()
+        p.stem for p in resource_folder("cl").glob("*/*.cl") if f"void {p.stem}(PARAMETERS" in p.read_text()
     }
     # One is the second half of gemm_tiled, and the other is used only once calibration has checked it.
     assert kernels - {"gemm_join", "gemm_matrix"} == set(SAMPLES)

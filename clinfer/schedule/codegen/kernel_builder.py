@@ -31,7 +31,8 @@ _OUTLINED = {
 
 @cache
 def kernel_file(name: str) -> str:
-    return (resource_folder("cl") / f"{name}.cl").read_text(encoding="utf-8")
+    (path,) = resource_folder("cl").glob(f"*/{name}.cl")
+    return path.read_text(encoding="utf-8")
 
 
 def shared_header(name: str) -> str:

@@ -1,4 +1,4 @@
-// What a kernel gets in place of its arguments, when it is a stage of cl/chain.cl.
+// What a kernel gets in place of its arguments, when it is a stage of cl/megakernel/chain.cl.
 #if DEVICE_IS_CPU
 #define STAGE_SPACE __private
 #define PATIENCE (1L << 36)
