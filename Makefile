@@ -47,10 +47,10 @@ test-networks: $(VENV)/.dev ## Random layers
 	$(SLOW) $(addprefix tests/ops/test_,sweep.py quantize.py normalization.py microsoft_attention.py)
 
 test-graphs: $(VENV)/.dev ## Random and damaged graphs
-	$(SLOW) tests/models tests/loader/test_model_mutations.py tests/engine/test_dynamic_random.py
+	$(SLOW) tests/models tests/loader/test_model_mutations.py tests/engine/running/test_dynamic_random.py
 
 test-ranges: $(VENV)/.dev ## Random graphs, and every operator, at many shapes
-	$(SLOW) -n 2 tests/engine/test_ranges.py
+	$(SLOW) -n 2 tests/engine/planning/test_ranges.py
 
 test-install: $(VENV)/.dev ## A wheel and a git URL, each in a fresh environment
 	$(SLOW) tests/cli/test_install.py
@@ -62,7 +62,7 @@ test-endings: $(VENV)/.dev ## Ctrl-C at random moments, and every memory cap
 	$(SLOW) tests/cli/test_endings.py
 
 test-overflow: $(VENV)/.dev ## Overflows under fp16, in every kind of kernel
-	$(SLOW) tests/engine/test_overflow.py
+	$(SLOW) tests/engine/running/test_overflow.py
 
 test-check: $(VENV)/.dev ## The whole self-test
 	$(SLOW) tests/tools/test_selftest.py
@@ -74,7 +74,7 @@ test-warm-decoder: $(VENV)/.dev ## Generating from a freshly warmed cache
 	$(SLOW) tests/tools/test_decoder_commands.py
 
 test-decoding: $(VENV)/.dev ## The kernels of language models, for every format and kind of device
-	$(SLOW) -n 2 tests/schedule/test_decoding_kernels.py $(addprefix tests/engine/test_,generation.py filters.py length_switches.py)
+	$(SLOW) -n 2 tests/schedule/test_decoding_kernels.py $(addprefix tests/generation/test_,generation.py filters.py length_switches.py)
 
 decoders: $(EXPORTERS)/.ready ## SmolLM2 from optimum and in 4 bits, beside ONNX Runtime; exports them
 	$(EXPORTERS)/bin/python -m tests.checks.decoders $(ARGS)

@@ -60,7 +60,7 @@ $(UNSTABLE)/.installed:
 
 test-wine: $(WINE)/.installed ## The command-line, cache and job tests on Windows's Python, under Wine
 	tests/systems/wine.sh run $(WINE) -m pytest -q -p no:cacheprovider $(ARGS) \
-		tests/cli tests/cache tests/files tests/tools/test_jobs.py tests/tools/test_jobs_helpers.py tests/runtime/test_workarounds.py
+		tests/cli tests/cache tests/files tests/tools/jobs/test_jobs.py tests/tools/jobs/test_jobs_helpers.py tests/runtime/test_workarounds.py
 
 $(WINE)/.installed: tests/systems/wine.sh | $(VENV)/.dev
 	$(call APT_INSTALL,wine wine64)

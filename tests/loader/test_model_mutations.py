@@ -18,7 +18,7 @@ from clinfer.ops.registry import OPERATORS
 from clinfer.plan.options import Options
 from clinfer.runtime.devices import choose_device
 from clinfer.schedule.scheduler import schedule
-from tests.engine.test_dynamic import CASES
+from tests.engine.running.test_dynamic import CASES
 from tests.support.graphs import Const, Net, random_array
 from tests.support.numpy_target import on_numpy
 

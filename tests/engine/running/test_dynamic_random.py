@@ -5,7 +5,7 @@ import pytest
 
 import clinfer
 from clinfer.engine.running import runner
-from tests.engine.test_dynamic import integer, parsed
+from tests.engine.running.test_dynamic import integer, parsed
 from tests.support.graphs import assert_matches, random_array, run_onnxruntime
 from tests.support.numpy_target import on_numpy
 
