@@ -14,6 +14,7 @@
 #define DOUBT POINTS
 #define ASSURED (POINTS + 1)
 #define PLANES (PAIR_DOT ? POINTS : POINTS + 2)
+#define EACH_SUM UNROLL for (int i = 0; i < ITEM_TILES; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 #define PATCH_PITCH (MOST_TILES * MOST_WORDS + 16)  // the spare line keeps the points in different cache sets
 #define SUMS_PITCH (MOST_TILES * VECTORS + 1)
 
@@ -176,22 +177,23 @@ KERNEL(1) void conv_winograd(PARAMETERS) {
             __global const float *weights = WEIGHT_POINTER + (first_col * PLANES + point * PANEL) * words;
             for (int tile = 0; tile < my_tiles; tile += ITEM_TILES) {
                 const float *a[ITEM_TILES];
-                Sums sums[ITEM_TILES][VECTORS];
-                UNROLL for (int i = 0; i < ITEM_TILES; i++) {
-                    a[i] = (const float *)patches + point * PATCH_PITCH + LEAST(tile + i, my_tiles - 1) * MOST_WORDS;
-                    UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = 0;
-                }
-                __global const float *ahead = weights + (PANEL + tile / ITEM_TILES % VECTORS * 16) * words;
-                NO_UNROLL for (long word = 0; word < words; word++) {
-                    PREFETCH(ahead + word * 16);
-                    UNROLL for (int j = 0; j < VECTORS; j++) {
-                        const float16 b = LOAD_FLOATS(16, __global, weights + word * PANEL + j * 16);
-                        UNROLL for (int i = 0; i < ITEM_TILES; i++) sums[i][j] += PRODUCT(a[i][word], b);
-                    }
-                }
                 UNROLL for (int i = 0; i < ITEM_TILES; i++)
-                    UNROLL for (int j = 0; j < VECTORS; j++)
-                        products[point * SUMS_PITCH + (tile + i) * VECTORS + j] = sums[i][j];
+                    a[i] = (const float *)patches + point * PATCH_PITCH + LEAST(tile + i, my_tiles - 1) * MOST_WORDS;
+                __global const float *ahead = weights + (PANEL + tile / ITEM_TILES % VECTORS * 16) * words;
+                Sums *totals = products + point * SUMS_PITCH + tile * VECTORS;
+                NO_UNROLL for (long block = 0; block < words; block += BLOCK_WORDS) {  // which bounds the rounding error
+                    Sums sums[ITEM_TILES][VECTORS];
+                    EACH_SUM sums[i][j] = 0;
+                    NO_UNROLL for (long word = block; word < LEAST(block + BLOCK_WORDS, words); word++) {
+                        PREFETCH(ahead + word * 16);
+                        UNROLL for (int j = 0; j < VECTORS; j++) {
+                            const float16 b = LOAD_FLOATS(16, __global, weights + word * PANEL + j * 16);
+                            UNROLL for (int i = 0; i < ITEM_TILES; i++) sums[i][j] += PRODUCT(a[i][word], b);
+                        }
+                    }
+                    if (block) EACH_SUM sums[i][j] += totals[i * VECTORS + j];
+                    EACH_SUM totals[i * VECTORS + j] = sums[i][j];
+                }
             }
         }
         for (int tile = 0; tile < my_tiles; tile++) {

@@ -35,6 +35,7 @@ _SQUARED_GAINS = np.array([1, 1, 1, 1.5**6 / _OUTER_WEIGHT, 1.5**6 / _OUTER_WEIG
 # Five deviations of one rounding, over the tolerance of docs/accuracy.md.
 _DOUBT_OF_A_ROUNDING = (5 * 2.5e-8 / 1e-4) ** 2
 _TRANSFORM_ROUNDINGS = 8
+_BLOCK = 64  # channels that are summed apart
 _LEAST_ENERGY, _LEAST_DOUBT = 1e-20, 1e-17  # their product is a normal float
 _LARGEST_WEIGHT = 1e12  # so that no sum overflows before the doubt does
 
@@ -88,14 +89,18 @@ def _taps(filters: Filters) -> tuple[Array, Array]:
 def _doubts(points: Array) -> Array:
     """What a channel's energy adds to the square of a pixel's error, in units of the tolerance.
 
-    Each addition rounds the sum so far. That grows as a random walk, unless neighbouring weights agree:
-    then it grows faster, and its roundings may all fall the same way.
+    Each addition rounds the sum so far, which grows as a random walk, or faster if the weights share a sign.
+    The roundings mostly cancel, unless the weights repeat: then they may all fall the same way.
     """
+    count, _, channels = points.shape
     gained = points * np.sqrt(np.kron(_SQUARED_GAINS, _SQUARED_GAINS)).astype(FLOAT32)[:, None]
-    largest, walk = np.square(gained).max(1, keepdims=True), points.shape[2] / 2
-    drift = np.square(gained.cumsum(2)).sum(2, keepdims=True).max(1, keepdims=True)
-    agreement = np.maximum(drift / (walk * largest.sum(2, keepdims=True) + 1e-30), 1)
-    doubts: Array = largest * (walk * agreement**1.75 + _TRANSFORM_ROUNDINGS) * _DOUBT_OF_A_ROUNDING
+    largest = np.square(gained).max(1, keepdims=True)
+    blocks = np.pad(gained, [(0, 0), (0, 0), (0, -channels % _BLOCK)]).reshape(count, 36, -1, _BLOCK)
+    within = np.square(blocks.cumsum(3).reshape(count, 36, -1)[..., :channels]).sum(2)
+    drift = (within + np.square(blocks.sum(3).cumsum(2)).sum(2)).max(1) / (largest.sum((1, 2)) + 1e-30)
+    roundings = np.maximum(drift, min(channels, _BLOCK) / 2) + _TRANSFORM_ROUNDINGS
+    repeats = (np.abs(np.diff(largest)) < 1e-4 * largest[..., 1:]).sum((1, 2))
+    doubts: Array = largest * (roundings * (1 + repeats**2 / channels))[:, None, None] * _DOUBT_OF_A_ROUNDING
     return np.maximum(doubts, _LEAST_DOUBT * points.any(1, keepdims=True))
 
 
@@ -131,7 +136,9 @@ def start_winograd(layer: Conv | IntegerConv, context: Context, panel: int, word
     block_tiles = round_up(block_tiles, item_tiles)
     builder, is_integer = context.start_kernel("conv_winograd"), isinstance(layer, IntegerConv)
     context.report.kernel = f"winograd by {item_tiles}x{panel}" + " of pairs" * is_integer
-    builder.define(PAIR_DOT=is_integer, TILE=_TILE_SIDES[type(layer)])
+    builder.define(
+        PAIR_DOT=is_integer, TILE=_TILE_SIDES[type(layer)], BLOCK_WORDS=_BLOCK * (4 if is_integer else 1)
+    )
     builder.define(PANEL=panel, ITEM_TILES=item_tiles, MOST_TILES=_MOST_TILES)
     builder.define(MOST_WORDS=144 if words <= 144 else 272)  # not powers of two, for the cache's sake
     builder.sizes(tiles=tiles, block_tiles=block_tiles, block_cols=block_cols, cols=cols, words=words)
