@@ -129,7 +129,9 @@ def prepare(name: str, precision: str, options: argparse.Namespace, turn) -> lis
             eager = Graphed(model, feeds, half)
         peers = [eager, Graphed(model, feeds, half, compiled=True)]
         runs = [partial(each.run, None, feeds) for each in (session, *portable)]
-        error = max(relative_error(run()[0], reference) for run in runs for _ in range(3))  # with chains too
+        error = max(
+            relative_error(run()[0], reference) for run in runs for _ in range(3)
+        )  # with megakernels too
         limit = max(1e-2, 2 * relative_error(eager.host(), reference)) if half else 1e-4
         sides = {
             "host": [runs[0], *(side for peer in peers for side in (peer.host, peer.pinned))],

@@ -36,7 +36,7 @@ def launches_alone(session: "Model", feeds: dict) -> Staged:
     """A run without its transfers."""
     executable = replay_of(session, feeds)
     return Staged(
-        lambda: (executable.upload(feeds), executable.lane.finish()),
+        lambda: (executable.upload(feeds), executable.stream.finish()),
         lambda: executable.wait(executable.start()),
     )
 

@@ -90,7 +90,7 @@ KERNEL(GROUP_SIZE) void slide_window(PARAMETERS) {
     }
 #else
     const uint item = get_global_id(0), run = item / pixel_items, line = run / runs, image = line / out_height;
-#if CHAINED && WEIGHTED
+#if IS_STAGE && WEIGHTED
     for (int at = item * 32; at < WINDOW_HEIGHT * WINDOW_WIDTH * weight_pitch; at += lines * runs * pixel_items * 32)
         PREFETCH(WEIGHT_POINTER + at);
 #endif

@@ -128,7 +128,7 @@ ROUND_TO_HALVES(4) ROUND_TO_HALVES(8) ROUND_TO_HALVES(16)
 #define store_halves8(value, to) vstorea_half8(value, 0, to)
 #endif
 
-// A kernel that can be a stage of a chain keeps its local memory in the struct Shared, and reads nothing that
+// A kernel that can be a stage of a megakernel keeps its local memory in the struct Shared, and reads nothing that
 // an earlier layer wrote before it awaits its inputs.
 #define LOCAL_MEMORY(name) __local Shared name[1]
 #define AWAIT_INPUTS()

@@ -1,49 +1,49 @@
-// What the recurrent kernels share. A chain is one direction of ITEM_ROWS samples, and depends on no other.
+// What the recurrent kernels share. A traversal is one direction of ITEM_ROWS samples, and depends on no other.
 // Its tick 0 sets the state, and each later tick is one phase of one step: the weights times the state's
 // vector, and then the layer's updates for each unit. LANES neighbouring units are computed at once.
 typedef struct { int direction, first_sample, step, phase; } Moment;
 
 // A sample's state is four rows of `state_pitch`: the vector for even ticks and for odd, and two carried values.
-#define STATE(chain, row, part) (STATE_POINTER + (((chain) * ITEM_ROWS + (row)) * 4 + (part)) * state_pitch)
+#define STATE(traversal, row, part) (STATE_POINTER + (((traversal) * ITEM_ROWS + (row)) * 4 + (part)) * state_pitch)
 #define TICKS (1 + steps * PHASES)
 // A phase with fewer than GATES repeats the last gate, and ignores the result.
 #define WEIGHTS_OF(moment, gate, tile, panel) \
     (WEIGHT_POINTER + ((moment).direction * ALL_GATES + LEAST((moment).phase * GATES + (gate), ALL_GATES - 1)) * \
                       gate_stride + (tile) * packed_depth * (panel))
 
-INLINE Moment moment_of(PARAMETERS, int chain, int tick) {
-    const int direction = chain % directions, taken = (tick - 1) / PHASES;
+INLINE Moment moment_of(PARAMETERS, int traversal, int tick) {
+    const int direction = traversal % directions, taken = (tick - 1) / PHASES;
     const Moment result = {
-        direction, chain / directions * ITEM_ROWS, direction + reverse ? steps - 1 - taken : taken, (tick - 1) % PHASES};
+        direction, traversal / directions * ITEM_ROWS, direction + reverse ? steps - 1 - taken : taken, (tick - 1) % PHASES};
     return result;
 }
 
-INLINE void set_state(PARAMETERS, int chain, int row, int unit) {
-    const int direction = chain % directions, sample = LEAST(chain / directions * ITEM_ROWS + row, batch - 1);
-    STORE_STATE(STATE(chain, row, 1) + unit, first_hidden(ARGUMENTS, direction, sample, unit));
-    STORE_STATE(STATE(chain, row, 2) + unit, first_cell(ARGUMENTS, direction, sample, unit));
-    STORE_STATE(STATE(chain, row, 3) + unit, (RESULT)0.0f);
+INLINE void set_state(PARAMETERS, int traversal, int row, int unit) {
+    const int direction = traversal % directions, sample = LEAST(traversal / directions * ITEM_ROWS + row, batch - 1);
+    STORE_STATE(STATE(traversal, row, 1) + unit, first_hidden(ARGUMENTS, direction, sample, unit));
+    STORE_STATE(STATE(traversal, row, 2) + unit, first_cell(ARGUMENTS, direction, sample, unit));
+    STORE_STATE(STATE(traversal, row, 3) + unit, (RESULT)0.0f);
 }
 
 // All but the products.
-INLINE void gather_operands(PARAMETERS, int chain, int tick, Moment now, int row, int unit, RESULT *operands) {
+INLINE void gather_operands(PARAMETERS, int traversal, int tick, Moment now, int row, int unit, RESULT *operands) {
     const int sample = LEAST(now.first_sample + row, batch - 1);
     UNROLL for (int gate = 0; gate < ALL_GATES; gate++)
         operands[FIRST_INPUT + gate] = input(ARGUMENTS, now.direction, now.step, sample, gate, unit);
-    operands[FIRST_STATE] = LOAD_STATE(STATE(chain, row, tick & 1) + unit);
-    UNROLL for (int at = 1; at < 3; at++) operands[FIRST_STATE + at] = LOAD_STATE(STATE(chain, row, 1 + at) + unit);
+    operands[FIRST_STATE] = LOAD_STATE(STATE(traversal, row, tick & 1) + unit);
+    UNROLL for (int at = 1; at < 3; at++) operands[FIRST_STATE + at] = LOAD_STATE(STATE(traversal, row, 1 + at) + unit);
     UNROLL for (int at = 0; at < PARAMETER_ROWS; at++)
         operands[FIRST_PARAMETER + at] = parameter(ARGUMENTS, now.direction, at, unit);
 }
 
-INLINE void advance_unit(PARAMETERS, int chain, int tick, Moment now, int row, int unit, const RESULT *operands) {
+INLINE void advance_unit(PARAMETERS, int traversal, int tick, Moment now, int row, int unit, const RESULT *operands) {
     const int sample = now.first_sample + row;
     const int is_running = now.step < length_of(ARGUMENTS, LEAST(sample, batch - 1));
     RESULT state[3];
     UNROLL for (int at = 0; at < 3; at++)
         state[at] = is_running ? update(ARGUMENTS, 3 * now.phase + at, operands) : operands[FIRST_STATE + at];
-    STORE_STATE(STATE(chain, row, ~tick & 1) + unit, state[0]);
-    UNROLL for (int at = 1; at < 3; at++) STORE_STATE(STATE(chain, row, 1 + at) + unit, state[at]);
+    STORE_STATE(STATE(traversal, row, ~tick & 1) + unit, state[0]);
+    UNROLL for (int at = 1; at < 3; at++) STORE_STATE(STATE(traversal, row, 1 + at) + unit, state[at]);
     if (sample >= batch || now.phase < PHASES - 1) return;
     NO_UNROLL for (int at = 0; at < (tick == TICKS - 1 ? 3 : 1); at++) {
         const RESULT result = at == 2 ? state[1] : at == 1 || is_running ? state[0] : (RESULT)0.0f;

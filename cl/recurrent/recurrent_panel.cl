@@ -1,7 +1,7 @@
 // A recurrent layer for CPUs. A work-item holds ITEM_ROWS x GATES sums of 16 units in vector registers,
 // each in PARTS so that additions need not wait for one another.
 //
-// With TEAM, `members` work-items share a chain, so that each one's weights stay in its core's cache. A member
+// With TEAM, `members` work-items share a traversal, so that each one's weights stay in its core's cache. A member
 // claims its own share of a tick, then any that nobody has claimed, and waits only for shares that are under
 // way. So one member alone finishes the work, if the others never start.
 #define LINE 32  // counters in a cache line or two
@@ -10,17 +10,17 @@
 #define LEFT (counters + 2)
 #define PATIENCE (1L << 36)
 
-INLINE void compute_share(PARAMETERS, int chain, int tick, int share) {
+INLINE void compute_share(PARAMETERS, int traversal, int tick, int share) {
     const int panels = (size + 15) / 16, first = share * panels / members, count = (share + 1) * panels / members - first;
-    const Moment now = moment_of(ARGUMENTS, chain, tick);
+    const Moment now = moment_of(ARGUMENTS, traversal, tick);
     for (int turn = 0; turn < count; turn++) {
         // Back and forth, so that the weights read last are found in the cache.
         const int panel = first + (tick & 1 ? turn : count - 1 - turn);
         if (tick == 0) {
-            for (int row = 0; row < ITEM_ROWS; row++) set_state(ARGUMENTS, chain, row, panel * 16);
+            for (int row = 0; row < ITEM_ROWS; row++) set_state(ARGUMENTS, traversal, row, panel * 16);
             continue;
         }
-        __global const float *weights[GATES], *vector = STATE(chain, 0, tick & 1);
+        __global const float *weights[GATES], *vector = STATE(traversal, 0, tick & 1);
         float16 sums[PARTS][ITEM_ROWS][GATES], kept[ITEM_ROWS][GATES];
         UNROLL for (int gate = 0; gate < GATES; gate++) {
             weights[gate] = WEIGHTS_OF(now, gate, panel, 16);
@@ -42,17 +42,17 @@ INLINE void compute_share(PARAMETERS, int chain, int tick, int share) {
             }
         NO_UNROLL for (int row = 0; row < LEAST(ITEM_ROWS, batch - now.first_sample); row++) {
             float16 operands[OPERANDS];
-            gather_operands(ARGUMENTS, chain, tick, now, row, panel * 16, operands);
+            gather_operands(ARGUMENTS, traversal, tick, now, row, panel * 16, operands);
             UNROLL for (int gate = 0; gate < GATES; gate++) operands[gate] = kept[row][gate];
-            advance_unit(ARGUMENTS, chain, tick, now, row, panel * 16, operands);
+            advance_unit(ARGUMENTS, traversal, tick, now, row, panel * 16, operands);
         }
     }
 }
 
 KERNEL(1) void recurrent_panel(PARAMETERS) {
-    const int chain = get_global_id(0) / members, me = get_global_id(0) % members;
+    const int traversal = get_global_id(0) / members, me = get_global_id(0) % members;
 #if TEAM
-    volatile __global int *counters = COUNTER_POINTER + chain * members * LINE;
+    volatile __global int *counters = COUNTER_POINTER + traversal * members * LINE;
 #endif
     for (int tick = 0; tick < TICKS; tick++) {
         for (int turn = 0; turn < members; turn++) {
@@ -60,7 +60,7 @@ KERNEL(1) void recurrent_panel(PARAMETERS) {
 #if TEAM
             if (*CLAIMED(share) != tick || atomic_cmpxchg(CLAIMED(share), tick, tick + 1) != tick) continue;
 #endif
-            compute_share(ARGUMENTS, chain, tick, share);
+            compute_share(ARGUMENTS, traversal, tick, share);
 #if TEAM
             GLOBAL_FENCE();
             *DONE(share) = tick + 1;

@@ -1,7 +1,7 @@
 // A recurrent layer for GPUs. A tile is UNITS units of every gate. A work-item holds CHUNK weights of one of
 // its columns in registers, and keeps them from tick to tick if its group has only that tile.
 //
-// With TEAM, up to `groups` work-groups share a chain, and meet after every tick. OpenCL does not promise that
+// With TEAM, up to `groups` work-groups share a traversal, and meet after every tick. OpenCL does not promise that
 // they run together, so the first to start counts those that have, and only these take part.
 #define COLUMNS (GATES * UNITS)
 #define CHUNK_DEPTH (SLICES * CHUNK)
@@ -23,15 +23,15 @@ INLINE int reaches(volatile __global int *counter, uint target, int patience) {
 KERNEL(GROUP_SIZE) void recurrent_tiled(PARAMETERS) {
     __local float4 vectors[ITEM_ROWS][CHUNK_DEPTH / 4];
     __local float shares[SLICES][ITEM_ROWS][COLUMNS];
-    const int chain = get_group_id(0) / groups, me = get_local_id(0), tiles = (size + UNITS - 1) / UNITS;
+    const int traversal = get_group_id(0) / groups, me = get_local_id(0), tiles = (size + UNITS - 1) / UNITS;
     const int column = me % COLUMNS, slice = me / COLUMNS, my_row = me / UNITS;
 #if TEAM
     __local int team[2];
-    volatile __global int *counters = COUNTER_POINTER + chain * 32;
+    volatile __global int *counters = COUNTER_POINTER + traversal * 32;
     if (me == 0) {
         team[0] = atomic_inc(ARRIVED);
         if (team[0] == 0) {
-            // About as long as an earlier chain takes to make room.
+            // About as long as an earlier traversal takes to make room.
             reaches(ARRIVED, groups, 64 + 16 * LEAST(end_tick - first_tick, 1 << 16));
             atomic_xchg(MEMBERS, *ARRIVED);
         }
@@ -48,12 +48,12 @@ KERNEL(GROUP_SIZE) void recurrent_tiled(PARAMETERS) {
     float4 weights[CHUNK / 4];
     int held = -1;
     for (int tick = first_tick; tick < (member < members ? end_tick : 0); tick++) {
-        const Moment now = moment_of(ARGUMENTS, chain, tick);
+        const Moment now = moment_of(ARGUMENTS, traversal, tick);
         for (int tile = member; tile < tiles; tile += members) {
             const int unit = tile * UNITS + me % UNITS, has_unit = my_row < ITEM_ROWS && unit < size;
             float operands[OPERANDS], sums[ITEM_ROWS];
-            if (has_unit && tick == 0) set_state(ARGUMENTS, chain, my_row, unit);
-            if (has_unit && tick > 0) gather_operands(ARGUMENTS, chain, tick, now, my_row, unit, operands);
+            if (has_unit && tick == 0) set_state(ARGUMENTS, traversal, my_row, unit);
+            if (has_unit && tick > 0) gather_operands(ARGUMENTS, traversal, tick, now, my_row, unit, operands);
             UNROLL for (int row = 0; row < ITEM_ROWS; row++) sums[row] = 0.0f;
             for (int first = 0; first < (tick > 0 ? size : 0); first += CHUNK_DEPTH) {
                 const int wanted = (now.phase * tiles + tile) * packed_depth + first;
@@ -68,7 +68,7 @@ KERNEL(GROUP_SIZE) void recurrent_tiled(PARAMETERS) {
                 UNROLL for (int turn = 0; turn < (ITEM_ROWS * CHUNK_DEPTH + GROUP_SIZE - 1) / GROUP_SIZE; turn++) {
                     const int at = turn * GROUP_SIZE + me, row = at / CHUNK_DEPTH, level = first + at % CHUNK_DEPTH;
                     if (row < ITEM_ROWS)
-                        ((__local float *)vectors)[at] = level < size ? LOAD_STATE(STATE(chain, row, tick & 1) + level) : 0.0f;
+                        ((__local float *)vectors)[at] = level < size ? LOAD_STATE(STATE(traversal, row, tick & 1) + level) : 0.0f;
                 }
                 barrier(CLK_LOCAL_MEM_FENCE);
                 UNROLL for (int row = 0; row < ITEM_ROWS; row++) {
@@ -86,7 +86,7 @@ KERNEL(GROUP_SIZE) void recurrent_tiled(PARAMETERS) {
                     UNROLL for (int other = 0; other < SLICES; other++)
                         operands[gate] += shares[other][my_row][gate * UNITS + me % UNITS];
                 }
-                advance_unit(ARGUMENTS, chain, tick, now, my_row, unit, operands);
+                advance_unit(ARGUMENTS, traversal, tick, now, my_row, unit, operands);
             }
             barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         }

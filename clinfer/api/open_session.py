@@ -107,7 +107,7 @@ class OpenSession:
         with self._lock:
             if self._is_closing:
                 raise ClinferError("the session is closed")
-            self._workers = self._workers or ThreadPoolExecutor(self.model.engine.most_lanes, "clinfer-run")
+            self._workers = self._workers or ThreadPoolExecutor(self.model.engine.most_streams, "clinfer-run")
             self._workers.submit(work)
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from clinfer.engine.model import Model
     from clinfer.runtime.devices import Device
     from clinfer.runtime.memory import LiveTensor
-    from clinfer.runtime.stream import Lane
+    from clinfer.runtime.stream import Stream
 
 # By their numbers in TensorProto.DataType.
 _ELEMENT_TYPES = {
@@ -65,23 +65,23 @@ class _Courier:
 
     def __init__(self, device: "Device") -> None:
         from clinfer.runtime.devices import driver_errors
-        from clinfer.runtime.stream import Lane
+        from clinfer.runtime.stream import Stream
         from clinfer.runtime.waiting import open_queue
 
         with driver_errors(f"opening {device.info.name}"):
-            self._lane = Lane(device, open_queue(device, "normal", False))
+            self._stream = Stream(device, open_queue(device, "normal", False))
         self._lock = threading.Lock()
 
-    def __enter__(self) -> "Lane":
+    def __enter__(self) -> "Stream":
         require_unforked()
         self._lock.acquire()
-        return self._lane
+        return self._stream
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
             if error:
-                self._lane.abandon(error)
-            self._lane.pool.trim()
+                self._stream.abandon(error)
+            self._stream.pool.trim()
         finally:
             self._lock.release()
 
@@ -133,8 +133,8 @@ class OrtValue:
         from clinfer.runtime.devices import choose_device
 
         require_unforked()
-        with _courier(device := choose_device(device_id)) as lane:
-            return cls(lane.allocate(shape, dtype), device)
+        with _courier(device := choose_device(device_id)) as stream:
+            return cls(stream.allocate(shape, dtype), device)
 
     def _held(self) -> "Array | LiveTensor":
         if self._content is None:
@@ -156,8 +156,8 @@ class OrtValue:
         """A copy of a value on a device; the array itself of one on the host."""
         if isinstance(content := self._held(), np.ndarray):
             return content
-        with _courier(self._device) as lane:
-            lane.fetch([copy := content.reshaped(content.shape)])
+        with _courier(self._device) as stream:
+            stream.fetch([copy := content.reshaped(content.shape)])
         assert copy.host is not None
         return copy.host
 
@@ -179,9 +179,9 @@ class OrtValue:
         elif source is not content:
             if isinstance(source, np.ndarray):
                 source = LiveTensor(self._shape, self._dtype, source.astype(self._dtype, copy=False))
-            with _courier(self._device) as lane:
-                lane.copy(source, lane.on_device(content).memory)
-                lane.finish()
+            with _courier(self._device) as stream:
+                stream.copy(source, stream.on_device(content).memory)
+                stream.finish()
 
     def shape(self) -> list[int]:
         return list(self._shape)

@@ -101,14 +101,16 @@ def _calibrate(device: "Device", cache: Path, json: bool) -> None:
     from clinfer.engine.profile.calibration.record import calibrate
 
     if device.info.is_cpu:
-        raise ClinferError(f"{device.info.name} is a CPU, whose kernels have no rivals; see `clinfer tune`")
+        raise ClinferError(
+            f"{device.info.name} is a CPU, whose kernels have no candidates; see `clinfer tune`"
+        )
     record = calibrate(device, Store(cache))
     if json:
         show_json({"device": asdict(device.info), **record})
         return
-    for rival, result in record["results"].items():
-        show(f"{rival:32}{result}" + " ms" * isinstance(result, float))
-    show("winners: " + ", ".join(f"{contest}: {name}" for contest, name in record["winners"].items()))
+    for candidate, result in record["results"].items():
+        show(f"{candidate:32}{result}" + " ms" * isinstance(result, float))
+    show("winners: " + ", ".join(f"{calibration}: {name}" for calibration, name in record["winners"].items()))
     show(f"event times are multiplied by {record['event_scale']:.3g}; measuring took {record['seconds']} s")
 
 

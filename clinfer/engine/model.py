@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from clinfer.engine.running.runner import Runner, Trace
     from clinfer.engine.running.shortcut import Shortcut
     from clinfer.runtime.state import StateSlots
-    from clinfer.runtime.stream import Lane
+    from clinfer.runtime.stream import Stream
     from clinfer.runtime.waiting import Check
 
 _NEEDED_TO_START = (
@@ -44,7 +44,7 @@ _POWER_MODES = ("normal", "low", "high")
 
 
 class Model:
-    """Any number of threads may call it; each run in flight has a lane of its own."""
+    """Any number of threads may call it; each run in flight has a stream of its own."""
 
     def __init__(
         self,
@@ -208,17 +208,17 @@ class Model:
         return runner
 
     @contextmanager
-    def lane(self, state: "StateSlots | None" = None, check: "Check | None" = None) -> Iterator["Lane"]:
+    def stream(self, state: "StateSlots | None" = None, check: "Check | None" = None) -> Iterator["Stream"]:
         """For one run or several. Whoever takes it must wait for their end."""
         require_unforked()
-        lanes, ticket = self.engine.lanes, object()
+        streams, ticket = self.engine.streams, object()
         try:
-            lane = lanes.take(ticket, check)
-            lane.state = state
-            yield lane
-            lanes.give_back(lane)
+            stream = streams.take(ticket, check)
+            stream.state = state
+            yield stream
+            streams.give_back(stream)
         except BaseException as interruption:
-            lanes.abandon(ticket, interruption)
+            streams.abandon(ticket, interruption)
             raise
 
     def wanted(self, names: Sequence[str] | None) -> list[str]:
@@ -256,8 +256,8 @@ class Model:
         def attempt() -> list[Any]:
             if trace:
                 trace.visits.clear()
-            with self.lane(None, check) as lane:
-                run = chosen.start(feeds, wanted, lane, trace)
+            with self.stream(None, check) as stream:
+                run = chosen.start(feeds, wanted, stream, trace)
                 if not self._has_run:
                     with self.timings.phase("run"):
                         self._has_run = run.in_stages = True
@@ -273,14 +273,14 @@ class Model:
         return self.widened.curing(chosen, attempt)
 
     def _repeat(self, shortcut: "Shortcut", given: Mapping[str, Any], check: "Check | None") -> list[Any]:
-        """Does what `lane` does, without the cost of a generator."""
-        start, lanes, ticket = time.perf_counter(), self.engine.lanes, object()
+        """Does what `stream` does, without the cost of a generator."""
+        start, streams, ticket = time.perf_counter(), self.engine.streams, object()
         try:
-            lane = lanes.take(ticket, check)
-            outputs = shortcut.run(lane, given)
-            lanes.give_back(lane)
+            stream = streams.take(ticket, check)
+            outputs = shortcut.run(stream, given)
+            streams.give_back(stream)
         except BaseException as interruption:
-            lanes.abandon(ticket, interruption)
+            streams.abandon(ticket, interruption)
             raise
         self.timings.seconds["run"] += time.perf_counter() - start
         return outputs
@@ -290,7 +290,7 @@ class Model:
         with self._starting:
             self.is_closed = True
         if self._engine:
-            self._engine.lanes.close()
+            self._engine.streams.close()
 
     def close(self) -> None:
         """Free the device's memory and the model's, once the runs in progress have ended."""

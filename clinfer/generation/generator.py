@@ -34,7 +34,7 @@ from clinfer.plan.plan import STATE
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.memory import LiveTensor
 from clinfer.runtime.state import StateSlots
-from clinfer.runtime.stream import Lane
+from clinfer.runtime.stream import Stream
 
 PIECE = 512  # tokens of a prompt in one run, which bounds its memory
 _BURST_SECONDS = 0.02  # of tokens that are enqueued before the host waits; a stop token wastes the rest
@@ -113,7 +113,7 @@ class Generator:
         work = max(self._runner.steps, key=lambda step: step.last_used).work
         return len(work.linked.plan.launches) if isinstance(work, ResidentPlan) else 0
 
-    def _step(self, lane: Lane, tokens: object, past: int, settings: dict[str, LiveTensor]) -> LiveTensor:
+    def _step(self, stream: Stream, tokens: object, past: int, settings: dict[str, LiveTensor]) -> LiveTensor:
         """Only enqueues. A text among the `settings` grows by the token."""
         feeds = {
             self._decoder.tokens.name: tokens,
@@ -123,7 +123,7 @@ class Generator:
             **self._pasts,
         }
         wanted = [FILTERED, LONGER_TEXT] if RULES in settings else [TOKEN]
-        run = self._runner.start(feeds, wanted + self._presents, lane)
+        run = self._runner.start(feeds, wanted + self._presents, stream)
         run.follow(START, scope := dict(run.feeds))
         self._pasts = {cache.past.name: scope[cache.present] for cache in self._passed}
         if isinstance(longer := scope.get(LONGER_TEXT), LiveTensor):
@@ -157,16 +157,16 @@ class Generator:
         whole = {TEXT: on_host(np.array(text, np.int32))} if RULES in settings else {}
         held, self._held = self._held, []  # an interrupted run leaves it unknown
         try:
-            with self._model.lane(self._state) as lane:
+            with self._model.stream(self._state) as stream:
                 for tensor in (settings | whole).values():
-                    lane.on_device(tensor)
+                    stream.on_device(tensor)
                 for start, end in pairwise([*starts, len(text)]):
-                    lane.finish()
+                    stream.finish()
                     tokens = np.array([text[start:end]], self._decoder.tokens.dtype)
-                    chosen = [self._step(lane, tokens, start, fed := settings | whole)]
+                    chosen = [self._step(stream, tokens, start, fed := settings | whole)]
                 for index in range(count - 1 if self._decoder.caches else 0):
-                    chosen.append(self._step(lane, chosen[-1], len(text) + index, fed))
-                lane.fetch(chosen)
+                    chosen.append(self._step(stream, chosen[-1], len(text) + index, fed))
+                stream.fetch(chosen)
         except BaseException:
             self._forget()
             raise

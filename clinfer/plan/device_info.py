@@ -48,11 +48,11 @@ class DeviceInfo:
     units_per_core: int = 0  # where the driver tells
     has_watchdog: bool = False
     instructions: tuple[str, ...] = ()  # of `families.INSTRUCTIONS`: those that it may have
-    winners: tuple[tuple[str, str], ...] = ()  # of each contest at its first start
+    winners: tuple[tuple[str, str], ...] = ()  # of each calibration at its first start
     event_scale: float = 1.0  # nanoseconds in a tick of its events' clock
 
-    def winner(self, contest: str, default: str = "") -> str:
-        return dict(self.winners).get(contest, default)
+    def winner(self, calibration: str, default: str = "") -> str:
+        return dict(self.winners).get(calibration, default)
 
     def under(self, mem: str, precision: str) -> "DeviceInfo":
         """With the variants that failed under this storage and precision avoided by their plain names."""

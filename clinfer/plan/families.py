@@ -47,7 +47,7 @@ FAMILIES = {
     "cpu": Family("", has_fast_local_memory=False),
 }
 
-# Instructions beyond OpenCL C: the contest that each enters at a first start, and a pattern for the devices
+# Instructions beyond OpenCL C: the calibration that each enters at a first start, and a pattern for the devices
 # that may have it. It is searched for in the device's name, followed by its extensions.
 INSTRUCTIONS = {
     "wmma": ("fp16", r"^gfx11\w\w\b"),

@@ -80,11 +80,11 @@ class Launch:
     layer: int
 
 
-CHAIN_HEAD = 3  # words of a stage before its memories: its body, its work-items and whether it waits
+STAGE_HEAD = 3  # words of a stage before its memories: its body, its work-items and whether it waits
 
 
 @dataclass(frozen=True)
-class Chain:
+class Megakernel:
     """One kernel that does the work of the launches from `first` on, each by one of its `bodies`.
 
     `launch` lacks the table and the `memories` of the stages, which depend on where the weights lie. Its
@@ -133,8 +133,8 @@ class Plan:
     live_bytes: int  # the most activation memory in use at once, at the sizes that it was planned for
     formulas: Formulas = Formulas()
     layer_formulas: Formulas = Formulas()  # apart, since no run needs them
-    chains: tuple[Chain, ...] = ()
-    defers_chains: bool = False  # until it runs again: compiling them takes longer than a run saves
+    megakernels: tuple[Megakernel, ...] = ()
+    defers_megakernels: bool = False  # until it runs again: compiling them takes longer than a run saves
     narrowed: tuple[str, ...] = ()  # the layers that store float32 as halves, and report it if one overflows
 
     @property
@@ -144,10 +144,14 @@ class Plan:
     @property
     def first_kernels(self) -> dict[str, str]:
         """Those that its first run needs."""
-        chains = () if self.defers_chains else self.chains
-        chained = {index for chain in chains for index in range(chain.first, chain.first + len(chain.bodies))}
-        used = {launch.kernel for index, launch in enumerate(self.launches) if index not in chained}
-        used |= {chain.launch.kernel for chain in chains}
+        megakernels = () if self.defers_megakernels else self.megakernels
+        staged = {
+            index
+            for megakernel in megakernels
+            for index in range(megakernel.first, megakernel.first + len(megakernel.bodies))
+        }
+        used = {launch.kernel for index, launch in enumerate(self.launches) if index not in staged}
+        used |= {megakernel.launch.kernel for megakernel in megakernels}
         return {name: source for name, source in self.kernels.items() if name in used}
 
     def at(self, variables: Sequence[int]) -> "Plan":

@@ -22,7 +22,7 @@ from clinfer.runtime.drivers.private_calls import scalar_setter
 from clinfer.runtime.megakernels import linked
 from clinfer.runtime.memory import LiveTensor, Memory
 from clinfer.runtime.programs import BuildError, NotCachedError, Programs
-from clinfer.runtime.stream import Lane, blame
+from clinfer.runtime.stream import Stream, blame
 from clinfer.runtime.weights import WeightBlock
 
 _MOST_RUNS_APART = 256
@@ -42,50 +42,50 @@ class ResidentPlan:
 
     def __init__(self, plan: Plan, programs: Programs, blocks: Mapping[str, WeightBlock]) -> None:
         self.plan, self.blocks, self._programs = plan, blocks, programs
-        self.has_deferred_chains = plan.defers_chains and bool(plan.chains)
+        self.has_deferred_megakernels = plan.defers_megakernels and bool(plan.megakernels)
         self._runs, self._repeats, self._last_variables = 0, 0, tuple[int, ...]()
-        if plan.chains and not plan.defers_chains:
-            self.first = self._with_chains()
+        if plan.megakernels and not plan.defers_megakernels:
+            self.first = self._with_megakernels()
         else:
-            self.first = LinkedPlan(replace(plan, chains=()), programs, blocks)
+            self.first = LinkedPlan(replace(plan, megakernels=()), programs, blocks)
         self.linked = self.first  # what is enqueued
 
-    def _with_chains(self, compiling: AbstractContextManager[None] | None = None) -> "LinkedPlan":
+    def _with_megakernels(self, compiling: AbstractContextManager[None] | None = None) -> "LinkedPlan":
         plan, constants = linked(self.plan, self._programs.device, self.blocks)
         self._programs.prepare({x.kernel: plan.kernels[x.kernel] for x in plan.launches}, compiling)
         return LinkedPlan(plan, self._programs, constants)
 
-    def earns_chains(self, variables: tuple[int, ...]) -> bool:
-        """Counts a run. Chains are worth compiling if it repeats the last, or follows very many."""
+    def earns_megakernels(self, variables: tuple[int, ...]) -> bool:
+        """Counts a run. Megakernels are worth compiling if it repeats the last, or follows very many."""
         is_repeated = self._runs > 0 and variables == self._last_variables
         self._runs, self._last_variables = self._runs + 1, variables
         if (
             is_repeated and self._programs.is_one_of_several
-        ):  # a pipeline, which one model's chains help little
+        ):  # a pipeline, which one model's megakernels help little
             self._repeats += 1
             is_repeated = self._repeats > _REPEATS_IN_A_PIPELINE
         if self._runs == 2 and not is_repeated:
             return self._programs.are_cached(
-                {x.launch.kernel: self.plan.kernels[x.launch.kernel] for x in self.plan.chains}
+                {x.launch.kernel: self.plan.kernels[x.launch.kernel] for x in self.plan.megakernels}
             )
         return is_repeated or self._runs > _MOST_RUNS_APART
 
     def join_launches(self, compiling: AbstractContextManager[None] | None = None) -> None:
-        """From now on, use the chains that were deferred. They give the same bits."""
-        if self.has_deferred_chains:
+        """From now on, use the megakernels that were deferred. They give the same bits."""
+        if self.has_deferred_megakernels:
             try:
-                self.linked = self._with_chains(compiling)
+                self.linked = self._with_megakernels(compiling)
             except NotCachedError:
                 pass  # the separate launches were cached, and they are all that a run needs
             except BuildError as error:
                 warnings.warn(f"launching layers one by one, since {error}", stacklevel=1)
-            self.has_deferred_chains = False
+            self.has_deferred_megakernels = False
 
     def submit(
-        self, lane: Lane, variables: tuple[int, ...], inputs: Sequence[LiveTensor]
+        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[LiveTensor]
     ) -> list[LiveTensor]:
-        """Enqueue a run. Its outputs can feed further plans at once; `lane.fetch` waits for them."""
-        return self.linked.submit(lane, variables, inputs)
+        """Enqueue a run. Its outputs can feed further plans at once; `stream.fetch` waits for them."""
+        return self.linked.submit(stream, variables, inputs)
 
     def release(self) -> None:
         """Let go of all device memory. It cannot run again."""
@@ -119,38 +119,38 @@ class LinkedPlan(KeptInChild):
     def _kernels(self) -> list[cl.Kernel]:
         return [self._kernel(launch) for launch in self.plan.launches]
 
-    def executable(self, lane: Lane) -> "Executable":
-        """A new one. Each lane needs its own, since kernel objects hold their arguments."""
+    def executable(self, stream: Stream) -> "Executable":
+        """A new one. Each stream needs its own, since kernel objects hold their arguments."""
         try:
             kernels = self._spare.pop()
         except IndexError:
             kernels = self._kernels()
-        return Executable(self.plan, self._arguments, kernels, self.constants, lane)
+        return Executable(self.plan, self._arguments, kernels, self.constants, stream)
 
-    def executable_on(self, lane: Lane) -> "Executable":
-        """The one that its runs on this lane share."""
-        if (executable := self._executables.get(id(lane))) is None:
-            executable = self._executables[id(lane)] = self.executable(lane)
+    def executable_on(self, stream: Stream) -> "Executable":
+        """The one that its runs on this stream share."""
+        if (executable := self._executables.get(id(stream))) is None:
+            executable = self._executables[id(stream)] = self.executable(stream)
         return executable
 
     def submit(
-        self, lane: Lane, variables: tuple[int, ...], inputs: Sequence[LiveTensor]
+        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[LiveTensor]
     ) -> list[LiveTensor]:
-        executable = self.executable_on(lane)
+        executable = self.executable_on(stream)
         plan, sized = self.plan, executable.resize(variables)
         memories = {
-            port.place.allocation: lane.on_device(x).memory
+            port.place.allocation: stream.on_device(x).memory
             for port, x in zip(plan.inputs, inputs)
             if port.place
         }
         outputs = []
         for port, shape, dtype in zip(plan.outputs, sized.shapes, self.dtypes):
             assert port.place is not None
-            lease = lane.pool.take(sized.nbytes[port.place.allocation])
+            lease = stream.pool.take(sized.nbytes[port.place.allocation])
             memories[port.place.allocation] = lease.memory
             outputs.append(LiveTensor(shape, dtype, None, lease))
         executable.bind(memories)
-        lane.note(plan, executable.start(), executable.waiter)
+        stream.note(plan, executable.start(), executable.waiter)
         return outputs
 
     def release(self) -> None:
@@ -166,12 +166,12 @@ class Executable(KeptInChild):
         arguments: Arguments,
         kernels: list[cl.Kernel],
         constants: Mapping[str, WeightBlock],
-        lane: Lane,
+        stream: Stream,
     ) -> None:
-        self.plan, self.lane, self.waiter = plan, lane, lane.new_waiter()
+        self.plan, self.stream, self.waiter = plan, stream, stream.new_waiter()
         self._arguments, self._kernels = arguments, kernels
         self.needs = kernels, constants  # for as long as its launches are queued
-        info = lane.device.info
+        info = stream.device.info
         self._flush_every = info.traits.launches_per_flush
         self._wants_eventless = info.has_costly_events and len(kernels) > 1 and EventlessLaunches.available()
         self._eventless: EventlessLaunches | None = None
@@ -204,7 +204,7 @@ class Executable(KeptInChild):
         ]
 
     def resize(self, variables: tuple[int, ...]) -> Sized:
-        sized, last, self.lane.bound = self._arguments.sized(variables), self._sized, None
+        sized, last, self.stream.bound = self._arguments.sized(variables), self._sized, None
         if sized is not last:
             self._sized, setters = None, self._setters  # after an interruption, all are set again
             if last is not None and setters:
@@ -222,12 +222,12 @@ class Executable(KeptInChild):
     def bind(self, memories: dict[int, Memory]) -> None:
         """`memories` has the inputs and outputs by allocation, and gains the arena's."""
         assert self._sized is not None
-        take, allocations, serials = self.lane.arena.take, self.plan.allocations, self._serials
+        take, allocations, serials = self.stream.arena.take, self.plan.allocations, self._serials
         for index, slot in self.slots.items():
             memories[index] = take(slot, allocations[index], self._sized.nbytes[index])
         for index, name in self._states.items():
-            assert self.lane.state is not None
-            memories[index] = self.lane.state.take(name, self._sized.nbytes[index], self.lane.queue)
+            assert self.stream.state is not None
+            memories[index] = self.stream.state.take(name, self._sized.nbytes[index], self.stream.queue)
         try:
             for index, memory in memories.items():
                 if serials.get(index) != memory.serial:
@@ -241,16 +241,16 @@ class Executable(KeptInChild):
     def enqueue(self) -> list[cl.Event]:
         """One event for each launch of the plan."""
         events: list[cl.Event] = []
-        queue, launch, flush_every = self.lane.queue, cl.enqueue_nd_range_kernel, self._flush_every
-        check = self.lane.check
-        self.lane.in_use.hold(self.needs)
+        queue, launch, flush_every = self.stream.queue, cl.enqueue_nd_range_kernel, self._flush_every
+        check = self.stream.check
+        self.stream.in_use.hold(self.needs)
         try:
             for kernel, global_size, local_size in self.steps:
                 events.append(launch(queue, kernel, global_size, local_size))
                 if flush_every and len(events) % flush_every == 0:
                     queue.flush()
                 if check:
-                    self.lane.pace(events[-1], check)
+                    self.stream.pace(events[-1], check)
         except cl.Error as error:
             raise blame(self.plan, min(len(events), len(self._kernels) - 1), error) from None
         return events
@@ -260,19 +260,19 @@ class Executable(KeptInChild):
 
         The first run has them all, so that a kernel that faults is named.
         """
-        if self.lane.check:
+        if self.stream.check:
             return self.enqueue()
         if self._eventless is None:
             events = self.enqueue()
             if self._wants_eventless:
-                self._eventless = EventlessLaunches(self.lane.queue, self.steps[:-1])
+                self._eventless = EventlessLaunches(self.stream.queue, self.steps[:-1])
             return events
         assert self._sized is not None
-        self.lane.in_use.hold(self.needs)
+        self.stream.in_use.hold(self.needs)
         if failure := self._eventless.enqueue():
             raise blame(self.plan, failure[0], status_name(failure[1]))
         grid, group = (self._sized.grids[-1],), self.plan.launches[-1].local_size
         try:
-            return [cl.enqueue_nd_range_kernel(self.lane.queue, self._kernels[-1], grid, group)]
+            return [cl.enqueue_nd_range_kernel(self.stream.queue, self._kernels[-1], grid, group)]
         except cl.Error as error:
             raise blame(self.plan, len(self._kernels) - 1, error) from None

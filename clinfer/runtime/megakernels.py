@@ -1,4 +1,4 @@
-"""Turns a plan's chains into ordinary launches, once it is known where the weights lie."""
+"""Turns a plan's megakernels into ordinary launches, once it is known where the weights lie."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from clinfer.plan.formulas import Register
-from clinfer.plan.plan import Allocation, Chain, Launch, Plan
+from clinfer.plan.plan import Allocation, Launch, Megakernel, Plan
 from clinfer.runtime.arguments import with_weight_bases
 from clinfer.runtime.devices import Device
 from clinfer.runtime.memory import Array
@@ -15,7 +15,7 @@ from clinfer.runtime.weights import WeightBlock
 _OWN_BASES = 3  # of the counters, the flags and the stamps
 
 
-def _table(plan: Plan, chain: Chain, blocks: Mapping[str, WeightBlock]) -> tuple[Array, list[int]]:
+def _table(plan: Plan, megakernel: Megakernel, blocks: Mapping[str, WeightBlock]) -> tuple[Array, list[int]]:
     """With an allocation for each buffer that the stages use."""
     buffers: dict[object, tuple[int, int]] = {}
 
@@ -23,9 +23,11 @@ def _table(plan: Plan, chain: Chain, blocks: Mapping[str, WeightBlock]) -> tuple
         key = plan.allocations[index].key
         return buffers.setdefault(blocks[key] if key else index, (len(buffers), index))[0]
 
-    numbers = {number: place for place, number in enumerate(chain.launch.scalars[_OWN_BASES + 1 :], 1)}
-    table = np.zeros((len(chain.bodies), chain.stride, 2), np.uint32)
-    for row, body, waits, launch in zip(table, chain.bodies, chain.waits, plan.launches[chain.first :]):
+    numbers = {number: place for place, number in enumerate(megakernel.launch.scalars[_OWN_BASES + 1 :], 1)}
+    table = np.zeros((len(megakernel.bodies), megakernel.stride, 2), np.uint32)
+    for row, body, waits, launch in zip(
+        table, megakernel.bodies, megakernel.waits, plan.launches[megakernel.first :]
+    ):
         words = [
             body,
             *launch.global_size,
@@ -40,17 +42,17 @@ def _table(plan: Plan, chain: Chain, blocks: Mapping[str, WeightBlock]) -> tuple
 def linked(
     plan: Plan, device: Device, blocks: Mapping[str, WeightBlock]
 ) -> tuple[Plan, dict[str, WeightBlock]]:
-    """The plan to enqueue, with the chains that it has in place of their stages; and its weights and tables.
+    """The plan to enqueue, with its megakernels in place of their stages; and its weights and tables.
 
-    A chain whose weights are scattered over more blocks than its kernel takes stays plain launches.
+    A megakernel whose weights are scattered over more blocks than its kernel takes stays plain launches.
     """
     launches, allocations, known = list[Launch](plan.launches), list(plan.allocations), dict(blocks)
-    joined_chains: list[Chain] = []
-    for chain in reversed(plan.chains):
-        table, memories = _table(plan, chain, blocks)
-        if (spare := chain.memories - len(memories)) < 0:
+    joined_megakernels: list[Megakernel] = []
+    for megakernel in reversed(plan.megakernels):
+        table, memories = _table(plan, megakernel, blocks)
+        if (spare := megakernel.memories - len(memories)) < 0:
             continue
-        key, own = f"table {chain.first}", chain.launch
+        key, own = f"table {megakernel.first}", megakernel.launch
         known[key] = WeightBlock(device, key, {key: 0}, table)
         allocations.append(Allocation("block", table.nbytes, key))
         passed = [len(allocations) - 1]
@@ -60,8 +62,8 @@ def linked(
             passed.append(len(allocations) - 1 if weight else index)
         scalars = (*own.scalars[:_OWN_BASES], 0, *own.scalars[_OWN_BASES:])
         joined = replace(own, memories=(*own.memories, *passed, *passed[:1] * spare), scalars=scalars)
-        launches[chain.first : chain.first + len(chain.bodies)] = [joined]
-        joined_chains.insert(0, chain)
+        launches[megakernel.first : megakernel.first + len(megakernel.bodies)] = [joined]
+        joined_megakernels.insert(0, megakernel)
     return replace(
-        plan, launches=tuple(launches), allocations=tuple(allocations), chains=tuple(joined_chains)
+        plan, launches=tuple(launches), allocations=tuple(allocations), megakernels=tuple(joined_megakernels)
     ), known

@@ -50,7 +50,7 @@ class NotCachedError(ClinferError):
     """Compiling is needed, and was forbidden."""
 
 
-def _is_chain(name: str) -> bool:
+def _is_megakernel(name: str) -> bool:
     return name.startswith("chain_")
 
 
@@ -93,11 +93,11 @@ def _has_kernels(program: Program, names: Iterable[str]) -> bool:
 
 
 def split_programs(kernels: Mapping[str, str], most: int) -> list[list[str]]:
-    """The kernels of each program, `most` at most. Long sources are dealt out evenly, and chains go alone."""
+    """The kernels of each program, `most` at most. Long sources are dealt evenly; megakernels go alone."""
     by_length = sorted(kernels, key=lambda name: (len(kernels[name]), name))
-    names = [name for name in by_length if not _is_chain(name)]
+    names = [name for name in by_length if not _is_megakernel(name)]
     count = -(-len(names) // most)
-    return [[name] for name in reversed(by_length) if _is_chain(name)] + [
+    return [[name] for name in reversed(by_length) if _is_megakernel(name)] + [
         names[start::count] for start in range(count)
     ]
 
@@ -194,7 +194,7 @@ class Programs(KeptInChild):
     def _announce(self, kernels: Collection[str]) -> None:
         """A long wait is a warning, once, which Python prints even if logging is not set up."""
         earlier = self._effort
-        self._effort += sum(_LONG_WAIT if _is_chain(name) else 1 for name in kernels)
+        self._effort += sum(_LONG_WAIT if _is_megakernel(name) else 1 for name in kernels)
         if earlier < _LONG_WAIT <= self._effort:
             advice = "later starts will use the cache" if self._store else "the cache is off"
             name = self.device.info.name
@@ -209,7 +209,7 @@ class Programs(KeptInChild):
                 "compiling: run `clinfer cache warm` with the same options and shapes"
             )
         self._announce(kernels)
-        is_much = len(kernels) >= _FEWEST_TO_SHARE or sum(map(_is_chain, kernels)) > 1
+        is_much = len(kernels) >= _FEWEST_TO_SHARE or sum(map(_is_megakernel, kernels)) > 1
         with self.sharing_work() if is_much else nullcontext():
             for names, program in self._build_all(kernels):
                 self.compiled += 1

@@ -9,19 +9,21 @@ from clinfer.runtime.executable import LinkedPlan
 from clinfer.runtime.in_use import InUse, release_finished
 from clinfer.runtime.memory import Array, LiveTensor
 from clinfer.runtime.state import StateSlots
-from clinfer.runtime.stream import Lane
+from clinfer.runtime.stream import Stream
 
 
 class Replay:
-    def __init__(self, linked: LinkedPlan, lane: Lane, variables: tuple[int, ...] = ()) -> None:
-        self.linked, self.lane, self.queue = linked, lane, lane.queue
-        self.plan, self.executable = linked.plan.at(variables), linked.executable(lane)
+    def __init__(self, linked: LinkedPlan, stream: Stream, variables: tuple[int, ...] = ()) -> None:
+        self.linked, self.stream, self.queue = linked, stream, stream.queue
+        self.plan, self.executable = linked.plan.at(variables), linked.executable(stream)
         release_finished()  # what earlier replays held
-        InUse(lane.queue, self).hold(self.executable.needs)  # a tool may enqueue its steps by itself
+        InUse(stream.queue, self).hold(self.executable.needs)  # a tool may enqueue its steps by itself
         allocations = list(enumerate(self.plan.allocations))
-        self._leases = {i: lane.pool.take(a.nbytes) for i, a in allocations if a.role in ("input", "output")}
+        self._leases = {
+            i: stream.pool.take(a.nbytes) for i, a in allocations if a.role in ("input", "output")
+        }
         bound = {index: lease.memory for index, lease in self._leases.items()}
-        lane.state = lane.state or StateSlots(lane.device)
+        stream.state = stream.state or StateSlots(stream.device)
         self.executable.resize(variables)
         self.executable.bind(bound)
         self.memories = [
@@ -37,14 +39,14 @@ class Replay:
         for port in self.plan.inputs:
             if port.place:
                 array = feeds[port.name]
-                self.lane.copy(
+                self.stream.copy(
                     LiveTensor(array.shape, array.dtype, array), self._leases[port.place.allocation].memory
                 )
-        return list(self.lane.transfers.uploads)
+        return list(self.stream.transfers.uploads)
 
     def wait(self, launched: Sequence[cl.Event] = ()) -> None:
-        self.lane.note(self.plan, launched, self.executable.waiter)
-        self.lane.finish()
+        self.stream.note(self.plan, launched, self.executable.waiter)
+        self.stream.finish()
 
     def download(
         self, launched: Sequence[cl.Event], transfers: list[cl.Event] | None = None
@@ -59,12 +61,12 @@ class Replay:
             )
             for port in self.plan.outputs
         }
-        events = self.lane.transfers.downloads
+        events = self.stream.transfers.downloads
         try:
-            self.lane.note(self.plan, launched, self.executable.waiter)
-            self.lane.fetch(outputs.values())
+            self.stream.note(self.plan, launched, self.executable.waiter)
+            self.stream.fetch(outputs.values())
         except BaseException as interruption:
-            self.lane.abandon(interruption)
+            self.stream.abandon(interruption)
             raise
         if transfers is not None:
             transfers += events

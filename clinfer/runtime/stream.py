@@ -1,6 +1,6 @@
 """All that one run in flight has to itself: a queue, an arena, pooled buffers and staging memory.
 
-Commands are only enqueued. The host waits when it needs a value, so lanes overlap each other's transfers.
+Commands are only enqueued. The host waits when it needs a value, so streams overlap each other's transfers.
 """
 
 from collections.abc import Iterable, Sequence
@@ -38,7 +38,7 @@ def _is_complete(event: cl.Event) -> bool:
         return False
 
 
-class Lane(KeptInChild):
+class Stream(KeptInChild):
     def __init__(
         self, device: Device, queue: cl.CommandQueue, power: str = "normal", pinned_outputs: bool = False
     ) -> None:
@@ -46,7 +46,7 @@ class Lane(KeptInChild):
         self._lends = pinned_outputs and device.info.lends_pinned_memory
         self.arena, self.pool = Arena(device), Pool(device)
         self.transfers = self._new_transfers()
-        self.state: StateSlots | None = None  # of the run that has the lane now
+        self.state: StateSlots | None = None  # of the run that has the stream now
         self.check: Check | None = None  # of that run too, if it may be stopped
         self.in_use = InUse(queue, self)
         self.bound: tuple[object, list[Lease]] | None = None  # a shortcut's token and memory

@@ -202,7 +202,7 @@ def cost_terms(problem: Problem, choice: Choice, device: DeviceInfo) -> dict[str
 
 
 def stage_terms(problem: Problem, choice: Choice, device: DeviceInfo, groups: int) -> dict[str, float]:
-    """`cost_terms` for a stage of a chain, whose `groups` take its tiles in waves."""
+    """`cost_terms` for a stage of a megakernel, whose `groups` take its tiles in waves."""
     terms = cost_terms(problem, choice, device)
     waves = ceil_div(tile_count(problem, choice) * choice.splits, groups)
     return terms | {"wave": waves, "wave_step": waves * terms["step"]}
@@ -322,7 +322,7 @@ def _untuned(problem: Problem, device: DeviceInfo, allowed: list[Choice], compil
 
 
 def choose_stage(problem: Problem, device: DeviceInfo, groups: int, compiled: Set[Choice]) -> Choice | None:
-    """The likely fastest in a chain of so many groups. None if its kernel failed the self-test."""
+    """The likely fastest in a megakernel of so many groups. None if its kernel failed the self-test."""
     if _is_tiny(problem):
         choice = _STAGE_VECTOR if problem.rows <= problem.depth else _STAGE_REGISTER
     else:

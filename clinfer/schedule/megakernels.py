@@ -6,7 +6,7 @@ from itertools import groupby
 
 from clinfer.ir.expr import INT32
 from clinfer.ir.extent import is_free, plain
-from clinfer.plan.plan import CHAIN_HEAD, LARGEST_SHARED, Chain, Launch
+from clinfer.plan.plan import LARGEST_SHARED, STAGE_HEAD, Launch, Megakernel
 from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.memory import Lifetimes, MemoryMap
@@ -23,7 +23,7 @@ _STALLED = "the device stalled: work-groups waited for each other in vain"
 
 
 def _words(builder: KernelBuilder) -> int:
-    return CHAIN_HEAD + 2 * len(builder.accesses) + len(builder.scalars)
+    return STAGE_HEAD + 2 * len(builder.accesses) + len(builder.scalars)
 
 
 def _free_numbers(launches: Sequence[Launch]) -> list[int]:
@@ -31,8 +31,8 @@ def _free_numbers(launches: Sequence[Launch]) -> list[int]:
     return list({id(number): number for number in numbers}.values())
 
 
-class Chains:
-    """Make it once all launches are known. It reserves what its chains need, before memory is placed."""
+class Megakernels:
+    """Make it once all launches are known. It reserves what its megakernels need, before memory is placed."""
 
     def __init__(self, context: Context, staging: Staging) -> None:
         self._context, self._staging = context, staging
@@ -80,7 +80,7 @@ class Chains:
         yield range(start, stretch.stop)
 
     def widen(self, lifetimes: Lifetimes) -> Lifetimes:
-        """To whole phases, whose stages run at once; and with the chains' own memory."""
+        """To whole phases, whose stages run at once; and with the megakernels' own memory."""
         if not self._stretches:
             return lifetimes
         phases = self._phases
@@ -124,7 +124,7 @@ class Chains:
                     start, used = index, own
             yield range(start, stretch.stop)
 
-    def made(self, launches: Sequence[Launch], memory: MemoryMap) -> Iterator[tuple[Chain, str]]:
+    def made(self, launches: Sequence[Launch], memory: MemoryMap) -> Iterator[tuple[Megakernel, str]]:
         """Each with its kernel's source. All take as many memories, so that like ones share a kernel."""
         device, weights = self._context.device, [x.nbytes for x in memory.allocations if x.key]
         blocks = _WEIGHT_BLOCKS + 2 * sum(weights) // min(device.max_allocation, LARGEST_SHARED)
@@ -132,11 +132,11 @@ class Chains:
         memories = min(len(memory.allocations) - len(weights) + blocks, room * 3 // 4 // 8)
         for piece in self._pieces(launches, memory, memories - blocks, (room - 8 * memories) // 4):
             if len(piece) >= self._staging.fewest_stages:
-                yield self._chain(piece, launches[piece.start : piece.stop], memory, memories)
+                yield self._megakernel(piece, launches[piece.start : piece.stop], memory, memories)
 
-    def _chain(
+    def _megakernel(
         self, piece: range, staged: Sequence[Launch], memory: MemoryMap, memories: int
-    ) -> tuple[Chain, str]:
+    ) -> tuple[Megakernel, str]:
         builders, numbers = self._context.builders[piece.start : piece.stop], _free_numbers(staged) or [0]
         builder = self._kernel(builders, memories, len(numbers))
         alike = {launch.kernel: stage for launch, stage in zip(staged, builders)}
@@ -160,7 +160,7 @@ class Chains:
             scalars=(*(place.offset // 4 for place in (counters, flags, stamps)), len(staged), *numbers),
             layer=staged[0].layer,
         )
-        chain = Chain(
+        megakernel = Megakernel(
             launch=launch,
             first=piece.start,
             bodies=tuple(list(bodies).index(stage.kernel) for stage in staged),
@@ -169,4 +169,4 @@ class Chains:
             memories=memories,
             stride=int(builder.macros["STRIDE"]),
         )
-        return chain, "".join(text for _, text in bodies.values()) + source
+        return megakernel, "".join(text for _, text in bodies.values()) + source

@@ -19,7 +19,7 @@ from clinfer.schedule.formulas import with_registers
 from clinfer.schedule.layers.elementwise import plan_maps
 from clinfer.schedule.layers.side_by_side import sharing_launches
 from clinfer.schedule.matmul_choice import Problem
-from clinfer.schedule.megakernels import Chains
+from clinfer.schedule.megakernels import Megakernels
 from clinfer.schedule.memory import MemoryMap, live_bytes, place
 from clinfer.schedule.storage import Storage
 from clinfer.schedule.watchdog import FLOPS_OF_A_BYTE, cut_by_groups
@@ -116,7 +116,7 @@ def schedule(
             raise UnsupportedError(f"layer {layer.name!r}: {error}") from None
         reports.append(context.report)
     context.guard_size_class()
-    joiner = Chains(context, context.staging) if context.staging else None
+    joiner = Megakernels(context, context.staging) if context.staging else None
     lifetimes = joiner.widen(_lifetimes(context)) if joiner else _lifetimes(context)
     memory = place(device, lifetimes)
 
@@ -125,11 +125,11 @@ def schedule(
         return Binding(name, tensor.shape, tensor.dtype.name, where)
 
     launches = tuple(_launch(builder, name, layer, memory) for builder, name, layer in named)
-    chains = list(joiner.made(launches, memory)) if joiner else []
+    megakernels = list(joiner.made(launches, memory)) if joiner else []
     plan = Plan(
         mem=context.mem,
         allocations=tuple(memory.allocations),
-        kernels=kernels | {chain.launch.kernel: source for chain, source in chains},
+        kernels=kernels | {megakernel.launch.kernel: source for megakernel, source in megakernels},
         launches=launches,
         layers=(),
         inputs=tuple(binding(name, tensor) for name, tensor in network.inputs.items()),
@@ -137,8 +137,8 @@ def schedule(
         checks=tuple(context.checks),
         narrowed=tuple(context.narrowed),
         live_bytes=live_bytes(lifetimes),
-        chains=tuple(chain for chain, _ in chains),
-        defers_chains=bool(chains and context.staging and not context.staging.is_decoding),
+        megakernels=tuple(megakernel for megakernel, _ in megakernels),
+        defers_megakernels=bool(megakernels and context.staging and not context.staging.is_decoding),
     )
     described = tuple(
         _describe(layer, report, context, memory) for layer, report in zip(network.layers, reports)

@@ -1,4 +1,4 @@
-"""Whether a plan gets chains, and what their stages must then be like."""
+"""Whether a plan gets megakernels, and what their stages must then be like."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,14 @@ from clinfer.ir.matvec import MatVec
 from clinfer.plan.device_info import LARGE_LOCAL_MEMORY, DeviceInfo
 
 _DECODING_GROUP = 512  # one on each compute unit, with 128 registers a work-item
-_DECODING_RESERVE = 4096  # bytes of local memory, for the chain itself
+_DECODING_RESERVE = 4096  # bytes of local memory, for the megakernel itself
 _LAYER_GROUP = 128  # up to two on each compute unit, with all the registers that a work-item can have
 _LAYER_RESERVE = 1024
 # For each compute unit. A larger layer hides the cost of its launch, and runs better with tiles of its own.
 _MOST_ROW_WEIGHTS, _MOST_FLOPS, _MOST_BYTES = 32_000, 10_000_000, 70_000
-_MOST_CPU_FLOPS = 20_000_000  # of the mean layer; above it, a chain saves too little to be worth compiling
+_MOST_CPU_FLOPS = (
+    20_000_000  # of the mean layer; above it, a megakernel saves too little to be worth compiling
+)
 
 
 @dataclass(frozen=True)

@@ -63,8 +63,8 @@ def test_a_child_has_its_own_copy_of_an_output_in_pinned_memory(tmp_path):
 from clinfer.runtime import transfer
 transfer._LEAST_LENT = 1
 session = start()
-lane = session._sess.model.engine.lanes[0]
-lane.transfers = transfer.Transfers(lane.queue, pinned=True, lends=True)
+stream = session._sess.model.engine.streams[0]
+stream.transfers = transfer.Transfers(stream.queue, pinned=True, lends=True)
 (kept,) = session.run(None, feeds)
 assert not kept.flags.owndata
 expected, (listening, telling) = kept.copy(), os.pipe()

@@ -52,8 +52,10 @@ def test_a_session_outlives_ctrl_c_at_every_point_of_a_run(site, batches):
             site.check(session.run(None, {"x": x})[0], x)
         if not interrupt_at(point, lambda: session.run(None, {"x": -xs[0]})):
             break
-    assert point > 20 and len(session.engine.lanes) == 1
-    (closing := threading.Thread(target=session.close, daemon=True)).start()  # it would wait for a lost lane
+    assert point > 20 and len(session.engine.streams) == 1
+    (
+        closing := threading.Thread(target=session.close, daemon=True)
+    ).start()  # it would wait for a lost stream
     closing.join(60)
     assert not closing.is_alive()
 
@@ -76,7 +78,7 @@ def test_weights_outlive_the_launches_that_read_them(site, monkeypatch, ending):
 
     monkeypatch.setattr(Executable, "start", interrupted_behind_the_gate)
     if ending == "second ctrl-c":
-        monkeypatch.setattr("clinfer.runtime.stream.Lane.abandon", interrupted_again)
+        monkeypatch.setattr("clinfer.runtime.stream.Stream.abandon", interrupted_again)
     try:
         with pytest.raises(KeyboardInterrupt):
             session.run(None, {"x": site.x})

@@ -158,7 +158,7 @@ def test_two_runs_are_in_flight_at_once_on_queues_of_their_own(session, monkeypa
     )
 
     def meet_and_start(executable):
-        queues.add(executable.lane.queue)
+        queues.add(executable.stream.queue)
         meeting.wait()
         return start(executable)
 

@@ -14,14 +14,14 @@ from clinfer.runtime import copiers, pinned, transfer
 from clinfer.runtime.devices import choose_device
 from clinfer.runtime.memory import LiveTensor
 from clinfer.runtime.process import spares_cores, usable_cores
-from clinfer.runtime.stream import Lane
+from clinfer.runtime.stream import Stream
 
 
-def staging_lane(lends=False):
+def staging_stream(lends=False):
     device = choose_device()
-    lane = Lane(device, cl.CommandQueue(device.context))
-    lane.transfers = transfer.Transfers(lane.queue, pinned=True, lends=lends)
-    return lane
+    stream = Stream(device, cl.CommandQueue(device.context))
+    stream.transfers = transfer.Transfers(stream.queue, pinned=True, lends=lends)
+    return stream
 
 
 @pytest.mark.parametrize("count", [1, 250, 251, 750, 751, 2309])
@@ -32,13 +32,13 @@ def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, 
     monkeypatch.setattr(copiers, "_COPIED_IN_A_WAKE", 100)
     monkeypatch.setattr(copiers, "_LARGEST_PART", 300)
     monkeypatch.setattr(transfer, "_MOST_STAGING", 3000)
-    lane = staging_lane()
+    stream = staging_stream()
     arrays = [np.random.default_rng(seed).standard_normal(count, np.float32) for seed in range(5)]
-    leases = [lane.on_device(LiveTensor(x.shape, x.dtype, x)) for x in arrays]
+    leases = [stream.on_device(LiveTensor(x.shape, x.dtype, x)) for x in arrays]
     seen = np.empty(count, np.float32)
-    cl.enqueue_copy(lane.queue, seen, leases[0].memory.handle)
+    cl.enqueue_copy(stream.queue, seen, leases[0].memory.handle)
     np.testing.assert_array_equal(seen, arrays[0])
-    lane.fetch(back := [LiveTensor(seen.shape, seen.dtype, None, lease) for lease in leases])
+    stream.fetch(back := [LiveTensor(seen.shape, seen.dtype, None, lease) for lease in leases])
     np.testing.assert_array_equal([tensor.host for tensor in back], arrays)
 
 
@@ -70,7 +70,7 @@ def test_a_thread_that_spares_cores_copies_alone():
 
 @two_cores
 def test_no_thread_writes_to_a_new_buffer_during_its_first_write(monkeypatch):
-    lane, write, order = staging_lane(), transfer.write_buffer, []
+    stream, write, order = staging_stream(), transfer.write_buffer, []
 
     def slow_write(*arguments):
         order.append("begins")
@@ -80,14 +80,21 @@ def test_no_thread_writes_to_a_new_buffer_during_its_first_write(monkeypatch):
 
     monkeypatch.setattr(transfer, "write_buffer", slow_write)
     x = np.random.default_rng(0).standard_normal(600_001, np.float32)
-    lane.fetch([back := LiveTensor(x.shape, x.dtype, None, lane.on_device(LiveTensor(x.shape, x.dtype, x)))])
+    stream.fetch(
+        [back := LiveTensor(x.shape, x.dtype, None, stream.on_device(LiveTensor(x.shape, x.dtype, x)))]
+    )
     assert order[:3] == ["begins", "ends", "begins"]
     np.testing.assert_array_equal(back.host, x)
 
 
 @two_cores
 def test_threads_that_await_a_download_copy_what_lands_and_hold_up_no_upload(monkeypatch):
-    late, other, receive, waiting = staging_lane(), staging_lane(), transfer._receive, threading.Semaphore(0)
+    late, other, receive, waiting = (
+        staging_stream(),
+        staging_stream(),
+        transfer._receive,
+        threading.Semaphore(0),
+    )
     x, y = np.random.default_rng(0).standard_normal((2, 600_001), np.float32)
     on_device = late.on_device(LiveTensor(x.shape, x.dtype, x))
     late.fetch([LiveTensor(x.shape, x.dtype, None, on_device)])  # which makes the staging area
@@ -113,14 +120,14 @@ def test_threads_that_await_a_download_copy_what_lands_and_hold_up_no_upload(mon
 @pytest.fixture
 def round_trip(monkeypatch):
     monkeypatch.setattr(transfer, "_LEAST_LENT", 1)
-    lane = staging_lane(lends=True)
+    stream = staging_stream(lends=True)
 
     def there_and_back(x):
-        back = LiveTensor(x.shape, x.dtype, None, lane.on_device(LiveTensor(x.shape, x.dtype, x)))
-        lane.fetch([back])
+        back = LiveTensor(x.shape, x.dtype, None, stream.on_device(LiveTensor(x.shape, x.dtype, x)))
+        stream.fetch([back])
         return back.host
 
-    there_and_back.lane = lane
+    there_and_back.stream = stream
     return there_and_back
 
 
@@ -136,7 +143,7 @@ def test_a_lent_output_is_reused_only_when_its_last_view_is_gone(round_trip):
     np.testing.assert_array_equal([other, again], [second, third])
 
 
-def test_kept_outputs_pin_only_so_much_and_outlive_their_lane(round_trip, monkeypatch):
+def test_kept_outputs_pin_only_so_much_and_outlive_their_stream(round_trip, monkeypatch):
     monkeypatch.setattr(pinned, "_MOST_BYTES", 1 << 16)
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(count, np.float32) for count in rng.integers(1, 5000, 200)]
@@ -146,8 +153,8 @@ def test_kept_outputs_pin_only_so_much_and_outlive_their_lane(round_trip, monkey
         kept.pop(index - rng.integers(1, 4), None)
     lent = [array.nbytes for array in kept.values() if not array.flags.owndata]
     assert 0 < sum(lent) <= 1 << 16 and len(lent) < len(kept)
-    round_trip.lane.release()
+    round_trip.stream.release()
     gc.collect()
-    round_trip.lane.queue.finish()
+    round_trip.stream.queue.finish()
     for index, array in kept.items():
         np.testing.assert_array_equal(array, arrays[index])

@@ -127,11 +127,11 @@ def test_ctrl_c_ends_a_wait_and_the_session_goes_on(monkeypatch, power):
     table, net = np.array([1.5, -2, 7], np.float32), Net()
     net.op("Gather", Const(table), np.array([2, 0]))
     session = Model(net.model(), power=power)
-    session.engine.lanes[0].transfers = Transfers(session.engine.queue, pinned=True)  # as on a discrete GPU
+    session.engine.streams[0].transfers = Transfers(session.engine.queue, pinned=True)  # as on a discrete GPU
     gate, enqueue = cl.UserEvent(session.engine.queue.context), Executable.enqueue
 
     def enqueue_behind_the_gate(executable):
-        cl.enqueue_barrier(executable.lane.queue, [gate])
+        cl.enqueue_barrier(executable.stream.queue, [gate])
         threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
         return enqueue(executable)
 
@@ -155,8 +155,8 @@ from clinfer.runtime.executable import Executable
 enqueue = Executable.enqueue
 def stuck(self):
     global gate
-    gate = cl.UserEvent(self.lane.queue.context)
-    cl.enqueue_barrier(self.lane.queue, [gate])
+    gate = cl.UserEvent(self.stream.queue.context)
+    cl.enqueue_barrier(self.stream.queue, [gate])
     events = enqueue(self)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     return events

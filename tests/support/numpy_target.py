@@ -68,9 +68,9 @@ class _Work:
     tracer: object
     plan = None
 
-    def submit(self, lane, variables, inputs):
+    def submit(self, stream, variables, inputs):
         return OnHost(at_sizes(self.network, evaluator(self.tracer, variables))).submit(
-            lane, variables, inputs
+            stream, variables, inputs
         )
 
 

@@ -59,7 +59,7 @@ class Planning:
         self.made = schedule(optimise(network), self.device, self.options, None, tracer).plan
         return self
 
-    def submit(self, lane, variables, inputs) -> list:
+    def submit(self, stream, variables, inputs) -> list:
         self.made = self.made.at(variables)
         return [on_host(np.zeros(port.shape, port.dtype)) for port in self.made.outputs]
 

@@ -1,4 +1,4 @@
-"""One device with what a model keeps on it: compiled kernels, weights, and a lane for each run in flight."""
+"""One device with what a model keeps there: compiled kernels, weights, a stream for each run in flight."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ import numpy as np
 
 from clinfer.cache.digests import key_of
 from clinfer.cache.store import Store
-from clinfer.engine.device.streams import Lanes
+from clinfer.engine.device.streams import Streams
 from clinfer.engine.running.overflow import Widened
 from clinfer.engine.timings import Timings
 from clinfer.ir.tensor import DType
@@ -29,7 +29,7 @@ from clinfer.runtime.memory import Array
 from clinfer.runtime.process import require_unforked
 from clinfer.runtime.programs import Programs, driver_key
 from clinfer.runtime.replay import Replay
-from clinfer.runtime.stream import Lane
+from clinfer.runtime.stream import Stream
 from clinfer.runtime.waiting import open_queue
 from clinfer.runtime.weights import Contents, WeightBlock, group_into_blocks, pack_block
 
@@ -89,9 +89,9 @@ class Engine(KeptInChild):
         self._is_new = False
         self._probe: Future[tuple[str, ...] | None] | None = None
         # One run uploads, one computes and one downloads; on shared memory the first and last are short.
-        self.most_lanes = 2 if device.info.unified_memory else 3
-        self._new_lane = partial(Lane, device, power=power, pinned_outputs=pinned_outputs)
-        self.lanes = Lanes(self._new_lane(self.queue), self.most_lanes, self._new_lane)
+        self.most_streams = 2 if device.info.unified_memory else 3
+        self._new_stream = partial(Stream, device, power=power, pinned_outputs=pinned_outputs)
+        self.streams = Streams(self._new_stream(self.queue), self.most_streams, self._new_stream)
 
     @property
     def lacking(self) -> tuple[DType, ...]:
@@ -236,7 +236,7 @@ class Engine(KeptInChild):
         """As its first run goes, or `joined`, as later ones do."""
         if joined:
             resident.join_launches()
-        return Replay(resident.linked if joined else resident.first, self._new_lane(self.queue), variables)
+        return Replay(resident.linked if joined else resident.first, self._new_stream(self.queue), variables)
 
     def release(self) -> None:
         """Free all device memory, even that of plans which something refers to, unless a queue needs it."""
@@ -244,9 +244,9 @@ class Engine(KeptInChild):
         for resident in list(self._residents):
             resident.release()
         self.programs.release()
-        for lane in self.lanes:
-            lane.release()
+        for stream in self.streams:
+            stream.release()
         if not release_finished():
             with driver_errors("freeing memory"):
-                for lane in self.lanes:
-                    lane.queue.finish()  # pinned memory is unmapped by a command
+                for stream in self.streams:
+                    stream.queue.finish()  # pinned memory is unmapped by a command

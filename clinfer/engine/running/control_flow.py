@@ -37,15 +37,15 @@ class _DeviceRows:
     """Each row is copied at once, so that its own buffer serves the next trip."""
 
     def __init__(self, g: "_Between", first: LiveTensor) -> None:
-        self._g, self._lane, self._count = g, g.run.lane, 0
-        self._all = self._lane.allocate((1, *first.shape), first.dtype)
+        self._g, self._stream, self._count = g, g.run.stream, 0
+        self._all = self._stream.allocate((1, *first.shape), first.dtype)
 
     def append(self, row: Tensor) -> None:
-        lane, live = self._lane, self._g.live_tensor(row)
+        stream, live = self._stream, self._g.live_tensor(row)
         if self._count == self._all.shape[0]:
-            earlier, self._all = self._all, lane.allocate((2 * self._count, *live.shape), live.dtype)
-            lane.copy(earlier, lane.on_device(self._all).memory)
-        lane.copy(live, lane.on_device(self._all).memory, self._count * live.nbytes)
+            earlier, self._all = self._all, stream.allocate((2 * self._count, *live.shape), live.dtype)
+            stream.copy(earlier, stream.on_device(self._all).memory)
+        stream.copy(live, stream.on_device(self._all).memory, self._count * live.nbytes)
         self._count += 1
 
     def stacked(self) -> Tensor:
@@ -76,9 +76,9 @@ class _Between(Host):
         if tensor.is_whole:
             return whole if whole.shape == tensor.shape else whole.reshaped(tensor.shape)
         if whole.host is None and tensor.dims in ([], [(tensor.size, 1)]):
-            part = self.run.lane.allocate(tensor.shape, tensor.dtype)
+            part = self.run.stream.allocate(tensor.shape, tensor.dtype)
             skip = tensor.offset * tensor.dtype.itemsize
-            self.run.lane.copy(whole, self.run.lane.on_device(part).memory, 0, skip, part.nbytes)
+            self.run.stream.copy(whole, self.run.stream.on_device(part).memory, 0, skip, part.nbytes)
             return part
         return on_host(self.resolve(tensor))
 

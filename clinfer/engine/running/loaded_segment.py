@@ -9,7 +9,7 @@ from clinfer.ir.tensor import DType
 from clinfer.plan.plan import Plan
 from clinfer.plan.segment import Segment
 from clinfer.runtime.memory import LiveTensor
-from clinfer.runtime.stream import Lane
+from clinfer.runtime.stream import Stream
 
 if TYPE_CHECKING:
     from clinfer.ir.layers import Network
@@ -23,7 +23,7 @@ class Work(Protocol):
     def plan(self) -> Plan | None: ...
 
     def submit(
-        self, lane: Lane, variables: tuple[int, ...], inputs: Sequence[LiveTensor], /
+        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[LiveTensor], /
     ) -> list[LiveTensor]: ...
 
 
@@ -50,12 +50,12 @@ class OnHost:
     plan = None
 
     def submit(
-        self, lane: Lane, variables: tuple[int, ...], inputs: Sequence[LiveTensor], /
+        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[LiveTensor], /
     ) -> list[LiveTensor]:
         from clinfer.ir.reference import evaluate_network
 
         if any(tensor.host is None for tensor in inputs):
-            lane.fetch(inputs)
+            stream.fetch(inputs)
         feeds = {name: x.host for name, x in zip(self.network.inputs, inputs) if x.host is not None}
         return [on_host(array) for array in evaluate_network(self.network, feeds).values()]
 

@@ -37,7 +37,7 @@ from clinfer.plan.plan import Plan
 from clinfer.plan.segment import Computed, Position, Source
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.memory import LiveTensor
-from clinfer.runtime.stream import Lane
+from clinfer.runtime.stream import Stream
 
 if TYPE_CHECKING:
     from clinfer.engine.planning.plan_cache import PlanCache
@@ -120,7 +120,7 @@ class Runner:
         return [step for route in self._routes.values() for steps in route.steps.values() for step in steps]
 
     def start(
-        self, feeds: Mapping[str, Any], wanted: Sequence[str], lane: Lane, trace: Trace | None = None
+        self, feeds: Mapping[str, Any], wanted: Sequence[str], stream: Stream, trace: Trace | None = None
     ) -> "Run":
         """A feed is an array, a live tensor, a list for a sequence, or None for an empty optional."""
         key = (tuple(wanted), tuple(feeds))
@@ -130,12 +130,12 @@ class Runner:
                     del self._routes[next(iter(self._routes))]
                 route = self._routes.setdefault(key, Route(*key))
         scope = {name: _live(given, self._labels.get(name)) for name, given in feeds.items()}
-        return Run(self, route, lane, scope, trace)
+        return Run(self, route, stream, scope, trace)
 
     def run(
-        self, feeds: Mapping[str, Any], wanted: Sequence[str], lane: Lane, trace: Trace | None = None
+        self, feeds: Mapping[str, Any], wanted: Sequence[str], stream: Stream, trace: Trace | None = None
     ) -> list[Any]:
-        return self.start(feeds, wanted, lane, trace).outputs()
+        return self.start(feeds, wanted, stream, trace).outputs()
 
     def retire(self, is_outdated: Callable[[Plan | None], bool]) -> list[Step]:
         with self.lock:
@@ -171,8 +171,10 @@ class Run:
 
     last_step: tuple[Step, tuple[int, ...], list[int]]  # with its variables and its results' registers
 
-    def __init__(self, runner: Runner, route: Route, lane: Lane, feeds: Scope, trace: Trace | None) -> None:
-        self.runner, self.route, self.lane, self.feeds, self._trace = runner, route, lane, feeds, trace
+    def __init__(
+        self, runner: Runner, route: Route, stream: Stream, feeds: Scope, trace: Trace | None
+    ) -> None:
+        self.runner, self.route, self.stream, self.feeds, self._trace = runner, route, stream, feeds, trace
         self.in_stages = False  # waits after each stage, so as to time them apart
         self.trips = self.steps_taken = 0
         self.is_steered = False  # whether the values of the inputs had a say in its steps
@@ -197,7 +199,7 @@ class Run:
 
     def read(self, tensor: LiveTensor) -> Array:
         if tensor.host is None:
-            self.lane.fetch([tensor])
+            self.stream.fetch([tensor])
         assert tensor.host is not None
         return tensor.host
 
@@ -206,8 +208,8 @@ class Run:
         limits.LOOP_TRIPS.check(self.trips + expected, "the run")
 
     def finish_checks(self) -> None:
-        if self.lane is not None and self.lane.has_checks:
-            self.lane.finish()
+        if self.stream is not None and self.stream.has_checks:
+            self.stream.finish()
 
     def note_host(self, names: Sequence[str], op: str, reason: str) -> None:
         if self.runner.no_host:
@@ -236,9 +238,9 @@ class Run:
                 fetched += (
                     [live] if isinstance(live, LiveTensor) else results[-1] if isinstance(live, Items) else []
                 )
-        if self.lane is not None:
+        if self.stream is not None:
             with self._phase("download"):
-                self.lane.fetch(fetched)
+                self.stream.fetch(fetched)
         if self._has_added and self.runner.cache:
             self.runner.cache.remember(self)
         return [x if name in on_device else self._owned(x) for name, x in zip(self.route.wanted, results)]
@@ -249,7 +251,7 @@ class Run:
             return None
         step, variables, registers = self.last_step
         segment, work = step.segment, step.work
-        if not isinstance(work, ResidentPlan) or work.has_deferred_chains or segment.between is not None:
+        if not isinstance(work, ResidentPlan) or work.has_deferred_megakernels or segment.between is not None:
             return None
         steering = {
             x.source[0]: self.read(live).tobytes()
@@ -277,15 +279,15 @@ class Run:
         if live.lease is not None and live.lease not in taken:
             taken.add(live.lease)
             return LiveTensor(live.shape, live.dtype, None, live.lease)
-        copy = self.lane.allocate(live.shape, live.dtype)
-        self.lane.copy(live, self.lane.on_device(copy).memory)
+        copy = self.stream.allocate(live.shape, live.dtype)
+        self.stream.copy(live, self.stream.on_device(copy).memory)
         return copy
 
     def follow(self, position: Position | None, scope: Scope) -> None:
         """Until the end of the graph or loop body, whose outputs are then in `scope`."""
         while position is not None:
-            if self.lane is not None and self.lane.check:
-                self.lane.check()
+            if self.stream is not None and self.stream.check:
+                self.stream.check()
             step, variables, registers = self.last_step = self.find(position, scope) or self.add(
                 position, scope
             )
@@ -312,11 +314,11 @@ class Run:
         if (plan := step.segment.plan) is None:
             if step.host_nodes:
                 self.note_host(step.host_nodes, *step.host_reason)
-            return step.work.submit(self.lane, variables, inputs)
+            return step.work.submit(self.stream, variables, inputs)
         self.runner.mem = plan.mem
-        if isinstance(work := step.work, ResidentPlan) and work.has_deferred_chains:
+        if isinstance(work := step.work, ResidentPlan) and work.has_deferred_megakernels:
             with self.runner.lock:
-                if work.earns_chains(variables):
+                if work.earns_megakernels(variables):
                     work.join_launches(self.runner.timings.phase("compile"))
         if self._trace is not None:
             if (step, variables) not in self._trace.visits:
@@ -324,13 +326,13 @@ class Run:
                 self._trace.visits[step, variables] = Visit(step, variables, feeds)
             self._trace.visits[step, variables].count += 1
         if not self.in_stages or self.trips:
-            return step.work.submit(self.lane, variables, inputs)
+            return step.work.submit(self.stream, variables, inputs)
         with self._phase("upload"):
             for tensor in inputs:
-                self.lane.on_device(tensor)
-            self.lane.finish()
-        outputs = step.work.submit(self.lane, variables, inputs)
-        self.lane.finish()
+                self.stream.on_device(tensor)
+            self.stream.finish()
+        outputs = step.work.submit(self.stream, variables, inputs)
+        self.stream.finish()
         return outputs
 
     def find(self, position: Position, scope: Scope) -> tuple[Step, tuple[int, ...], list[int]] | None:

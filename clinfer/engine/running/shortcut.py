@@ -13,12 +13,12 @@ from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import Executable, LinkedPlan
 from clinfer.runtime.host_view import host_view
 from clinfer.runtime.memory import Lease, Memory
-from clinfer.runtime.stream import FLAGS, Lane
+from clinfer.runtime.stream import FLAGS, Stream
 
 
 @dataclass(frozen=True)
 class _Bound:
-    token: object  # the lane has it for as long as nothing else has used its memory
+    token: object  # the stream has it for as long as nothing else has used its memory
     executable: Executable
     inputs: list[tuple[str, Memory]]
     outputs: list[Memory]
@@ -45,45 +45,45 @@ class Shortcut:
         """Whether the inputs that chose the plan have the same values."""
         return not self._steering or all(given[name].tobytes() == value for name, value in self._steering)
 
-    def _bind(self, lane: Lane, given: Mapping[str, Array]) -> _Bound:
-        executable, plan = self._linked.executable_on(lane), self._linked.plan
+    def _bind(self, stream: Stream, given: Mapping[str, Array]) -> _Bound:
+        executable, plan = self._linked.executable_on(stream), self._linked.plan
         nbytes = executable.resize(self._variables).nbytes
         places = [port.place.allocation for port in (*plan.inputs, *plan.outputs) if port.place]
-        leases: dict[int, Lease] = {place: lane.pool.take(nbytes[place]) for place in places}
+        leases: dict[int, Lease] = {place: stream.pool.take(nbytes[place]) for place in places}
         executable.bind({place: lease.memory for place, lease in leases.items()})
         inputs = [(n, leases[x.place.allocation].memory) for n, x in zip(self._names, plan.inputs) if x.place]
         outputs = [leases[x.allocation].memory for index in self._results if (x := plan.outputs[index].place)]
         views = code = None
-        if lane.device.info.maps_in_place:
+        if stream.device.info.maps_in_place:
             with driver_errors("mapping memory"):
-                lane.drain()  # mapping would wait too, deaf to Ctrl-C
+                stream.drain()  # mapping would wait too, deaf to Ctrl-C
                 views = (
-                    [host_view(lane.queue, memory, given[name]) for name, memory in inputs],
+                    [host_view(stream.queue, memory, given[name]) for name, memory in inputs],
                     [
-                        host_view(lane.queue, x, np.empty(*layout))
+                        host_view(stream.queue, x, np.empty(*layout))
                         for x, layout in zip(outputs, self._layouts)
                     ],
                 )
                 if plan.can_fail:
-                    code = host_view(lane.queue, lane.arena.slots[FLAGS], np.empty(1, np.int32))
-        bound = self._bound[id(lane)] = _Bound(token := object(), executable, inputs, outputs, views, code)
-        lane.bound = token, list(leases.values())
+                    code = host_view(stream.queue, stream.arena.slots[FLAGS], np.empty(1, np.int32))
+        bound = self._bound[id(stream)] = _Bound(token := object(), executable, inputs, outputs, views, code)
+        stream.bound = token, list(leases.values())
         return bound
 
-    def run(self, lane: Lane, given: Mapping[str, Array]) -> list[Array]:
-        bound = self._bound.get(id(lane))
-        if bound is None or lane.bound is None or lane.bound[0] is not bound.token:
-            bound = self._bind(lane, given)
+    def run(self, stream: Stream, given: Mapping[str, Array]) -> list[Array]:
+        bound = self._bound.get(id(stream))
+        if bound is None or stream.bound is None or stream.bound[0] is not bound.token:
+            bound = self._bind(stream, given)
         executable = bound.executable
         if bound.views:
             for (name, _), view in zip(bound.inputs, bound.views[0]):
                 view[...] = given[name]
-            lane.note(executable.plan, executable.start(), executable.waiter, bound.code)
-            lane.finish()
+            stream.note(executable.plan, executable.start(), executable.waiter, bound.code)
+            stream.finish()
             return [view.copy() for view in bound.views[1]]
         for name, memory in bound.inputs:
-            lane.upload(given[name], memory)
-        lane.note(executable.plan, executable.start(), executable.waiter)
-        arrays = [lane.download(x, *layout) for x, layout in zip(bound.outputs, self._layouts, strict=True)]
-        lane.finish()
+            stream.upload(given[name], memory)
+        stream.note(executable.plan, executable.start(), executable.waiter)
+        arrays = [stream.download(x, *layout) for x, layout in zip(bound.outputs, self._layouts, strict=True)]
+        stream.finish()
         return arrays

@@ -1,4 +1,4 @@
-"""Uncovers the instructions that `cl/vendor/warpgroups.cl` hid from NVIDIA's compiler, whose binaries are PTX."""
+"""Uncovers the instructions that `warpgroups.cl` hid from NVIDIA's compiler, whose binaries are PTX."""
 
 import re
 

@@ -62,7 +62,9 @@ class Context:
         self._counters = Storage("flags", INT32, 0)
         self.has_state = any(layer.output.state for layer in network.layers)
         self.staging = staging_for(network, self.device, self.mem, options.precision, self.uses_tensor_cores)
-        self.stage_group_size = 0  # what lets the layer in hand be a stage of a chain; 0 if nothing would
+        self.stage_group_size = (
+            0  # what lets the layer in hand be a stage of a megakernel; 0 if nothing would
+        )
         self._storages: dict[Value, Storage] = {}
         self._constants: dict[str, Storage] = {}
         self._ports = {tensor.value for tensor in (*network.inputs.values(), *network.outputs.values())}
@@ -88,9 +90,9 @@ class Context:
             self.uses_tensor_cores and device.tensor_cores_win(half) and "gemm_tensor" not in device.avoided
         )
 
-    def instruction(self, contest: str) -> str:
+    def instruction(self, calibration: str) -> str:
         """The one beyond OpenCL C that won there, if any did and the options allow it."""
-        winner = self.device.winner(contest)
+        winner = self.device.winner(calibration)
         return winner if self.options.tensor_cores and winner in INSTRUCTIONS else ""
 
     def start_layer(self, layer: Layer) -> None:
@@ -121,7 +123,7 @@ class Context:
         return 1 if self.device.is_cpu else 1 << min(wanted, self.device.max_work_group).bit_length() - 1
 
     def stage_group_size_or(self, otherwise: int) -> int:
-        """For a kernel that can be a stage of a chain. A tuned size wins."""
+        """For a kernel that can be a stage of a megakernel. A tuned size wins."""
         return otherwise if self._tuned_group_size else self.stage_group_size or otherwise
 
     def typical(self, size: int) -> int:

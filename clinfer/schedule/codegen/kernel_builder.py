@@ -8,12 +8,12 @@ from functools import cache, lru_cache
 from clinfer.errors import UnsupportedError
 from clinfer.ir.extent import exceeds, is_free, plain
 from clinfer.plan.device_info import DeviceInfo
-from clinfer.plan.plan import CHAIN_HEAD, vector_widths
+from clinfer.plan.plan import STAGE_HEAD, vector_widths
 from clinfer.resources import resource_folder
 from clinfer.schedule.storage import Access, Storage, stored_type
 
 _MOST_CACHED_BYTES = 2 << 20  # of a tensor that a CPU still finds in its cache, beside others
-_IN_CHAIN = {
+_AS_STAGE = {
     "get_group_id(0)": "stage.tile",
     "get_global_id(0)": "(stage.tile * GROUP_SIZE + (int)get_local_id(0))",
     "LOCAL_MEMORY(shared);": "__local Shared *shared = (__local Shared *)room;",
@@ -67,8 +67,8 @@ class KernelBuilder:
     accesses: dict[tuple[Storage, bool], Access] = field(default_factory=dict)  # by (storage, is written)
     groups: int = 0
     group_size: int = 1
-    local_bytes: int = 0  # stated only where it may be too much for a chain
-    can_be_stage: bool = False  # its layer is short enough for a chain
+    local_bytes: int = 0  # stated only where it may be too much for a megakernel
+    can_be_stage: bool = False  # its layer is short enough for a megakernel
     can_be_cut: bool = True  # into launches of some groups each, since no group waits for another
     sub_group_size: int = 0  # that Intel's compiler must use
     whole_buffers: int = 0  # further memories, with no bases; any two memories may then be one
@@ -192,22 +192,22 @@ class KernelBuilder:
         return _isolate(self.template, tuple(self.headers), self.device.is_cpu, text)
 
     def stage_source(self) -> tuple[str, str]:
-        """As a function that a chain calls for each work-group, with arguments from a table."""
+        """As a function that a megakernel calls for each work-group, with arguments from a table."""
         memories, scalars = self._parameters("")
         lines = [
             f"{memory} = ({memory.rpartition(' ')[0]})stage.memories[stage.words[{at}]];"
-            for at, memory in enumerate(memories, CHAIN_HEAD)
+            for at, memory in enumerate(memories, STAGE_HEAD)
         ]
         lines += [
-            f"const {s} = stage.words[{at}];" for at, s in enumerate(scalars, CHAIN_HEAD + len(memories))
+            f"const {s} = stage.words[{at}];" for at, s in enumerate(scalars, STAGE_HEAD + len(memories))
         ]
         head = f"INLINE void {self.template}(Stage stage, __local void *room) {{ {' '.join(lines)}"
         text = self._text(self._parameters("restrict")[0] + scalars)
         text = re.sub(rf"KERNEL\(\w+\)( FOUR_WAVES)? void {self.template}\(PARAMETERS\) {{", head, text)
-        for alone, in_chain in _IN_CHAIN.items():
-            text = text.replace(alone, in_chain)
+        for alone, as_stage in _AS_STAGE.items():
+            text = text.replace(alone, as_stage)
         if self.device.is_cpu:
             text = text.replace("get_local_id(0)", "0")
-        text = "#define CHAINED 1\n" + "typedef int Shared;\n" * ("Shared;" not in text) + text
+        text = "#define IS_STAGE 1\n" + "typedef int Shared;\n" * ("Shared;" not in text) + text
         name, source = _isolate(self.template, (*self.headers, "stages"), self.device.is_cpu, text)
         return name, f"#ifndef HAS_{name}\n#define HAS_{name}\n{source}#endif\n"

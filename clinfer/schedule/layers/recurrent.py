@@ -15,7 +15,7 @@ from clinfer.schedule.layers.packing import Filters, Layout, pack
 from clinfer.schedule.watchdog import pieces_for, with_sizes
 
 _LEAST_SHARE_BYTES = 96 << 10  # of weights; with fewer, cores would spend their time meeting
-_COUNTERS = 32  # for each member on a CPU, and each chain on a GPU
+_COUNTERS = 32  # for each member on a CPU, and each traversal on a GPU
 _FLOPS_OF_A_TICK = 200_000  # what its barriers are worth
 _STALL = "the device stopped a recurrent layer's work-groups from meeting"
 
@@ -80,14 +80,14 @@ def _plan_cpu(layer: Recurrent, context: Context) -> None:
     builder.define(PARTS=max(min(registers, 8) // (rows * layer.phase_gates), 1))
     builder.macros["LOAD_STATE(at)"] = "LOAD_FLOATS(16, __global, at)"
     builder.macros["STORE_STATE(at, value)"] = "STORE_VECTOR(float, 16, __global, at, value)"
-    chains = directions * ceil_div(batch, rows)
+    traversals = directions * ceil_div(batch, rows)
     most = min(4 * gates * size * size // _LEAST_SHARE_BYTES, ceil_div(size, 16))
-    members = greatest(least(device.cores // chains, most), 1)
+    members = greatest(least(device.cores // traversals, most), 1)
     builder.define(TEAM=(has_team := not same(members, 1)))
     if has_team:
-        _form_teams(context, builder, chains * members)
+        _form_teams(context, builder, traversals * members)
     builder.sizes(members=members)
-    builder.grid(chains * members, 1)
+    builder.grid(traversals * members, 1)
 
 
 def _power_of_two(at_least: int) -> int:
@@ -120,13 +120,13 @@ def _plan_gpu(layer: Recurrent, context: Context) -> None:
     builder.define(UNITS=units, SLICES=slices, CHUNK=chunk, TEAM=groups > 1)
     builder.macros["LOAD_STATE(at)"] = "(*(volatile __global float *)(at))"
     builder.macros["STORE_STATE(at, value)"] = "(*(volatile __global float *)(at) = (value))"
-    chains = directions * ceil_div(batch, rows)
+    traversals = directions * ceil_div(batch, rows)
     if groups > 1:
-        _form_teams(context, builder, chains)
+        _form_teams(context, builder, traversals)
     builder.sizes(groups=groups)
-    builder.grid(chains * groups, group_size)
+    builder.grid(traversals * groups, group_size)
     builder.can_be_cut, ticks = False, 1 + steps * layer.phases
-    waves = ceil_div(chains * groups, device.cores)
+    waves = ceil_div(traversals * groups, device.cores)
     count = pieces_for(
         ticks * waves * (2 * rows * gates * size * size // groups + _FLOPS_OF_A_TICK), ticks, 1, device
     )

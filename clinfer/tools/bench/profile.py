@@ -21,7 +21,7 @@ from clinfer.plan.plan import Launch, LayerInfo, Plan
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.replay import Replay
-from clinfer.runtime.stream import Lane
+from clinfer.runtime.stream import Stream
 from clinfer.runtime.waiting import open_queue
 from clinfer.tools.bench.held_runs import HeldRuns, KernelTimes
 from clinfer.tools.bench.stages import layer_times
@@ -96,7 +96,7 @@ class Profiler:
         self._separate: dict[Replay, tuple[Sequence[Launch], int]] = {}  # and the number of its first layer
         for used, variables, feeds, count in uses:
             used.join_launches()
-            twin = Replay(used.linked, Lane(engine.device, queue, engine.power), variables)
+            twin = Replay(used.linked, Stream(engine.device, queue, engine.power), variables)
             self._calls += [(twin, feeds)] * count
             self._owners[twin] = [len(self._layers) + launch.layer for launch in twin.plan.launches]
             self._separate[twin] = used.plan.launches, len(self._layers)

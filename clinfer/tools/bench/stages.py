@@ -1,11 +1,11 @@
-"""Divides the time of a chain among its layers, by the clock readings that its stages leave."""
+"""Divides the time of a megakernel among its layers, by the clock readings that its stages leave."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from clinfer.ir.tensor import Array
-from clinfer.plan.plan import Chain, Launch
+from clinfer.plan.plan import Launch, Megakernel
 from clinfer.runtime.replay import Replay
 from clinfer.tools.shared.places import read_place
 
@@ -17,19 +17,24 @@ def stage_shares(stamps: Array, waits: Sequence[bool]) -> Array:
     return np.repeat(ticks / ticks.sum() / counts, counts)
 
 
-def _chain_of_each_launch(replay: Replay) -> Iterator[Chain | None]:
-    kernels, chains = {chain.launch.kernel for chain in replay.plan.chains}, iter(replay.plan.chains)
-    return (next(chains) if launch.kernel in kernels else None for launch in replay.plan.launches)
+def _megakernel_of_each_launch(replay: Replay) -> Iterator[Megakernel | None]:
+    kernels, megakernels = (
+        {megakernel.launch.kernel for megakernel in replay.plan.megakernels},
+        iter(replay.plan.megakernels),
+    )
+    return (next(megakernels) if launch.kernel in kernels else None for launch in replay.plan.launches)
 
 
 def layer_times(replay: Replay, separate: Sequence[Launch], launch_ms: Array) -> Array:
     """Of the run that has just ended. `separate` are the plan's launches before any were joined."""
     times = np.zeros(len(replay.plan.layers))
-    for launch, chain, ms in zip(replay.plan.launches, _chain_of_each_launch(replay), launch_ms):
-        if chain is None:
+    for launch, megakernel, ms in zip(replay.plan.launches, _megakernel_of_each_launch(replay), launch_ms):
+        if megakernel is None:
             times[launch.layer] += ms
             continue
-        layers = [stage.layer for stage in separate[chain.first : chain.first + len(chain.bodies)]]
-        stamps = read_place(replay, chain.stamps, len(layers) + 1)
-        np.add.at(times, layers, ms * stage_shares(stamps, chain.waits))
+        layers = [
+            stage.layer for stage in separate[megakernel.first : megakernel.first + len(megakernel.bodies)]
+        ]
+        stamps = read_place(replay, megakernel.stamps, len(layers) + 1)
+        np.add.at(times, layers, ms * stage_shares(stamps, megakernel.waits))
     return times

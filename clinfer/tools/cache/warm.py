@@ -100,7 +100,7 @@ def _specs(session: Model, request: Request) -> Iterator[tuple[Specs, list[str]]
 def _is_planned(session: Model, specs: Specs, wanted: list[str]) -> bool:
     """Whether one plan that is ready serves these shapes, whatever the values."""
     shapes_only = {name: np.broadcast_to(np.ones((), dtype), shape) for name, (shape, dtype) in specs.items()}
-    run = session.runner.start(shapes_only, wanted, session.engine.lanes[0])
+    run = session.runner.start(shapes_only, wanted, session.engine.streams[0])
     found = run.find(START, run.feeds)
     return found is not None and not found[0].segment.is_steered
 
@@ -127,7 +127,7 @@ def _exercise(session: Model, request: Request) -> tuple[Specs, list[str]]:
             first[1].append(f"made-up values took it only so far: {error}")
     assert first is not None
     for step in session.runner.steps:
-        if isinstance(step.work, ResidentPlan) and step.work.has_deferred_chains:
+        if isinstance(step.work, ResidentPlan) and step.work.has_deferred_megakernels:
             step.work.join_launches()
     if any(step.segment.is_steered for step in session.runner.steps):
         first[1].append("its work depends on the values of its inputs, so other values may need more kernels")

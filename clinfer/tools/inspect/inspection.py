@@ -182,7 +182,7 @@ def _plan_model(session: Model, feeds: Mapping[str, Array]) -> tuple[dict[Step, 
     """Each step's variables, and the host nodes. Only a model of several plans is compiled and run."""
     runner = session.new_runner(target=_SchedulesOnly(session.engine), keeps_networks=True)
     checked = check_feeds(session.inputs, session.optional, feeds)
-    run = runner.start(checked, session.wanted(None), session.engine.lanes[0])
+    run = runner.start(checked, session.wanted(None), session.engine.streams[0])
     step, variables, _ = run.add(START, run.feeds)
     if step.segment.between is None and step.segment.continuation is None and not step.host_nodes:
         return {step: variables} if step.work else {}, []

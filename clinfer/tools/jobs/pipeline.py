@@ -23,10 +23,10 @@ from clinfer.tools.jobs.slots import SLOT_BYTES, SLOTS, Slot
 from clinfer.tools.jobs.worker import JobWorker
 
 Results = Sequence[Arrays | ClinferError]
-_LANES = 3  # one uploads, one computes, and one is in Python
+_STREAMS = 3  # one uploads, one computes, and one is in Python
 _USUAL_FILES, _FEWEST_FILES = 32, 4  # in a slot
 _LONG_RUN = 0.5  # seconds
-_SHARE_OF_MEMORY = 0.25  # of the device's, for the lanes' arenas together
+_SHARE_OF_MEMORY = 0.25  # of the device's, for the streams' arenas together
 
 
 @dataclass
@@ -49,7 +49,7 @@ def _nbytes(arrays: Arrays) -> int:
 class Pipeline:
     def __init__(self, worker: JobWorker, helpers: Sequence[Helper]) -> None:
         self._worker, self._batcher, self._helpers = worker, worker.batcher, helpers
-        self._lanes = ThreadPoolExecutor(_LANES, "clinfer-lane", spares_cores.set, (True,))
+        self._streams = ThreadPoolExecutor(_STREAMS, "clinfer-stream", spares_cores.set, (True,))
         self._reading: deque[_Turn] = deque()
         self._waiting: dict[object, list[Sample]] = {}
         self._input_bytes = self._result_bytes = SLOT_BYTES // _USUAL_FILES  # of the latest file
@@ -58,7 +58,7 @@ class Pipeline:
     def close(self) -> None:
         for helper in self._helpers:
             helper.kill()  # all at once, since each takes a while to end
-        self._lanes.shutdown(cancel_futures=True)
+        self._streams.shutdown(cancel_futures=True)
 
     def process(self, names: Iterable[str]) -> Iterator[Outcome]:
         """An outcome for each name, in any order."""
@@ -70,7 +70,7 @@ class Pipeline:
         while self._reading:
             running.append(turn := self._reading.popleft())
             yield from self._start(turn)
-            while running and (len(running) > _LANES or not (self._reading and self._reading[0].is_read)):
+            while running and (len(running) > _STREAMS or not (self._reading and self._reading[0].is_read)):
                 yield from self._finish(running.popleft(), stream)
         for group in self._waiting.values():
             yield from self._worker.write_all(zip(group, self._batcher.run(group)))
@@ -117,16 +117,16 @@ class Pipeline:
 
     def _submit(self, group: list[Sample]) -> Future[Results]:
         """A long run gains nothing from company, and only on this thread can Ctrl-C cut it short."""
-        if self._run_seconds < _LONG_RUN and self._batcher.is_settled(group[0]) and self._lanes_fit():
-            return self._lanes.submit(self._run, group)
+        if self._run_seconds < _LONG_RUN and self._batcher.is_settled(group[0]) and self._streams_fit():
+            return self._streams.submit(self._run, group)
         run = Future[Results]()
         run.set_result(self._run(group))
         return run
 
-    def _lanes_fit(self) -> bool:
+    def _streams_fit(self) -> bool:
         engine = self._worker.session.engine
-        arenas = (sum(m.capacity for m in list(lane.arena.slots.values())) for lane in engine.lanes)
-        return _LANES * max(arenas, default=0) <= _SHARE_OF_MEMORY * engine.info.global_memory
+        arenas = (sum(m.capacity for m in list(stream.arena.slots.values())) for stream in engine.streams)
+        return _STREAMS * max(arenas, default=0) <= _SHARE_OF_MEMORY * engine.info.global_memory
 
     def _run(self, group: list[Sample]) -> Results:
         start = time.perf_counter()

@@ -132,7 +132,7 @@ def _one_row(m: Sample) -> None:
     m.output(_packed(m, gated, 70, 45))
 
 
-def _chain(m: Sample) -> None:
+def _megakernel(m: Sample) -> None:
     x = m.normal(1, 96)
     for _ in range(3):
         x = m.op("Add", x, m.op("MatMul", m.op("Tanh", x), m.weight(96, 96)))
@@ -267,5 +267,5 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "attention_tensor": _attention,
     "sample": _sampling,
     "filter_logits": _sampling,
-    "chain": _chain,
+    "chain": _megakernel,
 }

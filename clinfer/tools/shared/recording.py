@@ -94,4 +94,4 @@ def step_through(
             yield launch.layer, read_place(executable, info.place, output.extent)
     with driver_errors("waiting for the device"):
         executable.queue.finish()
-    executable.lane.finish()
+    executable.stream.finish()

@@ -246,7 +246,7 @@ def test_each_weight_is_held_once_whatever_the_shapes():
     session = Model(with_free_axes(net.model(), {"x0": (None, None, "h", "w")}), use_cache=False)
     plans = [plan_for(session, {"x0": normal(rng, 1, 32, *size)}) for size in ((1, 1), (1, 4), (24, 24))]
     needed = {a.key: a.nbytes for plan in plans for a in plan.allocations if a.key}
-    assert session.runner.planned == 3 and len(session.engine.lanes) == 1
+    assert session.runner.planned == 3 and len(session.engine.streams) == 1
     assert sum(block.memory.capacity for block in set(session.engine.weights.values())) == sum(
         needed.values()
     )

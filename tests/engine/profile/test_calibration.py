@@ -9,14 +9,14 @@ import pytest
 from clinfer import ClinferError, InferenceSession
 from clinfer.cache.store import Store
 from clinfer.engine.profile.calibration import record, trials
-from clinfer.engine.profile.calibration.contests import Result, Rival, decide, rivals_for
+from clinfer.engine.profile.calibration.candidates import Candidate, Result, candidates_for, decide
 from clinfer.runtime import devices
 from clinfer.runtime.programs import Programs
 from tests.support.commands import DIGITS, assert_near, digit_pictures, digit_scores, succeed
 from tests.support.kernels import PROFILES
 from tests.support.vendors import DEVICES
 
-TILED, REGISTER = Rival("portable", "tiled"), Rival("portable", "register")
+TILED, REGISTER = Candidate("portable", "tiled"), Candidate("portable", "register")
 
 
 @pytest.fixture
@@ -48,7 +48,9 @@ class Sabotaged(Programs):
 )
 def test_a_wrong_or_unbuildable_variant_is_not_chosen(gpu, prefix, fault):
     programs = Sabotaged(gpu, prefix)
-    results = {rival: trials.Trial(rival, gpu, gpu.info, programs).run() for rival in (TILED, REGISTER)}
+    results = {
+        candidate: trials.Trial(candidate, gpu, gpu.info, programs).run() for candidate in (TILED, REGISTER)
+    }
     assert fault in results[TILED].fault and not results[REGISTER].fault
     decided = decide(results)
     assert decided["winners"]["portable"] == "register"
@@ -66,7 +68,8 @@ def test_the_clock_of_events_is_compared_with_the_wall(gpu, monkeypatch):
 @pytest.mark.parametrize(("seconds", "winner"), [(0.5, "wmma"), (0.99, "plain"), (2.0, "plain")])
 def test_a_slow_variant_is_not_chosen(seconds, winner):
     results = {
-        rival: Result(seconds if rival.name == "wmma" else 1.0) for rival in rivals_for(DEVICES["gfx1100"])
+        candidate: Result(seconds if candidate.name == "wmma" else 1.0)
+        for candidate in candidates_for(DEVICES["gfx1100"])
     }
     others = {"portable": "tiled", "storage": "buffer", "bytes": "plain", "reduction": "plain"}
     assert decide(results)["winners"] == others | {"fp16": winner}
@@ -74,8 +77,10 @@ def test_a_slow_variant_is_not_chosen(seconds, winner):
 
 def test_on_a_geforce_the_portable_kernel_may_win_fp32():
     geforce = replace(DEVICES["gfx900"], name="GeForce RTX 4060", vendor="NVIDIA", compute_capability=89)
-    slow = (Rival("fp32", "tensor"), Rival("fp16", "plain"))
-    winners = decide({rival: Result(1.0 + (rival in slow)) for rival in rivals_for(geforce)})["winners"]
+    slow = (Candidate("fp32", "tensor"), Candidate("fp16", "plain"))
+    winners = decide({candidate: Result(1.0 + (candidate in slow)) for candidate in candidates_for(geforce)})[
+        "winners"
+    ]
     measured = replace(geforce, winners=tuple(winners.items()))
     assert not geforce.is_covered
     assert (measured.tensor_cores_win(half=False), measured.tensor_cores_win(half=True)) == (False, True)
@@ -85,10 +90,10 @@ def serve_with(monkeypatch, on_tiled):
     """A stand-in for the measuring process."""
     script = f"""
 import json, os, sys, time
-rivals = json.load(sys.stdin)["rivals"]
+candidates = json.load(sys.stdin)["candidates"]
 print("result: null", flush=True)
-for rival in rivals:
-    if rival["name"] == "tiled": {on_tiled}
+for candidate in candidates:
+    if candidate["name"] == "tiled": {on_tiled}
     print("result:", json.dumps({{"seconds": 1.0}}), flush=True)
 """
     monkeypatch.setattr(record, "_COMMAND", [sys.executable, "-c", script])

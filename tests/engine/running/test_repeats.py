@@ -1,4 +1,4 @@
-"""A run that repeats gets chains and a shortcut. Neither may change a bit of its result."""
+"""A run that repeats gets megakernels and a shortcut. Neither may change a bit of its result."""
 
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakSet
@@ -18,7 +18,7 @@ from tests.support.kernels import normal
 
 @pytest.fixture(autouse=True)
 def _no_other_session(monkeypatch):
-    """Those that earlier tests left open would make this a pipeline, whose chains come later."""
+    """Those that earlier tests left open would make this a pipeline, whose megakernels come later."""
     monkeypatch.setattr(programs, "_in_use", WeakSet())
 
 
@@ -41,32 +41,32 @@ def branching_network(rng):
     return model.SerializeToString()
 
 
-def chains_in_use(model):
+def megakernels_in_use(model):
     (work,) = [step.work for step in model.runner.steps if isinstance(step.work, ResidentPlan)][:1]
-    return work.linked.plan.chains
+    return work.linked.plan.megakernels
 
 
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.slow)])
-def test_chains_come_with_the_first_repeat_and_give_the_same_bits(precision, tmp_path):
+def test_megakernels_come_with_the_first_repeat_and_give_the_same_bits(precision, tmp_path):
     rng = np.random.default_rng(0)
     saved, feeds = branching_network(rng), [{"x0": normal(rng, 1, 3, height, 12)} for height in (12, 11, 10)]
     with Model(saved, precision=precision, cache_dir=tmp_path) as model:
         if not (model.engine.info.is_cpu or model.engine.info.may_have_tensor_cores):
-            pytest.skip("only CPUs and NVIDIA GPUs have chains")
+            pytest.skip("only CPUs and NVIDIA GPUs have megakernels")
         apart = [model.run(None, each)[0] for each in feeds[::-1]][::-1]
-        assert not chains_in_use(model)
+        assert not megakernels_in_use(model)
         for each, expected in [*zip(feeds, apart)] * 2:
             for _ in range(4):
                 np.testing.assert_array_equal(model.run(None, each)[0], expected)
             assert_within(expected, run_onnxruntime(saved, each)[0], precision)
-        assert not all(wait for chain in chains_in_use(model) for wait in chain.waits)
+        assert not all(wait for megakernel in megakernels_in_use(model) for wait in megakernel.waits)
     with Model(saved, precision=precision, cache_dir=tmp_path, require_cache=True) as model:
         for each, expected in [*zip(feeds, apart)] * 2:
             np.testing.assert_array_equal(model.run(None, each)[0], expected)
-        assert chains_in_use(model)
+        assert megakernels_in_use(model)
 
 
-def test_a_chain_s_time_is_shared_by_its_stamps():
+def test_a_megakernel_s_time_is_shared_by_its_stamps():
     stamps = np.array([2**31 - 5, 0, 2**31 + 5, 2**31 + 35], np.uint32).view(np.int32)
     np.testing.assert_allclose(stage_shares(stamps, [True, False, True]), [0.125, 0.125, 0.75], 1e-3)
     np.testing.assert_allclose(stage_shares(np.zeros(3, np.int32), [True, True]), [0.5, 0.5])

@@ -1,1 +1,1 @@
-"""On a GPU that the shipped choices do not cover, the first start measures which rivals win there."""
+"""On a GPU that the shipped choices do not cover, the first start measures which candidates win there."""

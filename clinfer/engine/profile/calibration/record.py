@@ -1,6 +1,6 @@
 """Finds a device's calibration among its tunings, or makes it.
 
-The rivals run in another process, since one that has never met this driver may crash or hang it.
+The candidates run in another process, since one that has never met this driver may crash or hang it.
 """
 
 import json
@@ -15,7 +15,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from clinfer.cache.store import Store
-from clinfer.engine.profile.calibration.contests import Result, Rival, decide, rivals_for
+from clinfer.engine.profile.calibration.candidates import Candidate, Result, candidates_for, decide
 from clinfer.engine.profile.tunings import Records, save_tunings
 from clinfer.errors import ClinferError, DeviceError
 from clinfer.plan.device_info import DeviceInfo
@@ -31,15 +31,15 @@ log = logging.getLogger("clinfer.compile")
 
 
 def _key(info: DeviceInfo) -> str:
-    """Another driver may build other rivals, or build them wrongly."""
+    """Another driver may build other candidates, or build them wrongly."""
     return f"{_PREFIX}{_VERSION}/{info.driver}"
 
 
-def _try(device: Device, rivals: Sequence[Rival], compiles_together: bool) -> tuple[list[Any], str]:
+def _try(device: Device, candidates: Sequence[Candidate], compiles_together: bool) -> tuple[list[Any], str]:
     """What the process reported, and how it ended."""
     request = {
         "device": device.index,
-        "rivals": [*map(asdict, rivals)],
+        "candidates": [*map(asdict, candidates)],
         "compiles_together": compiles_together,
     }
     try:
@@ -57,12 +57,12 @@ def _try(device: Device, rivals: Sequence[Rival], compiles_together: bool) -> tu
 
 def calibrate(device: Device, store: Store) -> dict[str, Any]:
     """Measure now, and store the record."""
-    started, results, is_first = time.perf_counter(), dict[Rival, Result](), True
+    started, results, is_first = time.perf_counter(), dict[Candidate, Result](), True
     log.warning(
         "measuring which kernels suit %s, once; it takes some seconds, and CLINFER_CALIBRATE=0 skips it",
         device.info.name,
     )
-    while left := [rival for rival in rivals_for(device.info) if rival not in results]:
+    while left := [candidate for candidate in candidates_for(device.info) if candidate not in results]:
         reports, end = _try(device, left, compiles_together=is_first)
         if not reports and not is_first:
             raise DeviceError(f"cannot calibrate {device.info.name}: {end}")
@@ -87,7 +87,7 @@ def _is_wanted(info: DeviceInfo, store: Store) -> bool:
 
 def _applied(info: DeviceInfo, record: Mapping[str, Any]) -> DeviceInfo:
     try:
-        winners = tuple((str(contest), str(name)) for contest, name in record["winners"].items())
+        winners = tuple((str(calibration), str(name)) for calibration, name in record["winners"].items())
         avoided = (*info.avoided, *map(str, record["avoided"]))
         return replace(info, winners=winners, avoided=avoided, event_scale=float(record["event_scale"]))
     except (KeyError, TypeError, ValueError, AttributeError):

@@ -1,4 +1,4 @@
-"""Checks and times rivals on typical problems. `serve` is the main function of the process that does so."""
+"""Checks and times candidates on typical problems, in a process whose main function is `serve`."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.engine.device.executor import Engine
-from clinfer.engine.profile.calibration.contests import Result, Rival
+from clinfer.engine.profile.calibration.candidates import Candidate, Result
 from clinfer.errors import ClinferError
 from clinfer.ir.graph import Graph, Node, Port
 from clinfer.ir.layers import Network
@@ -33,14 +33,14 @@ _DISTINCT = 2  # samples; a batch repeats them, so that the reference is quick
 
 
 @cache
-def _problem(contest: str) -> tuple[Graph, Array]:
+def _problem(calibration: str) -> tuple[Graph, Array]:
     """A graph and its samples. The sizes are odd, so that the edges of tiles are checked too."""
     rng = np.random.default_rng(0)
     steps: list[tuple[str, list[Array], dict[str, Any]]]
-    if contest == "reduction":
+    if calibration == "reduction":
         samples = rng.standard_normal((_DISTINCT, 197, 780), np.float32)
         steps = [("LayerNormalization", [samples[0, 0]], {}), ("Softmax", [], {})]
-    elif contest == "bytes":
+    elif calibration == "bytes":
         samples = rng.integers(0, 256, (_DISTINCT, 64, 27, 29), np.uint8)
         filters = rng.integers(-127, 128, (120, 64, 3, 3), np.int8)
         steps = [("ConvInteger", [filters, np.array(7, np.uint8)], {"pads": (1,) * 4})]
@@ -60,14 +60,14 @@ def _problem(contest: str) -> tuple[Graph, Array]:
     return Graph(tuple(nodes), ports[:1], ports[1:], weights, 18), samples
 
 
-def _lowered(contest: str, batch: int) -> Network:
-    graph, samples = _problem(contest)
+def _lowered(calibration: str, batch: int) -> Network:
+    graph, samples = _problem(calibration)
     return lower(graph, {"0": ((batch, *samples.shape[1:]), samples.dtype)}, [graph.outputs[0].name])
 
 
 @cache
-def _expected(contest: str) -> Array:
-    (result,) = evaluate_network(_lowered(contest, _DISTINCT), {"0": _problem(contest)[1]}).values()
+def _expected(calibration: str) -> Array:
+    (result,) = evaluate_network(_lowered(calibration, _DISTINCT), {"0": _problem(calibration)[1]}).values()
     return result
 
 
@@ -82,13 +82,17 @@ def _burst(replay: Replay, runs: int) -> tuple[float, float]:
 
 
 class Trial:
-    def __init__(self, rival: Rival, device: Device, info: DeviceInfo, programs: Programs) -> None:
-        is_special = rival.name == "tensor" or rival.name in INSTRUCTIONS
-        options = Options(rival.mem, rival.precision, conv="direct", tensor_cores=is_special)
-        self._rival, self._engine = rival, Engine(device, options, profiling=True)
+    def __init__(self, candidate: Candidate, device: Device, info: DeviceInfo, programs: Programs) -> None:
+        is_special = candidate.name == "tensor" or candidate.name in INSTRUCTIONS
+        options = Options(candidate.mem, candidate.precision, conv="direct", tensor_cores=is_special)
+        self._candidate, self._engine = candidate, Engine(device, options, profiling=True)
         self._engine.programs = programs
-        self._engine.info = replace(info, winners=((rival.contest, rival.name),), avoided=("chain",))
-        self._problem = rival.contest if rival.contest in ("bytes", "reduction") else "products"
+        self._engine.info = replace(
+            info, winners=((candidate.calibration, candidate.name),), avoided=("chain",)
+        )
+        self._problem = (
+            candidate.calibration if candidate.calibration in ("bytes", "reduction") else "products"
+        )
         self._order = np.arange(-(-info.cores // _CORES_A_SAMPLE)) % _DISTINCT
         self._network = _lowered(self._problem, len(self._order))
 
@@ -97,7 +101,7 @@ class Trial:
 
     def _is_in(self, kernels: Sequence[str]) -> bool:
         """Where the device's limits rule a variant out, a plan takes another."""
-        name = self._rival.name
+        name = self._candidate.name
         if self._problem != "products" or name == "plain":
             return True
         return any(x.startswith(f"gemm_{'matrix' if name in INSTRUCTIONS else name}_") for x in kernels)
@@ -109,7 +113,9 @@ class Trial:
                 return Result(fault="it does not fit the device")
             (actual,) = replay.run({"0": _problem(self._problem)[1][self._order]}).values()
             expected = _expected(self._problem)
-            limit = (self._problem != "bytes") * _TOLERANCES[self._rival.precision] * np.abs(expected).max()
+            limit = (
+                (self._problem != "bytes") * _TOLERANCES[self._candidate.precision] * np.abs(expected).max()
+            )
             if not all(np.abs(got - expected[at]).max() <= limit for got, at in zip(actual, self._order)):
                 return Result(fault="its answer is wrong", is_wrong=True)
             runs = min(int(_BURST_SECONDS / _burst(replay, 1)[0]) + 1, _MOST_RUNS)
@@ -120,11 +126,13 @@ class Trial:
 
 
 def serve() -> None:
-    """Prints a line when it is ready, and then one for each rival."""
+    """Prints a line when it is ready, and then one for each candidate."""
     request = json.load(sys.stdin)
     device = choose_device(request["device"])
     programs = Programs(device)
-    trials = [Trial(Rival(**rival), device, device.info, programs) for rival in request["rivals"]]
+    trials = [
+        Trial(Candidate(**candidate), device, device.info, programs) for candidate in request["candidates"]
+    ]
     if request["compiles_together"]:
         with suppress(ClinferError):  # each trial then builds its own
             programs.prepare({name: source for trial in trials for name, source in trial.kernels().items()})
