@@ -13,7 +13,7 @@ print(json.dumps({
     "device": device.info.name,
     "index": device.index,
     "driver": device.info.driver,
-    "embedded": device.info.is_embedded_pocl,
+    "embedded": device.info.quirks.is_embedded,
     "version": device.info.version,
     "seconds": seconds,
     "loader": next((word for word in mapped if "/libOpenCL" in word), ""),

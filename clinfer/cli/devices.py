@@ -1,7 +1,6 @@
 """`clinfer devices`."""
 
 import platform
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +9,7 @@ import typer
 from clinfer.cli import options
 from clinfer.cli.terminal import show, show_json, tell
 from clinfer.errors import ClinferError, DeviceError
+from clinfer.plan.options import CAPABILITIES
 from clinfer.version import __version__
 
 if TYPE_CHECKING:
@@ -24,10 +24,18 @@ Calibrate = Annotated[
 
 
 def _facts(device: "Device", is_default: bool, cache: Path) -> dict[str, Any]:
-    from clinfer.engine.profile.failed_kernels import with_avoided
+    from clinfer.engine.profile.calibration.record import with_calibration
+    from clinfer.engine.profile.failed_kernels import with_failed_kernels
+    from clinfer.engine.profile.tunings import load_tunings
 
-    info = with_avoided(cache, device.info)
-    return {"index": device.index, "default": is_default, **asdict(info), "fault": device.fault()}
+    info = with_calibration(with_failed_kernels(cache, device.info), load_tunings(cache, device.info))
+    return {"index": device.index, "default": is_default, **info.as_record(), "fault": device.fault()}
+
+
+def _capabilities(offered: dict[str, Any]) -> str:
+    """By the names that `--disable` takes, each with its instruction if it has one."""
+    kinds = {name: offered[name.replace("-", "_")] for name in CAPABILITIES}
+    return ", ".join(name if kind is True else f"{name} ({kind})" for name, kind in kinds.items() if kind)
 
 
 def _show_device(facts: dict[str, Any]) -> None:
@@ -46,6 +54,7 @@ def _show_device(facts: dict[str, Any]) -> None:
         "memory": f"{memory}, {largest} in one allocation, {local} local",
         "images": f"up to {facts['image_width']}x{facts['image_height']}" if facts["image_width"] else "none",
         "types": ", ".join(["fp32", *types]),
+        "offers": _capabilities(facts["capabilities"]),
         "avoided": ", ".join(facts["avoided"]),
         "unusable": facts["fault"],
     }
@@ -68,11 +77,11 @@ def _software() -> dict[str, str]:
 
 
 def _check(device: "Device", cache: Path, json: bool) -> None:
-    from clinfer.engine.profile.failed_kernels import record_path, save_avoided
+    from clinfer.engine.profile.failed_kernels import record_path, save_failed_kernels
     from clinfer.tools.selftest import supervisor
     from clinfer.tools.selftest.trials import trials_for
 
-    facts = {"index": device.index, "default": False, **asdict(device.info), "fault": None}
+    facts = {"index": device.index, "default": False, **device.info.as_record(), "fault": None}
     software, trials = _software(), trials_for(device.info)
     if not json:
         show(", ".join(f"{name} {version}" for name, version in software.items()))
@@ -85,10 +94,12 @@ def _check(device: "Device", cache: Path, json: bool) -> None:
         for text in (line, *(f"    {text}" for text in log if text)):
             (tell if json else show)(text)
     avoided = [verdict.trial.entry for verdict in verdicts if verdict.state == "failed"]
-    save_avoided(cache, device.info, avoided)
+    save_failed_kernels(cache, device.info, avoided)
     if json:
         checks = [{**v.trial.as_record(), "state": v.state, "detail": v.detail} for v in verdicts]
-        show_json({"software": software, "device": asdict(device.info), "checks": checks, "avoided": avoided})
+        show_json(
+            {"software": software, "device": device.info.as_record(), "checks": checks, "avoided": avoided}
+        )
     else:
         show(f"{sum(v.state == 'ok' for v in verdicts)} of {len(verdicts)} passed, {len(avoided)} failed")
     if avoided:
@@ -106,7 +117,7 @@ def _calibrate(device: "Device", cache: Path, json: bool) -> None:
         )
     record = calibrate(device, Store(cache))
     if json:
-        show_json({"device": asdict(device.info), **record})
+        show_json({"device": device.info.as_record(), **record})
         return
     for candidate, result in record["results"].items():
         show(f"{candidate:32}{result}" + " ms" * isinstance(result, float))

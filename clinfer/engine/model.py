@@ -57,6 +57,7 @@ class Model:
         keep_fp32: Sequence[str] = (),
         conv: str = "auto",
         tensor_cores: bool = True,
+        disable: Sequence[str] | None = None,
         power: str = "normal",
         use_cache: bool = True,
         require_cache: bool = False,
@@ -73,7 +74,9 @@ class Model:
         """
         require_unforked()
         kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(sorted(set(keep_fp32)))
-        self._options = Options(mem, precision, kept, conv, tensor_cores)
+        lists = os.environ.get("CLINFER_DISABLE", "") if disable is None else disable
+        names = (lists if isinstance(lists, str) else ",".join(lists)).replace(",", " ").split()
+        self._options = Options(mem, precision, kept, conv, tensor_cores, tuple(sorted(set(names))))
         if power not in _POWER_MODES:
             raise ClinferError(f"power must be one of {', '.join(_POWER_MODES)}, not {power!r}")
         if require_cache and not use_cache:
@@ -126,7 +129,7 @@ class Model:
         from clinfer.engine.device.executor import Engine
         from clinfer.engine.device.presence import fitting_device, remember_device
         from clinfer.engine.profile.calibration.record import calibrated
-        from clinfer.engine.profile.failed_kernels import with_avoided
+        from clinfer.engine.profile.failed_kernels import with_failed_kernels
         from clinfer.engine.profile.tunings import load_tunings
         from clinfer.runtime.devices import with_threads
 
@@ -145,7 +148,7 @@ class Model:
             )
         engine.timings, engine.widened = self.timings, self.widened
         # Even with no cache: a kernel known to be wrong here must stay unused.
-        engine.info = with_avoided(self._cache_root, device.info)
+        engine.info = with_failed_kernels(self._cache_root, device.info)
         if self.store:
             remember_device(self._wanted_device, self._options.mem, self.store)
             tunings = load_tunings(self.store.root, device.info)

@@ -109,7 +109,7 @@ class LinkedPlan(KeptInChild):
         with driver_errors(f"preparing layer {name!r}"):
             kernel = self._programs.kernel(launch.kernel)
             limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, handle)
-            if prod(launch.local_size) > limit and not self._programs.device.info.understates_kernel_limits:
+            if prod(launch.local_size) > limit and not self._programs.device.info.quirks.understates_limits:
                 raise WorkGroupError(f"layer {name!r} needs work-groups above the limit of {limit}", limit)
             for index, memory in enumerate(launch.memories):
                 if key := self.plan.allocations[memory].key:
@@ -172,8 +172,10 @@ class Executable(KeptInChild):
         self._arguments, self._kernels = arguments, kernels
         self.needs = kernels, constants  # for as long as its launches are queued
         info = stream.device.info
-        self._flush_every = info.traits.launches_per_flush
-        self._wants_eventless = info.has_costly_events and len(kernels) > 1 and EventlessLaunches.available()
+        self._flush_every = info.quirks.launches_per_flush
+        self._wants_eventless = (
+            info.quirks.costly_events and len(kernels) > 1 and EventlessLaunches.available()
+        )
         self._eventless: EventlessLaunches | None = None
         self._sized: Sized | None = None
         self._scalars = np.zeros(arguments.vectors[-1][3] if arguments.vectors else 0, np.uint32)

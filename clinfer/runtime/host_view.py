@@ -9,7 +9,7 @@ from clinfer.runtime.memory import Array, Memory
 
 
 def host_view(queue: cl.CommandQueue, memory: Memory, like: Array) -> Array:
-    """Valid while `memory` lives, and only on a device that `maps_in_place`. The queue must be idle."""
+    """Valid while `memory` lives, and only on a device with `zero_copy`. The queue must be idle."""
     mapped, _ = cl.enqueue_map_buffer(queue, memory.handle, cl.map_flags.READ, 0, (1,), np.dtype("u1"))
     content = (ctypes.c_char * like.nbytes).from_address(mapped.ctypes.data)
     del mapped

@@ -35,8 +35,7 @@ def size_class(nbytes: int) -> int:
 
 def new_buffer(device: Device, needed: int, wanted: int) -> Memory:
     nbytes = max(min(wanted, device.info.max_allocation), needed)
-    # Otherwise PoCL allocates at the first use, and crashes if that fails.
-    at_once = cl.mem_flags.ALLOC_HOST_PTR if device.info.is_pocl and device.info.is_cpu else 0
+    at_once = cl.mem_flags.ALLOC_HOST_PTR if device.info.quirks.runs_on_host_threads else 0
     with driver_errors("allocating memory"):
         return Memory(cl.Buffer(device.context, cl.mem_flags.READ_WRITE | at_once, nbytes), nbytes)
 

@@ -60,24 +60,24 @@ def driver_key(device: Device) -> str:
     return key_of(
         [info.name, info.vendor, info.version, info.driver, info.platform, info.platform_version],
         # The embedded PoCL gives one name to all the processors that it does not know.
-        best_target(processor_flags()) if info.is_embedded_pocl else info.vector_width,
-        device.info.build_options.decode(),
+        best_target(processor_flags()) if info.quirks.is_embedded else info.vector_width,
+        device.info.quirks.build_options.decode(),
         [os.environ.get(name) for name in _COMPILER_VARIABLES],
     )
 
 
 def compile_source(device: Device, source: str) -> Program:
-    if device.info.is_embedded_pocl and shutil.which("ld") is None:
+    if device.info.quirks.is_embedded and shutil.which("ld") is None:
         raise DeviceError("the embedded PoCL needs the system linker `ld`: install binutils")
-    require_memory(_EMBEDDED_COMPILER_MIB if device.info.is_embedded_pocl else _COMPILER_MIB, "compiling")
+    require_memory(_EMBEDDED_COMPILER_MIB if device.info.quirks.is_embedded else _COMPILER_MIB, "compiling")
     try:
-        program = build_program(device.context, device.info.build_options, source)
+        program = build_program(device.context, device.info.quirks.build_options, source)
         if hopper.MARK not in source:
             return program
         (ptx,) = cast(list[bytes], program.get_info(cl.program_info.BINARIES))
         if hopper.MARK.encode() not in ptx:
             raise RefusedError("its binary is not PTX with comments")
-        return build_program(device.context, device.info.build_options, hopper.uncovered(ptx))
+        return build_program(device.context, device.info.quirks.build_options, hopper.uncovered(ptx))
     except (RefusedError, cl.Error) as error:
         raise BuildError(f"{device.info.name} could not compile a kernel: {str(error)[:2000]}") from None
 
@@ -121,7 +121,7 @@ class Programs(KeptInChild):
         if self._compilers or not (count := useful_processes(self.device)):
             yield
             return
-        self._compilers = Compilers(self.device, self.device.info.build_options, count)
+        self._compilers = Compilers(self.device, self.device.info.quirks.build_options, count)
         try:
             yield
         finally:
@@ -186,7 +186,7 @@ class Programs(KeptInChild):
 
     def _from_binary(self, binary: bytes, names: Collection[str]) -> Program | None:
         try:
-            program = build_program(self.device.context, self.device.info.build_options, binary)
+            program = build_program(self.device.context, self.device.info.quirks.build_options, binary)
         except RefusedError:
             return None
         return program if _has_kernels(program, names) else None
@@ -237,7 +237,7 @@ class Programs(KeptInChild):
     def _build(self, source: str) -> Program:
         with children_deaf_to_ctrl_c():
             program = compile_source(self.device, source)
-            if self.device.info.is_pocl:
+            if self.device.info.quirks.compiles_at_launch:
                 generate_code(program)
         return program
 

@@ -40,10 +40,15 @@ def _is_complete(event: cl.Event) -> bool:
 
 class Stream(KeptInChild):
     def __init__(
-        self, device: Device, queue: cl.CommandQueue, power: str = "normal", pinned_outputs: bool = False
+        self,
+        device: Device,
+        queue: cl.CommandQueue,
+        power: str = "normal",
+        pinned_outputs: bool = False,
+        zero_copy: bool = False,
     ) -> None:
-        self.device, self.queue, self.power = device, queue, power
-        self._lends = pinned_outputs and device.info.lends_pinned_memory
+        self.device, self.queue, self.power, self.zero_copy = device, queue, power, zero_copy
+        self._lends = pinned_outputs and device.info.quirks.cached_pinned_memory
         self.arena, self.pool = Arena(device), Pool(device)
         self.transfers = self._new_transfers()
         self.state: StateSlots | None = None  # of the run that has the stream now
@@ -66,7 +71,7 @@ class Stream(KeptInChild):
 
     def new_waiter(self) -> Waiter:
         info = self.device.info
-        return Waiter(self.queue, self.power, info.is_cpu, may_poll=info.is_cpu and info.is_pocl)
+        return Waiter(self.queue, self.power, info.is_cpu, may_poll=info.quirks.runs_on_host_threads)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> LiveTensor:
         """Its content is not set."""

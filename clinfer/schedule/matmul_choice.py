@@ -135,8 +135,7 @@ def _table() -> dict[str, Any]:
 
 
 def _tiles(kind: str, device: DeviceInfo) -> list[tuple[Choice, Mapping[str, float]]]:
-    """A family does not get the tiles that its compiler spills, or that leave its cores half empty."""
-    entries = (entry for entry in _table()[kind] if device.family not in entry.get("not_for", ()))
+    entries = (entry for entry in _table()[kind] if device.traits.takes_tile(entry.get("not_for", ())))
     return [(Choice.from_record(entry["choice"]), entry.get("cost", {})) for entry in entries]
 
 
@@ -171,7 +170,7 @@ def _with_splits(problem: Problem, choice: Choice, device: DeviceInfo) -> Iterat
 
 def resident_groups(choice: Choice, device: DeviceInfo) -> int:
     """How many share a core."""
-    room, items = int(_USABLE_SHARE * device.core_local_memory), device.traits.core_items
+    room, items = int(_USABLE_SHARE * device.capabilities.core_local_memory), device.traits.core_items
     if choice.variant == "warpgroup":
         sums = choice.item_rows * choice.item_cols // 128
         items = _CORE_REGISTERS // (sums * (2 if choice.split_buffers else 1) + _OTHER_REGISTERS)
@@ -236,8 +235,8 @@ def _matrix_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
 
 def _local_memory_for(problem: Problem, choice: Choice, device: DeviceInfo) -> int:
     if choice.variant == "warpgroup":  # its tiles come straight from memory, so packed weights cannot
-        return device.core_local_memory * (device.has_warpgroups and not problem.bits)
-    return device.large_local_memory if choice.variant == "tensor" else device.local_memory
+        return device.capabilities.core_local_memory * (device.capabilities.warpgroups and not problem.bits)
+    return device.capabilities.large_local_memory if choice.variant == "tensor" else device.local_memory
 
 
 def _fitting(choices: list[Choice], problem: Problem, device: DeviceInfo) -> list[Choice]:
@@ -245,7 +244,7 @@ def _fitting(choices: list[Choice], problem: Problem, device: DeviceInfo) -> lis
         choice
         for choice in choices
         if choice.group_size <= device.max_work_group
-        and choice.template not in device.avoided
+        and choice.template not in device.failed_kernels
         and choice.local_bytes <= _local_memory_for(problem, choice, device)
     ]
 
@@ -270,7 +269,7 @@ def _gpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
         for threads in (64, 128, 16, 1)
         for rows, cols in ((4, 4), (4, 8), (2, 8), (1, 4))
     ]
-    general = tiled + register if device.has_fast_local_memory else register + tiled
+    general = tiled + register if device.capabilities.fast_local else register + tiled
     choices = vector + general if problem.rows <= 2 else general + vector * (problem.rows <= 16)
     return _fitting(choices, problem, device)
 
@@ -303,9 +302,9 @@ def _cpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
 
 def candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
     """Every choice that the device's limits allow, the likely fastest first. The method is left open."""
-    if device.is_cpu and "gemm_panel" not in device.avoided:
+    if device.is_cpu and "gemm_panel" not in device.failed_kernels:
         return _cpu_candidates(problem, device)
-    if "gemm_tensor" in device.avoided:
+    if "gemm_tensor" in device.failed_kernels:
         problem = replace(problem, tensor_cores=False)
     return _gpu_candidates(problem, device)
 
@@ -335,7 +334,7 @@ def choose_stage(problem: Problem, device: DeviceInfo, groups: int, compiled: Se
             for choice in _with_splits(problem, tile, device)
         }
         choice = min(estimates, key=lambda x: estimates[x] - _WORTH_OF_A_BODY * (x.kernel in compiled))
-    return None if choice.template in device.avoided else choice
+    return None if choice.template in device.failed_kernels else choice
 
 
 def choose(
@@ -352,7 +351,7 @@ def choose(
             f"every product kernel that fits {device.name} failed `clinfer devices --check`; "
             "try another --mem, --precision or --device"
         )
-    if conv == "auto" and "im2col" in device.avoided:
+    if conv == "auto" and "im2col" in device.failed_kernels:
         conv = "direct"
     method = str(tuned.get("method")) if tuned and conv == "auto" else conv
     record = {**(tuned or {}), "method": "direct"}

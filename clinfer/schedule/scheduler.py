@@ -104,7 +104,7 @@ def schedule(
                 plan_layer(layer, context)
             builders = context.builders[len(named) :]
             context.report.traffic = sum(s.nbytes for s in {s for x in builders for s, _ in x.accesses})
-            if device.has_watchdog:
+            if device.quirks.watchdog:
                 work = layer.flops + FLOPS_OF_A_BYTE * context.report.traffic
                 builders = [piece for builder in builders for piece in cut_by_groups(builder, work)]
                 context.builders[len(named) :] = builders

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from clinfer.ir.extent import today
 from clinfer.ir.layers import Layer, Network, Reduce
 from clinfer.ir.matvec import MatVec
-from clinfer.plan.device_info import LARGE_LOCAL_MEMORY, DeviceInfo
+from clinfer.plan.device_info import DeviceInfo
 
 _DECODING_GROUP = 512  # one on each compute unit, with 128 registers a work-item
 _DECODING_RESERVE = 4096  # bytes of local memory, for the megakernel itself
@@ -43,12 +43,10 @@ class Staging:
         return flops <= _MOST_FLOPS * self.units and max(elements) * self.itemsize <= _MOST_BYTES * self.units
 
 
-def staging_for(
-    network: Network, device: DeviceInfo, mem: str, precision: str, uses_tensor_cores: bool
-) -> Staging | None:
+def staging_for(network: Network, device: DeviceInfo, mem: str, precision: str) -> Staging | None:
     layers, units = network.layers, device.cores
     is_decoding = any(x.output.state for x in layers) and sum(isinstance(x, MatVec) for x in layers) > 1
-    if mem == "image" or "chain" in device.avoided or not device.has_int64:
+    if mem == "image" or "chain" in device.failed_kernels or not device.capabilities.megakernel:
         return None
     templates: tuple[str, ...]
     if device.is_cpu:
@@ -67,11 +65,7 @@ def staging_for(
                 "conv_separable",
             )
         return Staging(is_decoding, templates, 3 if is_decoding else 6, units, units, 1, device.local_memory)
-    if (
-        not uses_tensor_cores
-        or LARGE_LOCAL_MEMORY in device.avoided
-        or device.max_work_group < _DECODING_GROUP
-    ):
+    if device.max_work_group < _DECODING_GROUP:
         return None
     templates = ("map", "matvec_tiled", "reduce_rows")
     if is_decoding:
@@ -79,7 +73,10 @@ def staging_for(
         return Staging(True, (*templates, "attention_split"), 3, units, units, _DECODING_GROUP, local_bytes)
     templates += ("reduce_columns", "slide_window", "attention_tensor")
     templates += ("gemm_tensor", "gemm_vector", "gemm_register")
-    groups = units * min(device.core_local_memory // device.large_local_memory, 2)
-    local_bytes, itemsize = device.large_local_memory - _LAYER_RESERVE, 2 if precision == "fp16" else 4
+    groups = units * min(device.capabilities.core_local_memory // device.capabilities.large_local_memory, 2)
+    local_bytes, itemsize = (
+        device.capabilities.large_local_memory - _LAYER_RESERVE,
+        2 if precision == "fp16" else 4,
+    )
     staging = Staging(False, templates, 6, units, groups, _LAYER_GROUP, local_bytes, itemsize)
     return staging if sum(map(staging.is_short, layers)) >= staging.fewest_stages else None

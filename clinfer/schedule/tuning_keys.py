@@ -54,9 +54,7 @@ def storage_key(network: Network, options: Options) -> str:
     """Of the storage behind `auto`. It follows the layers and their sizes, so other weights share it."""
     # Stored keys count the parts of a separable convolution.
     layers = [part for x in network.layers for part in (x.parts if isinstance(x, SeparableConv) else [x])]
-    digest = hashlib.sha256("\n".join(key_text(_outline(layer)) for layer in layers).encode()).hexdigest()[
-        :16
-    ]
-    return (
-        f"storage/{options.precision}/{options.conv}/{'any' if options.tensor_cores else 'portable'}/{digest}"
-    )
+    outline = "\n".join(key_text(_outline(layer)) for layer in layers)
+    kernels = "portable" if "matrix" in options.disabled else "any"
+    digest = hashlib.sha256(outline.encode()).hexdigest()[:16]
+    return f"storage/{options.precision}/{options.conv}/{kernels}/{digest}"

@@ -13,7 +13,7 @@ FLOPS_OF_A_BYTE = 4  # what moving one is worth
 def pieces_for(work: int, parts: int, cores: int, device: DeviceInfo) -> int:
     """How many launches should share `work` flops, which come in `parts`. The comparisons become guards."""
     pieces = 1
-    while device.has_watchdog and work > pieces * cores * device.traits.least_gflops * _LONGEST_MS * 10**6:
+    while device.quirks.watchdog and work > pieces * cores * device.traits.least_gflops * _LONGEST_MS * 10**6:
         if parts < 2 * pieces:
             break
         pieces *= 2
@@ -31,7 +31,7 @@ def with_sizes(builder: KernelBuilder, **sizes: int) -> KernelBuilder:
 def cut_by_groups(builder: KernelBuilder, work: int) -> list[KernelBuilder]:
     """Its groups must not wait for each other. Each piece still fills the device."""
     device, groups = builder.device, builder.groups
-    if not device.has_watchdog or not builder.can_be_cut:
+    if not device.quirks.watchdog or not builder.can_be_cut:
         return [builder]
     if (count := pieces_for(work, groups // device.cores, device.cores, device)) == 1:
         return [builder]

@@ -15,9 +15,9 @@ import pyopencl as cl
 import pytest
 
 import clinfer
-from clinfer.plan.device_info import DeviceInfo
 from clinfer.runtime.devices import choose_device
 from tests.support.cached import Site, model_of, warm_site, weights_for
+from tests.support.vendors import give_quirks
 
 M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
@@ -119,7 +119,7 @@ def test_dropping_a_session_frees_it_without_the_collector(site):
 
 
 def test_mobilenet_makes_few_device_allocations(tmp_path):
-    if not choose_device().info.is_pocl:
+    if not choose_device().info.quirks.compiles_at_launch:
         pytest.skip("counts in PoCL's log of the calls that it receives")
     done = Site(tmp_path).command("run", "mobilenetv2", "--mem", "buffer", env={"POCL_DEBUG": "memory"})
     assert done.returncode == 0, done.stderr[-2000:]
@@ -178,8 +178,8 @@ def test_memory_is_level_over_two_hundred_sessions(tmp_path, weights_change):
 
 @pytest.mark.parametrize("options", [{}, {"pinned_outputs": True}])
 def test_a_large_output_owns_its_data_unless_pinned_memory_is_asked_for(options, monkeypatch):
-    monkeypatch.setattr(DeviceInfo, "lends_pinned_memory", True)
-    monkeypatch.setattr(DeviceInfo, "maps_in_place", False)
+    give_quirks(monkeypatch, cached_pinned_memory=True)
+    monkeypatch.setenv("CLINFER_DISABLE", "zero-copy")
     model = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 17]> g (float[300, 200] x) => (float[300, 200] y) { y = Neg(x) }'
     )

@@ -8,7 +8,7 @@ import pytest
 
 from clinfer.cache.archive import import_cache
 from clinfer.cache.store import Store
-from clinfer.engine.profile.failed_kernels import with_avoided
+from clinfer.engine.profile.failed_kernels import with_failed_kernels
 from clinfer.engine.profile.tunings import load_tunings
 from clinfer.passes import optimise
 from clinfer.plan.device_info import DeviceInfo
@@ -85,6 +85,7 @@ def test_a_failed_self_test_stays_known(tmp_path):
     (tmp_path / "checks").mkdir()
     (tmp_path / "checks" / "3017ef5ba014722f.json").write_text(json.dumps(record))
     plans = [
-        schedule(pooled_convolution(), d, Options()).plan for d in (DEVICE, with_avoided(tmp_path, DEVICE))
+        schedule(pooled_convolution(), d, Options()).plan
+        for d in (DEVICE, with_failed_kernels(tmp_path, DEVICE))
     ]
     assert [any(name.startswith("gemm_tiled") for name in plan.kernels) for plan in plans] == [True, False]

@@ -93,7 +93,9 @@ def test_no_process_outlives_its_work(device):
 
 def test_among_gpus_only_a_roomy_one_of_nvidias_starts_processes(device, monkeypatch):
     def count(vendor, memory):
-        info = replace(device.info, kind="gpu", name="", vendor=vendor, global_memory=memory << 30)
+        info = replace(
+            device.info, kind="gpu", name="", platform=f"{vendor} CUDA", global_memory=memory << 30
+        )
         return useful_processes(replace(device, info=info))
 
     monkeypatch.setattr(compilers, "usable_cores", lambda: 16)

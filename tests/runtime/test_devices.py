@@ -134,7 +134,7 @@ def test_a_broken_gpu_gives_way_with_a_warning_unless_it_was_asked_for(fault, in
 
 def test_a_sound_driver_completes_a_long_loop():
     device = devices.choose_device()
-    assert trips_completed(device.context, device.info.build_options) == TRIPS
+    assert trips_completed(device.context, device.info.quirks.build_options) == TRIPS
 
 
 def test_a_driver_that_cuts_loops_short_is_refused(install, monkeypatch):

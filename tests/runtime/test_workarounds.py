@@ -97,7 +97,7 @@ def test_a_rounded_value_is_each_work_items_own_across_a_barrier(rounded):
 
 @pytest.fixture
 def embedded():
-    if not (device := choose_device()).info.is_embedded_pocl:
+    if not (device := choose_device()).info.quirks.is_embedded:
         pytest.skip("needs the embedded PoCL")
     return device
 

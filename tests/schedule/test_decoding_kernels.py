@@ -69,7 +69,7 @@ def test_one_row_where_its_kernels_failed_the_self_test():
     net, rng = Net(), np.random.default_rng(0)
     row = net.op("LayerNormalization", normal(rng, 1, 70), Const(normal(rng, 70)))
     outputs = [net.op("Tanh", n_bits(net, rng, row, 70, cols)) for cols in (21, 30)]
-    plan = check(engine_for("desktop", {"avoided": ("matvec_tiled",)}), net, outputs)
+    plan = check(engine_for("desktop", {"failed_kernels": ("matvec_tiled",)}), net, outputs)
     assert not any(name.startswith("matvec") for name in plan.kernels)
 
 

@@ -20,7 +20,10 @@ PROFILES = {
     "narrow cpu": ("narrow cpu", {}),
     "desktop": ("desktop", {}),
     "small groups": ("mobile", {"max_work_group": 32, "local_memory": 1024}),
-    "teams": ("desktop", {"vendor": "NVIDIA", "compute_units": 8}),
+    "teams": (
+        "desktop",
+        {"vendor": "NVIDIA", "platform": "NVIDIA CUDA", "compute_capability": 60, "compute_units": 8},
+    ),
 }
 
 
@@ -71,7 +74,9 @@ def test_a_cpu_reads_vectors_of_halves_at_any_address(op, seed):
 )
 def test_wide_layers(profile, op, size, batch, attributes, monkeypatch):
     # A device that only poses as NVIDIA's has its own native functions, and Intel's are coarse.
-    monkeypatch.setattr(DeviceInfo, "has_accurate_natives", choose_device().info.has_accurate_natives)
+    monkeypatch.setattr(
+        DeviceInfo, "has_accurate_natives", choose_device().info.capabilities.accurate_natives
+    )
     engine = engine_for(*PROFILES[profile], tensor_cores=False)
     if profile == "teams" and "PoCL 7" in engine.device.info.platform_version:
         pytest.skip("only NVIDIA gets this plan, and PoCL 7 runs it only with POCL_WORK_GROUP_METHOD=cbs")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from clinfer.passes import optimise
-from clinfer.plan.device_info import LARGE_LOCAL_MEMORY, WARPGROUPS
+from clinfer.plan.capabilities import LARGE_LOCAL_MEMORY, WARPGROUPS
 from clinfer.plan.options import Options
 from clinfer.schedule.scheduler import schedule
 from tests.support import kernels
@@ -18,6 +18,7 @@ HOPPER = replace(
     DEVICES["gfx900"],
     name="H100",
     vendor="NVIDIA",
+    platform="NVIDIA CUDA",
     compute_units=132,
     compute_capability=90,
     max_work_group=1024,
@@ -26,8 +27,8 @@ HOPPER = replace(
 )
 CHANGES = {
     "hopper": {},
-    "no warpgroups": {"avoided": (WARPGROUPS,)},
-    "little local memory": {"avoided": (WARPGROUPS, LARGE_LOCAL_MEMORY)},
+    "no warpgroups": {"failed_kernels": (WARPGROUPS,)},
+    "little local memory": {"failed_kernels": (WARPGROUPS, LARGE_LOCAL_MEMORY)},
     "ampere": {"compute_capability": 80},
     "ada": {"compute_capability": 89},
 }

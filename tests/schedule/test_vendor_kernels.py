@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from clinfer.plan.families import INSTRUCTIONS
+from clinfer.plan.capabilities import INSTRUCTIONS
 from tests.schedule.test_matmul_kernels import check, random_convs
 from tests.support import kernels
 from tests.support.emulation import EmulatingPrograms

@@ -43,10 +43,10 @@ def is_simulated(device):
 def engine_for(profile, changes=None, device=None, **options):
     device = device or choose_device()
     if profile == "hopper":
-        if not device.info.has_warpgroups:
+        if not device.info.capabilities.warpgroups:
             pytest.skip("needs an H100 or H200")
         profile = "nvidia"
-    if profile == "nvidia" and not device.info.may_have_tensor_cores:
+    if profile == "nvidia" and not device.info.capabilities.tensor_cores:
         pytest.skip("needs an NVIDIA GPU")
     if profile == "nvidia" and options.get("mem") == "image":
         pytest.skip("tensor cores read buffers")

@@ -1,5 +1,8 @@
 """GPUs as their drivers describe them, for planning without one."""
 
+from dataclasses import replace
+
+from clinfer.plan.capabilities import quirks_of
 from clinfer.plan.device_info import DeviceInfo
 
 _SHARED = {
@@ -51,3 +54,7 @@ DEVICES = {
         _amd("gfx1201", 32, "wmma12", "sudot4"),
     )
 }
+
+
+def give_quirks(monkeypatch, **quirks):
+    monkeypatch.setattr(DeviceInfo, "quirks", property(lambda info: replace(quirks_of(info), **quirks)))

@@ -37,7 +37,12 @@ def _number(name: str, text: str) -> int:
 def _for_amd(device: DeviceInfo, folder: str) -> Compiled:
     (libraries,) = Path("/usr/lib/llvm-21").glob("lib/clang/*/amdgcn/bitcode")
     target = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={device.name}", f"--rocm-device-lib-path={libraries}"]
-    options = [*device.build_options.decode().split(), "-O3", "-S", "-Rpass-analysis=kernel-resource-usage"]
+    options = [
+        *device.quirks.build_options.decode().split(),
+        "-O3",
+        "-S",
+        "-Rpass-analysis=kernel-resource-usage",
+    ]
     remarks = _run("clang-21", *target, *options, "kernel.cl", folder=folder)
     spills = _number("ScratchSize [bytes/lane]", remarks) > 0
     waves, special = (
@@ -49,7 +54,7 @@ def _for_amd(device: DeviceInfo, folder: str) -> Compiled:
 
 def _for_intel(device: DeviceInfo, folder: str) -> Compiled:
     ocloc = shutil.which("ocloc") or max(Path("/usr/bin").glob("ocloc-*"))
-    options = ["-device", device.name, "-options", device.build_options.decode(), "-output_no_suffix"]
+    options = ["-device", device.name, "-options", device.quirks.build_options.decode(), "-output_no_suffix"]
     _run(ocloc, "compile", "-file", "kernel.cl", *options, folder=folder)
     _run(ocloc, "disasm", "-file", "kernel.bin", "-dump", "text", "-device", device.name, folder=folder)
     facts = Path(folder, "text", ".ze_info").read_text()
@@ -60,11 +65,13 @@ def _for_intel(device: DeviceInfo, folder: str) -> Compiled:
 
 def compiled(device: DeviceInfo, source: str) -> Compiled:
     """Answers are kept, since a thousand kernels take a quarter of an hour."""
-    kept = _KEPT / hashlib.sha256(repr((device.name, device.build_options, source)).encode()).hexdigest()
+    kept = (
+        _KEPT / hashlib.sha256(repr((device.name, device.quirks.build_options, source)).encode()).hexdigest()
+    )
     if not kept.exists():
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.cl").write_text(source)
-            answer = (_for_intel if device.family == "intel" else _for_amd)(device, folder)
+            answer = (_for_intel if device.traits.name == "intel" else _for_amd)(device, folder)
         _KEPT.mkdir(parents=True, exist_ok=True)
         kept.write_text(json.dumps(asdict(answer)))
     return Compiled(**json.loads(kept.read_text()))

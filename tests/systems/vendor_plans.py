@@ -29,8 +29,8 @@ from clinfer.ir.graph import Graph
 from clinfer.loader import load_graph
 from clinfer.ops.lowering import has_lowering
 from clinfer.passes import optimise
+from clinfer.plan.capabilities import INSTRUCTIONS
 from clinfer.plan.device_info import DeviceInfo
-from clinfer.plan.families import INSTRUCTIONS
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Plan
 from clinfer.runtime.process import usable_cores

@@ -5,7 +5,6 @@ import onnx.parser
 import pytest
 
 from clinfer.engine.model import Model
-from clinfer.plan.device_info import DeviceInfo
 from clinfer.tools.bench.held_runs import HeldRuns, without_stamps
 from clinfer.tools.bench.timing import Effort, bench
 from clinfer.tools.shared.setup import Setup
@@ -13,6 +12,7 @@ from tests.support.cached import Site
 from tests.support.commands import clinfer
 from tests.support.graphs import Const, Net
 from tests.support.instrumented import Command, fits_terminal, named, plant, save, three_convolutions
+from tests.support.vendors import give_quirks
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_inspect_shows_the_range_of_a_plan(cli, tmp_path):
 
 def test_costly_timestamps_are_left_out_of_the_layers(files, monkeypatch):
     """The held runs are real. Their clock is made up: a kernel takes 1 ms, and its event 2 ms more."""
-    monkeypatch.setattr(DeviceInfo, "has_costly_events", True)
+    give_quirks(monkeypatch, costly_events=True)
     run = HeldRuns._run
 
     def clocked(held, executable, feeds, launch, is_held):

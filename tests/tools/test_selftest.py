@@ -12,7 +12,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from clinfer.engine.model import Model
-from clinfer.engine.profile.failed_kernels import record_path, save_avoided, with_avoided
+from clinfer.engine.profile.failed_kernels import record_path, save_failed_kernels, with_failed_kernels
 from clinfer.errors import UnsupportedError
 from clinfer.resources import resource_folder
 from clinfer.runtime.devices import choose_device
@@ -90,7 +90,7 @@ def test_a_form_that_fails_is_reported_avoided_and_forgiven_once_it_passes(tmp_p
     variants, outputs = forms_in_use(model, feeds, tmp_path, mem="buffer")  # despite the cached plan
     assert broken not in variants
     assert_matches(outputs, run_onnxruntime(model, feeds))
-    assert with_avoided(tmp_path, replace(info, driver="newer")).avoided == ()
+    assert with_failed_kernels(tmp_path, replace(info, driver="newer")).failed_kernels == ()
 
     report = json.loads(succeed("devices", "--check", "--json", "--cache-dir", tmp_path).out)
     assert [check["state"] for check in report["checks"]] == ["ok", "ok"]
@@ -108,7 +108,7 @@ def test_a_crash_or_a_hang_fails_one_trial_only():
 @pytest.mark.parametrize("variant", ["attention_register", "gemm_integer"])
 def test_a_substitute_gives_the_right_answer(variant, tmp_path):
     preferred = ["attention_panel", "attention_tensor", "attention_tiled", "gemm_panel", "gemm_tensor"]
-    save_avoided(tmp_path, choose_device().info, [f"{name}/buffer/fp32" for name in preferred])
+    save_failed_kernels(tmp_path, choose_device().info, [f"{name}/buffer/fp32" for name in preferred])
     model, feeds = model_for(variant)
     variants, outputs = forms_in_use(model, feeds, tmp_path, mem="buffer")
     assert variant in variants
@@ -124,7 +124,7 @@ def test_a_variant_that_does_not_fit_blames_no_rival():
 
 
 def test_a_form_with_no_substitute_is_refused_only_where_it_failed(tmp_path):
-    save_avoided(tmp_path, choose_device().info, ["prefix/buffer/fp32"])
+    save_failed_kernels(tmp_path, choose_device().info, ["prefix/buffer/fp32"])
     with pytest.raises(UnsupportedError, match="prefix, failed `clinfer devices --check`"):
         forms_in_use(*model_for("prefix"), tmp_path, mem="buffer", use_cache=False)
     assert "prefix" in forms_in_use(*model_for("prefix"), tmp_path, mem="buffer", precision="fp16")[0]
@@ -137,15 +137,15 @@ def test_product_forms_give_way_in_turn_even_when_tuned():
         "compute_units": 100,
         "compute_capability": 90,
     }
-    gpu = replace(choose_device().info, kind="gpu", vendor="NVIDIA", **limits)
+    gpu = replace(choose_device().info, kind="gpu", vendor="NVIDIA", platform="NVIDIA CUDA", **limits)
     problem = Problem(1, 900, 64, 576, taps=9, is_conv=True, half=False, image=False, tensor_cores=True)
     tuned, avoided = replace(choose(problem, gpu, None, "auto"), method="im2col").as_record(), ["im2col"]
     for variant in ("tensor", "tiled", "register"):
-        choice = choose(problem, replace(gpu, avoided=tuple(avoided)), tuned, "auto")
+        choice = choose(problem, replace(gpu, failed_kernels=tuple(avoided)), tuned, "auto")
         assert (choice.variant, choice.method) == (variant, "direct")
         avoided.append(f"gemm_{variant}")
     with pytest.raises(UnsupportedError, match="every product kernel"):
-        choose(problem, replace(gpu, avoided=tuple(avoided)), tuned, "auto")
+        choose(problem, replace(gpu, failed_kernels=tuple(avoided)), tuned, "auto")
 
 
 @pytest.mark.parametrize("text", ["{", '{"version": 2, "avoided": []}', '{"version": 1, "avoided": [3]}'])

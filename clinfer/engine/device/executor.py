@@ -18,7 +18,7 @@ from clinfer.engine.running.overflow import Widened
 from clinfer.engine.timings import Timings
 from clinfer.ir.tensor import DType
 from clinfer.plan import plan as plans
-from clinfer.plan.device_info import LARGE_LOCAL_MEMORY, WARPGROUPS
+from clinfer.plan.capabilities import LARGE_LOCAL_MEMORY, WARPGROUPS
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Allocation, Plan
 from clinfer.runtime.devices import Device, driver_errors
@@ -90,7 +90,10 @@ class Engine(KeptInChild):
         self._probe: Future[tuple[str, ...] | None] | None = None
         # One run uploads, one computes and one downloads; on shared memory the first and last are short.
         self.most_streams = 2 if device.info.unified_memory else 3
-        self._new_stream = partial(Stream, device, power=power, pinned_outputs=pinned_outputs)
+        zero_copy = device.info.without(options.disabled).capabilities.zero_copy
+        self._new_stream = partial(
+            Stream, device, power=power, pinned_outputs=pinned_outputs, zero_copy=zero_copy
+        )
         self.streams = Streams(self._new_stream(self.queue), self.most_streams, self._new_stream)
 
     @property
@@ -129,18 +132,20 @@ class Engine(KeptInChild):
         return schedule(self.optimised(network), info, options, self.tuning, tracer, self.widened.names)
 
     def probed_options(self) -> Options:
-        """Without tensor cores, if the device has some that fail their probe."""
+        """With no inline assembly, if the device has tensor cores that fail their probe."""
         self.start_probe()
-        if self._probe is None:
-            return self.options
-        if avoided := self._probe.result():
-            self.info = replace(self.info, avoided=tuple(dict.fromkeys((*self.info.avoided, *avoided))))
-        return replace(self.options, tensor_cores=avoided is not None)
+        if self._probe and (failed := self._probe.result()) is None:
+            return replace(self.options, disable=(*self.options.disable, "matrix", "subgroups", "megakernel"))
+        if self._probe and failed:
+            self.info = replace(
+                self.info, failed_kernels=tuple(dict.fromkeys((*self.info.failed_kernels, *failed)))
+            )
+        return self.options
 
     def start_probe(self) -> None:
         """Try the tensor cores in the background, if a plan could use them."""
-        is_wanted = self.options.tensor_cores and self.options.mem != "image"
-        if self._probe is None and is_wanted and self.info.may_have_tensor_cores:
+        is_wanted = "matrix" not in self.options.disabled and self.options.mem != "image"
+        if self._probe is None and is_wanted and self.info.capabilities.tensor_cores:
             pool = ThreadPoolExecutor(1, "clinfer-probe")
             self._probe = pool.submit(self._probe_tensor_cores)
             pool.shutdown(wait=False)
@@ -151,10 +156,12 @@ class Engine(KeptInChild):
         from clinfer.schedule.probe import tensor_probe_source
 
         info = self.info
-        doubts = (WARPGROUPS, LARGE_LOCAL_MEMORY) if info.has_warpgroups else (LARGE_LOCAL_MEMORY,)
+        doubts = (WARPGROUPS, LARGE_LOCAL_MEMORY) if info.capabilities.warpgroups else (LARGE_LOCAL_MEMORY,)
         for avoided in (doubts[:count] for count in range(len(doubts) + 1)):
-            reduced = replace(info, avoided=(*info.avoided, *avoided))
-            probe = tensor_probe_source(reduced.large_local_memory, reduced.has_warpgroups)
+            reduced = replace(info, failed_kernels=(*info.failed_kernels, *avoided))
+            probe = tensor_probe_source(
+                reduced.capabilities.large_local_memory, reduced.capabilities.warpgroups
+            )
             # Only a success is kept, since a failure may have been the moment's.
             key = key_of("passed", driver_key(self.device), probe)
             if self._store and self._store.read("notes", key):

@@ -26,7 +26,7 @@ def record_path(cache_dir: str | os.PathLike[str], device: DeviceInfo) -> Path:
     return Path(cache_dir) / "checks" / f"{hashlib.sha256(repr(strings).encode()).hexdigest()[:16]}.json"
 
 
-def with_avoided(cache_dir: str | os.PathLike[str], device: DeviceInfo) -> DeviceInfo:
+def with_failed_kernels(cache_dir: str | os.PathLike[str], device: DeviceInfo) -> DeviceInfo:
     """A damaged record is an error, since ignoring it would bring back a variant that gives wrong results."""
     path = record_path(cache_dir, device)
     if not os.path.exists(path):
@@ -43,10 +43,12 @@ def with_avoided(cache_dir: str | os.PathLike[str], device: DeviceInfo) -> Devic
             f"cannot read which kernels fail on this device from {path}: {error}. "
             "Run `clinfer devices --check` to write it again"
         ) from None
-    return replace(device, avoided=tuple(avoided))
+    return replace(device, failed_kernels=tuple(avoided))
 
 
-def save_avoided(cache_dir: str | os.PathLike[str], device: DeviceInfo, avoided: Sequence[str]) -> None:
+def save_failed_kernels(
+    cache_dir: str | os.PathLike[str], device: DeviceInfo, avoided: Sequence[str]
+) -> None:
     """Replaces the earlier record. A device on which nothing failed has none."""
     path = record_path(cache_dir, device)
     if not avoided:

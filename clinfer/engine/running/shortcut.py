@@ -54,7 +54,7 @@ class Shortcut:
         inputs = [(n, leases[x.place.allocation].memory) for n, x in zip(self._names, plan.inputs) if x.place]
         outputs = [leases[x.allocation].memory for index in self._results if (x := plan.outputs[index].place)]
         views = code = None
-        if stream.device.info.maps_in_place:
+        if stream.zero_copy:
             with driver_errors("mapping memory"):
                 stream.drain()  # mapping would wait too, deaf to Ctrl-C
                 views = (

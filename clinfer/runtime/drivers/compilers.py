@@ -30,13 +30,11 @@ _Job = tuple[int, str, SimpleQueue[Answer]]
 
 
 def useful_processes(device: "Device") -> int:
-    if not can_start_python() or entry_point("clBuildProgram") is None:
+    info = device.info
+    if not (info.quirks.compiles_in_parallel and can_start_python()) or entry_point("clBuildProgram") is None:
         return 0
-    if device.info.is_pocl and device.info.is_cpu:
-        return min(usable_cores() - 1, device.info.compute_units - 1, _MOST_PROCESSES)
-    if device.info.family != "nvidia":
-        return 0
-    return min(usable_cores() - 1, device.info.global_memory // _MEMORY_A_PROCESS, _MOST_PROCESSES)
+    room = info.compute_units - 1 if info.is_cpu else info.global_memory // _MEMORY_A_PROCESS
+    return min(usable_cores() - 1, room, _MOST_PROCESSES)
 
 
 class Compilers:
@@ -46,7 +44,7 @@ class Compilers:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []
         self.count = count
-        version = device.info.version * device.info.is_embedded_pocl
+        version = device.info.version * device.info.quirks.is_embedded
         platform = device.handle.platform
         place = (cl.get_platforms().index(platform), platform.get_devices().index(device.handle))
         command = [sys.executable, "-I", "-S", compiler_process.__file__, loader_path(), *map(str, place)]

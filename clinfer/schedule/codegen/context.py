@@ -11,7 +11,6 @@ from clinfer.ir.extent import divides, free_factor, greatest, is_free, today
 from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import Array, DType, State, Tensor, Value, ceil_div
 from clinfer.plan.device_info import DeviceInfo
-from clinfer.plan.families import INSTRUCTIONS
 from clinfer.plan.options import Options
 from clinfer.plan.plan import FIRST_OVERFLOW, STATE
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
@@ -51,7 +50,7 @@ class Context:
         self._steered: list[Layer] = []  # whose kernels were chosen by today's sizes
         if self.mem == "image" and not device.has_images:
             raise ClinferError(f"{device.name} has no images: use --mem buffer")
-        self.device = device.under(self.mem, options.precision)
+        self.device = device.under(self.mem, options.precision).without(options.disabled)
         self.builders: list[KernelBuilder] = []
         self.report = Report()
         self.checks: list[str] = []
@@ -61,7 +60,7 @@ class Context:
         self.failure_flag = Storage("flags", INT32, 1)
         self._counters = Storage("flags", INT32, 0)
         self.has_state = any(layer.output.state for layer in network.layers)
-        self.staging = staging_for(network, self.device, self.mem, options.precision, self.uses_tensor_cores)
+        self.staging = staging_for(network, self.device, self.mem, options.precision)
         self.stage_group_size = (
             0  # what lets the layer in hand be a stage of a megakernel; 0 if nothing would
         )
@@ -82,18 +81,15 @@ class Context:
     @property
     def uses_tensor_cores(self) -> bool:
         """Their kernels copy straight from buffers."""
-        return self.options.tensor_cores and self.device.may_have_tensor_cores and self.mem == "buffer"
+        return self.device.capabilities.tensor_cores and self.mem == "buffer"
 
     def multiplies_on_tensor_cores(self, half: bool) -> bool:
         device = self.device
         return (
-            self.uses_tensor_cores and device.tensor_cores_win(half) and "gemm_tensor" not in device.avoided
+            self.uses_tensor_cores
+            and device.tensor_cores_win(half)
+            and "gemm_tensor" not in device.failed_kernels
         )
-
-    def instruction(self, calibration: str) -> str:
-        """The one beyond OpenCL C that won there, if any did and the options allow it."""
-        winner = self.device.winner(calibration)
-        return winner if self.options.tensor_cores and winner in INSTRUCTIONS else ""
 
     def start_layer(self, layer: Layer) -> None:
         self.report, self._tuned_group_size, self._layer = Report(), None, layer
@@ -107,7 +103,7 @@ class Context:
 
     def start_kernel(self, template: str, *includes: str) -> KernelBuilder:
         """Start the next launch."""
-        if template in self.device.avoided:
+        if template in self.device.failed_kernels:
             raise UnsupportedError(
                 f"its kernel, {template}, failed `clinfer devices --check` on {self.device.name} and has no "
                 "substitute; try another --mem, --precision or --device"

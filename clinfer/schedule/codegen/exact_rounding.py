@@ -111,10 +111,10 @@ def _power(base: Expr, exponent: Expr) -> Expr:
 
 def with_exact_rounding(root: Expr, device: DeviceInfo) -> Expr:
     """Even a GPU that divides exactly may miss a power of two, as NVIDIA's do."""
-    if device.exact_division and device.is_cpu:
+    if device.capabilities.exact_division and device.is_cpu:
         return root
     corrections: dict[str, Callable[..., Expr]] = {"pow": _power}
-    if not device.exact_division:
+    if not device.capabilities.exact_division:
         corrections |= {"div": _quotient, "sqrt": _root}
     return ex.rewrite(
         root, lambda x: corrections[x.op](*x.args) if x.dtype == FLOAT32 and x.op in corrections else None

@@ -106,13 +106,13 @@ class _Body:
                 )
             if node.op in _APPROXIMATE and lanes < (width := self.space.agrees_with):
                 return c_operation(node, [f"(float{width})({arg})" for arg in args], width) + ".s0"
-        if node.op in ("sin", "cos", "tan") and lanes > 1 and self.builder.device.is_pocl:
+        if node.op in ("sin", "cos", "tan") and lanes > 1 and self.builder.device.quirks.mixes_angles:
             self.builder.use_header("trigonometry")
             return f"{node.op}_apart{lanes}({args[0]})"
         if (
             node.op in ("min", "max")
             and value_type(node.dtype) == "float"
-            and self.builder.device.takes_recent_ptx
+            and self.builder.device.capabilities.ptx >= 80
         ):
             return f"{node.op}_or_nan{lanes}({', '.join(args)})"
         return c_operation(node, args, lanes)

@@ -155,7 +155,9 @@ class KernelBuilder:
     @property
     def _is_outlined(self) -> bool:
         is_plain = self.template in _WITHOUT_LOCAL_MEMORY or "KERNEL(1)" in kernel_file(self.template)
-        return self.device.is_pocl and self.device.is_cpu and self.group_size == 1 and is_plain
+        return (
+            self.device.quirks.compiles_at_launch and self.device.is_cpu and self.group_size == 1 and is_plain
+        )
 
     def _outlined(self, text: str) -> str:
         """PoCL compiles a kernel three times, for its launchers; a function that it calls, only once."""

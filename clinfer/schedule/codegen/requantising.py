@@ -57,4 +57,8 @@ def _clamped_first(node: Expr, device: DeviceInfo) -> Expr | None:
 
 def with_cheap_requantising(root: Expr, device: DeviceInfo) -> Expr:
     root = ex.rewrite(root, _without_round_trip)
-    return ex.rewrite(root, lambda node: _clamped_first(node, device)) if device.fuses_multiply_add else root
+    return (
+        ex.rewrite(root, lambda node: _clamped_first(node, device))
+        if device.capabilities.fused_multiply_add
+        else root
+    )

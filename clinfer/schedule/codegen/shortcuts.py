@@ -50,7 +50,7 @@ def _native(function: str, x: Expr) -> Expr:
 def _erfc(size: Expr, device: DeviceInfo, is_for_half: bool) -> Expr:
     if device.is_cpu:
         return ex.where(size > 4, 0, Expr("bounded_exp", size.dtype, (_series_in_pairs(_LOG_ERFC, size),)))
-    if not device.has_accurate_natives:
+    if not device.capabilities.accurate_natives:
         return ex.where(size > 4, 0, ex.call("exp", _series(_LOG_ERFC, size)))
     if is_for_half:
         return _native("exp2", _series(_SHORT_LOG2_ERFC, size))
@@ -80,7 +80,9 @@ def _sigmoid(node: Expr, device: DeviceInfo, is_for_half: bool) -> Expr | None:
     (x,) = total.args[1].args
     if device.is_cpu:  # beyond these bounds the sum is one, or infinite
         total = 1 + Expr("bounded_exp", x.dtype, (ex.minimum(ex.maximum(x, -20), 89),))
-    if not device.has_accurate_natives:  # the sum is inexact, so correcting the quotient gains nothing
+    if (
+        not device.capabilities.accurate_natives
+    ):  # the sum is inexact, so correcting the quotient gains nothing
         return Expr("uncorrected_div", x.dtype, (node.args[0], total))
     return _native("recip", 1 + _native("exp2", x * _LOG2_E) if is_for_half else total)
 

@@ -90,7 +90,7 @@ def _fits_tensor_cores(layer: Attention, context: Context) -> bool:
         or size != layer.v.shape[3]
         or size % 16
         or size > 128
-        or _tensor_local_bytes(size) > context.device.large_local_memory
+        or _tensor_local_bytes(size) > context.device.capabilities.large_local_memory
         or context.device.max_work_group < 128
     ):
         return False
@@ -102,7 +102,7 @@ def _fits_tensor_cores(layer: Attention, context: Context) -> bool:
 def _fits_local_memory(layer: Attention, context: Context) -> bool:
     device, pitch = context.device, max(layer.q.shape[3], layer.v.shape[3]) // 4 | 1
     needed = 32 * 16 * (2 * pitch + 9 + 2)  # queries, keys or values, weights, shares
-    is_wanted = device.has_fast_local_memory or "attention_register" in device.avoided
+    is_wanted = device.capabilities.fast_local or "attention_register" in device.failed_kernels
     return is_wanted and needed <= device.local_memory and device.max_work_group >= 64
 
 
@@ -156,28 +156,29 @@ def plan_attention(layer: Attention, context: Context) -> None:
     device = context.device
     lanes = 4 if size % 16 or layer.v.shape[3] % 16 else 16
     has_few_queries = not is_free(queries, heads) and queries <= _FEW_QUERIES
-    if has_few_queries and device.is_cpu and lanes == 16 and "attention_row" not in device.avoided:
+    if has_few_queries and device.is_cpu and lanes == 16 and "attention_row" not in device.failed_kernels:
         _plan_row(layer, context)
     elif (
         has_few_queries
-        and context.uses_tensor_cores
+        and device.capabilities.warp_shuffles
+        and context.mem == "buffer"
         and device.max_work_group >= 256
-        and "attention_split" not in device.avoided
+        and "attention_split" not in device.failed_kernels
     ):
         _plan_split(layer, context)
     elif (
         has_few_queries
-        and "attention_vector" not in device.avoided
+        and "attention_vector" not in device.failed_kernels
         and (items := _vector_group_size(layer, context))
     ):
         _start(layer, context, "attention_vector", 1, 4).grid(batch * heads * queries, items)
-    elif device.is_cpu and "attention_panel" not in device.avoided:
+    elif device.is_cpu and "attention_panel" not in device.failed_kernels:
         vectors = 1 if context.typical(queries) <= 16 else 4
         builder = _start(layer, context, "attention_panel", 16, lanes)
         use_vector_math(builder, 16)
         builder.define(VECTORS=vectors, AT_ONCE=vectors if device.vector_width >= 16 else 1)
         builder.grid(batch * heads * ceil_div(queries, 16 * vectors), 1)
-    elif _fits_tensor_cores(layer, context) and "attention_tensor" not in device.avoided:
+    elif _fits_tensor_cores(layer, context) and "attention_tensor" not in device.failed_kernels:
         builder = _start(layer, context, "attention_tensor", 1, 4)
         builder.use_header("tensor_cores")
         half = context.storage(layer.q.value).is_half
@@ -186,7 +187,7 @@ def plan_attention(layer: Attention, context: Context) -> None:
         for name, tensor in (("Q", layer.q), ("K", layer.k), ("V", layer.v)):
             builder.pointer(name, context.storage(tensor.value))
         builder.grid(batch * heads * ceil_div(queries, 64), 128)
-    elif _fits_local_memory(layer, context) and "attention_tiled" not in device.avoided:
+    elif _fits_local_memory(layer, context) and "attention_tiled" not in device.failed_kernels:
         groups = batch * heads * ceil_div(queries, 32)
         # With few groups, more work-items in each hide the waits.
         most = 2 if context.typical(groups) < 4 * device.cores else 4

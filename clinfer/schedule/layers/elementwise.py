@@ -9,7 +9,6 @@ from clinfer.ir.extent import common_factor, is_free, today
 from clinfer.ir.layers import Layer, Map, Normalize, Reduce
 from clinfer.ir.reference import identity
 from clinfer.ir.tensor import POSITIONS, TEXEL, Dims, DType, Tensor, ceil_div, split_dims
-from clinfer.plan.families import INSTRUCTIONS
 from clinfer.schedule.codegen.c_syntax import c_extreme, c_literal
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
@@ -127,7 +126,7 @@ def _team(context: Context, work: int, teams: int, group_size: int) -> int:
     team, work, teams, device = 1, context.typical(work), context.typical(teams), context.device
     while team < min(group_size, work):
         is_idle = teams * team < 256 * device.cores
-        if team == device.shuffle_width > 1:  # a larger team needs barriers
+        if team == device.capabilities.subgroup_width > 1:  # a larger team needs barriers
             is_idle &= work > _MOST_TURNS * team
         if not (team < 4 or work > (_MOST_TURNS if team < 32 else 8) * team or is_idle):
             break
@@ -148,10 +147,10 @@ def _plan_rows(
     builder = context.start_kernel("reduce_rows")
     builder.sizes(rows=rows, length=length, rows_per_team=rows_per_team)
     space = Space({"row": rows, "col": length}, "col", lanes)
-    shuffled = min(team, context.device.shuffle_width) if dtype == FLOAT32 else 1
-    if shuffled > 1 and (shuffle := context.device.winner("reduction")) in INSTRUCTIONS:
+    shuffled = min(team, context.device.capabilities.subgroup_width) if dtype == FLOAT32 else 1
+    if shuffled > 1 and (shuffle := context.device.capabilities.subgroups) in _SHUFFLES:
         builder.macros["from_lane_xor(value, mask)"] = _SHUFFLES[shuffle]
-        builder.sub_group_size = context.device.shuffle_width * (shuffle == "intel_shuffle")
+        builder.sub_group_size = context.device.capabilities.subgroup_width * (shuffle == "intel_shuffle")
     builder.define(STAGES=len(ops), TEAM=team, SHUFFLED=shuffled, RAGGED=space.is_ragged)
     is_short = not (context.device.is_cpu or is_free(work)) and work <= _MOST_TURNS * team
     builder.define(TURNS=ceil_div(work, team) if is_short else 0)

@@ -19,7 +19,10 @@ _WIDEST_GROUP = 32  # in filters; more repay a product's copy of the windows
 
 def suits_grouped(layer: Conv, context: Context) -> bool:
     device = context.device
-    if not (device.is_cpu and device.has_int64 and layer.groups > 1) or "conv_grouped" in device.avoided:
+    if (
+        not (device.is_cpu and device.has_int64 and layer.groups > 1)
+        or "conv_grouped" in device.failed_kernels
+    ):
         return False
     storage = context.storage(layer.x.value)
     return (

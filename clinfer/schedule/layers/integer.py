@@ -216,7 +216,7 @@ def _plan_winograd(context: Context, layer: IntegerConv, left: Left, problem: Pr
 
 
 def _plan_gpu(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
-    if (dot := context.instruction("bytes")) and _has_signed_weights(layer):
+    if not context.device.is_cpu and (dot := context.device.capabilities.dot4) and _has_signed_weights(layer):
         builder = _start_product(context, "gemm_integer", layer, left, problem)
         _describe_words(context, builder, layer, GPU_PANEL, problem.depth // 4)
         builder.define(DOT_PRODUCT=True, A_SHIFT=128 * (layer.x.dtype == np.uint8), **{f"DOT_{dot}": True})
@@ -312,11 +312,11 @@ def plan_integer_conv(layer: IntegerConv, context: Context) -> None:
         tensor_cores=False,
     )
     device = context.device
-    if device.is_cpu and "gemm_panel" not in device.avoided:
-        plan = _plan_pairs if device.has_avx2 and device.vector_width == 8 else _plan_cpu
+    if device.is_cpu and "gemm_panel" not in device.failed_kernels:
+        plan = _plan_pairs if device.capabilities.pair_dot and device.vector_width == 8 else _plan_cpu
         if plan is _plan_pairs and context.options.conv == "auto" and suits_winograd(layer, context):
             plan = _plan_winograd
-        plan = _plan_vnni if device.has_vnni and _has_signed_weights(layer) else plan
+        plan = _plan_vnni if device.capabilities.dot4 and _has_signed_weights(layer) else plan
     elif context.multiplies_on_tensor_cores(half=True) and device.max_work_group >= 256:
         plan = _plan_tensor if _has_signed_weights(layer) else _plan_gpu
     else:

@@ -70,7 +70,7 @@ class Operands:
     batches: int
 
     def problem(self, context: Context) -> Problem:
-        left, right = self.left, self.right
+        left, right, can = self.left, self.right, context.device.capabilities
         # Tensor cores take both sides in one type, and B must lose nothing by that.
         if isinstance(right, PackedWeights):
             depth, bits, b_is_half = round_up(right.depth, 4), right.bits, suits_half(right.largest)
@@ -93,7 +93,7 @@ class Operands:
             and (b_is_half or not left.storage.is_half)
             and (not isinstance(right, PackedWeights) or right.block % 8 == 0),  # a copy takes one scale
             bits=bits,
-            matrix_unit=context.instruction("fp16") if left.storage.is_half and b_is_half else "",
+            matrix_unit=can.matrix if can.matrix_units and left.storage.is_half and b_is_half else "",
         )
 
 

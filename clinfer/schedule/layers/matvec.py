@@ -24,7 +24,7 @@ from clinfer.schedule.storage import Storage
 _LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
 _GROUP_SIZE = 256
 _BUSY_ITEMS = 768  # work-items on a compute unit, beyond which each takes more of the depth
-_BYTES_IN_FLIGHT = 128  # for each work-item on NVIDIA; half as many where registers may be fewer
+_BYTES_IN_FLIGHT = 128  # for each work-item, where shuffles leave it the registers
 
 
 @dataclass(frozen=True)
@@ -106,10 +106,8 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
         step_bytes = 4 * step * parts[0].storage.dtype.itemsize
         builder.define(B_TYPE="half" if half else "float", WEIGHT_BYTES=2 if half else 4)
     # Every group computes the row, so there are only as many as fill the device, unless teams get too narrow.
-    busy, in_flight = (
-        _BUSY_ITEMS * device.cores,
-        _BYTES_IN_FLIGHT // (1 if context.uses_tensor_cores else 2),
-    )
+    busy, has_shuffles = _BUSY_ITEMS * device.cores, device.capabilities.warp_shuffles
+    in_flight = _BYTES_IN_FLIGHT if has_shuffles else device.traits.row_bytes
     local_memory = device.local_memory
     if (staging := context.staging) and context.stage_group_size:
         local_memory = min(local_memory, staging.local_bytes)
@@ -127,12 +125,9 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
     room = (local_memory - 17 * group_size - 256) // (4 * step)
     chunk_steps = ceil_div(steps, ceil_div(steps, room))
     turns = ceil_div(chunk_steps, slices)
-    in_flight //= 4 if context.device.family == "amd" else 1  # Vega has 64 registers for each of four waves
     at_once = ceil_div(turns, ceil_div(turns, max(in_flight // step_bytes, 1)))
     builder.define(PANEL=panel, STEP=step, SLICES=slices, CHUNK=step * chunk_steps, AT_ONCE=at_once)
-    builder.define(WARP_SHUFFLES=context.uses_tensor_cores and group_size >= 32)
-    if context.uses_tensor_cores:
-        builder.use_header("tensor_cores")
+    builder.define(WARP_SHUFFLES=has_shuffles and group_size >= 32)
     _prefetch_constants(context, builder, layer)
     builder.grid(ceil_div(tiles * quads * slices, group_size), group_size)
     context.report.kernel += f" {4 * group_size // slices} slices {slices}"
@@ -161,8 +156,8 @@ def _plan_apart(layer: MatVec, context: Context) -> None:
 
 @plan_layer.register
 def plan_matvec(layer: MatVec, context: Context) -> None:
-    on_panels = context.device.is_cpu and "matvec_panel" not in context.device.avoided
-    if not on_panels and "matvec_tiled" in context.device.avoided:
+    on_panels = context.device.is_cpu and "matvec_panel" not in context.device.failed_kernels
+    if not on_panels and "matvec_tiled" in context.device.failed_kernels:
         _plan_apart(layer, context)
         return
     dense = [filters_of(part) for part in layer.parts if isinstance(part, Tensor)]

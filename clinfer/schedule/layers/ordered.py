@@ -61,7 +61,7 @@ def plan_prefix(layer: Prefix, context: Context) -> None:
 
 
 def _is_serial(context: Context, template: str) -> bool:
-    return context.device.is_cpu and template not in context.device.avoided
+    return context.device.is_cpu and template not in context.device.failed_kernels
 
 
 def _stored(context: Context, shape: tuple[int, ...], element: Expr) -> Tensor:

@@ -97,7 +97,7 @@ def _power_of_two(at_least: int) -> int:
 def _plan_gpu(layer: Recurrent, context: Context) -> None:
     directions, steps, batch, _, _ = layer.x.shape
     size, device, gates = int(layer.x.shape[4]), context.device, layer.phase_gates
-    has_teams = device.groups_can_meet
+    has_teams = device.capabilities.groups_meet
     threads = 1 << min(256, device.max_work_group, device.local_memory // 32).bit_length() - 1
     places = max(threads // _power_of_two(gates), 1)  # for the units and slices of one gate
     longest = 64 if has_teams else 16
@@ -138,5 +138,5 @@ def _plan_gpu(layer: Recurrent, context: Context) -> None:
 
 @plan_layer.register
 def plan_recurrent(layer: Recurrent, context: Context) -> None:
-    has_panels = context.device.is_cpu and "recurrent_panel" not in context.device.avoided
+    has_panels = context.device.is_cpu and "recurrent_panel" not in context.device.failed_kernels
     (_plan_cpu if has_panels else _plan_gpu)(layer, context)

@@ -57,7 +57,7 @@ def _share_lines(context: Context, builder: KernelBuilder, depthwise: Conv, pixe
 
 @plan_layer.register
 def plan_separable(layer: SeparableConv, context: Context) -> None:
-    if context.mem == "image" or "conv_separable" in context.device.avoided:
+    if context.mem == "image" or "conv_separable" in context.device.failed_kernels:
         for part in layer.parts:
             plan_layer(part, context)
         return

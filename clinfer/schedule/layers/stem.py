@@ -16,7 +16,7 @@ def suits_stem(layer: Conv, context: Context) -> bool:
     device, window = context.device, layer.window
     return (
         device.is_cpu
-        and "conv_stem" not in device.avoided
+        and "conv_stem" not in device.failed_kernels
         and context.mem == "buffer"
         and layer.weight.is_constant
         and layer.groups == 1

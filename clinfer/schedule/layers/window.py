@@ -23,7 +23,7 @@ def describe_picture(builder: KernelBuilder, x: Tensor, window: Window) -> None:
 
 def _read_pixels(builder: KernelBuilder, storage: Storage, lanes: int, is_max: bool) -> None:
     builder.reader("X", storage, lanes)
-    macros, has_ptx = builder.macros, builder.device.takes_recent_ptx
+    macros, has_ptx = builder.macros, builder.device.capabilities.ptx >= 80
     if storage.dtype.kind != "f":
         macros["LOAD_X(at)"] = f"convert_float{lanes}({macros['LOAD_X(at)']})"
     elif has_ptx and not storage.is_image:

@@ -59,7 +59,7 @@ def suits_winograd(layer: Conv | IntegerConv, context: Context) -> bool:
     return (
         device.is_cpu
         and device.vector_width >= 8
-        and "conv_winograd" not in device.avoided
+        and "conv_winograd" not in device.failed_kernels
         and (window.size, window.strides, window.dilations, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
         and int(layer.x.shape[3]) in _CHANNELS[type(layer)]
         and layer.weight.shape[0] >= 16

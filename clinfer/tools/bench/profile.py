@@ -87,7 +87,7 @@ class Profiler:
     def __init__(self, engine: Engine, uses: Sequence[Use]) -> None:
         with driver_errors("opening a profiling queue"):
             queue = open_queue(engine.device, engine.power, True)
-        self._held = HeldRuns(engine.device, queue) if engine.device.info.has_costly_events else None
+        self._held = HeldRuns(engine.device, queue) if engine.device.info.quirks.costly_events else None
         self._event_scale = Fraction(engine.info.event_scale)  # a float would round the clock
         self._calls: list[tuple[Replay, Mapping[str, Array]]] = []
         self._layers: list[LayerInfo] = []

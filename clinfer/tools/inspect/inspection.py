@@ -23,15 +23,6 @@ from clinfer.runtime.devices import Device
 from clinfer.tools.inspect.ranges import PlanRange, range_of
 from clinfer.tools.shared.setup import Setup
 
-_GPU_LANES = {
-    "nvidia": 128,
-    "amd": 64,
-    "cdna": 64,
-    "rdna": 128,
-    "intel": 8,
-    "apple": 128,
-    "adreno": 128,
-}  # in a compute unit
 _EFFICIENCY = 0.5
 _LAUNCH_MS = 0.01
 
@@ -125,7 +116,7 @@ def outline(graph: Graph) -> Outline:
 
 def _guess_rates(device: Device) -> Rates:
     info, gigahertz = device.info, (device.handle.max_clock_frequency or 1000) / 1000
-    lanes = 2 * info.vector_width if info.is_cpu else _GPU_LANES.get(info.family, 32)
+    lanes = 2 * info.vector_width if info.is_cpu else info.traits.lanes
     shared_bandwidth = min(10.0 * info.compute_units, 50.0)
     bandwidth = shared_bandwidth if info.is_cpu or info.unified_memory else 15.0 * info.cores
     return Rates(round(2 * lanes * info.compute_units * gigahertz * _EFFICIENCY, 1), bandwidth)

@@ -9,7 +9,7 @@ import numpy as np
 from clinfer.engine.device.executor import Engine
 from clinfer.errors import DeviceError, InputError, UnsupportedError
 from clinfer.ir.reference import evaluate_network
-from clinfer.plan.device_info import DeviceInfo, avoided_entry
+from clinfer.plan.device_info import DeviceInfo, failure_entry
 from clinfer.plan.options import Options
 from clinfer.runtime.devices import Device
 from clinfer.runtime.executable import WorkGroupError
@@ -29,7 +29,7 @@ class Trial:
 
     @property
     def entry(self) -> str:
-        return avoided_entry(self.variant, self.mem, self.precision)
+        return failure_entry(self.variant, self.mem, self.precision)
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,10 @@ def trials_for(device: DeviceInfo) -> list[Trial]:
         and (precision == "fp32" or variant not in ("conv_winograd", "conv_grouped", "conv_separable"))
         and (mem == "buffer" or variant not in ("conv_grouped", "conv_stem", "conv_separable", "chain"))
         and (not device.is_cpu or variant != "attention_vector")
-        and (device.is_cpu or device.may_have_tensor_cores or variant != "chain")
+        and (device.is_cpu or device.capabilities.tensor_cores or variant != "chain")
         and (
-            (device.may_have_tensor_cores and mem == "buffer") or not variant.endswith(("_tensor", "_split"))
+            (device.capabilities.tensor_cores and mem == "buffer")
+            or not variant.endswith(("_tensor", "_split"))
         )
     ]
 
@@ -78,14 +79,14 @@ def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdi
     try:
         conv = {"im2col": "im2col", "conv": "auto"}.get(family, "direct")
         engine = Engine(device, Options(trial.mem, trial.precision, conv=conv))
-        engine.info = replace(device.info, avoided=(*failed, *rivals))
+        engine.info = replace(device.info, failed_kernels=(*failed, *rivals))
         executable = engine.replay(engine.compile(network))
         if not any(name.startswith(f"{trial.variant}_") for name in executable.plan.kernels):
             return Verdict(trial, "unused", "the plan has no such kernel")
         results = executable.run(model.feeds)
     except UnsupportedError as error:
         # Without the kernels that surround it, a variant cannot be shown to work.
-        is_blocked = avoided_entry("map", trial.mem, trial.precision) in failed
+        is_blocked = failure_entry("map", trial.mem, trial.precision) in failed
         if is_blocked:
             return Verdict(trial, "failed", str(error))
         # The scheduler would say that the rivals failed, and they are only hidden.

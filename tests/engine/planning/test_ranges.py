@@ -61,7 +61,7 @@ def device_cases(seeds, marks=()):
 )
 def test_many_shapes_in_one_session_and_again_from_the_cache(seed, profile, mem, precision):
     info = choose_device().info
-    if (profile == "nvidia" and not info.may_have_tensor_cores) or (profile == "cpu" and not info.is_cpu):
+    if (profile == "nvidia" and not info.capabilities.tensor_cores) or (profile == "cpu" and not info.is_cpu):
         pytest.skip("needs another device")
     (model, feeds), rng = free_graph(seed), np.random.default_rng(seed)
     batch = 1 + seed % 3

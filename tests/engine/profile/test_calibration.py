@@ -76,7 +76,13 @@ def test_a_slow_variant_is_not_chosen(seconds, winner):
 
 
 def test_on_a_geforce_the_portable_kernel_may_win_fp32():
-    geforce = replace(DEVICES["gfx900"], name="GeForce RTX 4060", vendor="NVIDIA", compute_capability=89)
+    geforce = replace(
+        DEVICES["gfx900"],
+        name="GeForce RTX 4060",
+        vendor="NVIDIA",
+        platform="NVIDIA CUDA",
+        compute_capability=89,
+    )
     slow = (Candidate("fp32", "tensor"), Candidate("fp16", "plain"))
     winners = decide({candidate: Result(1.0 + (candidate in slow)) for candidate in candidates_for(geforce)})[
         "winners"
@@ -114,7 +120,7 @@ def test_it_measures_once_says_so_and_plans_with_the_winners(gpu, monkeypatch, t
         caplog.clear()
         with InferenceSession(DIGITS, cache_dir=tmp_path) as session:
             assert ("CLINFER_CALIBRATE=0" in caplog.text) == is_first
-            assert not session._sess.model.engine.info.has_fast_local_memory
+            assert not session._sess.model.engine.info.capabilities.fast_local
             assert_near(session.run(None, {"image": pictures})[0], digit_scores(pictures))
     report = json.loads(succeed("devices", "--calibrate", "--json", "--cache-dir", tmp_path).out)
     assert report["winners"]["portable"] == "register"

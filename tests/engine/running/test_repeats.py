@@ -51,7 +51,7 @@ def test_megakernels_come_with_the_first_repeat_and_give_the_same_bits(precision
     rng = np.random.default_rng(0)
     saved, feeds = branching_network(rng), [{"x0": normal(rng, 1, 3, height, 12)} for height in (12, 11, 10)]
     with Model(saved, precision=precision, cache_dir=tmp_path) as model:
-        if not (model.engine.info.is_cpu or model.engine.info.may_have_tensor_cores):
+        if not (model.engine.info.is_cpu or model.engine.info.capabilities.tensor_cores):
             pytest.skip("only CPUs and NVIDIA GPUs have megakernels")
         apart = [model.run(None, each)[0] for each in feeds[::-1]][::-1]
         assert not megakernels_in_use(model)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from clinfer.plan.device_info import DeviceInfo, avoided_entry
-from clinfer.plan.families import INSTRUCTIONS
+from clinfer.plan.capabilities import INSTRUCTIONS
+from clinfer.plan.device_info import DeviceInfo, failure_entry
 
 _MARGIN = 1.05  # by which a candidate must beat the one before it, so that noise decides nothing
 _TRUE_CLOCK = (0.5, 2.0)
@@ -44,7 +44,7 @@ def candidates_for(device: DeviceInfo) -> list[Candidate]:
         for x in variants
         if device.has_images or mem == "buffer"
     ]
-    if device.may_have_tensor_cores:
+    if device.capabilities.tensor_cores:
         return [
             Candidate("fp32", "tensor"),
             *candidates,
@@ -78,7 +78,7 @@ def decide(results: Mapping[Candidate, Result]) -> dict[str, Any]:
         best = _fastest(results, calibration, *["portable"] * (calibration == "fp32"))
         winners[calibration] = best.name if best and best.calibration == calibration else "plain"
     avoided = [
-        avoided_entry(f"gemm_{candidate.name}", candidate.mem, precision)
+        failure_entry(f"gemm_{candidate.name}", candidate.mem, precision)
         for candidate, result in results.items()
         if result.is_wrong and candidate.name in ("tiled", "register", "tensor")
         for precision in (("fp32", "fp16") if candidate.calibration == "portable" else [candidate.precision])

@@ -9,7 +9,7 @@ import os
 import subprocess
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -85,11 +85,15 @@ def _is_wanted(info: DeviceInfo, store: Store) -> bool:
     return os.access(store.tunings, os.W_OK)  # or every start would measure
 
 
-def _applied(info: DeviceInfo, record: Mapping[str, Any]) -> DeviceInfo:
+def with_calibration(info: DeviceInfo, tunings: Records) -> DeviceInfo:
+    if (record := tunings.get(_key(info))) is None:
+        return info
     try:
         winners = tuple((str(calibration), str(name)) for calibration, name in record["winners"].items())
-        avoided = (*info.avoided, *map(str, record["avoided"]))
-        return replace(info, winners=winners, avoided=avoided, event_scale=float(record["event_scale"]))
+        avoided = (*info.failed_kernels, *map(str, record["avoided"]))
+        return replace(
+            info, winners=winners, failed_kernels=avoided, event_scale=float(record["event_scale"])
+        )
     except (KeyError, TypeError, ValueError, AttributeError):
         raise DeviceError(
             f"the stored calibration of {info.name} is damaged: run `clinfer devices --calibrate`"
@@ -100,11 +104,10 @@ def calibrated(
     device: Device, info: DeviceInfo, tunings: Records, store: Store, may_measure: bool
 ) -> tuple[DeviceInfo, Records]:
     """`info` with its winners, and the rest of the tunings."""
-    record = tunings.get(_key(info))
-    if record is None and may_measure and _is_wanted(info, store):
+    if _key(info) not in tunings and may_measure and _is_wanted(info, store):
         try:
-            record = calibrate(device, store)
+            tunings = tunings | {_key(info): calibrate(device, store)}
         except DeviceError as error:
             warnings.warn(f"using the shipped choices: {error}", stacklevel=1)
     rest = {key: tuning for key, tuning in tunings.items() if not key.startswith(_PREFIX)}
-    return info if record is None else _applied(info, record), rest
+    return with_calibration(info, tunings), rest

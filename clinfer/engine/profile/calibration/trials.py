@@ -19,8 +19,8 @@ from clinfer.ir.layers import Network
 from clinfer.ir.reference import evaluate_network
 from clinfer.ir.tensor import Array
 from clinfer.ops.lowering import lower
+from clinfer.plan.capabilities import INSTRUCTIONS
 from clinfer.plan.device_info import DeviceInfo
-from clinfer.plan.families import INSTRUCTIONS
 from clinfer.plan.options import Options
 from clinfer.runtime.devices import Device, choose_device, driver_errors
 from clinfer.runtime.programs import Programs
@@ -84,12 +84,11 @@ def _burst(replay: Replay, runs: int) -> tuple[float, float]:
 class Trial:
     def __init__(self, candidate: Candidate, device: Device, info: DeviceInfo, programs: Programs) -> None:
         is_special = candidate.name == "tensor" or candidate.name in INSTRUCTIONS
-        options = Options(candidate.mem, candidate.precision, conv="direct", tensor_cores=is_special)
+        disable = ("megakernel",) if is_special else ("megakernel", "matrix")
+        options = Options(candidate.mem, candidate.precision, conv="direct", disable=disable)
         self._candidate, self._engine = candidate, Engine(device, options, profiling=True)
         self._engine.programs = programs
-        self._engine.info = replace(
-            info, winners=((candidate.calibration, candidate.name),), avoided=("chain",)
-        )
+        self._engine.info = replace(info, winners=((candidate.calibration, candidate.name),))
         self._problem = (
             candidate.calibration if candidate.calibration in ("bytes", "reduction") else "products"
         )

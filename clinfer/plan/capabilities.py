@@ -1,0 +1,221 @@
+"""What a device can do, and how its driver must be handled. This is the one place that reads their names.
+
+Other code asks the two records. A chip's family gives only figures that no driver reports: PoCL and Mesa
+drive other makers' chips, so instructions and quirks follow from the driver and its extensions.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from clinfer.plan.device_info import DeviceInfo
+
+# Among a device's failed kernels, where the probe of its tensor cores passed only without them.
+LARGE_LOCAL_MEMORY, WARPGROUPS = "large_local_memory", "warpgroups"
+PTX = "ptx"  # names a matrix unit or a shuffle that is written in NVIDIA's assembly
+POCL, _NVIDIA = "Portable Computing Language", "NVIDIA CUDA"
+_LARGE_LOCAL_BYTES = 97 << 10
+_CORE_LOCAL_KIB = {80: 164, 87: 164, 90: 228, 100: 228}  # by compute capability
+_SHUFFLE_WIDTHS = {PTX: 32, "amd_shuffle": 32, "intel_shuffle": 16}
+
+
+@dataclass(frozen=True)
+class Family:
+    """A core is the part of a GPU that shares one local memory: an SM, a CU or WGP, a subslice or Xe-core."""
+
+    name: str
+    marks: str  # a pattern for the vendor and the name, in lower case
+    core_local_memory: int = 64 << 10
+    core_items: int = 1024  # work-items that a core can hold
+    units_per_core: int = 1  # compute units, as the driver counts them
+    least_gflops: int = 8  # of a core, with room for a kernel that suits it badly
+    has_fast_local_memory: bool = True
+    has_few_registers: bool = False  # so that a kernel with many sums spills, or leaves few waves
+    item_queries: int = 4  # that a work-item of attention holds; with one, none lies in local memory
+    byte_rows: int = 4  # that a work-item of an 8-bit product holds
+    default_mem: str = "buffer"
+    row_bytes: int = 64  # of weights, that a work-item of a product of one row keeps on their way
+    lanes: int = 32  # of arithmetic in a compute unit
+    brand: str = ""  # which its driver may leave out of the device's name
+
+    def takes_tile(self, not_for: Collection[str]) -> bool:
+        """`schedule/tiles.json` names the families whose compilers spill a tile, or leave few waves."""
+        return self.name not in not_for
+
+
+_AMD = "amd radeon"
+# The first that matches is taken.
+_FAMILIES = (
+    Family("nvidia", "nvidia", core_items=2048, least_gflops=30, lanes=128),
+    # On Mali local memory is ordinary memory, and on Adreno barriers cost more than it saves.
+    Family("adreno", "adreno|qualcomm", has_fast_local_memory=False, default_mem="image", lanes=128),
+    Family("mali", "mali|immortalis", least_gflops=2, has_fast_local_memory=False),
+    Family(
+        "rdna", r"gfx1\d{3}|navi\d", 128 << 10, 2048, least_gflops=20, item_queries=2, lanes=128, brand=_AMD
+    ),
+    Family(
+        "cdna", r"gfx9(08|0a|4\w|5\w)", core_items=2048, least_gflops=20, item_queries=1, lanes=64, brand=_AMD
+    ),
+    Family(
+        "amd",
+        "advanced micro devices|amd|radeon",
+        core_items=2048,
+        has_few_registers=True,
+        item_queries=1,
+        byte_rows=2,
+        row_bytes=16,  # Vega has 64 registers for each of four waves
+        lanes=64,
+        brand=_AMD,
+    ),
+    Family("intel", "intel", units_per_core=16, has_few_registers=True, item_queries=2, lanes=8),
+    Family("apple", "apple", core_local_memory=32 << 10, lanes=128),
+    Family("other", "", least_gflops=2),
+)
+_CPU = Family("cpu", "", has_fast_local_memory=False)
+
+# Instructions beyond OpenCL C: the calibration that each enters, and a pattern for the devices
+# that may have it. It is searched for in the device's name, followed by its extensions.
+INSTRUCTIONS = {
+    "wmma": ("fp16", r"^gfx11\w\w\b"),
+    "wmma12": ("fp16", r"^gfx120\w\b"),
+    "mfma": ("fp16", r"^gfx9(08|0a|4\w|5\w)\b"),
+    "dpas8": ("fp16", "cl_intel_subgroup_matrix_multiply_accumulate"),
+    "dpas16": ("fp16", "cl_intel_subgroup_matrix_multiply_accumulate"),
+    "sdot4": ("bytes", r"^gfx(906|908|90a|94\w|95\w|101[12]|103\w)\b"),
+    "sudot4": ("bytes", r"^gfx1[12]\w\w\b"),
+    "khr_dot": ("bytes", "cl_khr_integer_dot_product"),
+    "dp4a": ("bytes", "cl_nv_device_attribute_query"),
+    "amd_shuffle": ("reduction", r"^gfx(9\w\w|1\w{3})\b"),
+    "intel_shuffle": ("reduction", r"cl_intel_subgroups\b.*cl_intel_required_subgroup_size"),
+}
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a plan may use. A kernel variant names those that it needs."""
+
+    matrix: str  # the matrix unit: PTX, or one of INSTRUCTIONS
+    subgroups: str  # the shuffle, likewise
+    half: bool  # as a type to compute with
+    dot4: str  # the dot product of four bytes
+    local: bool  # whether products and attention may pass their tiles through local memory
+    megakernel: bool
+    zero_copy: bool  # mapping a buffer gives the very memory that kernels use
+    exact_division: bool
+    ptx: int  # the compute capability that inline assembly may assume, as 90 for 9.0; 0 where there is none
+    warpgroups: bool  # `wgmma` is Hopper's alone: later chips lack it too
+    groups_meet: (
+        bool  # running work-groups of a GPU see each other's writes, which OpenCL 1.2 does not promise
+    )
+    fast_local: bool
+    pair_dot: bool  # AVX2's dot product of two shorts
+    fused_multiply_add: bool  # `a * b + c` is known to round only once
+    accurate_natives: bool  # `native_exp2` and `native_recip` are known to be within two ulps
+    large_local_memory: int  # bytes for a kernel on tensor cores: more than the driver reports
+    core_local_memory: int  # bytes that the groups on one core share
+
+    @property
+    def subgroup_width(self) -> int:
+        return _SHUFFLE_WIDTHS.get(self.subgroups, 1)
+
+    @property
+    def tensor_cores(self) -> bool:
+        return self.matrix == PTX
+
+    @property
+    def warp_shuffles(self) -> bool:
+        return self.subgroups == PTX and self.ptx >= 80
+
+    @property
+    def matrix_units(self) -> bool:
+        return self.matrix in INSTRUCTIONS
+
+
+@dataclass(frozen=True)
+class Quirks:
+    """What a driver does that the specification would not lead one to expect."""
+
+    build_options: bytes
+    may_not_compile: bool  # it may list a device for which it has no compiler or library
+    may_cut_loops: bool
+    compiles_at_launch: bool  # and for each of three launchers, if the device is a CPU
+    compiles_in_parallel: bool  # several processes that compile gain from it
+    is_embedded: (
+        bool  # the PoCL of the `pocl-binary-distribution` wheel, which needs `ld` and knows few processors
+    )
+    runs_on_host_threads: (
+        bool  # it allocates at first use and crashes if that fails; its events are cheap to poll
+    )
+    mixes_angles: bool  # a large lane spoils the sines of the others
+    costly_events: bool
+    understates_limits: bool  # 256 work-items for any kernel, though each is compiled for what it requires
+    cached_pinned_memory: bool  # so that outputs may stay in it
+    launches_per_flush: int  # mobile drivers start nothing until they are flushed
+    watchdog: bool  # it ends a launch after about 2 s
+
+
+def family_of(device: "DeviceInfo") -> Family:
+    text = f"{device.vendor} {device.name}".lower()
+    return _CPU if device.is_cpu else next(family for family in _FAMILIES if re.search(family.marks, text))
+
+
+def capabilities_of(device: "DeviceInfo") -> Capabilities:
+    """An instruction that is not NVIDIA's counts only once calibration has seen it work and win."""
+
+    def won(calibration: str) -> str:
+        return winner if (winner := device.winner(calibration)) in INSTRUCTIONS else ""
+
+    def unless_disabled(name: str, offered: str) -> str:
+        return "" if name in device.disabled else offered
+
+    ptx = device.compute_capability if device.platform == _NVIDIA else 0
+    half = device.has_fp16 and "half" not in device.disabled
+    matrix = unless_disabled("matrix", PTX if ptx >= 80 else won("fp16") if half else "")
+    has_large_local = ptx >= 80 and LARGE_LOCAL_MEMORY not in device.failed_kernels
+    may_meet, local = "megakernel" not in device.disabled, "local" not in device.disabled
+    usual_tiles = "tiled" if device.traits.has_fast_local_memory else "register"
+    return Capabilities(
+        matrix=matrix,
+        subgroups=unless_disabled("subgroups", PTX if ptx >= 70 else won("reduction")),
+        half=half,
+        dot4=unless_disabled("dot4", "vnni" if device.is_cpu and device.has_vnni else won("bytes")),
+        local=local,
+        megakernel=may_meet and device.has_int64 and (device.is_cpu or has_large_local),
+        zero_copy=device.quirks.runs_on_host_threads and "zero-copy" not in device.disabled,
+        exact_division=device.exact_division,
+        ptx=ptx,
+        warpgroups=matrix == PTX and ptx == 90 and WARPGROUPS not in device.failed_kernels,
+        groups_meet=may_meet and ptx > 0,
+        fast_local=local and device.winner("portable", usual_tiles) == "tiled",
+        pair_dot=device.has_avx2,
+        fused_multiply_add=ptx > 0 or device.has_avx2,
+        accurate_natives=ptx > 0,
+        large_local_memory=_LARGE_LOCAL_BYTES if has_large_local else device.local_memory,
+        core_local_memory=_CORE_LOCAL_KIB.get(ptx, 100) << 10
+        if ptx >= 80
+        else device.traits.core_local_memory,
+    )
+
+
+def quirks_of(device: "DeviceInfo") -> Quirks:
+    is_pocl, is_nvidia = device.platform == POCL, device.platform == _NVIDIA
+    # Under 1.2, PoCL 7 builds nothing with images. Quantisation rounds quotients, so they must be exact.
+    language = "3.0" if is_pocl and not re.match(r"[0-3]\.", device.driver) else "1.2"
+    division = " -cl-fp32-correctly-rounded-divide-sqrt" if device.exact_division else ""
+    return Quirks(
+        build_options=f"-cl-std=CL{language} -w{division}".encode(),
+        may_not_compile=not (is_pocl or is_nvidia),
+        may_cut_loops=device.name.startswith("llvmpipe"),
+        compiles_at_launch=is_pocl,
+        compiles_in_parallel=is_nvidia or (is_pocl and device.is_cpu),
+        is_embedded=is_pocl and device.driver == "3.0-rc2" and "RELOC" in device.platform_version,
+        runs_on_host_threads=is_pocl and device.is_cpu,
+        mixes_angles=is_pocl,
+        costly_events=is_nvidia,
+        understates_limits=is_nvidia,
+        cached_pinned_memory=is_nvidia and not device.unified_memory,
+        launches_per_flush=8 if re.search(r"(?i)\b(arm|qualcomm)\b", device.platform) else 0,
+        watchdog=device.has_watchdog,
+    )
