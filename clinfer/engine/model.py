@@ -22,7 +22,7 @@ from clinfer.engine.source import ModelSource, Origin
 from clinfer.engine.timings import Timings
 from clinfer.errors import ClinferError, HalfOverflowError
 from clinfer.ir.graph import Graph, Port, all_nodes
-from clinfer.plan.options import Options
+from clinfer.plan.options import SessionConfig
 from clinfer.runtime.process import is_forked, may_still_fork, require_unforked
 
 if TYPE_CHECKING:
@@ -40,7 +40,6 @@ _NEEDED_TO_START = (
     "clinfer.engine.profile.calibration.record",
 )
 _NEEDED_TO_RUN = ("clinfer.engine.running.runner", "clinfer.engine.planning.plan_cache")
-_POWER_MODES = ("normal", "low", "high")
 
 
 class Model:
@@ -54,39 +53,26 @@ class Model:
         precision: str = "fp32",
         cache_dir: str | os.PathLike[str] | None = None,
         *,
-        keep_fp32: Sequence[str] = (),
-        conv: str = "auto",
-        tensor_cores: bool = True,
-        disable: Sequence[str] | None = None,
-        power: str = "normal",
-        use_cache: bool = True,
-        require_cache: bool = False,
-        no_host: bool = False,
-        pinned_outputs: bool = False,
         threads: int = 0,
         seed: int | None = None,
         may_lack_kept: bool = False,
         may_fork: bool = False,
+        **options: Any,
     ) -> None:
-        """`threads` limits a CPU device. `may_lack_kept` is for `keep_fp32` that serves several models.
+        """The `options` are `SessionConfig`'s.
 
+        `threads` limits a CPU device. `may_lack_kept` is for `keep_fp32` that serves several models.
         With `may_fork` the driver starts at the first use of `engine`, in whichever process that is.
         """
         require_unforked()
-        kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(sorted(set(keep_fp32)))
-        lists = os.environ.get("CLINFER_DISABLE", "") if disable is None else disable
-        names = (lists if isinstance(lists, str) else ",".join(lists)).replace(",", " ").split()
-        self._options = Options(mem, precision, kept, conv, tensor_cores, tuple(sorted(set(names))))
-        if power not in _POWER_MODES:
-            raise ClinferError(f"power must be one of {', '.join(_POWER_MODES)}, not {power!r}")
-        if require_cache and not use_cache:
-            raise ClinferError("--require-cache contradicts --no-cache")
-        self.no_host, self._seed, self._may_lack_kept = no_host, seed, may_lack_kept
-        self._pinned_outputs, self._threads, self._power = pinned_outputs, threads, power
-        self._may_compile, self._cache_root = not require_cache, cache_root(cache_dir)
-        self._wanted_device = os.environ.get("CLINFER_DEVICE", "") if device is None else str(device)
+        self.config = config = SessionConfig.of(
+            device=device, mem=mem, precision=precision, cache_dir=cache_dir, **options
+        )
+        self._threads, self._seed, self._may_lack_kept = threads, seed, may_lack_kept
+        self._cache_root = cache_root(cache_dir)
+        self._wanted_device = "" if config.device is None else str(config.device)
         self.timings, self.widened = Timings(), Widened()
-        self.store = Store(cache_dir) if use_cache else None
+        self.store = Store(cache_dir) if config.use_cache else None
         self.source = ModelSource(origin, self.store, self.timings)
         self._engine: Engine | None = None
         self._runner: Runner | None = None
@@ -104,7 +90,7 @@ class Model:
             self._engine = self._start()
         with (
             self.timings.phase("load"),
-            checking_device(self._wanted_device, mem, self.store) if is_deferred else nullcontext(),
+            checking_device(self._wanted_device, config.mem, self.store) if is_deferred else nullcontext(),
         ):
             self._take_outline(self.source.open(self._expect_new_model))
             if precision == "fp16" and self.store and self.source.key:
@@ -133,27 +119,28 @@ class Model:
         from clinfer.engine.profile.tunings import load_tunings
         from clinfer.runtime.devices import with_threads
 
+        config, may_compile = self.config, not self.config.require_cache
         with self.timings.phase("device_start"), ThreadPoolExecutor(1, "clinfer-import") as importer:
             drivers.settle(self.store)
             for module in _NEEDED_TO_RUN:  # while the driver starts; a failure shows at the real import
                 importer.submit(import_module, module)
-            device = with_threads(fitting_device(self._wanted_device, self._options.mem), self._threads)
+            device = with_threads(fitting_device(self._wanted_device, config.mem), self._threads)
             engine = Engine(
                 device,
-                self._options,
+                config.plan_options,
                 store=self.store,
-                power=self._power,
-                may_compile=self._may_compile,
-                pinned_outputs=self._pinned_outputs,
+                power=config.power,
+                may_compile=may_compile,
+                pinned_outputs=config.pinned_outputs,
             )
         engine.timings, engine.widened = self.timings, self.widened
         # Even with no cache: a kernel known to be wrong here must stay unused.
         engine.info = with_failed_kernels(self._cache_root, device.info)
         if self.store:
-            remember_device(self._wanted_device, self._options.mem, self.store)
+            remember_device(self._wanted_device, config.mem, self.store)
             tunings = load_tunings(self.store.root, device.info)
             with self.timings.phase("device_start"):
-                engine.info, tunings = calibrated(device, engine.info, tunings, self.store, self._may_compile)
+                engine.info, tunings = calibrated(device, engine.info, tunings, self.store, may_compile)
             engine.tuning.update(tunings)
         if self._is_new:
             engine.expect_new_model()
@@ -163,7 +150,7 @@ class Model:
         self.inputs, self.outputs, self.metadata = graph.inputs, graph.outputs, graph.metadata
         self._output_names = dict.fromkeys(port.name for port in graph.outputs)
         self.optional = {port.name for port in graph.inputs if port.name in graph.initializers}
-        if unknown := set(self._options.keep_fp32):
+        if unknown := set(self.config.keep_fp32):
             for node in (*graph.nodes, *all_nodes(graph)):
                 unknown -= {node.name, node.op}
         if unknown and not self._may_lack_kept:
@@ -183,7 +170,12 @@ class Model:
         from clinfer.engine.running.runner import Runner
 
         source = self.source
-        settings = {"target": self.engine, "no_host": self.no_host, "timings": self.timings, **settings}
+        settings = {
+            "target": self.engine,
+            "no_host": self.config.no_host,
+            "timings": self.timings,
+            **settings,
+        }
         return Runner(lambda: source.graph, self.inputs, **settings)
 
     @property
@@ -204,7 +196,12 @@ class Model:
                 self._plan_cache = PlanCache(self.store, self.engine, self.source.key, self.source.name)
                 self.engine.block_cache = weakref.proxy(self._plan_cache)
             runner = Runner(
-                graph, inputs, self.engine, no_host=self.no_host, cache=self._plan_cache, timings=self.timings
+                graph,
+                inputs,
+                self.engine,
+                no_host=self.config.no_host,
+                cache=self._plan_cache,
+                timings=self.timings,
             )
             runner.seed = self._seed
             self._runners.append(runner)
