@@ -39,7 +39,7 @@ _NEEDED_TO_START = (
     "clinfer.engine.profile.failed_kernels",
     "clinfer.engine.profile.calibration.record",
 )
-_NEEDED_TO_RUN = ("clinfer.engine.running.runner", "clinfer.engine.planning.plan_cache")
+_NEEDED_TO_RUN = ("clinfer.engine.planning.supplier",)
 
 
 class Model:
@@ -166,17 +166,14 @@ class Model:
         return self.source.outline
 
     def new_runner(self, **settings: Any) -> "Runner":
-        """One that shares no plan with `run`, unless it is given the cache."""
+        """One that shares no plan with `run`, with the settings of a `SegmentSupplier`."""
+        from clinfer.engine.planning.supplier import SegmentSupplier
         from clinfer.engine.running.runner import Runner
 
-        source = self.source
-        settings = {
-            "target": self.engine,
-            "no_host": self.config.no_host,
-            "timings": self.timings,
-            **settings,
-        }
-        return Runner(lambda: source.graph, self.inputs, **settings)
+        source, supplier = self.source, SegmentSupplier(**{"target": self.engine, **settings})
+        return Runner(
+            lambda: source.graph, self.inputs, supplier, no_host=self.config.no_host, timings=self.timings
+        )
 
     @property
     def runner(self) -> "Runner":
@@ -190,19 +187,14 @@ class Model:
         """For a graph that is made from the model's. Its inputs' and outputs' names tell its plans apart."""
         with self._starting, self.timings.phase("import"):
             from clinfer.engine.planning.plan_cache import PlanCache
+            from clinfer.engine.planning.supplier import SegmentSupplier
             from clinfer.engine.running.runner import Runner
 
             if self._plan_cache is None and self.store and self.source.key:
                 self._plan_cache = PlanCache(self.store, self.engine, self.source.key, self.source.name)
                 self.engine.block_cache = weakref.proxy(self._plan_cache)
-            runner = Runner(
-                graph,
-                inputs,
-                self.engine,
-                no_host=self.config.no_host,
-                cache=self._plan_cache,
-                timings=self.timings,
-            )
+            supplier = SegmentSupplier(self.engine, self._plan_cache)
+            runner = Runner(graph, inputs, supplier, no_host=self.config.no_host, timings=self.timings)
             runner.seed = self._seed
             self._runners.append(runner)
         return runner

@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from clinfer.engine.planning.supplier import SegmentSupplier
 from clinfer.engine.running.loaded_segment import OnHost
 from clinfer.engine.running.runner import Runner
 from clinfer.ir import expr as ex
@@ -90,10 +91,11 @@ class NumpyTarget:
         return _Work(network, tracer)
 
 
-def on_numpy(model, lacking=(), passes=False, check=None, **settings):
+def on_numpy(model, lacking=(), passes=False, check=None, no_host=False, **settings):
     """The runner, and a function from feeds to all outputs. `model` is serialised, or a graph."""
     graph = load_graph(model, has_lowering) if isinstance(model, bytes) else model
-    runner = Runner(lambda: graph, graph.inputs, NumpyTarget(lacking, passes, check), **settings)
+    supplier = SegmentSupplier(NumpyTarget(lacking, passes, check), **settings)
+    runner = Runner(lambda: graph, graph.inputs, supplier, no_host=no_host)
     wanted = [port.name for port in graph.outputs]
 
     def run(feeds, trace=None):

@@ -21,6 +21,7 @@ import numpy as np
 from benchmarks.decoder_graphs import SHAPES, save_decoder
 from benchmarks.timing import print_header, print_row
 from clinfer.engine import builtin
+from clinfer.engine.planning.supplier import SegmentSupplier
 from clinfer.engine.running.runner import Runner
 from clinfer.engine.running.values import on_host
 from clinfer.generation import decode_step as stepping
@@ -96,7 +97,7 @@ def cases() -> Iterator[tuple[str, Graph, dict]]:
 
 def plan_of(graph: Graph, feeds: dict, device: DeviceInfo, precision: str) -> Plan:
     target = Planning(device, Options(precision=precision))
-    runner = Runner(lambda: graph, graph.inputs, target)
+    runner = Runner(lambda: graph, graph.inputs, SegmentSupplier(target))
     runner.run(feeds, [port.name for port in graph.outputs], None)
     assert runner.planned == 1
     return target.made

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from clinfer.cache.store import Store
 from clinfer.engine import serial
 from clinfer.engine.device.executor import Engine, MissingWeightsError, PackedBlock
 from clinfer.engine.running.loaded_segment import Step
+from clinfer.engine.running.runner import Run
 from clinfer.engine.running.values import Scope, match
 from clinfer.plan.formulas import resolved
 from clinfer.plan.plan import STATE
@@ -27,9 +28,6 @@ from clinfer.plan.segment import Position, Segment, Signature
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.memory import LiveTensor
 from clinfer.runtime.programs import driver_key
-
-if TYPE_CHECKING:
-    from clinfer.engine.running.runner import Run
 
 _CLASSES = (clinfer.plan.formulas, clinfer.plan.plan, clinfer.plan.segment)
 _MOST_INDEXED = 256
@@ -56,12 +54,12 @@ class PlanCache:
         if self._may_write:
             self._store.write(kind, key, header, pieces)
 
-    def _request(self, run: "Run") -> dict[str, Any]:
+    def _request(self, run: Run) -> dict[str, Any]:
         tensors = {name: x for name, x in run.feeds.items() if isinstance(x, LiveTensor)}
         inputs = [[name, list(x.shape), x.dtype.name] for name, x in tensors.items()]
         return {**self._owner, "inputs": inputs, "outputs": list(run.route.wanted)}
 
-    def remember(self, run: "Run") -> None:
+    def remember(self, run: Run) -> None:
         """Small inputs, such as a sample rate, are kept if they may have chosen the branches."""
         request = self._request(run)
         if run.is_steered:
@@ -75,7 +73,7 @@ class PlanCache:
         if is_repeatable and not self._store.read("requests", key):
             self._store.write("requests", key, request)
 
-    def _index_key(self, run: "Run", position: Position) -> str:
+    def _index_key(self, run: Run, position: Position) -> str:
         has_wide_state = STATE in self._engine.widened.names  # the plans that share a slot must agree on it
         return key_of(self._family, self._tuning, has_wide_state, run.route.wanted, run.route.fed, position)
 
@@ -87,14 +85,14 @@ class PlanCache:
         others = [other for other in self._index(key) if other[0] != entry[0]]
         self._write("notes", key, [*others[1 - _MOST_INDEXED :], entry])
 
-    def _indexed(self, run: "Run", position: Position) -> Iterator[tuple[str, Signature]]:
+    def _indexed(self, run: Run, position: Position) -> Iterator[tuple[str, Signature]]:
         for key, stored in self._index(self._index_key(run, position)):
             yield key, serial.decode(stored, memoryview(b""), *_CLASSES)
 
-    def signatures(self, run: "Run", position: Position) -> list[Signature]:
+    def signatures(self, run: Run, position: Position) -> list[Signature]:
         return [signature for _, signature in self._indexed(run, position)]
 
-    def load(self, run: "Run", position: Position, scope: Scope) -> Step | None:
+    def load(self, run: Run, position: Position, scope: Scope) -> Step | None:
         for key, signature in self._indexed(run, position):
             variables = match(signature, scope, run.read)
             if (
@@ -123,7 +121,7 @@ class PlanCache:
         except MissingWeightsError:
             return None
 
-    def save(self, run: "Run", position: Position, step: Step) -> None:
+    def save(self, run: Run, position: Position, step: Step) -> None:
         if step.work is not None and not isinstance(step.work, ResidentPlan):
             return
         index, (signature, _) = self._index_key(run, position), serial.encode(step.segment.signature)

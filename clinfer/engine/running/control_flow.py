@@ -1,14 +1,14 @@
 """Runs a node between plans: a loop, an operator on sequences, or one that belongs to the host."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from clinfer.engine.running.values import Labelled, Live, Scope, as_item, labels_of, on_host
 from clinfer.errors import ClinferError, ModelError
 from clinfer.ir.builder import Builder
-from clinfer.ir.cursor import Cursor
+from clinfer.ir.cursor import Block, Cursor
 from clinfer.ir.graph import Graph, Node
 from clinfer.ir.tensor import Array, DType, Shape, Tensor, allocate, constant
 from clinfer.ir.values import Held, Item
@@ -17,9 +17,25 @@ from clinfer.ops.lowering import Lowering, blaming, lower_node, operator_of
 from clinfer.ops.onnx.control import Host
 from clinfer.plan.segment import Constant, Counted, Position
 from clinfer.runtime.memory import LiveTensor
+from clinfer.runtime.stream import Stream
 
-if TYPE_CHECKING:
-    from clinfer.engine.running.runner import Run
+
+class Run(Protocol):
+    """What a node needs of the run that reached it."""
+
+    stream: Stream
+
+    @property
+    def graph(self) -> Graph: ...
+    @property
+    def root(self) -> Block: ...
+    def folded(self, name: str) -> Tensor: ...
+    def read(self, tensor: LiveTensor) -> Array: ...
+    def follow(self, position: Position, scope: Scope) -> None: ...
+    def count_trips(self, taken: int, expected: int = 0) -> None: ...
+    def finish_checks(self) -> None: ...
+    def note_host(self, names: Sequence[str], op: str, reason: str) -> None: ...
+    def generator(self, node: tuple[str, ...], seed: float | None) -> np.random.Generator: ...
 
 
 class _HostRows:
@@ -55,7 +71,7 @@ class _DeviceRows:
 
 
 class _Between(Host):
-    def __init__(self, run: "Run", node: Node, position: Position, scope: Scope) -> None:
+    def __init__(self, run: Run, node: Node, position: Position, scope: Scope) -> None:
         super().__init__()
         self.run, self._node, self._position = run, node, position
         self._outer = {name: scope[name] for name in node.reads if name in scope}
@@ -137,17 +153,10 @@ class _Between(Host):
         return found
 
     def generator(self, seed: float | None) -> np.random.Generator:
-        generators, node = self.run.runner.generators, self._node.outputs
-        if node not in generators:
-            shared = self.run.runner.seed
-            usual = None if shared is None else [shared % 2**64, *repr(node).encode()]
-            generators[node] = np.random.default_rng(
-                usual if seed is None else np.float32(seed).view(np.uint32)
-            )
-        return generators[node]
+        return self.run.generator(self._node.outputs, seed)
 
 
-def run_between(run: "Run", position: Position, scope: Scope) -> None:
+def run_between(run: Run, position: Position, scope: Scope) -> None:
     """Adds the node's results to `scope`."""
     node = Cursor(run.root, position).node
     assert node is not None

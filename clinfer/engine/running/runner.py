@@ -8,12 +8,12 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from clinfer import limits
-from clinfer.engine.running.loaded_segment import Step, Target
+from clinfer.engine.running.loaded_segment import Step
 from clinfer.engine.running.shortcut import Shortcut
 from clinfer.engine.running.values import (
     Labelled,
@@ -32,15 +32,12 @@ from clinfer.ir.cursor import Block
 from clinfer.ir.graph import Graph, Port
 from clinfer.ir.tensor import Array, Tensor
 from clinfer.ir.values import Items, Nothing
-from clinfer.plan.formulas import Register, resolved
+from clinfer.plan.formulas import resolved
 from clinfer.plan.plan import Plan
-from clinfer.plan.segment import Computed, Position, Source
+from clinfer.plan.segment import Computed, Position
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.memory import LiveTensor
 from clinfer.runtime.stream import Stream
-
-if TYPE_CHECKING:
-    from clinfer.engine.planning.plan_cache import PlanCache
 
 START: Position = (0,)
 _MOST_STEPS = 64  # at one position
@@ -81,6 +78,15 @@ class Route:
     root: Block | None = None
 
 
+class Supplier(Protocol):
+    """Where a runner gets the segments that it lacks."""
+
+    def supply(self, run: "Run", position: Position, scope: Scope) -> Step: ...
+
+    def remember(self, run: "Run") -> None:
+        """The run needed a supply, and has ended well."""
+
+
 def _labels(port: Port) -> Labelled | None:
     if port.shape is None or port.containers:
         return None
@@ -95,16 +101,12 @@ class Runner:
         self,
         graph: Callable[[], Graph],
         inputs: Iterable[Port],
-        target: Target,
+        supplier: Supplier,
         *,
         no_host: bool = False,
-        cache: "PlanCache | None" = None,
         timings: Timings | None = None,
-        is_exact: bool = False,
-        keeps_networks: bool = False,
     ) -> None:
-        self.graph, self.target, self.no_host, self.cache = graph, target, no_host, cache
-        self.timings, self.is_exact, self.keeps_networks = timings or Timings(), is_exact, keeps_networks
+        self.graph, self.supplier, self.no_host, self.timings = graph, supplier, no_host, timings or Timings()
         self.host_nodes: dict[str, None] = {}  # of all runs so far, in order
         self.planned = 0  # segments
         self.mem: str | None = None  # of the latest plan
@@ -220,6 +222,16 @@ class Run:
         if self._trace is not None:
             self._trace.host_nodes += [name for name in names if name not in self._trace.host_nodes]
 
+    def generator(self, node: tuple[str, ...], seed: float | None) -> np.random.Generator:
+        """For the node with these outputs. It goes on from run to run."""
+        generators, shared = self.runner.generators, self.runner.seed
+        if node not in generators:
+            usual = None if shared is None else [shared % 2**64, *repr(node).encode()]
+            generators[node] = np.random.default_rng(
+                usual if seed is None else np.float32(seed).view(np.uint32)
+            )
+        return generators[node]
+
     def _phase(self, name: str) -> AbstractContextManager[None]:
         return self.runner.timings.phase(name) if self.in_stages else nullcontext()
 
@@ -241,8 +253,8 @@ class Run:
         if self.stream is not None:
             with self._phase("download"):
                 self.stream.fetch(fetched)
-        if self._has_added and self.runner.cache:
-            self.runner.cache.remember(self)
+        if self._has_added:
+            self.runner.supplier.remember(self)
         return [x if name in on_device else self._owned(x) for name, x in zip(self.route.wanted, results)]
 
     def shortcut(self) -> Shortcut | None:
@@ -344,14 +356,11 @@ class Run:
         return None
 
     def add(self, position: Position, scope: Scope) -> tuple[Step, tuple[int, ...], list[int]]:
-        """From the cache, or else by planning."""
         runner, route = self.runner, self.route
         with runner.lock:
             if found := self.find(position, scope):  # another thread has added it meanwhile
                 return found
-            with runner.timings.phase("load"):
-                step = runner.cache and runner.cache.load(self, position, scope)
-            step = step or self._plan(position, scope)
+            step = runner.supplier.supply(self, position, scope)
             self._has_added = True
             steps = list(route.steps.get(position, ()))
             if len(steps) >= _MOST_STEPS:
@@ -360,36 +369,3 @@ class Run:
             found = self.find(position, scope)
         assert found is not None, "a plan's guards must hold for the sizes that it was made for"
         return found
-
-    def _varying(self, position: Position, scope: Scope) -> set[tuple[Source, int]]:
-        """The axes whose size differs from what an earlier step here was made for."""
-        axes = set[tuple[Source, int]]()
-        signatures = [step.segment.signature for step in self.route.steps.get(position, ())]
-        for signature in signatures + (
-            self.runner.cache.signatures(self, position) if self.runner.cache else []
-        ):
-            for operand in signature.operands:
-                if operand.source[1] is None and isinstance(live := scope.get(operand.source[0]), LiveTensor):
-                    pairs = enumerate(zip(operand.shape, live.shape))
-                    axes.update(
-                        (operand.source, a)
-                        for a, (then, now) in pairs
-                        if isinstance(then, Register) or then != now
-                    )
-        return axes
-
-    def _plan(self, position: Position, scope: Scope) -> Step:
-        runner = self.runner
-        with runner.timings.phase("import"):
-            from clinfer.engine.planning.planner import Planner
-            from clinfer.engine.planning.symbolic_inputs import Freedom
-
-        with runner.timings.phase("compile"):
-            planner = Planner(self.graph, self.root, position, scope, self.read, runner.target)
-            step = planner.plan(Freedom(self._varying(position, scope), is_exact=runner.is_exact))
-            runner.planned += 1
-            if runner.cache:
-                runner.cache.save(self, position, step)
-        if not runner.keeps_networks:
-            step.network = step.tracer = None
-        return step
