@@ -19,7 +19,7 @@ from clinfer.runtime.process import require_unforked
 if TYPE_CHECKING:
     from clinfer.engine.model import Model
     from clinfer.runtime.devices import Device
-    from clinfer.runtime.memory import LiveTensor
+    from clinfer.runtime.memory import RunTensor
     from clinfer.runtime.stream import Stream
 
 # By their numbers in TensorProto.DataType.
@@ -92,8 +92,8 @@ _courier = cache(_Courier)
 class OrtValue:
     """Make one with `ortvalue_from_numpy` or `ortvalue_from_shape_and_type`, or get one from a run."""
 
-    def __init__(self, content: "Array | LiveTensor", device: "Device | None" = None) -> None:
-        self._content: Array | LiveTensor | None = content
+    def __init__(self, content: "Array | RunTensor", device: "Device | None" = None) -> None:
+        self._content: Array | RunTensor | None = content
         self._device, self._shape, self._dtype = device, content.shape, content.dtype
 
     @classmethod
@@ -136,12 +136,12 @@ class OrtValue:
         with _courier(device := choose_device(device_id)) as stream:
             return cls(stream.allocate(shape, dtype), device)
 
-    def _held(self) -> "Array | LiveTensor":
+    def _held(self) -> "Array | RunTensor":
         if self._content is None:
             raise ClinferError("the value is gone: the session that computed it is closed")
         return self._content
 
-    def _feed(self, model: "Model", name: str) -> "Array | LiveTensor":
+    def _feed(self, model: "Model", name: str) -> "Array | RunTensor":
         if self._device is not None and self._device is not (device := model.engine.device):
             raise InputError(
                 f"{name} is a value on device {self._device.index} ({self._device.info.name}), "
@@ -163,13 +163,13 @@ class OrtValue:
 
     def update_inplace(self, data: "Array | OrtValue") -> None:
         """Overwrite the content with another of the same shape and type."""
-        from clinfer.runtime.memory import LiveTensor
+        from clinfer.runtime.memory import RunTensor
 
         content = self._held()
         source: object = data
         if isinstance(source, OrtValue):
             source = source._held() if source._device is self._device else source.numpy()
-        if not isinstance(source, np.ndarray | LiveTensor):
+        if not isinstance(source, np.ndarray | RunTensor):
             raise InputError(f"a value is updated from an array or a value, not {type(data).__name__}")
         if (source.shape, source.dtype.newbyteorder("=")) != (self._shape, self._dtype.newbyteorder("=")):
             given = f"{source.dtype} {list(source.shape)}"
@@ -178,7 +178,7 @@ class OrtValue:
             content[...] = source
         elif source is not content:
             if isinstance(source, np.ndarray):
-                source = LiveTensor(self._shape, self._dtype, source.astype(self._dtype, copy=False))
+                source = RunTensor(self._shape, self._dtype, source.astype(self._dtype, copy=False))
             with _courier(self._device) as stream:
                 stream.copy(source, stream.on_device(content).memory)
                 stream.finish()

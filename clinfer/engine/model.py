@@ -230,7 +230,7 @@ class Model:
         runner: "Runner | None" = None,
         check: "Check | None" = None,
     ) -> list[Any]:
-        """The named outputs, or all of them: the caller's own arrays, or for `on_device`, live tensors.
+        """The named outputs, or all of them: the caller's own arrays, or for `on_device`, a run's tensors.
 
         `check` is called now and then, and ends the run if it raises.
         """

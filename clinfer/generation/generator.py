@@ -32,7 +32,7 @@ from clinfer.ir.graph import Graph
 from clinfer.ir.tensor import Array
 from clinfer.plan.plan import STATE
 from clinfer.runtime.executable import ResidentPlan
-from clinfer.runtime.memory import LiveTensor
+from clinfer.runtime.memory import RunTensor
 from clinfer.runtime.state import StateSlots
 from clinfer.runtime.stream import Stream
 
@@ -105,15 +105,15 @@ class Generator:
 
     @property
     def plans(self) -> int:
-        return sum(step.work is not None for step in self._runner.steps)
+        return sum(loaded.work is not None for loaded in self._runner.segments)
 
     @property
     def launches(self) -> int:
         """Of the plan that ran last."""
-        work = max(self._runner.steps, key=lambda step: step.last_used).work
+        work = max(self._runner.segments, key=lambda loaded: loaded.last_used).work
         return len(work.linked.plan.launches) if isinstance(work, ResidentPlan) else 0
 
-    def _step(self, stream: Stream, tokens: object, past: int, settings: dict[str, LiveTensor]) -> LiveTensor:
+    def _step(self, stream: Stream, tokens: object, past: int, settings: dict[str, RunTensor]) -> RunTensor:
         """Only enqueues. A text among the `settings` grows by the token."""
         feeds = {
             self._decoder.tokens.name: tokens,
@@ -126,10 +126,10 @@ class Generator:
         run = self._runner.start(feeds, wanted + self._presents, stream)
         run.follow(START, scope := dict(run.feeds))
         self._pasts = {cache.past.name: scope[cache.present] for cache in self._passed}
-        if isinstance(longer := scope.get(LONGER_TEXT), LiveTensor):
+        if isinstance(longer := scope.get(LONGER_TEXT), RunTensor):
             settings[TEXT] = longer
         token = scope[wanted[0]]
-        assert isinstance(token, LiveTensor)
+        assert isinstance(token, RunTensor)
         return token
 
     def _rewind(self, text: list[int]) -> int:
@@ -144,7 +144,7 @@ class Generator:
         del self._held[shared:]
         return shared
 
-    def _continue(self, text: list[int], settings: dict[str, LiveTensor], count: int) -> list[int]:
+    def _continue(self, text: list[int], settings: dict[str, RunTensor], count: int) -> list[int]:
         """The next `count` tokens. Each feeds the next run before the host has seen it."""
         if (is_wide := STATE in self._model.widened.names) != self._has_wide_state:
             self._has_wide_state = is_wide

@@ -1,6 +1,6 @@
 """A segment: the stretch of a graph that one plan holds, with what it takes and leaves. It is plain data.
 
-A run stands at a position in the graph, with some live values. It takes the first segment there whose
+A run stands at a position in the graph, with some values. It takes the first segment there whose
 signature those values match. Matching gives the segment's variables, and they give every other number.
 """
 
@@ -16,20 +16,20 @@ from clinfer.plan.plan import Plan
 
 Position = tuple[int, ...]  # a node's index; inside a subgraph, after its owner's index and its own number
 Number = int | Register
-Source = tuple[str, int | None]  # a live value, and a place in it if it is a sequence
+Source = tuple[str, int | None]  # a value, and a place in it if it is a sequence
 Labels = tuple[str | None, ...]  # a name for each number that is free. It only advises the next planning.
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A live value as lowering saw it. Each register here is a variable, which matching reads off it."""
+    """A value as lowering saw it. Each register here is a variable, which matching reads off it."""
 
     source: Source
     kind: str  # tensor, constant, sequence or nothing
     dtype: np.dtype[Any] | None = None
     shape: tuple[Number, ...] = ()  # of a sequence whose elements were read, its length
     key: str = ""  # a constant's content
-    elements: tuple[tuple[int, Number], ...] = ()  # those that steered, by flat index
+    elements: tuple[tuple[int, Number], ...] = ()  # of a control input, those that were read, by flat index
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Computed:
 
 @dataclass(frozen=True)
 class Passed:
-    """A live value goes on, a tensor perhaps under another shape."""
+    """A value goes on, a tensor perhaps under another shape."""
 
     source: Source
     shape: tuple[Number, ...] | None = None
@@ -91,12 +91,12 @@ class Segment:
     inputs: tuple[Source, ...]  # of the plan
     results: tuple[tuple[str, Result], ...]
     formulas: Formulas  # for the results
-    between: Position | None  # a node that runs next, outside any plan
-    dead: tuple[str, ...]  # live values that nothing reads after that
+    control_flow: Position | None  # a node that runs next, outside any plan
+    dead: tuple[str, ...]  # values that nothing reads after that
     continuation: Position | None  # None at the graph's end
 
     @cached_property
-    def is_steered(self) -> bool:
+    def depends_on_values(self) -> bool:
         """Whether values, and not shapes alone, may decide what runs."""
-        ends_early = self.between is not None or self.continuation is not None
+        ends_early = self.control_flow is not None or self.continuation is not None
         return ends_early or any(operand.elements for operand in self.signature.operands)

@@ -20,7 +20,7 @@ from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.eventless import EventlessLaunches, status_name
 from clinfer.runtime.drivers.private_calls import scalar_setter
 from clinfer.runtime.megakernels import linked
-from clinfer.runtime.memory import LiveTensor, Memory
+from clinfer.runtime.memory import Memory, RunTensor
 from clinfer.runtime.programs import BuildError, NotCachedError, Programs
 from clinfer.runtime.stream import Stream, blame
 from clinfer.runtime.weights import WeightBlock
@@ -82,8 +82,8 @@ class ResidentPlan:
             self.has_deferred_megakernels = False
 
     def submit(
-        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[LiveTensor]
-    ) -> list[LiveTensor]:
+        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[RunTensor]
+    ) -> list[RunTensor]:
         """Enqueue a run. Its outputs can feed further plans at once; `stream.fetch` waits for them."""
         return self.linked.submit(stream, variables, inputs)
 
@@ -134,8 +134,8 @@ class LinkedPlan(KeptInChild):
         return executable
 
     def submit(
-        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[LiveTensor]
-    ) -> list[LiveTensor]:
+        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[RunTensor]
+    ) -> list[RunTensor]:
         executable = self.executable_on(stream)
         plan, sized = self.plan, executable.resize(variables)
         memories = {
@@ -148,7 +148,7 @@ class LinkedPlan(KeptInChild):
             assert port.place is not None
             lease = stream.pool.take(sized.nbytes[port.place.allocation])
             memories[port.place.allocation] = lease.memory
-            outputs.append(LiveTensor(shape, dtype, None, lease))
+            outputs.append(RunTensor(shape, dtype, None, lease))
         executable.bind(memories)
         stream.note(plan, executable.start(), executable.waiter)
         return outputs

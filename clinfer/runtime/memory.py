@@ -127,7 +127,7 @@ class Pool:
         self._idle.clear()
 
 
-class LiveTensor:
+class RunTensor:
     """A dense tensor of a run in progress: on the host, on the device, or both. Nothing writes to it."""
 
     __slots__ = ("dtype", "host", "is_private", "lease", "origin", "shape")
@@ -148,7 +148,7 @@ class LiveTensor:
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
-    def reshaped(self, shape: tuple[int, ...], origin: object = None) -> "LiveTensor":
-        return LiveTensor(
+    def reshaped(self, shape: tuple[int, ...], origin: object = None) -> "RunTensor":
+        return RunTensor(
             shape, self.dtype, None if self.host is None else self.host.reshape(shape), self.lease, origin
         )

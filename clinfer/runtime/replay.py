@@ -7,7 +7,7 @@ import pyopencl as cl
 
 from clinfer.runtime.executable import LinkedPlan
 from clinfer.runtime.in_use import InUse, release_finished
-from clinfer.runtime.memory import Array, LiveTensor
+from clinfer.runtime.memory import Array, RunTensor
 from clinfer.runtime.state import StateSlots
 from clinfer.runtime.stream import Stream
 
@@ -40,7 +40,7 @@ class Replay:
             if port.place:
                 array = feeds[port.name]
                 self.stream.copy(
-                    LiveTensor(array.shape, array.dtype, array), self._leases[port.place.allocation].memory
+                    RunTensor(array.shape, array.dtype, array), self._leases[port.place.allocation].memory
                 )
         return list(self.stream.transfers.uploads)
 
@@ -53,7 +53,7 @@ class Replay:
     ) -> dict[str, Array]:
         """Wait for the run, and return arrays that the caller owns. Their events are added to `transfers`."""
         outputs = {
-            port.name: LiveTensor(
+            port.name: RunTensor(
                 port.shape,
                 np.dtype(port.dtype),
                 None,

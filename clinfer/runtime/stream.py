@@ -16,7 +16,7 @@ from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.private_calls import copy_buffer
 from clinfer.runtime.in_use import InUse, release_finished
-from clinfer.runtime.memory import Arena, Array, Lease, LiveTensor, Memory, Pool
+from clinfer.runtime.memory import Arena, Array, Lease, Memory, Pool, RunTensor
 from clinfer.runtime.state import StateSlots
 from clinfer.runtime.transfer import Transfers
 from clinfer.runtime.waiting import Check, Waiter
@@ -73,13 +73,13 @@ class Stream(KeptInChild):
         info = self.device.info
         return Waiter(self.queue, self.power, info.is_cpu, may_poll=info.quirks.runs_on_host_threads)
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> LiveTensor:
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> RunTensor:
         """Its content is not set."""
-        return LiveTensor(
+        return RunTensor(
             shape, dtype, lease=self.pool.take(footprint(prod(shape) * dtype.itemsize, dtype.itemsize))
         )
 
-    def on_device(self, tensor: LiveTensor) -> Lease:
+    def on_device(self, tensor: RunTensor) -> Lease:
         """Uploads it, if this run has not yet."""
         if tensor.lease is None:
             lease = self.pool.take(footprint(tensor.nbytes, tensor.dtype.itemsize))
@@ -88,7 +88,7 @@ class Stream(KeptInChild):
         return tensor.lease
 
     def copy(
-        self, source: LiveTensor, target: Memory, offset: int = 0, skip: int = 0, nbytes: int = 0
+        self, source: RunTensor, target: Memory, offset: int = 0, skip: int = 0, nbytes: int = 0
     ) -> None:
         """All of `source`, to `offset` in `target`; or from the device, `nbytes` of it after `skip`."""
         if not (nbytes := nbytes or source.nbytes):
@@ -108,7 +108,7 @@ class Stream(KeptInChild):
         except cl.Error as error:
             raise DeviceError(f"the OpenCL driver failed while sending a tensor: {error}") from None
 
-    def fetch(self, tensors: Iterable[LiveTensor]) -> None:
+    def fetch(self, tensors: Iterable[RunTensor]) -> None:
         """Wait for all work so far, and give each tensor its content on the host."""
         arrays = {
             x: self.download(x.lease.memory, x.shape, x.dtype) if x.lease else np.empty(x.shape, x.dtype)

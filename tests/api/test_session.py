@@ -91,7 +91,7 @@ def test_closing_frees_device_memory_at_once(site):
     try:
         with site.session() as session:
             (output,) = session.run(None, {"x": site.x})
-            step, (stream,) = session.runner.steps[0], session.engine.streams
+            step, (stream,) = session.runner.segments[0], session.engine.streams
             pooled = [memory for idle in stream.pool._idle.values() for memory in idle]
             memories = [*pooled, *stream.arena.slots.values(), *(b.memory for b in step.work.blocks.values())]
             witnesses = [cl.Buffer.from_int_ptr(memory.handle.int_ptr) for memory in memories]
@@ -111,7 +111,7 @@ def test_dropping_a_session_frees_it_without_the_collector(site):
     try:
         session = site.session()
         session.run(None, {"x": site.x})
-        held = [weakref.ref(part) for part in (session.runner.steps[0].work, *session.engine.streams)]
+        held = [weakref.ref(part) for part in (session.runner.segments[0].work, *session.engine.streams)]
         del session
         assert [part() for part in held] == [None, None]
     finally:

@@ -12,7 +12,7 @@ import pytest
 
 from clinfer.runtime import copiers, pinned, transfer
 from clinfer.runtime.devices import choose_device
-from clinfer.runtime.memory import LiveTensor
+from clinfer.runtime.memory import RunTensor
 from clinfer.runtime.process import spares_cores, usable_cores
 from clinfer.runtime.stream import Stream
 
@@ -34,11 +34,11 @@ def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, 
     monkeypatch.setattr(transfer, "_MOST_STAGING", 3000)
     stream = staging_stream()
     arrays = [np.random.default_rng(seed).standard_normal(count, np.float32) for seed in range(5)]
-    leases = [stream.on_device(LiveTensor(x.shape, x.dtype, x)) for x in arrays]
+    leases = [stream.on_device(RunTensor(x.shape, x.dtype, x)) for x in arrays]
     seen = np.empty(count, np.float32)
     cl.enqueue_copy(stream.queue, seen, leases[0].memory.handle)
     np.testing.assert_array_equal(seen, arrays[0])
-    stream.fetch(back := [LiveTensor(seen.shape, seen.dtype, None, lease) for lease in leases])
+    stream.fetch(back := [RunTensor(seen.shape, seen.dtype, None, lease) for lease in leases])
     np.testing.assert_array_equal([tensor.host for tensor in back], arrays)
 
 
@@ -81,7 +81,7 @@ def test_no_thread_writes_to_a_new_buffer_during_its_first_write(monkeypatch):
     monkeypatch.setattr(transfer, "write_buffer", slow_write)
     x = np.random.default_rng(0).standard_normal(600_001, np.float32)
     stream.fetch(
-        [back := LiveTensor(x.shape, x.dtype, None, stream.on_device(LiveTensor(x.shape, x.dtype, x)))]
+        [back := RunTensor(x.shape, x.dtype, None, stream.on_device(RunTensor(x.shape, x.dtype, x)))]
     )
     assert order[:3] == ["begins", "ends", "begins"]
     np.testing.assert_array_equal(back.host, x)
@@ -96,18 +96,18 @@ def test_threads_that_await_a_download_copy_what_lands_and_hold_up_no_upload(mon
         threading.Semaphore(0),
     )
     x, y = np.random.default_rng(0).standard_normal((2, 600_001), np.float32)
-    on_device = late.on_device(LiveTensor(x.shape, x.dtype, x))
-    late.fetch([LiveTensor(x.shape, x.dtype, None, on_device)])  # which makes the staging area
-    source = late.on_device(LiveTensor(y.shape, y.dtype, y))
+    on_device = late.on_device(RunTensor(x.shape, x.dtype, x))
+    late.fetch([RunTensor(x.shape, x.dtype, None, on_device)])  # which makes the staging area
+    source = late.on_device(RunTensor(y.shape, y.dtype, y))
     cl.enqueue_barrier(late.queue, [gate := cl.UserEvent(late.queue.context)])
-    late.copy(LiveTensor(y.shape, y.dtype, None, source), on_device.memory)
+    late.copy(RunTensor(y.shape, y.dtype, None, source), on_device.memory)
     back = late.download(on_device.memory, y.shape, y.dtype)
     monkeypatch.setattr(transfer, "_receive", lambda arrivals: waiting.release() or receive(arrivals))
     with ThreadPoolExecutor(2) as pool:
         received = pool.submit(late.transfers.receive_early)
         try:
             assert waiting.acquire(timeout=60) and waiting.acquire(timeout=60)
-            pool.submit(other.on_device, LiveTensor(x.shape, x.dtype, x)).result(60)
+            pool.submit(other.on_device, RunTensor(x.shape, x.dtype, x)).result(60)
             assert not received.done()
         finally:
             gate.set_status(cl.command_execution_status.COMPLETE)
@@ -123,7 +123,7 @@ def round_trip(monkeypatch):
     stream = staging_stream(lends=True)
 
     def there_and_back(x):
-        back = LiveTensor(x.shape, x.dtype, None, stream.on_device(LiveTensor(x.shape, x.dtype, x)))
+        back = RunTensor(x.shape, x.dtype, None, stream.on_device(RunTensor(x.shape, x.dtype, x)))
         stream.fetch([back])
         return back.host
 

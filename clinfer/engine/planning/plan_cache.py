@@ -19,14 +19,14 @@ from clinfer.cache.digests import code_is_unchanged, key_of
 from clinfer.cache.store import Store
 from clinfer.engine import serial
 from clinfer.engine.device.executor import Engine, MissingWeightsError, PackedBlock
-from clinfer.engine.running.loaded_segment import Step
+from clinfer.engine.running.loaded_segment import LoadedSegment
 from clinfer.engine.running.runner import Run
 from clinfer.engine.running.values import Scope, match
 from clinfer.plan.formulas import resolved
 from clinfer.plan.plan import STATE
 from clinfer.plan.segment import Position, Segment, Signature
 from clinfer.runtime.executable import ResidentPlan
-from clinfer.runtime.memory import LiveTensor
+from clinfer.runtime.memory import RunTensor
 from clinfer.runtime.programs import driver_key
 
 _CLASSES = (clinfer.plan.formulas, clinfer.plan.plan, clinfer.plan.segment)
@@ -55,15 +55,15 @@ class PlanCache:
             self._store.write(kind, key, header, pieces)
 
     def _request(self, run: Run) -> dict[str, Any]:
-        tensors = {name: x for name, x in run.feeds.items() if isinstance(x, LiveTensor)}
+        tensors = {name: x for name, x in run.feeds.items() if isinstance(x, RunTensor)}
         inputs = [[name, list(x.shape), x.dtype.name] for name, x in tensors.items()]
         return {**self._owner, "inputs": inputs, "outputs": list(run.route.wanted)}
 
     def remember(self, run: Run) -> None:
         """Small inputs, such as a sample rate, are kept if they may have chosen the branches."""
         request = self._request(run)
-        if run.is_steered:
-            tensors = ((name, x) for name, x in run.feeds.items() if isinstance(x, LiveTensor))
+        if run.depends_on_values:
+            tensors = ((name, x) for name, x in run.feeds.items() if isinstance(x, RunTensor))
             small = {
                 n: x for n, x in tensors if x.dtype.kind in "biuf" and math.prod(x.shape) <= _LARGEST_SETTING
             }
@@ -92,23 +92,23 @@ class PlanCache:
     def signatures(self, run: Run, position: Position) -> list[Signature]:
         return [signature for _, signature in self._indexed(run, position)]
 
-    def load(self, run: Run, position: Position, scope: Scope) -> Step | None:
+    def load(self, run: Run, position: Position, scope: Scope) -> LoadedSegment | None:
         for key, signature in self._indexed(run, position):
             variables = match(signature, scope, run.read)
             if (
                 variables is not None
                 and signature.guards.hold(variables)
-                and (step := self._step(key, variables))
+                and (loaded := self._loaded(key, variables))
             ):
-                return step
+                return loaded
         return None
 
-    def _step(self, key: str, variables: tuple[int, ...]) -> Step | None:
+    def _loaded(self, key: str, variables: tuple[int, ...]) -> LoadedSegment | None:
         if (found := self._store.read("plans", key)) is None:
             return None
         segment: Segment = serial.decode(found.header["segment"], found.payload, *_CLASSES)
         if (plan := segment.plan) is None:
-            return Step(segment, None)
+            return LoadedSegment(segment, None)
         if self._engine.widened.outdate(plan):
             return None
         sizes = resolved(
@@ -117,16 +117,16 @@ class PlanCache:
         if max(sizes) > self._engine.info.max_allocation or sum(sizes) > self._engine.info.global_memory:
             return None
         try:
-            return Step(segment, self._engine.load(plan, None, found.header["blocks"]))
+            return LoadedSegment(segment, self._engine.load(plan, None, found.header["blocks"]))
         except MissingWeightsError:
             return None
 
-    def save(self, run: Run, position: Position, step: Step) -> None:
-        if step.work is not None and not isinstance(step.work, ResidentPlan):
+    def save(self, run: Run, position: Position, loaded: LoadedSegment) -> None:
+        if loaded.work is not None and not isinstance(loaded.work, ResidentPlan):
             return
-        index, (signature, _) = self._index_key(run, position), serial.encode(step.segment.signature)
-        key, (stored, arrays) = key_of(index, signature), serial.encode(step.segment)
-        blocks = sorted({block.key for block in step.work.blocks.values()}) if step.work else []
+        index, (signature, _) = self._index_key(run, position), serial.encode(loaded.segment.signature)
+        key, (stored, arrays) = key_of(index, signature), serial.encode(loaded.segment)
+        blocks = sorted({block.key for block in loaded.work.blocks.values()}) if loaded.work else []
         self._write("plans", key, {**self._request(run), "segment": stored, "blocks": blocks}, arrays)
         self._add_to_index(index, [key, signature])
 

@@ -1,13 +1,13 @@
-"""Makes the step for a position: for as wide a range of shapes as its operators allow."""
+"""Makes the segment for a position: for as wide a range of shapes as its operators allow."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
 from clinfer.engine.planning.partitioner import Partition, Partitioner
-from clinfer.engine.planning.symbolic_inputs import Freedom, StandIns
-from clinfer.engine.running.loaded_segment import OnHost, Step, Target, Work
-from clinfer.engine.running.values import Live, Read
+from clinfer.engine.planning.symbolic_inputs import Freedom, SymbolicInputs
+from clinfer.engine.running.loaded_segment import LoadedSegment, OnHost, Target, Work
+from clinfer.engine.running.values import Read, RunValue
 from clinfer.ir.cursor import Block, Cursor
 from clinfer.ir.graph import Graph
 from clinfer.ir.tracer import Tracer
@@ -32,7 +32,7 @@ class Planner:
         graph: Graph,
         root: Block,
         position: Position,
-        scope: Mapping[str, Live],
+        scope: Mapping[str, RunValue],
         read: Read,
         target: Target,
     ) -> None:
@@ -41,20 +41,20 @@ class Planner:
         self._scope, self._read, self._target = scope, read, target
         self._tracer = Tracer()  # of the latest attempt
         self._pins: dict[str, str] = {}
-        self._attempts: list[StandIns] = []
+        self._attempts: list[SymbolicInputs] = []
 
-    def plan(self, freedom: Freedom) -> Step:
+    def plan(self, freedom: Freedom) -> LoadedSegment:
         try:
             return self._free_or_exact(freedom)
         finally:
-            for stand_ins in self._attempts:
-                stand_ins.release()
+            for symbolic in self._attempts:
+                symbolic.release()
 
-    def _free_or_exact(self, freedom: Freedom) -> Step:
+    def _free_or_exact(self, freedom: Freedom) -> LoadedSegment:
         """Where free sizes fail, exact ones give either a right plan or the model's own error."""
         if not freedom.is_exact:
             try:
-                return self._step(self._widest(freedom))
+                return self._loaded(self._widest(freedom))
             except (BuildError, NotCachedError):
                 raise
             except Exception:
@@ -63,16 +63,16 @@ class Planner:
                 log.debug("planning for exact sizes because of %r", self._tracer.blamed, exc_info=True)
                 names = (self._tracer.atoms[index].name for index in self._tracer.variables)
                 self._pins = dict.fromkeys(names, self._tracer.blamed) | self._pins
-        return self._step(self._partition(Freedom(is_exact=True)))
+        return self._loaded(self._partition(Freedom(is_exact=True)))
 
     def _partition(self, freedom: Freedom) -> Partition:
         cursor = Cursor(self._root, self._position)
         first = cursor.node
         opened = first.inputs[0] if first and first.op == "ConcatFromSequence" else None
-        stand_ins = StandIns(self._graph, self._scope, self._read, freedom, opened)
-        self._tracer = stand_ins.tracer
-        self._attempts.append(stand_ins)
-        return Partitioner(folded_of(self._graph), cursor, stand_ins, self._target.lacking).cut()
+        symbolic = SymbolicInputs(self._graph, self._scope, self._read, freedom, opened)
+        self._tracer = symbolic.tracer
+        self._attempts.append(symbolic)
+        return Partitioner(folded_of(self._graph), cursor, symbolic, self._target.lacking).cut()
 
     def _widest(self, freedom: Freedom) -> Partition:
         if self._target.needs_exact_sizes():
@@ -81,20 +81,20 @@ class Planner:
                 return exact
         while True:
             partition = self._partition(freedom)
-            stand_ins = partition.stand_ins
+            symbolic = partition.symbolic
             # A size that is pinned anyway should be known from the start, so that more folds.
-            if not (pinned := stand_ins.size_labels & stand_ins.tracer.fixed_names()):
+            if not (pinned := symbolic.size_labels & symbolic.tracer.fixed_names()):
                 return partition
-            self._pins |= {label: stand_ins.tracer.pins.get(label, "") for label in pinned}
+            self._pins |= {label: symbolic.tracer.pins.get(label, "") for label in pinned}
             freedom = replace(freedom, fixed={*freedom.fixed, *pinned})
 
-    def _step(self, partition: Partition) -> Step:
-        network, stand_ins, tracer = partition.network, partition.stand_ins, partition.stand_ins.tracer
+    def _loaded(self, partition: Partition) -> LoadedSegment:
+        network, symbolic, tracer = partition.network, partition.symbolic, partition.symbolic.tracer
         work: Work | None = None
         host_nodes: tuple[str, ...] = ()
         reason = ("", "")
         if self._target.lacking and uses_types(network.layers, self._target.lacking):
-            if tracer.variables and not stand_ins.is_exact:
+            if tracer.variables and not symbolic.is_exact:
                 raise _NeedsExactSizes
             origins = list(dict.fromkeys(origin for layer in network.layers for origin in layer.origins))
             missing = next(dtype for dtype in self._target.lacking if uses_types(network.layers, [dtype]))
@@ -106,18 +106,18 @@ class Planner:
         elif network.layers:
             work = self._target.compile(network, tracer)
         results, formulas = with_registers(partition.results, tracer)
-        signature = Signature(stand_ins.operands(), len(tracer.variables), guards_of(tracer))
+        signature = Signature(symbolic.operands(), len(tracer.variables), guards_of(tracer))
         segment = Segment(
             signature,
             work.plan if work else None,
             partition.inputs,
             results,
             formulas,
-            partition.between,
+            partition.control_flow,
             partition.dead,
             partition.continuation,
         )
-        return Step(
+        return LoadedSegment(
             segment,
             work,
             host_nodes,
@@ -125,5 +125,5 @@ class Planner:
             network,
             tracer,
             self._pins | tracer.pins,
-            stand_ins.fixed_sizes,
+            symbolic.fixed_sizes,
         )

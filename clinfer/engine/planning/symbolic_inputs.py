@@ -1,9 +1,9 @@
-"""Gives lowering a stand-in for each live value that it asks for, and notes what it saw as a signature."""
+"""Gives lowering a symbolic input for each value that it asks for, and notes what it saw as a signature."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from clinfer.engine.running.values import WHOLE_FLOATS, Live, Read, element_code, labels_of, source_of
+from clinfer.engine.running.values import WHOLE_FLOATS, Read, RunValue, element_code, labels_of, source_of
 from clinfer.ir.builder import sizes_tensor
 from clinfer.ir.extent import Extent, settled
 from clinfer.ir.graph import Graph
@@ -14,7 +14,7 @@ from clinfer.ir.values import Held, Item, Items
 from clinfer.ops.lowering import folded_value
 from clinfer.plan.formulas import Register
 from clinfer.plan.segment import Constant, Counted, Number, Operand, Source
-from clinfer.runtime.memory import LiveTensor
+from clinfer.runtime.memory import RunTensor
 
 _ANY_SIZE, _ANY_ELEMENT = (0, 2**63 - 1), (-(2**63), 2**65)
 
@@ -31,17 +31,17 @@ class Freedom:
 @dataclass
 class _Input:
     source: Source
-    live: LiveTensor
+    given: RunTensor
     tensor: Tensor
     shape: tuple[Number, ...]
     elements: dict[int, tuple[Number, Element]] = field(default_factory=dict)
 
 
-class StandIns(dict[str, Item]):
+class SymbolicInputs(dict[str, Item]):
     """A scope that fills itself on demand, so that a segment depends only on what it reads."""
 
     def __init__(
-        self, graph: Graph, scope: Mapping[str, Live], read: Read, freedom: Freedom, opened: str | None
+        self, graph: Graph, scope: Mapping[str, RunValue], read: Read, freedom: Freedom, opened: str | None
     ) -> None:
         """The elements of the sequence named `opened` are inputs of the plan."""
         super().__init__()
@@ -56,23 +56,23 @@ class StandIns(dict[str, Item]):
         self._sizes: dict[tuple[str, int], tuple[Number, int]] = {}
 
     def __missing__(self, name: str) -> Item:
-        if (live := self._scope.get(name)) is None:
+        if (given := self._scope.get(name)) is None:
             return self.setdefault(name, folded_value(self._graph, name))
         found: Item
-        if isinstance(live, LiveTensor):
-            found = self._tensor((name, None), live)
-        elif isinstance(live, Items) and name == self._opened:
-            self._operands.append(Operand((name, None), "sequence", shape=(len(live.tensors),)))
-            places = [(name, place) for place in range(len(live.tensors))]
+        if isinstance(given, RunTensor):
+            found = self._tensor((name, None), given)
+        elif isinstance(given, Items) and name == self._opened:
+            self._operands.append(Operand((name, None), "sequence", shape=(len(given.tensors),)))
+            places = [(name, place) for place in range(len(given.tensors))]
             parts = [
-                self._tensor(at, x)
-                for at in places
-                if isinstance(x := source_of(self._scope, at), LiveTensor)
+                self._tensor(at, x) for at in places if isinstance(x := source_of(self._scope, at), RunTensor)
             ]
-            found = Items(tuple(parts), live.dtype)
+            found = Items(tuple(parts), given.dtype)
         else:
-            self._operands.append(Operand((name, None), "sequence" if isinstance(live, Items) else "nothing"))
-            found = Held(name) if isinstance(live, Items) else live
+            self._operands.append(
+                Operand((name, None), "sequence" if isinstance(given, Items) else "nothing")
+            )
+            found = Held(name) if isinstance(given, Items) else given
         self[name] = self.taken[name] = found
         return found
 
@@ -92,35 +92,35 @@ class StandIns(dict[str, Item]):
             self.size_labels.add(label)
         return self._sizes[label, today]
 
-    def _tensor(self, source: Source, live: LiveTensor) -> Tensor:
-        if isinstance(origin := live.origin, Constant) and source[1] is None:
+    def _tensor(self, source: Source, given: RunTensor) -> Tensor:
+        if isinstance(origin := given.origin, Constant) and source[1] is None:
             self._operands.append(Operand(source, "constant", key=origin.key))
             return constant(origin.array).expand(origin.shape)
         sizes = [
             self._size(
                 label or (f"{source[0]}[{axis}]" if (source, axis) in self._freedom.varying else None), size
             )
-            for axis, (label, size) in enumerate(zip(labels_of(live), live.shape))
+            for axis, (label, size) in enumerate(zip(labels_of(given), given.shape))
         ]
         shape, elements = [size for _, size in sizes], {}
-        if 0 in live.shape:
-            tensor = empty(shape, live.dtype)
+        if 0 in given.shape:
+            tensor = empty(shape, given.dtype)
         elif isinstance(origin, Counted):
-            listed = zip(origin.element_labels, self._read(live).reshape(-1).tolist())
+            listed = zip(origin.element_labels, self._read(given).reshape(-1).tolist())
             elements = dict(enumerate(self._size(label, int(size)) for label, size in listed))
-            tensor = sizes_tensor([size for _, size in elements.values()], shape, live.dtype)
+            tensor = sizes_tensor([size for _, size in elements.values()], shape, given.dtype)
         else:
-            tensor = allocate(shape, live.dtype)
-        self._operands.append(found := _Input(source, live, tensor, tuple(n for n, _ in sizes), elements))
+            tensor = allocate(shape, given.dtype)
+        self._operands.append(found := _Input(source, given, tensor, tuple(n for n, _ in sizes), elements))
         if tensor.value.data is None and tensor.value.formulas is None:
             self.inputs[tensor.value] = found
         return tensor
 
     def element(self, value: Value, index: int) -> Element:
-        """One element of an input that steers lowering: a variable if it is a whole number, else pinned."""
+        """One element of a control input: a variable if it is a whole number, else pinned."""
         found = self.inputs[value]
         if index not in found.elements:
-            array = self._read(found.live)
+            array = self._read(found.given)
             code = element_code(array, index)
             if value.dtype.kind not in "biu" and not (abs(code) < WHOLE_FLOATS and value.dtype.itemsize >= 4):
                 found.elements[index] = code, array.flat[index]
@@ -146,6 +146,6 @@ class StandIns(dict[str, Item]):
     def operands(self) -> tuple[Operand, ...]:
         def written(found: _Input) -> Operand:
             elements = tuple((index, number) for index, (number, _) in found.elements.items())
-            return Operand(found.source, "tensor", found.live.dtype, found.shape, elements=elements)
+            return Operand(found.source, "tensor", found.given.dtype, found.shape, elements=elements)
 
         return tuple(written(found) if isinstance(found, _Input) else found for found in self._operands)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from clinfer.engine.running.values import Labelled, Live, Scope, as_item, labels_of, on_host
+from clinfer.engine.running.values import Labelled, RunValue, Scope, as_item, labels_of, on_host
 from clinfer.errors import ClinferError, ModelError
 from clinfer.ir.builder import Builder
 from clinfer.ir.cursor import Block, Cursor
@@ -16,7 +16,7 @@ from clinfer.ops.folded import folded_of
 from clinfer.ops.lowering import Lowering, blaming, lower_node, operator_of
 from clinfer.ops.onnx.control import Host
 from clinfer.plan.segment import Constant, Counted, Position
-from clinfer.runtime.memory import LiveTensor
+from clinfer.runtime.memory import RunTensor
 from clinfer.runtime.stream import Stream
 
 
@@ -30,7 +30,7 @@ class Run(Protocol):
     @property
     def root(self) -> Block: ...
     def folded(self, name: str) -> Tensor: ...
-    def read(self, tensor: LiveTensor) -> Array: ...
+    def read(self, tensor: RunTensor) -> Array: ...
     def follow(self, position: Position, scope: Scope) -> None: ...
     def count_trips(self, taken: int, expected: int = 0) -> None: ...
     def finish_checks(self) -> None: ...
@@ -52,16 +52,16 @@ class _HostRows:
 class _DeviceRows:
     """Each row is copied at once, so that its own buffer serves the next trip."""
 
-    def __init__(self, g: "_Between", first: LiveTensor) -> None:
+    def __init__(self, g: "_ControlFlow", first: RunTensor) -> None:
         self._g, self._stream, self._count = g, g.run.stream, 0
         self._all = self._stream.allocate((1, *first.shape), first.dtype)
 
     def append(self, row: Tensor) -> None:
-        stream, live = self._stream, self._g.live_tensor(row)
+        stream, value = self._stream, self._g.run_tensor(row)
         if self._count == self._all.shape[0]:
-            earlier, self._all = self._all, stream.allocate((2 * self._count, *live.shape), live.dtype)
+            earlier, self._all = self._all, stream.allocate((2 * self._count, *value.shape), value.dtype)
             stream.copy(earlier, stream.on_device(self._all).memory)
-        stream.copy(live, stream.on_device(self._all).memory, self._count * live.nbytes)
+        stream.copy(value, stream.on_device(self._all).memory, self._count * value.nbytes)
         self._count += 1
 
     def stacked(self) -> Tensor:
@@ -70,7 +70,7 @@ class _DeviceRows:
         return whole
 
 
-class _Between(Host):
+class _ControlFlow(Host):
     def __init__(self, run: Run, node: Node, position: Position, scope: Scope) -> None:
         super().__init__()
         self.run, self._node, self._position = run, node, position
@@ -80,14 +80,14 @@ class _Between(Host):
         return as_item(self._outer[name]) if name in self._outer else self.run.folded(name)
 
     def resolve(self, tensor: Tensor) -> Array:
-        live = tensor.value.live
-        assert isinstance(live, LiveTensor)
-        array = self.run.read(live)
+        value = tensor.value.live
+        assert isinstance(value, RunTensor)
+        array = self.run.read(value)
         return array.reshape(tensor.shape) if tensor.is_whole else tensor.array(np.ravel(array))
 
-    def live_tensor(self, tensor: Tensor) -> LiveTensor:
+    def run_tensor(self, tensor: Tensor) -> RunTensor:
         whole = tensor.value.live
-        if not isinstance(whole, LiveTensor) or not tensor.size:
+        if not isinstance(whole, RunTensor) or not tensor.size:
             return on_host(self.value(tensor))
         if tensor.is_whole:
             return whole if whole.shape == tensor.shape else whole.reshaped(tensor.shape)
@@ -98,16 +98,16 @@ class _Between(Host):
             return part
         return on_host(self.resolve(tensor))
 
-    def live(self, item: Item) -> Live:
+    def run_value(self, item: Item) -> RunValue:
         assert not isinstance(item, Held)
-        return self.live_tensor(item) if isinstance(item, Tensor) else item
+        return self.run_tensor(item) if isinstance(item, Tensor) else item
 
-    def _varying(self, item: Item) -> Live:
+    def _varying(self, item: Item) -> RunValue:
         """A body must not be planned for the content of one trip."""
-        live = self.live(item)
-        if isinstance(live, LiveTensor) and isinstance(live.origin, Constant | Counted):
-            return live.reshaped(live.shape, Labelled(labels_of(live)))
-        return live
+        value = self.run_value(item)
+        if isinstance(value, RunTensor) and isinstance(value.origin, Constant | Counted):
+            return value.reshaped(value.shape, Labelled(labels_of(value)))
+        return value
 
     def _start(self, body: Graph) -> Position:
         return *self._position, next(n for n, graph in enumerate(self._node.subgraphs) if graph is body), 0
@@ -122,8 +122,8 @@ class _Between(Host):
         self.run.count_trips(0, count)
 
     def rows(self, first: Tensor) -> _HostRows | _DeviceRows:
-        live = self.live_tensor(first)
-        return _DeviceRows(self, live) if live.host is None and live.nbytes else _HostRows(self)
+        value = self.run_tensor(first)
+        return _DeviceRows(self, value) if value.host is None and value.nbytes else _HostRows(self)
 
     def infer(self, body: Graph, inputs: Sequence[Item]) -> list[tuple[Shape, DType]]:
         def unknown(item: Item) -> Item:
@@ -156,11 +156,11 @@ class _Between(Host):
         return self.run.generator(self._node.outputs, seed)
 
 
-def run_between(run: Run, position: Position, scope: Scope) -> None:
+def run_control_flow(run: Run, position: Position, scope: Scope) -> None:
     """Adds the node's results to `scope`."""
     node = Cursor(run.root, position).node
     assert node is not None
-    role, g = operator_of(node).role, _Between(run, node, position, scope)
+    role, g = operator_of(node).role, _ControlFlow(run, node, position, scope)
     if role in ("host", "random"):
         run.note_host(
             [node.name], node.op, "it draws random numbers" if role == "random" else "it has no kernel"
@@ -173,8 +173,8 @@ def run_between(run: Run, position: Position, scope: Scope) -> None:
     like = scope.get(node.inputs[0]) if node.inputs else None
     for name, item in zip(node.outputs, results):
         if name and item is not None:
-            live = scope[name] = g.live(item)
-            if isinstance(live, LiveTensor) and role == "host":
-                live.origin = Labelled(tuple(f"{name}[{axis}]" for axis in range(len(live.shape))))
-            elif isinstance(live, LiveTensor) and role == "random" and isinstance(like, LiveTensor):
-                live.origin = Labelled(labels_of(like))
+            value = scope[name] = g.run_value(item)
+            if isinstance(value, RunTensor) and role == "host":
+                value.origin = Labelled(tuple(f"{name}[{axis}]" for axis in range(len(value.shape))))
+            elif isinstance(value, RunTensor) and role == "random" and isinstance(like, RunTensor):
+                value.origin = Labelled(labels_of(like))

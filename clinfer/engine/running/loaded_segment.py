@@ -8,7 +8,7 @@ from clinfer.engine.running.values import on_host
 from clinfer.ir.tensor import DType
 from clinfer.plan.plan import Plan
 from clinfer.plan.segment import Segment
-from clinfer.runtime.memory import LiveTensor
+from clinfer.runtime.memory import RunTensor
 from clinfer.runtime.stream import Stream
 
 if TYPE_CHECKING:
@@ -23,8 +23,8 @@ class Work(Protocol):
     def plan(self) -> Plan | None: ...
 
     def submit(
-        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[LiveTensor], /
-    ) -> list[LiveTensor]: ...
+        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[RunTensor], /
+    ) -> list[RunTensor]: ...
 
 
 class Target(Protocol):
@@ -50,8 +50,8 @@ class OnHost:
     plan = None
 
     def submit(
-        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[LiveTensor], /
-    ) -> list[LiveTensor]:
+        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[RunTensor], /
+    ) -> list[RunTensor]:
         from clinfer.ir.reference import evaluate_network
 
         if any(tensor.host is None for tensor in inputs):
@@ -61,7 +61,7 @@ class OnHost:
 
 
 @dataclass(eq=False)
-class Step:
+class LoadedSegment:
     segment: Segment
     work: Work | None
     host_nodes: tuple[str, ...] = ()

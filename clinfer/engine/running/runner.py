@@ -13,11 +13,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from clinfer import limits
-from clinfer.engine.running.loaded_segment import Step
+from clinfer.engine.running.loaded_segment import LoadedSegment
 from clinfer.engine.running.shortcut import Shortcut
 from clinfer.engine.running.values import (
     Labelled,
-    Live,
+    RunValue,
     Scope,
     as_item,
     delivered,
@@ -36,19 +36,21 @@ from clinfer.plan.formulas import resolved
 from clinfer.plan.plan import Plan
 from clinfer.plan.segment import Computed, Position
 from clinfer.runtime.executable import ResidentPlan
-from clinfer.runtime.memory import LiveTensor
+from clinfer.runtime.memory import RunTensor
 from clinfer.runtime.stream import Stream
 
 START: Position = (0,)
-_MOST_STEPS = 64  # at one position
+_MOST_SEGMENTS = 64  # at one position
 _MOST_ROUTES = 64
+
+Match = tuple[LoadedSegment, tuple[int, ...], list[int]]  # with its variables and its results' registers
 
 
 @dataclass
 class Visit:
     """A plan that a run used, at one size. `feeds` are the inputs of its first use."""
 
-    step: Step
+    loaded: LoadedSegment
     variables: tuple[int, ...]
     feeds: dict[str, Array]
     count: int = 0
@@ -58,30 +60,30 @@ class Visit:
 class Trace:
     """What one run did. The names in `host_nodes` are those of nodes that NumPy computed."""
 
-    visits: dict[tuple[Step, tuple[int, ...]], Visit] = field(
+    visits: dict[tuple[LoadedSegment, tuple[int, ...]], Visit] = field(
         default_factory=dict
     )  # in the order of first use
     host_nodes: list[str] = field(default_factory=list)
 
     @property
     def plans(self) -> list[Plan]:
-        return [v.step.segment.plan.at(v.variables) for v in self.visits.values() if v.step.segment.plan]
+        return [v.loaded.segment.plan.at(v.variables) for v in self.visits.values() if v.loaded.segment.plan]
 
 
 @dataclass(eq=False)
 class Route:
-    """The steps of the runs that ask for the same outputs, and feed the same inputs."""
+    """The segments of the runs that ask for the same outputs, and feed the same inputs."""
 
     wanted: tuple[str, ...]
     fed: tuple[str, ...]
-    steps: dict[Position, tuple[Step, ...]] = field(default_factory=dict)
+    segments: dict[Position, tuple[LoadedSegment, ...]] = field(default_factory=dict)
     root: Block | None = None
 
 
 class Supplier(Protocol):
     """Where a runner gets the segments that it lacks."""
 
-    def supply(self, run: "Run", position: Position, scope: Scope) -> Step: ...
+    def supply(self, run: "Run", position: Position, scope: Scope) -> LoadedSegment: ...
 
     def remember(self, run: "Run") -> None:
         """The run needed a supply, and has ended well."""
@@ -118,20 +120,25 @@ class Runner:
         self._clock = itertools.count(1)
 
     @property
-    def steps(self) -> list[Step]:
-        return [step for route in self._routes.values() for steps in route.steps.values() for step in steps]
+    def segments(self) -> list[LoadedSegment]:
+        return [
+            loaded
+            for route in self._routes.values()
+            for segments in route.segments.values()
+            for loaded in segments
+        ]
 
     def start(
         self, feeds: Mapping[str, Any], wanted: Sequence[str], stream: Stream, trace: Trace | None = None
     ) -> "Run":
-        """A feed is an array, a live tensor, a list for a sequence, or None for an empty optional."""
+        """A feed is an array, a run's tensor, a list for a sequence, or None for an empty optional."""
         key = (tuple(wanted), tuple(feeds))
         if (route := self._routes.get(key)) is None:
             with self.lock:
                 if len(self._routes) >= _MOST_ROUTES:
                     del self._routes[next(iter(self._routes))]
                 route = self._routes.setdefault(key, Route(*key))
-        scope = {name: _live(given, self._labels.get(name)) for name, given in feeds.items()}
+        scope = {name: _fed(given, self._labels.get(name)) for name, given in feeds.items()}
         return Run(self, route, stream, scope, trace)
 
     def run(
@@ -139,12 +146,13 @@ class Runner:
     ) -> list[Any]:
         return self.start(feeds, wanted, stream, trace).outputs()
 
-    def retire(self, is_outdated: Callable[[Plan | None], bool]) -> list[Step]:
+    def retire(self, is_outdated: Callable[[Plan | None], bool]) -> list[LoadedSegment]:
         with self.lock:
-            retired = [step for step in self.steps if is_outdated(step.segment.plan)]
+            retired = [loaded for loaded in self.segments if is_outdated(loaded.segment.plan)]
             for route in self._routes.values():
-                route.steps = {
-                    at: tuple(x for x in steps if x not in retired) for at, steps in route.steps.items()
+                route.segments = {
+                    at: tuple(x for x in segments if x not in retired)
+                    for at, segments in route.segments.items()
                 }
         return retired
 
@@ -155,10 +163,10 @@ class Runner:
         return next(self._clock)
 
 
-def _live(given: Any, labels: Labelled | None) -> Live:
+def _fed(given: Any, labels: Labelled | None) -> RunValue:
     if isinstance(given, np.ndarray):
         return on_host(given, labels)
-    if isinstance(given, LiveTensor):
+    if isinstance(given, RunTensor):
         return given.reshaped(given.shape, labels)
     if given is None:
         return Nothing()
@@ -171,15 +179,15 @@ def _live(given: Any, labels: Labelled | None) -> Live:
 class Run:
     """One run in flight."""
 
-    last_step: tuple[Step, tuple[int, ...], list[int]]  # with its variables and its results' registers
+    last_taken: tuple[LoadedSegment, tuple[int, ...], list[int]]
 
     def __init__(
         self, runner: Runner, route: Route, stream: Stream, feeds: Scope, trace: Trace | None
     ) -> None:
         self.runner, self.route, self.stream, self.feeds, self._trace = runner, route, stream, feeds, trace
         self.in_stages = False  # waits after each stage, so as to time them apart
-        self.trips = self.steps_taken = 0
-        self.is_steered = False  # whether the values of the inputs had a say in its steps
+        self.trips = self.segments_taken = 0
+        self.depends_on_values = False  # whether the values of the inputs had a say in its segments
         self._has_added = False
 
     @property
@@ -199,7 +207,7 @@ class Run:
         with self.runner.lock:
             return folded_value(self.graph, name)
 
-    def read(self, tensor: LiveTensor) -> Array:
+    def read(self, tensor: RunTensor) -> Array:
         if tensor.host is None:
             self.stream.fetch([tensor])
         assert tensor.host is not None
@@ -236,19 +244,23 @@ class Run:
         return self.runner.timings.phase(name) if self.in_stages else nullcontext()
 
     def outputs(self, on_device: Collection[str] = ()) -> list[Any]:
-        """Each is an array that the caller owns, a list of them or None; or else a live tensor of its own."""
+        """Each is an array that the caller owns, a list of them or None; or else a tensor of its own."""
         self.follow(START, scope := dict(self.feeds))
         results: list[Any] = []
-        fetched: list[LiveTensor] = []
-        taken = {x.lease for x in self.feeds.values() if isinstance(x, LiveTensor)} if on_device else set()
+        fetched: list[RunTensor] = []
+        taken = {x.lease for x in self.feeds.values() if isinstance(x, RunTensor)} if on_device else set()
         for name in self.route.wanted:
-            live = scope[name] if name in scope else on_host(self.folded(name).array())
+            value = scope[name] if name in scope else on_host(self.folded(name).array())
             if name in on_device:
-                results.append(self._alone_on_device(name, live, taken))
+                results.append(self._alone_on_device(name, value, taken))
             else:
-                results.append([*map(element_of, live.tensors)] if isinstance(live, Items) else live)
+                results.append([*map(element_of, value.tensors)] if isinstance(value, Items) else value)
                 fetched += (
-                    [live] if isinstance(live, LiveTensor) else results[-1] if isinstance(live, Items) else []
+                    [value]
+                    if isinstance(value, RunTensor)
+                    else results[-1]
+                    if isinstance(value, Items)
+                    else []
                 )
         if self.stream is not None:
             with self._phase("download"):
@@ -259,40 +271,44 @@ class Run:
 
     def shortcut(self) -> Shortcut | None:
         """For further runs like this one, which has ended."""
-        if self.steps_taken != 1:
+        if self.segments_taken != 1:
             return None
-        step, variables, registers = self.last_step
-        segment, work = step.segment, step.work
-        if not isinstance(work, ResidentPlan) or work.has_deferred_megakernels or segment.between is not None:
+        loaded, variables, registers = self.last_taken
+        segment, work = loaded.segment, loaded.work
+        if (
+            not isinstance(work, ResidentPlan)
+            or work.has_deferred_megakernels
+            or segment.control_flow is not None
+        ):
             return None
-        steering = {
-            x.source[0]: self.read(live).tobytes()
+        controls = {
+            x.source[0]: self.read(value).tobytes()
             for x in segment.signature.operands
-            if x.elements and isinstance(live := self.feeds[x.source[0]], LiveTensor)
+            if x.elements and isinstance(value := self.feeds[x.source[0]], RunTensor)
         }
         found = map(dict(segment.results).get, self.route.wanted)
         results = {x.output: resolved(x.shape, registers) for x in found if isinstance(x, Computed)}
         names = [name for name, _ in segment.inputs if name in self.feeds]
         is_whole = len(results) == len(self.route.wanted) and len(names) == len(work.plan.inputs)
-        return Shortcut(work.linked, variables, names, results, steering) if is_whole else None
+        return Shortcut(work.linked, variables, names, results, controls) if is_whole else None
 
     def _owned(self, result: object) -> Any:
-        if not isinstance(result, LiveTensor):
+        if not isinstance(result, RunTensor):
             return [*map(self._owned, result)] if isinstance(result, list) else None
         is_private, result.is_private = result.is_private, False
         return self.read(result) if is_private else self.read(result).copy()
 
-    def _alone_on_device(self, name: str, live: Live, taken: set[Any]) -> LiveTensor:
+    def _alone_on_device(self, name: str, value: RunValue, taken: set[Any]) -> RunTensor:
         """Its owner may overwrite it, so it shares its memory with no input and no other output."""
-        if not isinstance(live, LiveTensor) or live.dtype.hasobject:
+        if not isinstance(value, RunTensor) or value.dtype.hasobject:
             raise UnsupportedError(
                 f"output {name!r} is no tensor of numbers, so it cannot stay on the device"
             )
-        if live.lease is not None and live.lease not in taken:
-            taken.add(live.lease)
-            return LiveTensor(live.shape, live.dtype, None, live.lease)
-        copy = self.stream.allocate(live.shape, live.dtype)
-        self.stream.copy(live, self.stream.on_device(copy).memory)
+        if value.lease is not None and value.lease not in taken:
+            taken.add(value.lease)
+            return RunTensor(value.shape, value.dtype, None, value.lease)
+        copy = self.stream.allocate(value.shape, value.dtype)
+        self.stream.copy(value, self.stream.on_device(copy).memory)
         return copy
 
     def follow(self, position: Position | None, scope: Scope) -> None:
@@ -300,72 +316,72 @@ class Run:
         while position is not None:
             if self.stream is not None and self.stream.check:
                 self.stream.check()
-            step, variables, registers = self.last_step = self.find(position, scope) or self.add(
+            loaded, variables, registers = self.last_taken = self.find(position, scope) or self.add(
                 position, scope
             )
-            self.steps_taken += 1
-            segment, step.last_used = step.segment, self.runner.tick()
-            self.is_steered |= segment.is_steered
-            outputs = self._perform(step, variables, scope) if step.work else ()
+            self.segments_taken += 1
+            segment, loaded.last_used = loaded.segment, self.runner.tick()
+            self.depends_on_values |= segment.depends_on_values
+            outputs = self._perform(loaded, variables, scope) if loaded.work else ()
             scope.update(
                 [(name, delivered(result, scope, outputs, registers)) for name, result in segment.results]
             )
-            if segment.between is not None:
-                from clinfer.engine.running.control_flow import run_between
+            if segment.control_flow is not None:
+                from clinfer.engine.running.control_flow import run_control_flow
 
-                run_between(self, segment.between, scope)
+                run_control_flow(self, segment.control_flow, scope)
             for name in segment.dead:
                 scope.pop(name, None)
             position = segment.continuation
 
-    def _perform(self, step: Step, variables: tuple[int, ...], scope: Scope) -> list[LiveTensor]:
-        assert step.work is not None
+    def _perform(self, loaded: LoadedSegment, variables: tuple[int, ...], scope: Scope) -> list[RunTensor]:
+        assert loaded.work is not None
         inputs = [
-            x for source in step.segment.inputs if isinstance(x := source_of(scope, source), LiveTensor)
+            x for source in loaded.segment.inputs if isinstance(x := source_of(scope, source), RunTensor)
         ]
-        if (plan := step.segment.plan) is None:
-            if step.host_nodes:
-                self.note_host(step.host_nodes, *step.host_reason)
-            return step.work.submit(self.stream, variables, inputs)
+        if (plan := loaded.segment.plan) is None:
+            if loaded.host_nodes:
+                self.note_host(loaded.host_nodes, *loaded.host_reason)
+            return loaded.work.submit(self.stream, variables, inputs)
         self.runner.mem = plan.mem
-        if isinstance(work := step.work, ResidentPlan) and work.has_deferred_megakernels:
+        if isinstance(work := loaded.work, ResidentPlan) and work.has_deferred_megakernels:
             with self.runner.lock:
                 if work.earns_megakernels(variables):
                     work.join_launches(self.runner.timings.phase("compile"))
         if self._trace is not None:
-            if (step, variables) not in self._trace.visits:
+            if (loaded, variables) not in self._trace.visits:
                 feeds = {port.name: self.read(tensor) for port, tensor in zip(plan.inputs, inputs)}
-                self._trace.visits[step, variables] = Visit(step, variables, feeds)
-            self._trace.visits[step, variables].count += 1
+                self._trace.visits[loaded, variables] = Visit(loaded, variables, feeds)
+            self._trace.visits[loaded, variables].count += 1
         if not self.in_stages or self.trips:
-            return step.work.submit(self.stream, variables, inputs)
+            return loaded.work.submit(self.stream, variables, inputs)
         with self._phase("upload"):
             for tensor in inputs:
                 self.stream.on_device(tensor)
             self.stream.finish()
-        outputs = step.work.submit(self.stream, variables, inputs)
+        outputs = loaded.work.submit(self.stream, variables, inputs)
         self.stream.finish()
         return outputs
 
-    def find(self, position: Position, scope: Scope) -> tuple[Step, tuple[int, ...], list[int]] | None:
-        """The first step whose signature and guards hold, with its variables and its results' registers."""
-        for step in self.route.steps.get(position, ()):
-            variables = match(step.segment.signature, scope, self.read)
-            if variables is not None and (registers := step.registers(variables)) is not None:
-                return step, variables, registers
+    def find(self, position: Position, scope: Scope) -> Match | None:
+        """The first segment whose signature and guards hold."""
+        for loaded in self.route.segments.get(position, ()):
+            variables = match(loaded.segment.signature, scope, self.read)
+            if variables is not None and (registers := loaded.registers(variables)) is not None:
+                return loaded, variables, registers
         return None
 
-    def add(self, position: Position, scope: Scope) -> tuple[Step, tuple[int, ...], list[int]]:
+    def add(self, position: Position, scope: Scope) -> Match:
         runner, route = self.runner, self.route
         with runner.lock:
             if found := self.find(position, scope):  # another thread has added it meanwhile
                 return found
-            step = runner.supplier.supply(self, position, scope)
+            loaded = runner.supplier.supply(self, position, scope)
             self._has_added = True
-            steps = list(route.steps.get(position, ()))
-            if len(steps) >= _MOST_STEPS:
-                steps.remove(min(steps, key=lambda step: step.last_used))
-            route.steps[position] = (*steps, step)
+            segments = list(route.segments.get(position, ()))
+            if len(segments) >= _MOST_SEGMENTS:
+                segments.remove(min(segments, key=lambda loaded: loaded.last_used))
+            route.segments[position] = (*segments, loaded)
             found = self.find(position, scope)
         assert found is not None, "a plan's guards must hold for the sizes that it was made for"
         return found

@@ -33,17 +33,17 @@ class Shortcut:
         variables: tuple[int, ...],
         names: Sequence[str],
         results: Mapping[int, tuple[int, ...]],
-        steering: Mapping[str, bytes],
+        controls: Mapping[str, bytes],
     ) -> None:
         """`names` are those of the plan's inputs, and `results` the wanted outputs' places and shapes."""
         self._linked, self._variables, self._names, self._results = linked, variables, names, results
         self._layouts = [(shape, linked.dtypes[index]) for index, shape in results.items()]
-        self._steering = steering.items()
+        self._controls = controls.items()
         self._bound: dict[int, _Bound] = {}
 
     def serves(self, given: Mapping[str, Array]) -> bool:
         """Whether the inputs that chose the plan have the same values."""
-        return not self._steering or all(given[name].tobytes() == value for name, value in self._steering)
+        return not self._controls or all(given[name].tobytes() == value for name, value in self._controls)
 
     def _bind(self, stream: Stream, given: Mapping[str, Array]) -> _Bound:
         executable, plan = self._linked.executable_on(stream), self._linked.plan

@@ -21,11 +21,11 @@ from clinfer.plan.segment import (
     Signature,
     Source,
 )
-from clinfer.runtime.memory import LiveTensor
+from clinfer.runtime.memory import RunTensor
 
-Live = LiveTensor | Items | Nothing
-Scope = dict[str, Live]
-Read = Callable[[LiveTensor], Array]  # gives the content on the host, waiting for it if need be
+RunValue = RunTensor | Items | Nothing
+Scope = dict[str, RunValue]
+Read = Callable[[RunTensor], Array]  # gives the content on the host, waiting for it if need be
 WHOLE_FLOATS = 1 << 23
 _OTHER_FLOATS = 1 << 64
 
@@ -37,21 +37,21 @@ class Labelled:
     labels: Labels
 
 
-def labels_of(tensor: LiveTensor) -> Labels:
+def labels_of(tensor: RunTensor) -> Labels:
     labels: Labels = getattr(tensor.origin, "labels", ())
     return labels if len(labels) == len(tensor.shape) else (None,) * len(tensor.shape)
 
 
-def on_host(array: Array, origin: object = None) -> LiveTensor:
-    return LiveTensor(array.shape, array.dtype, array, None, origin)
+def on_host(array: Array, origin: object = None) -> RunTensor:
+    return RunTensor(array.shape, array.dtype, array, None, origin)
 
 
-def as_item(live: Live) -> Item:
+def as_item(value: RunValue) -> Item:
     """For an operator that runs between plans."""
-    if not isinstance(live, LiveTensor):
-        return live
-    tensor = allocate(live.shape, live.dtype)
-    tensor.value.live = live
+    if not isinstance(value, RunTensor):
+        return value
+    tensor = allocate(value.shape, value.dtype)
+    tensor.value.live = value
     return tensor
 
 
@@ -63,18 +63,18 @@ def constant_result(array: Array) -> Constant:
     return Constant(once, array.shape, digest.hexdigest()[:32])
 
 
-def element_of(tensor: Tensor) -> LiveTensor:
-    """A sequence holds only whole live tensors, and weights."""
-    live = tensor.value.live
-    return live if isinstance(live, LiveTensor) else on_host(tensor.array())
+def element_of(tensor: Tensor) -> RunTensor:
+    """A sequence holds only whole run's tensors, and weights."""
+    value = tensor.value.live
+    return value if isinstance(value, RunTensor) else on_host(tensor.array())
 
 
-def source_of(scope: Mapping[str, Live], source: Source) -> Live:
+def source_of(scope: Mapping[str, RunValue], source: Source) -> RunValue:
     name, place = source
-    live = scope[name]
-    if place is None or not isinstance(live, Items):
-        return live
-    return element_of(live.tensors[place])
+    value = scope[name]
+    if place is None or not isinstance(value, Items):
+        return value
+    return element_of(value.tensors[place])
 
 
 def element_code(array: Array, index: int) -> int:
@@ -91,34 +91,36 @@ def element_code(array: Array, index: int) -> int:
     return _OTHER_FLOATS + int.from_bytes(element.tobytes())
 
 
-def match(signature: Signature, scope: Mapping[str, Live], read: Read) -> tuple[int, ...] | None:
+def match(signature: Signature, scope: Mapping[str, RunValue], read: Read) -> tuple[int, ...] | None:
     """The variables, if the values fit the signature. Its guards are not checked."""
     values: dict[int, int] = {}
-    steering = []
+    controls = []
     for operand in signature.operands:
-        if (live := scope.get(operand.source[0])) is None:
+        if (value := scope.get(operand.source[0])) is None:
             return None
         if operand.source[1] is not None:  # the sequence's own operand came before, and had its length
-            live = source_of(scope, operand.source)
-        if not isinstance(live, LiveTensor):
-            is_sequence = isinstance(live, Items)
+            value = source_of(scope, operand.source)
+        if not isinstance(value, RunTensor):
+            is_sequence = isinstance(value, Items)
             if operand.kind != ("sequence" if is_sequence else "nothing"):
                 return None
-            if isinstance(live, Items) and operand.shape not in ((), (len(live.tensors),)):
+            if isinstance(value, Items) and operand.shape not in ((), (len(value.tensors),)):
                 return None
         elif operand.kind == "constant":
-            if not isinstance(live.origin, Constant) or live.origin.key != operand.key:
+            if not isinstance(value.origin, Constant) or value.origin.key != operand.key:
                 return None
-        elif operand.kind != "tensor" or live.dtype != operand.dtype or len(live.shape) != len(operand.shape):
+        elif (
+            operand.kind != "tensor" or value.dtype != operand.dtype or len(value.shape) != len(operand.shape)
+        ):
             return None
         else:
-            for wanted, size in zip(operand.shape, live.shape):
+            for wanted, size in zip(operand.shape, value.shape):
                 if size != (values.setdefault(wanted.index, size) if type(wanted) is Register else wanted):
                     return None
             if operand.elements:
-                steering.append((operand, live))
-    for operand, live in steering:  # last, since reading may wait for the device
-        array = read(live)
+                controls.append((operand, value))
+    for operand, value in controls:  # last, since reading may wait for the device
+        array = read(value)
         for index, wanted in operand.elements:
             code = element_code(array, index) if index < array.size else None
             if code is None or code != (
@@ -129,8 +131,8 @@ def match(signature: Signature, scope: Mapping[str, Live], read: Read) -> tuple[
 
 
 def delivered(
-    result: Result, scope: Mapping[str, Live], outputs: Sequence[LiveTensor], registers: Sequence[int]
-) -> Live:
+    result: Result, scope: Mapping[str, RunValue], outputs: Sequence[RunTensor], registers: Sequence[int]
+) -> RunValue:
     if isinstance(result, Computed):
         output, shape = outputs[result.output], resolved(result.shape, registers)
         if output.origin is not None or output.shape != shape:
@@ -138,11 +140,11 @@ def delivered(
         output.origin = result
         return output
     if isinstance(result, Passed):
-        live = source_of(scope, result.source)
-        if result.shape is None or not isinstance(live, LiveTensor):
-            return live
+        value = source_of(scope, result.source)
+        if result.shape is None or not isinstance(value, RunTensor):
+            return value
         shape = resolved(result.shape, registers)
-        return live if shape == live.shape else live.reshaped(shape, result)
+        return value if shape == value.shape else value.reshaped(shape, result)
     if isinstance(result, Counted):
         elements = np.array(resolved(result.elements, registers), result.dtype)
         return on_host(elements.reshape(resolved(result.shape, registers)), result)

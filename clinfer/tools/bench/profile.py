@@ -65,7 +65,9 @@ def uses_of_a_run(session: Model, feeds: Mapping[str, Array]) -> list[Use]:
     session.run(None, feeds, trace=(trace := Trace()))
     visits = trace.visits.values()
     return [
-        (v.step.work, v.variables, v.feeds, v.count) for v in visits if isinstance(v.step.work, ResidentPlan)
+        (v.loaded.work, v.variables, v.feeds, v.count)
+        for v in visits
+        if isinstance(v.loaded.work, ResidentPlan)
     ]
 
 

@@ -102,7 +102,7 @@ def _is_planned(session: Model, specs: Specs, wanted: list[str]) -> bool:
     shapes_only = {name: np.broadcast_to(np.ones((), dtype), shape) for name, (shape, dtype) in specs.items()}
     run = session.runner.start(shapes_only, wanted, session.engine.streams[0])
     found = run.find(START, run.feeds)
-    return found is not None and not found[0].segment.is_steered
+    return found is not None and not found[0].segment.depends_on_values
 
 
 def _exercise(session: Model, request: Request) -> tuple[Specs, list[str]]:
@@ -126,10 +126,10 @@ def _exercise(session: Model, request: Request) -> tuple[Specs, list[str]]:
                 raise
             first[1].append(f"made-up values took it only so far: {error}")
     assert first is not None
-    for step in session.runner.steps:
-        if isinstance(step.work, ResidentPlan) and step.work.has_deferred_megakernels:
-            step.work.join_launches()
-    if any(step.segment.is_steered for step in session.runner.steps):
+    for loaded in session.runner.segments:
+        if isinstance(loaded.work, ResidentPlan) and loaded.work.has_deferred_megakernels:
+            loaded.work.join_launches()
+    if any(loaded.segment.depends_on_values for loaded in session.runner.segments):
         first[1].append("its work depends on the values of its inputs, so other values may need more kernels")
     return first
 
@@ -153,7 +153,7 @@ def warm(request: Request, store: Store, device: str | None) -> Warmed:
         specs, notes = _exercise(session, request)
         generating = _exercise_generation(session, request.model, notes)
         report, fault = session.report(), session.store and session.store.fault
-        plans = generating + sum(step.work is not None for step in session.runner.steps)
+        plans = generating + sum(loaded.work is not None for loaded in session.runner.segments)
     if report["programs_compiled"] and not fault:
         # A driver may compile once more when it first meets the saved binaries.
         with Model(request.model, device, cache_dir=store.root, **request.options) as session:

@@ -10,7 +10,7 @@ import numpy as np
 from clinfer.engine.device.executor import Engine
 from clinfer.engine.feeds import check_feeds
 from clinfer.engine.model import Model
-from clinfer.engine.running.loaded_segment import Step
+from clinfer.engine.running.loaded_segment import LoadedSegment
 from clinfer.engine.running.runner import START, Trace
 from clinfer.ir.extent import today
 from clinfer.ir.graph import Graph, Port
@@ -169,26 +169,28 @@ class _SchedulesOnly:
         return _Unbuilt(self._engine.schedule(network, tracer).plan)
 
 
-def _plan_model(session: Model, feeds: Mapping[str, Array]) -> tuple[dict[Step, tuple[int, ...]], list[str]]:
-    """Each step's variables, and the host nodes. Only a model of several plans is compiled and run."""
+def _plan_model(
+    session: Model, feeds: Mapping[str, Array]
+) -> tuple[dict[LoadedSegment, tuple[int, ...]], list[str]]:
+    """Each segment's variables, and the host nodes. Only a model of several plans is compiled and run."""
     runner = session.new_runner(target=_SchedulesOnly(session.engine), keeps_networks=True)
     checked = check_feeds(session.inputs, session.optional, feeds)
     run = runner.start(checked, session.wanted(None), session.engine.streams[0])
-    step, variables, _ = run.add(START, run.feeds)
-    if step.segment.between is None and step.segment.continuation is None and not step.host_nodes:
-        return {step: variables} if step.work else {}, []
+    loaded, variables, _ = run.add(START, run.feeds)
+    if loaded.segment.control_flow is None and loaded.segment.continuation is None and not loaded.host_nodes:
+        return {loaded: variables} if loaded.work else {}, []
     session.run(None, feeds, trace=(trace := Trace()), runner=session.new_runner(keeps_networks=True))
-    steps: dict[Step, tuple[int, ...]] = {}
-    for step, variables in trace.visits:
-        steps.setdefault(step, variables)
-    return steps, trace.host_nodes
+    segments: dict[LoadedSegment, tuple[int, ...]] = {}
+    for loaded, variables in trace.visits:
+        segments.setdefault(loaded, variables)
+    return segments, trace.host_nodes
 
 
 def describe_schedule(setup: Setup, feeds: Mapping[str, Array]) -> Schedule:
     session = setup.session()
-    device, (steps, host_nodes) = session.engine.device, _plan_model(session, feeds)
-    ranges, rates = [range_of(step) for step in steps], _guess_rates(device)
-    planned = [(s.network, s.segment.plan.at(v)) for s, v in steps.items() if s.network and s.segment.plan]
+    device, (segments, host_nodes) = session.engine.device, _plan_model(session, feeds)
+    ranges, rates = [range_of(loaded) for loaded in segments], _guess_rates(device)
+    planned = [(s.network, s.segment.plan.at(v)) for s, v in segments.items() if s.network and s.segment.plan]
     plans = [plan for _, plan in planned]
     return Schedule(
         device=device.info.name,

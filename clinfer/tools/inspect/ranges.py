@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from clinfer.engine.running.loaded_segment import Step
+from clinfer.engine.running.loaded_segment import LoadedSegment
 from clinfer.ir import polynomial as poly
 from clinfer.ir.tracer import Range
 
@@ -30,17 +30,18 @@ def _condition(formula: str, guard: Range) -> list[str]:
     return [f"{formula} {sign} {bound}" for sign, bound in bounds if bound is not None and abs(bound) < _FAR]
 
 
-def range_of(step: Step) -> PlanRange:
-    """`step` must have kept its tracer."""
-    tracer = step.tracer
+def range_of(loaded: LoadedSegment) -> PlanRange:
+    """It must have kept its tracer."""
+    tracer = loaded.tracer
     assert tracer is not None
     sizes = [
-        SizeRange(name, size, size, step.pins.get(name) or None) for name, size in step.fixed_sizes.items()
+        SizeRange(name, size, size, loaded.pins.get(name) or None)
+        for name, size in loaded.fixed_sizes.items()
     ]
     for index in tracer.variables:
         name, (low, high) = tracer.atoms[index].name, tracer.variable_bounds(index)
         first, last = (None if abs(end) >= 2**63 - 1 else end for end in (low, high))
-        sizes.append(SizeRange(name, first, last, step.pins.get(name) or None))
+        sizes.append(SizeRange(name, first, last, loaded.pins.get(name) or None))
     conditions = []
     for core, guard in tracer.guards.items():
         is_listed = poly.as_atom(core) in tracer.variables

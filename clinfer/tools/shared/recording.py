@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from clinfer.engine.model import Model
-from clinfer.engine.running.loaded_segment import Step
+from clinfer.engine.running.loaded_segment import LoadedSegment
 from clinfer.engine.running.runner import Trace
 from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import POSITIONS, Array, Value
@@ -65,15 +65,15 @@ def record_run(session: Model, feeds: Feeds) -> Recording:
     engine, trace, start = session.engine, Trace(), time.perf_counter()
     runner = session.new_runner(is_exact=True, keeps_networks=True)
     outputs = dict(zip(session.wanted(None), session.run(None, feeds, trace=trace, runner=runner)))
-    recorded: dict[Step, RecordedPlan] = {}
+    recorded: dict[LoadedSegment, RecordedPlan] = {}
     for visit in trace.visits.values():
-        network, work, earlier = visit.step.network, visit.step.work, recorded.get(visit.step)
+        network, work, earlier = visit.loaded.network, visit.loaded.work, recorded.get(visit.loaded)
         assert network is not None and isinstance(work, ResidentPlan)
         if earlier:
-            recorded[visit.step] = replace(earlier, runs=earlier.runs + visit.count)
+            recorded[visit.loaded] = replace(earlier, runs=earlier.runs + visit.count)
         else:
             replay, options = engine.replay(work), engine.probed_options()
-            recorded[visit.step] = RecordedPlan(
+            recorded[visit.loaded] = RecordedPlan(
                 network, engine.optimised(network), work, replay, options, visit.feeds, visit.count
             )
     return Recording(outputs, list(recorded.values()), trace.host_nodes, time.perf_counter() - start)

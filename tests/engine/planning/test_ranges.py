@@ -218,7 +218,7 @@ def test_the_node_that_pins_a_size_is_named():
     model = with_free_axes(net.model(), {"x0": ("batch", "n", "n")})
     runner, run = on_numpy(model, keeps_networks=True)
     run({"x0": normal(np.random.default_rng(0), 2, 3, 3)})
-    sizes = {size.name: size for size in range_of(runner.steps[0]).sizes}
+    sizes = {size.name: size for size in range_of(runner.segments[0]).sizes}
     assert (sizes["n"].low, sizes["n"].high, sizes["n"].pinned_by) == (3, 3, "volume")
     assert sizes["batch"].low == 2 and sizes["batch"].high > 1000 and sizes["batch"].pinned_by is None
 

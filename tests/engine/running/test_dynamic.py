@@ -181,7 +181,7 @@ def test_kept_plans_are_bounded():
     runner, run = on_numpy(net.model())
     for count in [*range(3, 200), 3]:
         assert_matches(run(net.feeds | {"x1": np.float32(count)}), [np.eye(count, dtype=np.float32)[[0, 2]]])
-        assert len(runner.steps) < 70
+        assert len(runner.segments) < 70
 
 
 def test_the_caller_owns_the_outputs():

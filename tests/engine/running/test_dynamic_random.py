@@ -80,7 +80,7 @@ def problem(seed):
 def test_layers(seed, monkeypatch):
     model, feeds = problem(seed)
     if seed % 3 == 0:  # steps are then dropped in the middle of a run
-        monkeypatch.setattr(runner, "_MOST_STEPS", 1)
+        monkeypatch.setattr(runner, "_MOST_SEGMENTS", 1)
     _, run = on_numpy(model, lacking=[np.dtype("float64"), np.dtype("int64")][: seed % 4])
     for feed in feeds * 2:
         assert_matches(run(feed), run_onnxruntime(model, feed))

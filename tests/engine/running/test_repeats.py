@@ -42,7 +42,7 @@ def branching_network(rng):
 
 
 def megakernels_in_use(model):
-    (work,) = [step.work for step in model.runner.steps if isinstance(step.work, ResidentPlan)][:1]
+    (work,) = [step.work for step in model.runner.segments if isinstance(step.work, ResidentPlan)][:1]
     return work.linked.plan.megakernels
 
 
