@@ -3,11 +3,12 @@
 from collections import defaultdict
 from pathlib import Path
 
-from onnx import defs
+from onnx import TensorProto, defs, helper
 
 from clinfer.ir.graph import ENGINE_DOMAIN
-from clinfer.loader import LATEST_OPSET, OLDEST_OPSET
-from clinfer.ops.registry import OPERATORS
+from clinfer.loader import LATEST_OPSET, OLDEST_OPSET, load_graph
+from clinfer.ops.lowering import has_lowering, unsupported
+from clinfer.ops.registry import OPERATORS, find
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 MARK = "<!-- The rest is written by `make operator-table`. -->\n"
@@ -17,11 +18,35 @@ PLACES = {
     "loop": "Body on the device, one run a trip",
     "host": "Host",
     "random": "Host",
-    "function": "Device, as its function body",
     None: "**Not supported**",
 }
 # They take sequences, yet their work is the device's; or the other way round.
 ROLES = {"ConcatFromSequence": "device", "Identity": "device", "SequenceConstruct": "sequence"}
+SAMPLE_ATTRIBUTES = {"FLOAT": 1.0, "INT": 1, "STRING": "x0", "STRINGS": ["x0"]}
+
+
+def lone_node(schema):
+    """A model of this operator alone, with only what it requires."""
+    inputs = [f"x{index}" for index in range(schema.min_input)]
+    outputs = [f"y{index}" for index in range(schema.min_output)]
+    attributes = {name: SAMPLE_ATTRIBUTES[a.type.name] for name, a in schema.attributes.items() if a.required}
+    node = helper.make_node(schema.name, inputs, outputs, domain=schema.domain, **attributes)
+    graph = helper.make_graph(
+        [node],
+        "lone",
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1] * 4) for name in inputs],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+    )
+    opsets = {"": LATEST_OPSET, schema.domain: schema.since_version}
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()])
+
+
+def role_once_loaded(schema):
+    """An operator with no lowering still runs if the loader spells it in others, so ask the loader."""
+    graph = load_graph(lone_node(schema).SerializeToString(), has_lowering)
+    if unsupported(graph):
+        return None
+    return "host" if any(find(node).role in ("host", "random") for node in graph.nodes) else "device"
 
 
 def table():
@@ -37,9 +62,7 @@ def table():
             if not domain and since > max(OLDEST_OPSET, min((s.since_version for s in known), default=since)):
                 name += f" (from opset {since})"
         else:
-            role = (
-                "function" if any(s.has_function or s.has_context_dependent_function for s in known) else None
-            )
+            role = role_once_loaded(max(known, key=lambda schema: schema.since_version))
         rows[domain, list(PLACES.values()).index(PLACES[role])].append(name)
     lines = ["| Domain | Where | Operators |", "| --- | --- | --- |"]
     for (domain, place), names in sorted(rows.items()):
