@@ -19,7 +19,7 @@ from pathlib import Path
 
 from clinfer.cache.digests import key_of
 from clinfer.cache.entry import is_trusted
-from clinfer.cache.sharing import MARKER, alone_in, hold
+from clinfer.cache.sharing import alone_in, hold, release
 from clinfer.cache.store import Store
 
 FOLDERS = {
@@ -39,7 +39,7 @@ SEALS = key_of("driver checksums")
 _lock = threading.Lock()
 _settled = False
 _store: Store | None = None
-_scratch: tuple[int, Path, int | None] | None = None  # with the process that owns it, and its lock
+_scratch: tuple[int, Path] | None = None  # with the process that owns it
 
 
 def settle(store: Store | None) -> None:
@@ -107,46 +107,28 @@ def _make_scratch(store: Store | None) -> Path | None:
         with suppress(OSError):
             forbids_code = sys.platform == "linux" and os.statvfs(parent).f_flag & os.ST_NOEXEC
             if not forbids_code and shutil.disk_usage(parent).free >= _SCRATCH_ROOM:
+                _sweep(Path(parent))
                 folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
-                _scratch = os.getpid(), folder, _claim(folder)
+                _scratch = os.getpid(), folder
+                hold(folder)
                 atexit.register(remove_scratch)
-                _sweep(folder.parent)
                 return folder
     return None
 
 
-def _claim(folder: Path) -> int | None:
-    """Lock the folder, unless a live process has. The lock goes with the descriptor that is returned."""
-    if sys.platform == "win32":  # which deletes no file that is open
-        with suppress(OSError):
-            (folder / MARKER).unlink(missing_ok=True)
-            return os.open(folder / MARKER, os.O_CREAT | os.O_RDONLY)
-        return None
-    import fcntl
-
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return descriptor
-        os.close(descriptor)
-    return None
-
-
 def _sweep(parent: Path) -> None:
-    """Remove what killed processes left. A new folder may not have been claimed yet."""
+    """Remove what killed processes left. A new folder may not be held yet."""
     with suppress(OSError):
         for folder in parent.glob(f"{_SCRATCH_PREFIX}*"):
-            if folder.lstat().st_mtime < time.time() - 60 and (descriptor := _claim(folder)) is not None:
-                os.close(descriptor)
-                shutil.rmtree(folder, ignore_errors=True)
+            if folder.lstat().st_mtime < time.time() - 60:
+                with alone_in(folder, if_unknown=False) as is_abandoned:
+                    if is_abandoned:
+                        shutil.rmtree(folder, ignore_errors=True)
 
 
 def remove_scratch() -> None:
     if _scratch and _scratch[0] == os.getpid():
-        if sys.platform == "win32" and _scratch[2] is not None:
-            with suppress(OSError):
-                os.close(_scratch[2])
+        release(_scratch[1])  # Windows deletes no file that is open
         shutil.rmtree(_scratch[1], ignore_errors=True)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-MARKER = "in-use"  # on Windows, where a file that is open cannot be deleted
+_MARKER = "in-use"  # on Windows, where a file that is open cannot be deleted
+_IN_USE = PermissionError if sys.platform == "win32" else BlockingIOError
 _held: dict[Path, int] = {}
 
 
@@ -28,7 +29,7 @@ def hold(folder: Path) -> None:
     """Tell other processes that this one uses the folder, until it ends."""
     with suppress(OSError):  # some file systems have no locks
         if sys.platform == "win32":
-            _held[folder] = os.open(folder / MARKER, os.O_CREAT | os.O_RDONLY)
+            _held[folder] = os.open(folder / _MARKER, os.O_CREAT | os.O_RDONLY)
         else:
             import fcntl
 
@@ -36,26 +37,33 @@ def hold(folder: Path) -> None:
             fcntl.flock(_held[folder], fcntl.LOCK_SH)
 
 
+def release(folder: Path) -> bool:
+    """Whether this process held it."""
+    if (descriptor := _held.pop(folder, None)) is not None:
+        os.close(descriptor)
+    return descriptor is not None
+
+
 @contextmanager
-def alone_in(folder: Path) -> Iterator[bool]:
+def alone_in(folder: Path, *, if_unknown: bool = True) -> Iterator[bool]:
     """Whether no other process holds the folder. Except on Windows, none can begin to meanwhile."""
-    own, descriptor, is_alone = _held.pop(folder, None), None, True
-    if own is not None:
-        os.close(own)
+    was_held, descriptor, is_alone = release(folder), None, True
     try:
         if sys.platform == "win32":
-            (folder / MARKER).unlink()
+            (folder / _MARKER).unlink(missing_ok=True)
         else:
             import fcntl
 
-            descriptor = os.open(folder, os.O_RDONLY)
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        is_alone = not isinstance(error, PermissionError if sys.platform == "win32" else BlockingIOError)
+    except _IN_USE:
+        is_alone = False
+    except OSError:
+        is_alone = if_unknown
     try:
         yield is_alone
     finally:
         if descriptor is not None:
             os.close(descriptor)
-        if own is not None:
+        if was_held:
             hold(folder)

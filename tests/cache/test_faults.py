@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import stat
+import subprocess
 import sys
 import time
 import warnings
@@ -11,7 +12,7 @@ import warnings
 import numpy as np
 import pytest
 
-from clinfer.cache import drivers, store
+from clinfer.cache import drivers, sharing, store
 from clinfer.cache.store import KINDS, Store
 from clinfer.runtime.devices import choose_device
 from tests.support.cached import Site, warm_site
@@ -121,6 +122,17 @@ def test_a_kill_in_mid_write_blocks_nobody(tmp_path, kind):
     Store(site.cache).trim()
     drivers._sweep(tmp_path)
     assert not draft.exists() and not scratch.exists()
+
+
+def test_a_scratch_folder_is_swept_only_once_nobody_holds_it(tmp_path):
+    (folder := tmp_path / "clinfer-scratch-old").mkdir()
+    sweep = "import sys, pathlib, clinfer.cache.drivers as d; d._sweep(pathlib.Path(sys.argv[1]))"
+    sharing.hold(folder)
+    for is_held in (True, False):
+        os.utime(folder, (time.time() - 7200,) * 2)
+        subprocess.run([sys.executable, "-c", sweep, tmp_path], check=True)
+        assert folder.exists() == is_held
+        sharing.release(folder)
 
 
 def test_four_processes_start_on_one_empty_cache(tmp_path):
