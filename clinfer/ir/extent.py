@@ -13,19 +13,25 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from math import gcd
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from clinfer.ir.polynomial import Polynomial
 
 if TYPE_CHECKING:
-    from clinfer.ir.tracer import Tracer
-
     # Only annotations take it for an int. A real subclass would leak its value past the guards.
     _Integer = int
 else:
     _Integer = object
+
+
+class Algebra(Protocol):
+    """What an extent asks of the tracer that made it."""
+
+    def apply(self, op: str, first: int, second: int) -> Any: ...
+    def pin(self, size: Extent, is_blamed: bool = True) -> int: ...
+    def simplest(self, size: Extent) -> int: ...
 
 
 def _method(op: str, plain: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
@@ -45,7 +51,7 @@ def _method(op: str, plain: Callable[[Any, Any], Any], swapped: bool = False) ->
 class Extent(_Integer):
     __array_ufunc__ = None  # makes NumPy defer to the reflected operators
 
-    def __init__(self, tracer: Tracer, terms: Polynomial, today: int) -> None:
+    def __init__(self, tracer: Algebra, terms: Polynomial, today: int) -> None:
         self.tracer, self.terms, self.today = tracer, terms, today
 
     __add__ = __radd__ = _method("add", operator.add)
