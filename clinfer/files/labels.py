@@ -1,6 +1,5 @@
 """Reads class names: one a line, or JSON."""
 
-import codecs
 import json
 import re
 from dataclasses import dataclass
@@ -10,12 +9,6 @@ from clinfer.errors import InputError
 from clinfer.files.arrays import reading, refuse_impostors
 
 _MOST_BYTES = 64 << 20
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, with which it begins
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @dataclass(frozen=True)
@@ -32,14 +25,14 @@ class Labels:
 
 
 def _decode(data: bytes) -> tuple[str, list[str]]:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
-    try:
-        text, notes = data.decode(encoding), []
-    except UnicodeDecodeError:
-        text, notes = data.decode("cp1252", "replace"), ["not UTF-8, so read as Windows-1252"]
+    from bs4 import UnicodeDammit  # slow to import
+
+    # After a byte-order mark, the first that fits. The last fits any bytes, so nothing is left to a guess.
+    found = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"])
+    text, encoding = found.unicode_markup or "", str(found.original_encoding)
     if "\0" in text:
         raise InputError("this is not text in UTF-8, nor in UTF-16 with a byte-order mark")
-    return text, notes
+    return text, [] if encoding.startswith("utf") else [f"not UTF-8, so read as {encoding.title()}"]
 
 
 def _name(entry: object) -> str:

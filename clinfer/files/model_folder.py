@@ -48,7 +48,7 @@ def read_text(path: Path) -> str | None:
         if not path.is_file():
             raise ModelError(f"{path} is {'not a regular file' if path.exists() else 'a broken link'}")
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:

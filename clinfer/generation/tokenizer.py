@@ -3,7 +3,8 @@
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,15 @@ class Tokenizer:
         known = [number for number in ids if self._plain.id_to_token(number) is not None]
         return str(self._plain.decode(known, skip_special_tokens=not keeps_special))
 
+    def decode_stream(self, before: Sequence[int]) -> Callable[[int], str | None]:
+        """Gives each next token's text, or None while a character is incomplete."""
+        if self.decode(before).endswith("\ufffd"):  # the library would wait for more, then repeat it all
+            before = self.encode("a")
+        stream: Any = tokenizers.decoders.DecodeStream
+        if _IS_COMPILED:
+            return partial(stream(self._plain, list(before), skip_special_tokens=True).step)
+        return partial(stream(list(before), skip_special_tokens=True).step, self._plain)
+
     def quote(self, text: str, spellings: Collection[str]) -> str:
         """Hides these added tokens, wherever `text` spells them, until `encode` reads them as plain text."""
         numbers = {spelling: number for number, spelling in self.added.items()}
@@ -107,20 +117,21 @@ def _rename(spec: dict[str, Any], names: dict[str, str]) -> None:
 
 
 class TextStream:
-    """Turns tokens into text as they come. A token's text depends on its neighbours, so a few are kept."""
+    """Turns tokens into text as they come, and loses no bytes that fail to make a character."""
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
-        self._decode, self._window = tokenizer.decode, list(before)
-        self._read, self._shown = len(before), len(self._decode(before))
+        self._tokenizer, self._step = tokenizer, tokenizer.decode_stream(before)
+        self._unshown: list[int] = []
 
     def add(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
-        if len(text) <= self._shown or text.endswith("\ufffd"):  # the rest of a character may follow
-            return ""
-        new, self._window = text[self._shown :], self._window[self._read :]
-        self._read, self._shown = len(self._window), len(self._decode(self._window))
-        return new
+        self._unshown.append(token)
+        try:
+            text = self._step(token)
+        except Exception:  # with byte fallback, a stray byte spoils the character already shown before it
+            text, self._step = self.finish(), self._tokenizer.decode_stream(self._unshown)
+        if text:
+            self._unshown = []
+        return text or ""
 
     def finish(self) -> str:
-        return self._decode(self._window)[self._shown :]
+        return self._tokenizer.decode(self._unshown)

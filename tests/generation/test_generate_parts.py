@@ -343,6 +343,15 @@ def test_a_stream_gives_whole_characters_and_every_space(tmp_path, spec):
         assert "".join(pieces) == text.replace(END, "") and stream.finish() == ""
 
 
+@pytest.mark.parametrize("spec", [byte_tokenizer, piece_tokenizer])
+def test_a_stream_survives_broken_characters(tmp_path, spec):
+    tokenizer = tokenizer_of(tmp_path, spec())
+    *_, first, second = tokenizer.encode("é")
+    stream = TextStream(tokenizer, tokenizer.encode("a\ufffd"))
+    pieces = [stream.add(token) for token in [first, second, first, *tokenizer.encode(" a")[-2:], first]]
+    assert "".join(pieces).split() == ["é\ufffd", "a"] and stream.finish() == "\ufffd"
+
+
 def test_preparation_counts_in_no_rate(monkeypatch):
     timings, now = Timings(), [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])

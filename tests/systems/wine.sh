@@ -20,7 +20,7 @@ micromamba create -q -y -p "$folder/python" --platform win-64 -c conda-forge pyt
 fetch=("$1" install -q --upgrade --platform win_amd64 --python-version 3.11 --only-binary=:all:)
 # pip judges markers by this system, so what only Windows needs is named too. Later versions of NumPy and
 # tokenizers call functions that Wine 8 lacks.
-"${fetch[@]}" --target "$folder/python/Lib/site-packages" colorama jinja2 ml_dtypes numpy==2.2.1 onnx onnxruntime pillow \
+"${fetch[@]}" --target "$folder/python/Lib/site-packages" beautifulsoup4 colorama jinja2 ml_dtypes numpy==2.2.1 onnx onnxruntime pillow \
     platformdirs pyopencl pytest rich soundfile soxr tokenizers==0.19.1 'typer<0.29'
 "${fetch[@]}" --target "$folder/intel" --no-deps intel-opencl-rt intel-cmplr-lib-rt tbb tcmlib
 wineboot --init 2>&1 | cat
