@@ -1,8 +1,10 @@
 """The session: a thin face on the engine's model."""
 
+import inspect
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, Self, TypeVar
 
 from clinfer.api.binding import IOBinding
 from clinfer.api.compat import (
@@ -19,6 +21,9 @@ from clinfer.engine.model import Model
 from clinfer.errors import ClinferError
 from clinfer.ir.graph import Port
 from clinfer.ir.tensor import Array
+from clinfer.plan.options import SessionConfig
+
+_Function = TypeVar("_Function", bound=Callable[..., None])
 
 
 def describe(port: Port) -> NodeArg:
@@ -32,6 +37,18 @@ def describe(port: Port) -> NodeArg:
     return NodeArg(port.name, [] if "sequence" in port.containers else list(port.shape or ()), text)
 
 
+def _showing_options(function: _Function) -> _Function:
+    """Spells out `**options` for `help` and `inspect.signature`."""
+    *named, _ = (own := inspect.signature(function)).parameters.values()
+    further = [
+        inspect.Parameter(x.name, inspect.Parameter.KEYWORD_ONLY, default=x.default, annotation=x.type)
+        for x in fields(SessionConfig)
+        if x.name not in own.parameters
+    ]
+    function.__signature__ = own.replace(parameters=named + further)  # type: ignore[attr-defined]
+    return function
+
+
 class InferenceSession:
     """A model on a device. It plans and compiles on first use, for a range of input shapes.
 
@@ -39,6 +56,7 @@ class InferenceSession:
     are accepted, by keyword or in its positions, and have no effect: `device` chooses the device.
     """
 
+    @_showing_options
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes,
@@ -47,36 +65,19 @@ class InferenceSession:
         precision: str | Sequence[object] | None = "fp32",
         cache_dir: str | os.PathLike[str] | None = None,
         *,
-        keep_fp32: Sequence[str] = (),
-        conv: str = "auto",
-        tensor_cores: bool = True,
-        disable: Sequence[str] | None = None,
-        power: str = "normal",
-        use_cache: bool = True,
-        require_cache: bool = False,
-        no_host: bool = False,
-        pinned_outputs: bool = False,
         sess_options: object = None,
         providers: Sequence[object] | None = None,
         provider_options: Sequence[object] | None = None,
+        **options: Any,
     ) -> None:
-        model = Model(
-            path_or_bytes,
-            None if device is None or is_session_options(device) else str(device),
-            "auto" if isinstance(mem, list | tuple | None) else str(mem),
-            "fp32" if isinstance(precision, list | tuple | None) else str(precision),
-            cache_dir,
-            keep_fp32=keep_fp32,
-            conv=conv,
-            tensor_cores=tensor_cores,
-            disable=disable,
-            power=power,
-            use_cache=use_cache,
-            require_cache=require_cache,
-            no_host=no_host,
-            pinned_outputs=pinned_outputs,
-            may_fork=True,
+        config = SessionConfig.of(
+            device=None if is_session_options(device) else device,
+            mem=None if isinstance(mem, list | tuple) else mem,
+            precision=None if isinstance(precision, list | tuple) else precision,
+            cache_dir=cache_dir,
+            **options,
         )
+        model = Model(path_or_bytes, **vars(config), may_fork=True)
         self._sess = OpenSession(model)  # ONNX Runtime takes this name too, so subclasses leave it alone
 
     def get_inputs(self) -> list[NodeArg]:

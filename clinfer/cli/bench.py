@@ -27,10 +27,6 @@ Models = Annotated[
         help="ONNX files, folders or built-in names; one model may be followed by inputs.",
     ),
 ]
-Devices = Annotated[str | None, Option(metavar="N|NAME|gpu|cpu|all", help="Also CLINFER_DEVICE.")]
-Mems = Annotated[str, Option(metavar="auto|image|buffer|all", help="How tensors are stored.")]
-Precisions = Annotated[str, Option(metavar="fp32|fp16|all", help="fp16 stores halves and sums in fp32.")]
-Convs = Annotated[str, Option(metavar="auto|direct|im2col|all", help="One kernel, or im2col and GEMM.")]
 Seconds = Annotated[float, Option(metavar="S", help="How long to time each variant.")]
 Runs = Annotated[int | None, Option(metavar="N", help="Time exactly N runs instead.")]
 Warmup = Annotated[int, Option(metavar="N", help="Untimed runs that come first.")]
@@ -148,6 +144,7 @@ def _add_generation(
         result.generation = rates
 
 
+@options.with_session_flags(accepting_all=("device", "mem", "precision", "conv"))
 def bench(
     models: Models = None,
     named: options.NamedInputs = None,
@@ -160,17 +157,8 @@ def bench(
     profile: Profile = False,
     trace: Trace = None,
     json: options.Json = False,
-    device: Devices = None,
-    mem: Mems = "auto",
-    precision: Precisions = "fp32",
-    keep_fp32: options.KeepFp32 = None,
-    conv: Convs = "auto",
-    no_tensor_cores: options.NoTensorCores = False,
-    power: options.Power = "normal",
-    cache_dir: options.CacheDir = None,
-    no_cache: options.NoCache = False,
-    require_cache: options.RequireCache = False,
-    no_host: options.NoHost = False,
+    *,
+    keywords: options.Keywords,
     against: Against = None,
 ) -> None:
     """Time models, from arrays on the host to arrays on the host; with none, the built-in ones.
@@ -186,7 +174,7 @@ def bench(
     from clinfer.tools.bench.sizes import ChangingSizes
     from clinfer.tools.inputs.decoders import decoder_in
     from clinfer.tools.inputs.dims import alternatives, split_ranges
-    from clinfer.tools.shared.setup import Setup, gather_feeds
+    from clinfer.tools.shared.setup import gather_feeds
 
     chosen, paths = _split_arguments(models or QUICK)
     if (paths or named) and len(chosen) > 1:
@@ -194,11 +182,9 @@ def bench(
     if trace is not None and (trace.is_dir() or not trace.absolute().parent.is_dir()):
         raise ClinferError(f"--trace: {trace} must be a file in a folder that exists")
     effort = library.Effort(seconds, runs, warmup, cold=cold)
-    settings = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores, power, not no_cache)
     results: list[Result] = []
     for model in chosen:
-        setup = Setup(model, device, mem, precision, *settings, require_cache, no_host)
-        variants, skipped = library.expand(setup)
+        variants, skipped = library.expand(model, keywords)
         graph = variants[0].outline()
         if trace is not None:
             sources = [
@@ -225,7 +211,7 @@ def bench(
             if against is not None:
                 from clinfer.tools.bench.peer import Peer
 
-                peer = Peer(against, setup.source, feeds, graph.outputs)
+                peer = Peer(against, variants[0].source, feeds, graph.outputs)
             with status() as progress:
                 found = library.bench(variants, feeds, effort, progress, sizes=sizes, peer=peer)
             shared = set.intersection(*({*first, *second} for first, second in rows))

@@ -1,6 +1,7 @@
 """`clinfer cache`."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
@@ -12,6 +13,7 @@ from typer import Argument, Option
 from clinfer.cli import options
 from clinfer.cli.terminal import show, show_json, tell
 from clinfer.errors import ClinferError
+from clinfer.plan.options import MEMS, PRECISIONS, SessionConfig
 
 if TYPE_CHECKING:
     from clinfer.cache.store import Store
@@ -23,13 +25,15 @@ Models = Annotated[
     list[str] | None,
     Argument(metavar="[MODEL]...", help="Default: the built-in models, and all that the cache remembers."),
 ]
-Mems = Annotated[list[str] | None, Option(metavar="auto|image|buffer", help="Repeat it to warm several.")]
-Precisions = Annotated[list[str] | None, Option(metavar="fp32|fp16", help="Repeat it to warm several.")]
+Mems = Annotated[list[str] | None, Option(metavar="|".join(MEMS), help="Repeat it to warm several.")]
+Precisions = Annotated[
+    list[str] | None, Option(metavar="|".join(PRECISIONS), help="Repeat it to warm several.")
+]
 Archive = Annotated[Path, Argument(metavar="FILE")]
 
 
-def _choices(given: list[str] | None, default: str) -> list[str]:
-    return list(dict.fromkeys(choice for text in given or [default] for choice in text.split(",")))
+def _choices(given: list[str] | None) -> Sequence[str | None]:
+    return list(dict.fromkeys(choice for text in given for choice in text.split(","))) if given else [None]
 
 
 def _remembered(store: "Store", device: str | None) -> list[tuple[str | None, "Request"]]:
@@ -47,19 +51,15 @@ def _remembered(store: "Store", device: str | None) -> list[tuple[str | None, "R
 
 
 @app.command()
+@options.with_session_flags(without=("mem", "precision", "use_cache", "require_cache"))
 def warm(
     models: Models = None,
-    device: options.Device = None,
     mem: Mems = None,
     precision: Precisions = None,
-    keep_fp32: options.KeepFp32 = None,
-    conv: options.Conv = "auto",
-    no_tensor_cores: options.NoTensorCores = False,
-    power: options.Power = "normal",
-    no_host: options.NoHost = False,
+    *,
+    keywords: options.Keywords,
     shape: options.Shapes = None,
     dim: options.DimLists = None,
-    cache_dir: options.CacheDir = None,
     json: options.Json = False,
 ) -> None:
     """Prepare models, so that their next start compiles nothing. Repeat --shape or --dim for more sizes."""
@@ -67,17 +67,15 @@ def warm(
     from clinfer.cache.listing import shapes_text
     from clinfer.cache.store import Store
     from clinfer.engine import builtin
-    from clinfer.plan.options import Options
     from clinfer.tools.cache import warm as warming
     from clinfer.tools.inputs.dims import alternatives
 
-    store = Store(cache_dir)
-    drivers.settle(store)
-    shared = {"power": power, "no_host": no_host}
+    device, store = keywords.pop("device", None), Store(keywords.pop("cache_dir", None))
     settings = [
-        asdict(Options(storage, width, tuple(keep_fp32 or ()), conv, not no_tensor_cores)) | shared
-        for storage, width in product(_choices(mem, "auto"), _choices(precision, "fp32"))
+        keywords | SessionConfig.of(**keywords, mem=storage, precision=width).plan_options.changed
+        for storage, width in product(_choices(mem), _choices(precision))
     ]
+    drivers.settle(store)
     combinations = product(
         map(options.model_file, models or builtin.NAMES),
         settings,

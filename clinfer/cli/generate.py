@@ -100,6 +100,7 @@ def _converse(answer: Callable[[str], "Reply"]) -> None:
         raise InputError("the prompt is empty: give PROMPT, or lines on standard input")
 
 
+@options.with_session_flags()
 def generate(
     folder: Folder,
     prompt: Prompt = None,
@@ -115,17 +116,8 @@ def generate(
     seed: Seed = None,
     ignore: Ignore = None,
     json: options.Json = False,
-    device: options.Device = None,
-    mem: options.Mem = "auto",
-    precision: options.Precision = "fp32",
-    keep_fp32: options.KeepFp32 = None,
-    conv: options.Conv = "auto",
-    no_tensor_cores: options.NoTensorCores = False,
-    power: options.Power = "normal",
-    cache_dir: options.CacheDir = None,
-    no_cache: options.NoCache = False,
-    require_cache: options.RequireCache = False,
-    no_host: options.NoHost = False,
+    *,
+    keywords: options.Keywords,
 ) -> None:
     """Stream text from a language model; with no prompt, hold a conversation.
 
@@ -134,12 +126,12 @@ def generate(
     started = time.perf_counter()
     if missing := [name for name in ("tokenizers", "jinja2") if not find_spec(name)]:
         raise ClinferError(f"generating needs {' and '.join(missing)}: pip install 'clinfer[generate]'")
+    from clinfer.engine.model import Model
     from clinfer.files.model_folder import find_model
     from clinfer.generation.search import Choices, Search
     from clinfer.generation.settings import Settings
     from clinfer.tasks.conversation import Conversation
     from clinfer.tools.cache.warm import remember_model
-    from clinfer.tools.shared.setup import Setup
 
     choices = Choices(
         temperature, top_k, top_p, min_p, repetition_penalty, seed, max_tokens, stop or (), ignore or ()
@@ -151,8 +143,7 @@ def generate(
         key: getattr(search.sampling, key) for key in ("temperature", "top_k", "top_p", "min_p", "seed")
     }
     in_use["repetition_penalty"] = search.sampling.filters.repetition_penalty
-    chosen = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores, power, not no_cache)
-    with Setup(model, device, mem, precision, *chosen, require_cache, no_host).session() as session:
+    with Model(model, **keywords) as session:
         conversation = Conversation(session, model, settings, system, raw)
 
         def answer(text: str) -> "Reply":

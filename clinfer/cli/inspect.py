@@ -89,6 +89,7 @@ def _show_schedule(schedule: "Schedule") -> None:
     )
 
 
+@options.with_session_flags(without=("power", "require_cache"))
 def inspect(
     model: options.Model,
     inputs: options.Inputs = None,
@@ -96,15 +97,8 @@ def inspect(
     shape: options.Shapes = None,
     dim: options.Dims = None,
     json: options.Json = False,
-    device: options.Device = None,
-    mem: options.Mem = "auto",
-    precision: options.Precision = "fp32",
-    keep_fp32: options.KeepFp32 = None,
-    conv: options.Conv = "auto",
-    no_tensor_cores: options.NoTensorCores = False,
-    cache_dir: options.CacheDir = None,
-    no_cache: options.NoCache = False,
-    no_host: options.NoHost = False,
+    *,
+    keywords: options.Keywords,
 ) -> None:
     """Show a model's inputs, outputs and unsupported operators, and the layers that would run.
 
@@ -114,8 +108,7 @@ def inspect(
     from clinfer.tools.inspect.inspection import describe_schedule, outline
     from clinfer.tools.shared.setup import Setup, gather_feeds
 
-    settings = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores)
-    setup = Setup(model, device, mem, precision, *settings, use_cache=not no_cache, no_host=no_host)
+    setup = Setup(model, **keywords)
     graph = load_graph(setup.source)
     summary = outline(graph)
     if not json:

@@ -1,10 +1,66 @@
 """Options that several commands share, so that each is spelled and explained once."""
 
+import inspect
 import os
+from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from clinfer.plan.options import SessionConfig
+
+Command = Callable[..., None]
+Keywords = dict[str, Any]  # of a session
+
+_DECLARED = {declared.name: declared for declared in fields(SessionConfig)}
+
+
+def _flag(name: str, further_choice: str = "") -> Any:
+    declared = _DECLARED[name].metadata["declaration"]
+    metavar = "|".join(filter(None, [declared.metavar, *declared.choices, further_choice]))
+    text = f"{declared.help} Also {declared.variable}." if declared.variable else declared.help
+    return Option(declared.flag, metavar=metavar or None, help=text)
+
+
+def _parameter(name: str, further_choice: str) -> inspect.Parameter:
+    kind: Any
+    if isinstance(default := _DECLARED[name].default, bool):
+        kind, default = bool, False
+    elif isinstance(default, tuple):
+        kind, default = list[str] | None, None
+    else:
+        kind = str | None if default is None else type(default)
+    annotation = Annotated[kind, _flag(name, further_choice)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def with_session_flags(
+    without: tuple[str, ...] = (), accepting_all: tuple[str, ...] = ()
+) -> Callable[[Command], Command]:
+    """Puts the flags of `SessionConfig` in the place of a command's `keywords`, which gets those given."""
+    names = [name for name, x in _DECLARED.items() if x.metadata["declaration"].flag and name not in without]
+    names.sort(key=lambda name: name != "device")
+    flags = [_parameter(name, "all" if name in accepting_all else "") for name in names]
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_keywords(**arguments: Any) -> None:
+            keywords = {}
+            for flag in flags:
+                if (value := arguments.pop(flag.name)) not in (flag.default, []):
+                    keywords[flag.name] = not _DECLARED[flag.name].default if value is True else value
+            command(**arguments, keywords=keywords)
+
+        own = inspect.signature(command).parameters.values()
+        parameters = [x for given in own for x in (flags if given.name == "keywords" else [given])]
+        with_keywords.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_keywords.__annotations__ = {x.name: x.annotation for x in parameters}
+        return with_keywords
+
+    return decorate
 
 
 def model_file(given: str) -> str:
@@ -30,23 +86,8 @@ NamedInputs = Annotated[
     list[str] | None,
     Option("-i", "--input", metavar="NAME=FILE", help="An input by name: a file, or a list as [[1,2]]."),
 ]
-Device = Annotated[
-    str | None, Option(metavar="N|NAME|gpu|cpu", help="Also CLINFER_DEVICE. Default: the best that works.")
-]
-Mem = Annotated[str, Option(metavar="auto|image|buffer", help="How tensors are stored.")]
-Precision = Annotated[str, Option(metavar="fp32|fp16", help="fp16 stores halves and sums in fp32.")]
-KeepFp32 = Annotated[
-    list[str] | None, Option("--keep-fp32", metavar="NODE_OR_OP", help="Under fp16, leave these in fp32.")
-]
-Conv = Annotated[str, Option(metavar="auto|direct|im2col", help="One kernel, or im2col followed by GEMM.")]
-NoTensorCores = Annotated[bool, Option("--no-tensor-cores", help="Use the portable kernels on NVIDIA too.")]
-Power = Annotated[str, Option(metavar="normal|low|high", help="How to wait for the device.")]
-CacheDir = Annotated[
-    Path | None, Option(metavar="DIR", help="Also CLINFER_CACHE_DIR. Default: the user's cache folder.")
-]
-NoCache = Annotated[bool, Option("--no-cache", help="Read and write no cache.")]
-RequireCache = Annotated[bool, Option("--require-cache", help="Fail instead of compiling.")]
-NoHost = Annotated[bool, Option("--no-host", help="Fail instead of computing a node on the host.")]
+Device = Annotated[str | None, _flag("device")]
+CacheDir = Annotated[Path | None, _flag("cache_dir")]
 Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=1x3x224x224", help="An input's shape.")]
 Dims = Annotated[list[str] | None, Option("--dim", metavar="NAME=SIZE", help="The size of a symbolic axis.")]
 DimLists = Annotated[

@@ -5,14 +5,15 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from clinfer.cli import options
 from clinfer.cli.layout import tell_notes
-from clinfer.cli.terminal import show, show_json, tell
+from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError
+from clinfer.plan.options import SessionConfig
 
 if TYPE_CHECKING:
     from clinfer.files.arrays import Array
@@ -73,17 +74,17 @@ def _is_folder(path: Path) -> bool:
     return os.path.isdir(path) and not is_data_set(path)
 
 
-def _has_one_free_input(
-    model: str, device: str | None, named: Sequence[str], settings: dict[str, Any]
-) -> bool:
+def _has_one_free_input(model: str, named: Sequence[str], config: SessionConfig) -> bool:
     from clinfer.engine.model import Model
     from clinfer.files.inputs import split_named
 
-    with Model(model, device and device.partition(",")[0], **settings) as session:
+    first_device = str(config.device or "").partition(",")[0]
+    with Model(model, **config.changed | {"device": first_device}) as session:
         names = [port.name for port in session.inputs]
         return len({*names} - session.optional - dict(split_named(named, names)).keys()) == 1
 
 
+@options.with_session_flags()
 def run(
     model: options.Model,
     inputs: options.Inputs = None,
@@ -92,17 +93,8 @@ def run(
     top: Top = None,
     labels: LabelsFile = None,
     json: options.Json = False,
-    device: options.Device = None,
-    mem: options.Mem = "auto",
-    precision: options.Precision = "fp32",
-    keep_fp32: options.KeepFp32 = None,
-    conv: options.Conv = "auto",
-    no_tensor_cores: options.NoTensorCores = False,
-    power: options.Power = "normal",
-    cache_dir: options.CacheDir = None,
-    no_cache: options.NoCache = False,
-    require_cache: options.RequireCache = False,
-    no_host: options.NoHost = False,
+    *,
+    keywords: options.Keywords,
     shape: options.Shapes = None,
     dim: options.Dims = None,
     preset: options.Preset = None,
@@ -136,21 +128,9 @@ def run(
     if tokenizer and not text:
         raise ClinferError("--tokenizer needs --text")
     class_names, notes = load_labels(labels) if labels else (None, [])
-    top = top or summary.USUAL_TOP * (labels is not None)
-    session_options: dict[str, Any] = {
-        "mem": mem,
-        "precision": precision,
-        "keep_fp32": sorted(set(keep_fp32 or ())),
-        "conv": conv,
-        "tensor_cores": not no_tensor_cores,
-        "power": power,
-        "cache_dir": cache_dir and cache_dir.absolute(),
-        "use_cache": not no_cache,
-        "require_cache": require_cache,
-        "no_host": no_host,
-    }
-    for note in notes:
-        tell(f"note: {note}")
+    top = top or (summary.USUAL_TOP if labels else 0)
+    config = SessionConfig.of(**keywords)
+    tell_notes(notes)
 
     named, destination = named or [], None if output is None else Path(output)
     is_to_folder = output is not None and output.endswith(("/", os.sep))
@@ -158,27 +138,30 @@ def run(
     if (
         any(map(_is_folder, paths))
         or (paths and (is_to_folder or table))
-        or (may_be_job and _has_one_free_input(model, device, named, session_options))
+        or (may_be_job and _has_one_free_input(model, named, config))
     ):
         from tempfile import TemporaryDirectory
 
+        from clinfer.cache.settings import cache_root
         from clinfer.cli.job import Reporting, run_job
         from clinfer.tools.jobs.job import Job, common_folder
 
         if len(paths) > 1 and any(map(_is_folder, paths)):
             raise ClinferError("a folder must be the only INPUT; give what every run shares by -i NAME=FILE")
         if output is None and (scheduler or draw or not (table or top)):
-            raise ClinferError(
-                "a job needs -o FOLDER for its results"
-                + ", or --table or --top" * (not scheduler and not draw)
-            )
+            otherwise = "" if scheduler or draw else ", or --table or --top"
+            raise ClinferError(f"a job needs -o FOLDER for its results{otherwise}")
         if shape or dim or text:
             raise ClinferError(
                 "a job's files give the inputs and their shapes; --batch says how many run together"
             )
         source, files = (paths[0], None) if _is_folder(paths[0]) else common_folder(paths)
+        # A worker has another folder and environment.
+        device, sent = keywords.pop("device", None), keywords | config.plan_options.changed
+        if "cache_dir" in sent:
+            sent["cache_dir"] = cache_root(sent["cache_dir"])
         with TemporaryDirectory() if output is None else nullcontext(output) as folder:
-            settings = session_options, preprocessing, tuple(named), batch or 0, softmax, draw or ""
+            settings = sent, preprocessing, tuple(named), batch or 0, softmax, draw or ""
             reporting = Reporting(top, class_names, json, table, keeps_results=output is not None)
             run_job(Job(model, source, Path(folder), *settings), files, device, scheduler, reporting)
         return
@@ -194,7 +177,7 @@ def run(
     from clinfer.tools.run.feeds import gather_inputs
 
     importing, notes = time.perf_counter() - started, []
-    with Model(model, device, **session_options) as session:
+    with Model(model, **keywords) as session:
         session.timings.seconds["import"] += importing
         graph = session.outline
         names = [port.name for port in graph.outputs]
@@ -213,11 +196,11 @@ def run(
         report = session.report()
 
     arrays, note = with_softmax(arrays) if softmax else (arrays, "")
-    described, later = summary.describe(arrays, top, class_names, graph.outputs), [note] * softmax
+    described, later = summary.describe(arrays, top, class_names, graph.outputs), [note] if softmax else []
     if not softmax and not all(are_probabilities(arrays[x["name"]]) for x in described if "top" in x):
         later.append("these scores are not probabilities; --softmax gives those")
     if destination is not None:
-        later += _save(destination, arrays, (draw or "auto") * is_drawn, preprocessing, graph.inputs)
+        later += _save(destination, arrays, (draw or "auto") if is_drawn else "", preprocessing, graph.inputs)
     tell_notes(later)
     if json:
         timings = {**report["timings_ms"], "total": round(1000 * (time.perf_counter() - started), 3)}

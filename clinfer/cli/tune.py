@@ -46,6 +46,7 @@ def _show(outcome: "Outcome") -> None:
     say(f"Saved in {outcome.file}" if outcome.kept else "Nothing new was saved.")
 
 
+@options.with_session_flags(without=("power", "use_cache", "require_cache", "no_host"))
 def tune(
     model: options.Model,
     inputs: options.Inputs = None,
@@ -54,13 +55,8 @@ def tune(
     shape: options.Shapes = None,
     dim: options.Dims = None,
     json: options.Json = False,
-    device: options.Device = None,
-    mem: options.Mem = "auto",
-    precision: options.Precision = "fp32",
-    keep_fp32: options.KeepFp32 = None,
-    conv: options.Conv = "auto",
-    no_tensor_cores: options.NoTensorCores = False,
-    cache_dir: options.CacheDir = None,
+    *,
+    keywords: options.Keywords,
 ) -> None:
     """Measure kernel choices on this device, and remember the winners. Ctrl-C keeps what was found.
 
@@ -69,7 +65,7 @@ def tune(
     from clinfer.tools.shared.setup import Setup, gather_feeds
     from clinfer.tools.tune import tuner as library
 
-    setup = Setup(model, device, mem, precision, cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores)
+    setup = Setup(model, **keywords)
     feeds, notes, _ = gather_feeds(setup.outline(), inputs, named, shape, dim)
     tell_notes(notes)
     with status() as progress:

@@ -88,6 +88,7 @@ def _show(verdict: "Verdict") -> None:
         say(f"Note: {note}.")
 
 
+@options.with_session_flags()
 def verify(
     model: options.Model,
     inputs: options.Inputs = None,
@@ -99,17 +100,8 @@ def verify(
     shape: options.Shapes = None,
     dim: options.Dims = None,
     json: options.Json = False,
-    device: options.Device = None,
-    mem: options.Mem = "auto",
-    precision: options.Precision = "fp32",
-    keep_fp32: options.KeepFp32 = None,
-    conv: options.Conv = "auto",
-    no_tensor_cores: options.NoTensorCores = False,
-    power: options.Power = "normal",
-    cache_dir: options.CacheDir = None,
-    no_cache: options.NoCache = False,
-    require_cache: options.RequireCache = False,
-    no_host: options.NoHost = False,
+    *,
+    keywords: options.Keywords,
     preset: options.Preset = None,
     resize: options.Resize = None,
     crop: options.Crop = None,
@@ -131,8 +123,7 @@ def verify(
     from clinfer.tools.shared.setup import Setup, gather_feeds
     from clinfer.tools.verify import verdict as library
 
-    settings = (cache_dir, tuple(keep_fp32 or ()), conv, not no_tensor_cores, power, not no_cache)
-    setup = Setup(model, device, mem, precision, *settings, require_cache, no_host)
+    setup = Setup(model, **keywords)
     preprocessing = parse_preprocessing(preset, resize, crop, scale, mean, std, channel_order, sample_rate)
     if tokenizer and not text:
         raise ClinferError("--tokenizer needs --text")

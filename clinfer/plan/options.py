@@ -57,6 +57,11 @@ class Options:
             )
 
     @property
+    def changed(self) -> dict[str, Any]:
+        """The keywords whose values are not the defaults."""
+        return {x.name: value for x in fields(self) if (value := getattr(self, x.name)) != x.default}
+
+    @property
     def disabled(self) -> tuple[str, ...]:
         return self.disable if self.tensor_cores else (*self.disable, "matrix")
 

@@ -5,26 +5,22 @@ import os
 import sys
 from typing import Any
 
+from clinfer.cache.settings import cache_root
 from clinfer.errors import ClinferError
+from clinfer.plan.options import SessionConfig
 from clinfer.replacement.defaults import DEFAULTS
 from clinfer.replacement.import_path._clinfer_finder import FOLDER as FOLDER
 from clinfer.replacement.import_path._clinfer_finder import HOME, install_finder
 
-_KEYWORDS = (
-    "device mem precision cache_dir keep_fp32 conv tensor_cores power use_cache require_cache no_host "
-    "pinned_outputs"
-)
-
 
 def hand_down(defaults: dict[str, Any]) -> None:
     """To every Python that this process starts."""
-    from clinfer.plan.options import Options
-
-    if unknown := defaults.keys() - _KEYWORDS.split():
-        raise ClinferError(f"a session has no option {min(unknown)!r}; it has {_KEYWORDS.replace(' ', ', ')}")
-    Options(**{name: defaults[name] for name in ("mem", "precision", "conv") if name in defaults})
+    try:
+        SessionConfig.of(**defaults)
+    except TypeError as error:
+        raise ClinferError(str(error)) from None
     if defaults.get("cache_dir"):
-        defaults = defaults | {"cache_dir": os.path.abspath(defaults["cache_dir"])}
+        defaults = defaults | {"cache_dir": str(cache_root(defaults["cache_dir"]))}
     os.environ[DEFAULTS] = json.dumps(defaults, default=list)
     others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != FOLDER]
     os.environ["PYTHONPATH"] = os.pathsep.join([FOLDER, *others])

@@ -59,19 +59,11 @@ def _open(source: Path | bytes, options: SessionOptions) -> Model:
             model_edits.save_as_optimised(source, options)
     settings = session_defaults()
     settings.setdefault("pinned_outputs", True)  # ONNX Runtime's outputs are views too
-    kept = settings.pop("keep_fp32", ())
-    settings["no_host"] = (
-        settings.get("no_host") or options._entries.get("session.disable_cpu_ep_fallback") == "1"
-    )
+    if options._entries.get("session.disable_cpu_ep_fallback") == "1":
+        settings["no_host"] = True
     threads = options.intra_op_num_threads if options.use_per_session_threads else functions.shared.threads
     model = Model(
-        source,
-        **settings,
-        keep_fp32=kept,
-        threads=threads,
-        seed=functions.shared.seed,
-        may_lack_kept=True,
-        may_fork=True,
+        source, **settings, threads=threads, seed=functions.shared.seed, may_lack_kept=True, may_fork=True
     )
     model.inputs = tuple(_with_sizes(port, options._sizes_by_name, denoted) for port in model.inputs)
     model.outputs = tuple(

@@ -78,8 +78,10 @@ class Result:
         return record | {name: value for name, value in asdict(self.profile).items() if name not in left_out}
 
 
-def expand(setup: Setup) -> tuple[list[Setup], list[str]]:
+def expand(model: str, keywords: Mapping[str, Any]) -> tuple[list[Setup], list[str]]:
     """A setup for each combination that `all` stands for, and why any was left out."""
+    every = {name: values for name, values in _EVERY.items() if keywords.get(name) == "all"}
+    setup = Setup(model, **{name: value for name, value in keywords.items() if name not in every})
     setup.start_drivers()
     skipped = []
     if setup.device == "all":
@@ -87,12 +89,10 @@ def expand(setup: Setup) -> tuple[list[Setup], list[str]]:
         devices = [device for device in all_devices() if not device.fault()] or [choose_device("")]
     else:
         devices = [choose_device(setup.device)]
-    axes = [
-        every if getattr(setup, name) == "all" else [getattr(setup, name)] for name, every in _EVERY.items()
-    ]
+    axes = [every.get(name, [getattr(setup, name)]) for name in _EVERY]
     setups = []
     for device, mem, precision, conv in itertools.product(devices, *axes):
-        if mem == "image" and not device.info.has_images and "all" in (setup.mem, setup.device):
+        if mem == "image" and not device.info.has_images and ("mem" in every or setup.device == "all"):
             skipped.append(f"skipped images on {device.info.name}, which has none")
         else:
             setups.append(replace(setup, device=device.index, mem=mem, precision=precision, conv=conv))

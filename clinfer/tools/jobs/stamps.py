@@ -14,12 +14,13 @@ from clinfer.errors import InputError
 from clinfer.files.arrays import Array, numbered_tensors, reading
 from clinfer.files.preprocessing import PICTURE_SUFFIXES, SOUND_SUFFIXES
 from clinfer.ir.graph import Graph
+from clinfer.plan.options import Options
 from clinfer.tools.jobs.job import Job
 from clinfer.version import __version__
 
 # All have the same fields. Before 2, batches were not proved independent; before 3, some files were misread.
 _VERSION = 3
-_SHAPING_OPTIONS = ("mem", "precision", "keep_fp32", "conv", "tensor_cores")
+_ALWAYS_STAMPED = ("mem", "precision", "keep_fp32", "conv", "tensor_cores")
 
 
 def _content(paths: Iterable[Path]) -> str:
@@ -44,13 +45,17 @@ def model_digest(model: str | Path, graph: Graph) -> str:
     return _content(model_files(model, graph.external_files))
 
 
-def job_digest(job: Job, model_digest: str, shared_feeds: Mapping[str, Array]) -> str:
+def job_digest(job: Job, options: Options, model_digest: str, shared_feeds: Mapping[str, Array]) -> str:
     """The device and the batch size are left out, so that a job may be finished elsewhere."""
-    options = [job.session_options.get(name) for name in _SHAPING_OPTIONS]
+    chosen = [getattr(options, name) for name in _ALWAYS_STAMPED]
     shapes = {name: array.shape for name, array in shared_feeds.items()}
     steps = asdict(job.preprocessing)
-    later = [steps.pop("sample_rate"), job.softmax, job.draw]  # left out when unused, as in stored stamps
-    facts = [__version__, model_digest, options, steps, shapes, *later * any(later)]
+    facts = [__version__, model_digest, chosen, steps, shapes]
+    # The rest counts only where it is used, so that a new option outdates no stored result.
+    if any(later := [steps.pop("sample_rate"), job.softmax, job.draw]):
+        facts += later
+    if further := {name: value for name, value in options.changed.items() if name not in _ALWAYS_STAMPED}:
+        facts.append(further)
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     for _, array in sorted(shared_feeds.items()):
         digest.update(np.asarray(array, str if array.dtype.hasobject else None).tobytes())

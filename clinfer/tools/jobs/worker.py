@@ -40,10 +40,11 @@ class JobWorker:
             raise ClinferError("the model has no input left for the folder's files")
         self._shared = shared
         self._outputs = [port.name for port in outputs]
-        digest = job_digest(job, model_digest(model, graph), shared.feeds)
+        options = self.session.config.plan_options
+        digest = job_digest(job, options, model_digest(model, graph), shared.feeds)
         is_cpu = self.session.engine.info.is_cpu
         size = job.batch or (_CPU_BATCH if is_cpu else _GPU_BATCH)
-        tolerance = 1e-2 if job.session_options.get("precision") == "fp16" else 1e-4
+        tolerance = 1e-2 if options.precision == "fp16" else 1e-4
         may_batch = declares_batches([*shared.waiting, *outputs])
         self.batcher = Batcher(self._run, self._prove, size if may_batch else 1, tolerance)
         own = [port for port in ports if port.name not in shared.feeds]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,29 +14,23 @@ from clinfer.engine.model import Model
 from clinfer.files.inputs import Feeder
 from clinfer.files.preprocessing import Preprocessing
 from clinfer.ir.graph import Graph
+from clinfer.plan.options import SessionConfig
 from clinfer.tools.inputs.decoders import decoder_in
 from clinfer.tools.inputs.shapes import made_up_feeds, names_text, resolve_shapes
 
 
-@dataclass(frozen=True)
-class Setup:
-    """The arguments of an `Model`."""
+@dataclass(frozen=True, init=False)
+class Setup(SessionConfig):
+    """The arguments of a `Model`."""
 
-    model: str | Path | bytes
-    device: int | str | None = None
-    mem: str = "auto"
-    precision: str = "fp32"
-    cache_dir: Path | None = None
-    keep_fp32: tuple[str, ...] = ()
-    conv: str = "auto"
-    tensor_cores: bool = True
-    power: str = "normal"
-    use_cache: bool = True
-    require_cache: bool = False
-    no_host: bool = False
+    model: str | Path | bytes = field(kw_only=True)
+
+    def __init__(self, model: str | Path | bytes, **keywords: Any) -> None:
+        vars(self).update(asdict(SessionConfig.of(**keywords)), model=model)
 
     def session(self) -> Model:
-        return Model(self.model, **{f.name: getattr(self, f.name) for f in fields(self)[1:]})
+        keywords = asdict(self)
+        return Model(keywords.pop("model"), **keywords)
 
     @property
     def title(self) -> str:
@@ -88,5 +82,5 @@ def gather_feeds(
             feeds[port.name] = [feeds[port.name]]
     kind = "made-up" if decoder_in(graph) else "random"
     note = f"no file was given for {names_text(made_up)}, so they get {kind} values"
-    notes = [note] * bool(made_up and feeder.feeds)
+    notes = [note] if made_up and feeder.feeds else []
     return {port.name: feeds[port.name] for port in ports}, [*feeder.notes, *notes, *guesses], made_up
