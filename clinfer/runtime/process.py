@@ -42,12 +42,6 @@ def can_start_python() -> bool:
     return os.path.basename(sys.executable or "").lower().startswith("python")
 
 
-def python_command(module: str, function: str) -> list[str]:
-    """Calls it in a new process. Unlike multiprocessing's children, that does not import the main program."""
-    program = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import {function}; {function}()"
-    return [sys.executable, "-c", program, *sys.path]
-
-
 def may_still_fork() -> bool:
     """Whether a child that was forked now could use OpenCL."""
     return hasattr(os, "fork") and _driver_process is None

@@ -1,5 +1,6 @@
 """Programs that are built apart, here or in other processes."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -73,7 +74,7 @@ def test_a_binary_that_does_not_load_is_compiled_again(device, built_here, monke
 
 
 def test_a_process_that_cannot_start_leaves_the_work_here(device, built_here, monkeypatch, tmp_path):
-    monkeypatch.setattr(compilers.sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     assert programs_compiled(device, KERNELS) == len(built_here) == 4
 
 
@@ -100,5 +101,5 @@ def test_among_gpus_only_a_roomy_one_of_nvidias_starts_processes(device, monkeyp
 
     monkeypatch.setattr(compilers, "usable_cores", lambda: 16)
     assert [count("NVIDIA", 80), count("NVIDIA", 8), count("NVIDIA", 2), count("AMD", 80)] == [4, 2, 0, 0]
-    monkeypatch.setattr(compilers.sys, "executable", "/opt/studio/studio")
+    monkeypatch.setattr(sys, "executable", "/opt/studio/studio")
     assert count("NVIDIA", 80) == 0

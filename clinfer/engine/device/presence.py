@@ -4,21 +4,19 @@ Another process looks, unless the cache remembers that the same wish was met bef
 """
 
 import os
-import pickle
 import subprocess
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from clinfer.cache import drivers
 from clinfer.cache.digests import key_of
 from clinfer.cache.store import Store
 from clinfer.errors import ClinferError
 from clinfer.runtime import devices
-from clinfer.runtime.process import can_start_python, python_command
+from clinfer.runtime.helpers import HelperEndedError, HelperProcess
+from clinfer.runtime.process import can_start_python
 
 _CHOOSING_VARIABLES = ("OCL_ICD_", "POCL_DEVICES", "RUSTICL_ENABLE", "CUDA_VISIBLE_DEVICES")
-_REFUSED = 3  # the status of a process whose output is the error
 
 
 def fitting_device(wanted: str, mem: str) -> devices.Device:
@@ -41,31 +39,20 @@ def remember_device(wanted: str, mem: str, store: Store) -> None:
 @contextmanager
 def checking_device(wanted: str, mem: str, store: Store | None) -> Iterator[None]:
     """Meanwhile the caller loads the model. If the check itself fails, the first run will say why."""
-    command, pipe, process = python_command(__name__, "check"), subprocess.PIPE, None
+    helper = None
     if can_start_python() and not (store and store.read("notes", _key(wanted, mem))):
         with suppress(OSError):  # the system may allow no more processes
-            process = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-    if process is None:
+            helper = HelperProcess(_check, wanted, mem, store, stderr=subprocess.DEVNULL)
+    with helper or nullcontext():
         yield
-        return
-    with process:
-        assert process.stdin is not None
-        process.stdin.write(pickle.dumps((wanted, mem, store)))
-        yield
-        answer, _ = process.communicate()
-    if process.returncode == _REFUSED and answer:
-        raise pickle.loads(answer)
+        with suppress(HelperEndedError, OSError):
+            while helper:  # until it ends, or raises why the device is refused
+                helper.receive()
 
 
-def check() -> None:
-    wanted, mem, store = pickle.load(sys.stdin.buffer)
-    with open(os.dup(1), "wb") as answer:
-        os.dup2(2, 1)  # a driver may print
-        drivers.settle(store)
-        try:
-            fitting_device(wanted, mem)
-        except ClinferError as error:
-            pickle.dump(error, answer)
-            sys.exit(_REFUSED)
+def _check(wanted: str, mem: str, store: Store | None) -> Iterator[None]:
+    drivers.settle(store)
+    fitting_device(wanted, mem)
     if store:
         remember_device(wanted, mem, store)
+    yield

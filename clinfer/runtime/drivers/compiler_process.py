@@ -1,31 +1,15 @@
-"""A script that turns sources into binaries. It imports only the standard library, so as to start at once.
-
-Its arguments are the OpenCL library, the device's platform and position there, its name, the build
-options, and for the embedded PoCL its version. An empty message says that it is ready.
-It ends at any failure, and when its input does.
-"""
+"""A helper that turns sources into binaries. It imports no library, so as to start at once."""
 
 import ctypes
-import os
 import sys
+from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
-from io import BufferedIOBase
+
+from clinfer.runtime.drivers.embedded_pocl import name_the_processor
+from clinfer.runtime.helpers import requests
 
 _EVERY_TYPE, _DEVICE_NAME, _BINARY_SIZES, _BINARIES = 0xFFFFFFFF, 0x102B, 0x1165, 0x1166
 _MOST_HANDLES = 64
-
-
-def send(pipe: BufferedIOBase, message: bytes) -> None:
-    pipe.write(len(message).to_bytes(8) + message)
-    pipe.flush()
-
-
-def receive(pipe: BufferedIOBase) -> bytes:
-    header = pipe.read(8)
-    message = pipe.read(int.from_bytes(header))
-    if len(header) + len(message) != 8 + int.from_bytes(header):
-        raise EOFError
-    return message
 
 
 def _check(status: int) -> None:
@@ -56,25 +40,19 @@ def _build(driver: ctypes.CDLL, context: c_void_p, source: bytes, options: bytes
     return binary.raw
 
 
-def _serve(library: str, platform: str, position: str, name: str, options: str, embedded: str) -> None:
-    with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as answers:
-        os.dup2(2, 1)  # a driver may print
-        driver = ctypes.CDLL(library)
-        driver.clCreateContext.restype = driver.clCreateProgramWithSource.restype = c_void_p
-        device = _find_device(driver, int(platform), int(position), name)
-        if embedded and device.value:
-            sys.path.insert(0, __file__.rsplit(os.sep, 4)[0])
-            from clinfer.runtime.drivers.embedded_pocl import name_the_processor
-
-            name_the_processor(device.value, embedded)
-        if not (context := driver.clCreateContext(None, 1, byref(device), None, None, None)):
-            sys.exit(f"{name} cannot be opened")
-        if embedded:  # its first program also loads the built-in functions
-            _build(driver, c_void_p(context), b"__kernel void nothing() {}", options.encode())
-        send(answers, b"")
-        while requests.peek(1):
-            send(answers, _build(driver, c_void_p(context), receive(requests), options.encode()))
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+def compile_sources(
+    library: str, platform: int, position: int, name: str, options: bytes, embedded: str
+) -> Iterator[bytes]:
+    """Empty when it is ready, then a binary for each request. `embedded` is that PoCL's version, if any."""
+    driver = ctypes.CDLL(library)
+    driver.clCreateContext.restype = driver.clCreateProgramWithSource.restype = c_void_p
+    device = _find_device(driver, platform, position, name)
+    if embedded and device.value:
+        name_the_processor(device.value, embedded)
+    if not (context := driver.clCreateContext(None, 1, byref(device), None, None, None)):
+        sys.exit(f"{name} cannot be opened")
+    if embedded:  # its first program also loads the built-in functions
+        _build(driver, c_void_p(context), b"__kernel void nothing() {}", options)
+    yield b""
+    for source in requests():
+        yield _build(driver, c_void_p(context), source.encode(), options)

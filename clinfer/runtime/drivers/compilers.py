@@ -4,19 +4,17 @@ They only save time. This process takes whatever they are too slow for or fail a
 """
 
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from io import BufferedIOBase
 from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import pyopencl as cl
 
-from clinfer.runtime.drivers import compiler_process
-from clinfer.runtime.drivers.compiler_process import receive, send
+from clinfer.runtime.drivers.compiler_process import compile_sources
 from clinfer.runtime.drivers.direct import entry_point, loader_path
+from clinfer.runtime.helpers import HelperProcess
 from clinfer.runtime.process import can_start_python, usable_cores
 
 if TYPE_CHECKING:
@@ -42,33 +40,26 @@ class Compilers:
 
     def __init__(self, device: "Device", options: bytes, count: int) -> None:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[HelperProcess] = []
         self.count = count
-        version = device.info.version * device.info.quirks.is_embedded
+        version = device.info.version if device.info.quirks.is_embedded else ""
         platform = device.handle.platform
         place = (cl.get_platforms().index(platform), platform.get_devices().index(device.handle))
-        command = [sys.executable, "-I", "-S", compiler_process.__file__, loader_path(), *map(str, place)]
-        pipe = subprocess.PIPE
+        arguments = loader_path(), *place, device.info.name, options, version
         with suppress(OSError, RuntimeError):  # the system may allow no more processes or threads
             for _ in range(count):
-                process = subprocess.Popen(
-                    [*command, device.info.name, options, version],
-                    stdin=pipe,
-                    stdout=pipe,
-                    stderr=subprocess.DEVNULL,
-                )
+                process = HelperProcess(compile_sources, *arguments, is_bare=True, stderr=subprocess.DEVNULL)
                 self._processes.append(process)
                 Thread(target=self._feed, args=(process,), name="clinfer-build", daemon=True).start()
 
-    def _feed(self, process: "subprocess.Popen[bytes]") -> None:
-        requests, binaries = cast(BufferedIOBase, process.stdin), cast(BufferedIOBase, process.stdout)
-        with suppress(OSError, EOFError), process:
-            receive(binaries)
+    def _feed(self, process: HelperProcess) -> None:
+        with suppress(Exception), process:  # the caller then compiles, and reports what is wrong
+            process.receive()
             while job := self._jobs.get():
                 (index, source, answers), binary = job, None
                 try:
-                    send(requests, source.encode())
-                    binary = receive(binaries)
+                    process.send(source)
+                    binary = process.receive()
                 finally:
                     answers.put((index, binary))
 

@@ -16,8 +16,7 @@ from itertools import islice
 from clinfer.errors import ClinferError
 from clinfer.runtime.process import spares_cores
 from clinfer.tools.jobs.batching import Arrays, Sample
-from clinfer.tools.jobs.helper import Helper
-from clinfer.tools.jobs.helper_process import Placed, Reply, Request
+from clinfer.tools.jobs.helper import Helper, Placed, Reply, Request
 from clinfer.tools.jobs.job import Outcome
 from clinfer.tools.jobs.slots import SLOT_BYTES, SLOTS, Slot
 from clinfer.tools.jobs.worker import JobWorker
@@ -57,7 +56,7 @@ class Pipeline:
 
     def close(self) -> None:
         for helper in self._helpers:
-            helper.kill()  # all at once, since each takes a while to end
+            helper.process.kill()  # all at once, since each takes a while to end
         self._streams.shutdown(cancel_futures=True)
 
     def process(self, names: Iterable[str]) -> Iterator[Outcome]:

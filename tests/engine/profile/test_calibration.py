@@ -1,8 +1,11 @@
 """The first start on an unknown GPU. The default device stands in for one."""
 
 import json
+import os
 import sys
+import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -12,6 +15,7 @@ from clinfer.engine.profile.calibration import record, trials
 from clinfer.engine.profile.calibration.candidates import Candidate, Result, candidates_for, decide
 from clinfer.runtime import devices
 from clinfer.runtime.programs import Programs
+from tests.engine.profile.measuring import measuring
 from tests.support.commands import DIGITS, assert_near, digit_pictures, digit_scores, succeed
 from tests.support.kernels import PROFILES
 from tests.support.vendors import DEVICES
@@ -93,19 +97,12 @@ def test_on_a_geforce_the_portable_kernel_may_win_fp32():
 
 
 def serve_with(monkeypatch, on_tiled):
-    """A stand-in for the measuring process."""
-    script = f"""
-import json, os, sys, time
-candidates = json.load(sys.stdin)["candidates"]
-print("result: null", flush=True)
-for candidate in candidates:
-    if candidate["name"] == "tiled": {on_tiled}
-    print("result:", json.dumps({{"seconds": 1.0}}), flush=True)
-"""
-    monkeypatch.setattr(record, "_COMMAND", [sys.executable, "-c", script])
+    monkeypatch.setattr(record, "_results", partial(measuring, on_tiled))
 
 
-@pytest.mark.parametrize(("on_tiled", "words"), [("os._exit(139)", "139"), ("time.sleep(99)", "no answer")])
+@pytest.mark.parametrize(
+    ("on_tiled", "words"), [(partial(os._exit, 139), "139"), (partial(time.sleep, 99), "no answer")]
+)
 def test_a_variant_that_crashes_or_hangs_is_not_chosen(gpu, on_tiled, words, monkeypatch, tmp_path):
     serve_with(monkeypatch, on_tiled)
     monkeypatch.setattr(record, "_PATIENCE", 3)
@@ -114,7 +111,7 @@ def test_a_variant_that_crashes_or_hangs_is_not_chosen(gpu, on_tiled, words, mon
 
 
 def test_it_measures_once_says_so_and_plans_with_the_winners(gpu, monkeypatch, tmp_path, caplog):
-    serve_with(monkeypatch, "os._exit(1)")
+    serve_with(monkeypatch, partial(os._exit, 1))
     pictures = digit_pictures(3)
     for is_first in (True, False):
         caplog.clear()
@@ -137,6 +134,6 @@ def test_it_can_be_turned_off(gpu, monkeypatch, tmp_path):
 
 
 def test_a_process_that_cannot_start_leaves_the_shipped_choices(gpu, monkeypatch, tmp_path):
-    monkeypatch.setattr(record, "_COMMAND", [str(tmp_path / "absent")])
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     with pytest.warns(UserWarning, match="using the shipped choices"):
         assert InferenceSession(DIGITS, cache_dir=tmp_path)._sess.model.engine.info.winners == ()

@@ -16,9 +16,11 @@ from PIL import Image
 
 from clinfer.engine.model import Model
 from clinfer.files import load_arrays
+from clinfer.runtime import helpers
 from clinfer.runtime.devices import choose_device
-from clinfer.runtime.process import python_command, spares_cores
-from clinfer.tools.jobs import helper, local, slots
+from clinfer.runtime.helpers import python_command
+from clinfer.runtime.process import spares_cores
+from clinfer.tools.jobs import local, slots
 from clinfer.tools.jobs.job import Job
 from clinfer.tools.jobs.job_files import JobFiles
 from tests.support.commands import (
@@ -50,7 +52,7 @@ def _two_helpers_in_a_scratch_folder(tmp_path, monkeypatch):
 
 def program(prelude):
     """A helper's command, with `prelude` run before it serves."""
-    command = python_command("clinfer.tools.jobs.helper_process", "serve")
+    command = python_command()
     return [*command[:2], command[2].replace("; serve()", f"\n{prelude}\nserve()"), *command[3:]]
 
 
@@ -60,7 +62,7 @@ def contents(folder):
 
 # Ends the helper if it has loaded what only the main process needs.
 LIGHT = """
-import clinfer.tools.jobs.helper_process as process
+import clinfer.tools.jobs.helper as process
 answer = process._answer
 def checked(*given):
     reply = answer(*given)
@@ -83,7 +85,7 @@ def test_helpers_give_the_bytes_and_messages_that_threads_give(tmp_path, monkeyp
         np.savez(f"in/{index}/rows.npz", image=digit_pictures(8, seed=index))
         Path(f"in/{index}/empty.png").touch()
         np.save(f"in/{index}/{'long' * 62}.npy", picture[None])
-    monkeypatch.setattr(helper, "python_command", lambda *_: program(LIGHT))
+    monkeypatch.setattr(helpers, "python_command", lambda *_: program(LIGHT))
     helped = clinfer(*JOB)
     assert_refused(helped, "160 done, 0 up to date, 36 failed")
     assert_refused(clinfer(*JOB), "0 done, 160 up to date, 36 failed")
@@ -118,9 +120,9 @@ def test_files_of_many_shapes_and_some_too_large_for_a_slot(tmp_path, monkeypatc
     model = save_model(tmp_path / "m.onnx", nodes, {"x": ragged}, {"y": ragged})
     monkeypatch.setattr(slots, "SLOT_BYTES", 4096)
     monkeypatch.setattr(
-        helper,
+        helpers,
         "python_command",
-        lambda *_: program("sys.modules['clinfer.tools.jobs.slots'].SLOT_BYTES = 4096"),
+        lambda *_: program("from clinfer.tools.jobs import slots; slots.SLOT_BYTES = 4096"),
     )
     rng = np.random.default_rng(0)
     lengths = rng.choice([20, 24, 28, 600, 1200], 300, p=[0.6, 0.3, 0.04, 0.03, 0.03])
@@ -154,7 +156,7 @@ import warnings, clinfer.tools.jobs.job_files as files
 stamp = files.stamp
 files.stamp = lambda *given: warnings.warn("odd EXIF data") or stamp(*given)
 """
-    monkeypatch.setattr(helper, "python_command", lambda *_: program(prelude))
+    monkeypatch.setattr(helpers, "python_command", lambda *_: program(prelude))
     digit_folder(tmp_path / "in", 40)
     with pytest.warns(UserWarning, match="odd EXIF data"):
         succeed(*JOB)
@@ -204,9 +206,10 @@ saving._write_npy = interrupted
 """
 STALLING = f"""
 import signal
-from clinfer.tools.jobs import helper, local
+from clinfer.runtime import helpers
+from clinfer.tools.jobs import local
 signal.signal(signal.SIGINT, signal.default_int_handler)
-local.helper_count, helper.python_command = lambda *_: 2, lambda *_: {program(MIDWAY % "time.sleep(600)")!r}
+local.helper_count, helpers.python_command = lambda *_: 2, lambda *_: {program(MIDWAY % "time.sleep(600)")!r}
 """
 
 
@@ -249,7 +252,7 @@ def test_even_stalled_helpers_end_with_a_killed_job(blow, status, tmp_path, monk
 @pytest.mark.posix
 def test_a_failed_helper_ends_the_job_and_the_others(fault, words, tmp_path, monkeypatch):
     expected = digit_folder(tmp_path / "in", 170)
-    monkeypatch.setattr(helper, "python_command", lambda *_: program(MIDWAY % fault))
+    monkeypatch.setattr(helpers, "python_command", lambda *_: program(MIDWAY % fault))
     assert_refused(clinfer(*JOB), words, status=3)
     assert not list(tmp_path.glob("out/.*"))
     for named in tmp_path.glob("*.pid"):

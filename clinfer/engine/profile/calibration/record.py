@@ -3,15 +3,13 @@
 The candidates run in another process, since one that has never met this driver may crash or hang it.
 """
 
-import json
 import logging
 import os
-import subprocess
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from clinfer.cache.store import Store
@@ -20,12 +18,12 @@ from clinfer.engine.profile.tunings import Records, save_tunings
 from clinfer.errors import ClinferError, DeviceError
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.runtime.devices import Device
-from clinfer.runtime.process import can_start_python, python_command
+from clinfer.runtime.helpers import HelperProcess
+from clinfer.runtime.process import can_start_python
 
 _PREFIX = "calibration/"
 _VERSION = 1
-_PATIENCE = 120.0  # seconds for one process
-_COMMAND = python_command("clinfer.engine.profile.calibration.trials", "serve")
+_PATIENCE = 120.0  # seconds for one answer
 
 log = logging.getLogger("clinfer.compile")
 
@@ -35,24 +33,30 @@ def _key(info: DeviceInfo) -> str:
     return f"{_PREFIX}{_VERSION}/{info.driver}"
 
 
+def _results(*arguments: Any) -> Iterator[Result | None]:
+    from clinfer.engine.profile.calibration.trials import run_trials  # only the helper needs the compiler
+
+    return run_trials(*arguments)
+
+
 def _try(device: Device, candidates: Sequence[Candidate], compiles_together: bool) -> tuple[list[Any], str]:
-    """What the process reported, and how it ended."""
-    request = {
-        "device": device.index,
-        "candidates": [*map(asdict, candidates)],
-        "compiles_together": compiles_together,
-    }
+    """What the helper reported, and how it ended."""
+    from tempfile import TemporaryFile
+
+    reports, last_words = [], ""
     try:
-        done = subprocess.run(
-            _COMMAND, input=json.dumps(request).encode(), capture_output=True, timeout=_PATIENCE
-        )
-        said, last_words = done.stdout, done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        end = f"its process ended with status {done.returncode}: {last_words[:200]}"
-    except subprocess.TimeoutExpired as error:
-        said, end = error.stdout or b"", f"it gave no answer in {_PATIENCE:g} s"
-    except OSError as error:
-        said, end = b"", str(error)
-    return [json.loads(line[8:]) for line in said.splitlines() if line.startswith(b"result: ")], end
+        with (
+            TemporaryFile() as said,
+            HelperProcess(_results, device.index, candidates, compiles_together, stderr=said) as helper,
+        ):
+            try:
+                while True:
+                    reports.append(helper.receive(_PATIENCE))
+            finally:
+                said.seek(0)
+                last_words = said.read().decode(errors="replace").strip().rpartition("\n")[2][:200]
+    except Exception as error:  # whatever a strange driver causes there is the fault of the candidate in hand
+        return reports, f"its process failed: {error} {last_words}".strip()
 
 
 def calibrate(device: Device, store: Store) -> dict[str, Any]:
@@ -67,7 +71,7 @@ def calibrate(device: Device, store: Store) -> dict[str, Any]:
         if not reports and not is_first:
             raise DeviceError(f"cannot calibrate {device.info.name}: {end}")
         if reports:
-            results.update(zip(left, [*(Result(**report) for report in reports[1:]), Result(fault=end)]))
+            results.update(zip(left, [*reports[1:], Result(fault=end)]))
         is_first = False
     record = decide(results) | {"seconds": round(time.perf_counter() - started, 1)}
     save_tunings(store.root, device.info, {_key(device.info): record})

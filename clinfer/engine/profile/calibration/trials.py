@@ -1,11 +1,9 @@
-"""Checks and times candidates on typical problems, in a process whose main function is `serve`."""
+"""Checks and times candidates on typical problems, in a helper process."""
 
-import json
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -124,17 +122,15 @@ class Trial:
         return Result(seconds, event_scale=seconds / by_events if by_events > 0 else 1.0)
 
 
-def serve() -> None:
-    """Prints a line when it is ready, and then one for each candidate."""
-    request = json.load(sys.stdin)
-    device = choose_device(request["device"])
+def run_trials(
+    index: int, candidates: Sequence[Candidate], compiles_together: bool
+) -> Iterator[Result | None]:
+    """None when the device is ready, and then a result for each candidate."""
+    device = choose_device(index)
     programs = Programs(device)
-    trials = [
-        Trial(Candidate(**candidate), device, device.info, programs) for candidate in request["candidates"]
-    ]
-    if request["compiles_together"]:
+    trials = [Trial(candidate, device, device.info, programs) for candidate in candidates]
+    if compiles_together:
         with suppress(ClinferError):  # each trial then builds its own
             programs.prepare({name: source for trial in trials for name, source in trial.kernels().items()})
-    print("\nresult: null", flush=True)
-    for trial in trials:
-        print(f"\nresult: {json.dumps(asdict(trial.run()))}", flush=True)
+    yield None
+    yield from map(Trial.run, trials)
