@@ -9,12 +9,13 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
 from clinfer.engine import builtin
 from tests.support.commands import DIGITS, ROOT, assert_near, digit_pictures, digit_scores
-from tests.support.decoders import decoder_folder
+from tests.support.decoders import byte_tokenizer, decoder_folder, write_json
 
 pytestmark = [
     pytest.mark.slow,
@@ -43,17 +44,23 @@ def git_url(_):
 
 PROGRAM = """
 import numpy, onnxruntime
-session = onnxruntime.InferenceSession("resnet.onnx", providers=["CPUExecutionProvider"])
-print(session.run(None, {"input": numpy.ones((1, 3, 224, 224), "f")})[0].shape)
+session = onnxruntime.InferenceSession("resnet/model.onnx", providers=["CPUExecutionProvider"])
+print(session.run(None, {"pixel_values": numpy.ones((1, 3, 224, 224), "f")})[0].shape)
 """
 
 
 def follow_the_readme(folder, environment):
-    """Runs its examples as they are written, with files of the names that they use."""
-    (folder / "resnet.onnx").write_bytes(builtin.build("resnet18"))
-    (folder / "classes.txt").write_text("\n".join(f"class {index}" for index in range(1000)))
-    (folder / "app.py").write_text(PROGRAM)
-    (folder / "photos").mkdir()
+    """Runs its examples as they are written, with stand-ins for the files that they download."""
+    for name in ("resnet", "minilm", "photos", "models"):
+        (folder / name).mkdir()
+    shutil.copy(ROOT / "models" / "digit.npy", folder / "models")
+    classifier = onnx.load_from_string(builtin.build("resnet18"))
+    classifier.graph.input[0].name = classifier.graph.node[0].input[0] = "pixel_values"
+    onnx.save(classifier, folder / "resnet" / "model.onnx")
+    write_json(folder / "resnet", config={"id2label": {index: f"class {index}" for index in range(1000)}})
+    (folder / "minilm" / "model.onnx").write_bytes(builtin.build("encoder"))
+    write_json(folder / "minilm", tokenizer=byte_tokenizer())
+    (folder / "piper").write_text(PROGRAM)
     for index, name in enumerate(("cat.jpg", "photos/a.jpg", "photos/b.jpg")):
         Image.fromarray(np.random.default_rng(index).integers(0, 256, (300, 400, 3), np.uint8)).save(
             folder / name
