@@ -2,8 +2,8 @@
 
 from clinfer.api.compat import ModelMetadata as ModelMetadata
 from clinfer.api.compat import NodeArg as NodeArg
+from clinfer.api.options import *  # noqa: F403
 from clinfer.replacement.functions import *  # noqa: F403
-from clinfer.replacement.options import *  # noqa: F403
 from clinfer.replacement.session import *  # noqa: F403
 from clinfer.replacement.values import *  # noqa: F403
 from clinfer.replacement.values import IOBinding

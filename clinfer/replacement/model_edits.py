@@ -5,9 +5,9 @@ from pathlib import Path
 
 import onnx
 
+from clinfer.api.options import SessionOptions
 from clinfer.atomic_file import replacing
 from clinfer.loader.file import read_model
-from clinfer.replacement.options import SessionOptions
 
 
 def sizes_by_denotation(source: Path | bytes, options: SessionOptions) -> dict[tuple[str, int], int]:

@@ -11,17 +11,17 @@ from typing import Any
 from clinfer.api import session, values
 from clinfer.api.compat import PROVIDER
 from clinfer.api.open_session import OpenSession
-from clinfer.engine.model import Model
-from clinfer.errors import ClinferError
-from clinfer.ir.graph import Port
-from clinfer.replacement import failures, functions
-from clinfer.replacement.defaults import session_defaults
-from clinfer.replacement.options import (
+from clinfer.api.options import (
     OrtAllocatorType,
     OrtMemoryInfo,
     OrtMemType,
     SessionOptions,
 )
+from clinfer.engine.model import Model
+from clinfer.errors import ClinferError
+from clinfer.ir.graph import Port
+from clinfer.replacement import failures, functions
+from clinfer.replacement.defaults import session_defaults
 from clinfer.replacement.output_shapes import inferred_outputs
 from clinfer.replacement.profiling import Recording
 from clinfer.replacement.values import IOBinding, OrtValue
