@@ -8,13 +8,8 @@ from clinfer.version import __version__
 
 if TYPE_CHECKING:
     from clinfer.api.binding import IOBinding
-    from clinfer.api.compat import (
-        ExecutionMode,
-        GraphOptimizationLevel,
-        RunOptions,
-        SessionOptions,
-        get_available_providers,
-    )
+    from clinfer.api.compat import get_available_providers
+    from clinfer.api.options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
     from clinfer.api.session import InferenceSession
     from clinfer.api.values import OrtValue
     from clinfer.replacement.install import replace_onnxruntime
@@ -36,6 +31,7 @@ _HOMES = {
     "InferenceSession": "api.session",
     "IOBinding": "api.binding",
     "OrtValue": "api.values",
+    "get_available_providers": "api.compat",
     "replace_onnxruntime": "replacement.install",
 }
 
@@ -43,5 +39,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `clinfer --help` loads neither NumPy nor a driver.
     if name in __all__:
-        return getattr(importlib.import_module(f"clinfer.{_HOMES.get(name, 'api.compat')}"), name)
+        return getattr(importlib.import_module(f"clinfer.{_HOMES.get(name, 'api.options')}"), name)
     raise AttributeError(f"module 'clinfer' has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,8 +12,12 @@ from clinfer.api.values import OrtValue, element_dtype, is_on_device
 from clinfer.errors import ClinferError, InputError
 from clinfer.ir.tensor import Array
 
-if TYPE_CHECKING:
-    from clinfer.api.session import InferenceSession
+
+class Session(Protocol):
+    """An `InferenceSession`, as a binding sees it."""
+
+    @property
+    def _sess(self) -> OpenSession: ...
 
 
 @dataclass(frozen=True)
@@ -59,14 +63,16 @@ class Bindings:
         on_device = {name for name, output in self.outputs.items() if output.on_device}
         values = self.session.run_to_values(list(self.outputs), self.feeds(), options, on_device)
         for (name, output), value in zip(self.outputs.items(), values):
-            if output.shape not in (None, value._shape):
+            if output.shape not in (None, value._ortvalue.shape):
                 raise InputError(
                     f"output {name!r} has shape {value.shape()}, and is bound to {list(output.shape or ())}"
                 )
-            if output.dtype is not None and output.dtype != value._dtype:
-                raise InputError(f"output {name!r} has type {value._dtype}, and is bound to {output.dtype}")
+            if output.dtype is not None and output.dtype != value._ortvalue.dtype:
+                raise InputError(
+                    f"output {name!r} has type {value._ortvalue.dtype}, and is bound to {output.dtype}"
+                )
             if output.target:
-                output.target._held()
+                output.target._ortvalue.held()
         for name, value in zip(self.outputs, values):
             if target := self.target(name, value):
                 target.update_inplace(value)
@@ -76,7 +82,7 @@ class Bindings:
 class IOBinding:
     """Get one from `session.io_binding()`."""
 
-    def __init__(self, session: "InferenceSession") -> None:
+    def __init__(self, session: Session) -> None:
         self._iobinding = Bindings(session._sess)
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
@@ -113,7 +119,7 @@ class IOBinding:
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         """Each run overwrites the value, which may be an input too."""
-        content = _require_value(ortvalue)._feed(self._iobinding.session.model, f"output {name!r}")
+        content = _require_value(ortvalue)._ortvalue.feed(self._iobinding.session.model, f"output {name!r}")
         self._iobinding.bind_output(
             name, _Output(not isinstance(content, np.ndarray), content.dtype, content.shape, ortvalue)
         )

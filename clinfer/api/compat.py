@@ -1,9 +1,9 @@
 """The ONNX Runtime types that surround its session, so that code written for it runs unchanged."""
 
 from dataclasses import dataclass, field
-from enum import IntEnum
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
+
+from clinfer.errors import UnsupportedError
 
 PROVIDER = "OpenCLExecutionProvider"
 DEVICE_TYPE = "opencl"
@@ -37,34 +37,16 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str] = field(default_factory=dict)
 
 
-class GraphOptimizationLevel(IntEnum):
-    ORT_DISABLE_ALL = 0
-    ORT_ENABLE_BASIC = 1
-    ORT_ENABLE_EXTENDED = 2
-    ORT_ENABLE_ALL = 99
+class NotImplemented(UnsupportedError): ...
 
 
-class ExecutionMode(IntEnum):
-    ORT_SEQUENTIAL = 0
-    ORT_PARALLEL = 1
+def left_out(name: str, reason: str) -> Any:
+    """Stands for a function or method that cannot work here."""
 
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise NotImplemented(f"clinfer has no {name}: {reason}")  # noqa: F901
 
-class SessionOptions(SimpleNamespace):
-    """Takes any attribute. They steer ONNX Runtime's threads, logs and optimiser, and do nothing here."""
-
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        setattr(self, key, value)
-
-
-class RunOptions(SimpleNamespace):
-    """Takes any attribute. Setting `terminate` stops the runs that have it; the rest do nothing."""
-
-    terminate = False
-
-
-def is_session_options(value: object) -> bool:
-    """Ours or ONNX Runtime's own, which is not imported to find out."""
-    return any(kind.__name__ == "SessionOptions" for kind in type(value).__mro__)
+    return refuse
 
 
 def get_available_providers() -> list[str]:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from clinfer.api.values import OrtValue
+from clinfer.api.values import OrtValue, Storage
 from clinfer.engine.feeds import check_feeds
 from clinfer.engine.model import Model
 from clinfer.errors import ClinferError
@@ -21,9 +21,8 @@ _worker = threading.local()
 
 def _require_wanted(run_options: object) -> None:
     if getattr(run_options, "terminate", False):
-        raise ClinferError(
-            "Exiting due to terminate flag being set to true."
-        )  # programs look for these words
+        # Programs look for these words.
+        raise ClinferError("Exiting due to terminate flag being set to true.")
 
 
 class OpenSession:
@@ -33,7 +32,7 @@ class OpenSession:
         self.model = model
         self._keys = {port.name: port.keys for port in model.outputs if port.keys}
         self._lock, self._is_closing = threading.Lock(), False
-        self._values: WeakSet[OrtValue] = WeakSet()
+        self._values: WeakSet[Storage] = WeakSet()
         self._workers: ThreadPoolExecutor | None = None
 
     def wanted(self, names: Sequence[str] | None) -> list[str]:
@@ -41,7 +40,8 @@ class OpenSession:
 
     def _unwrapped(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            n: x._feed(self.model, f"input {n!r}") if isinstance(x, OrtValue) else x for n, x in feeds.items()
+            n: x._ortvalue.feed(self.model, f"input {n!r}") if isinstance(x, OrtValue) else x
+            for n, x in feeds.items()
         }
 
     def checked(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class OpenSession:
                 raise ClinferError(f"output {name!r} is no tensor: use run for it")
             values.append(self.value_type(result, self.model.engine.device if name in on_device else None))
         with self._lock:
-            self._values.update(value for name, value in zip(names, values) if name in on_device)
+            self._values.update(value._ortvalue for name, value in zip(names, values) if name in on_device)
         return values
 
     def run_async(
@@ -119,6 +119,6 @@ class OpenSession:
             self._workers.shutdown(wait=not getattr(_worker, "is_running", False))
         self.model.stop()
         with self._lock:
-            for value in list(self._values):
-                value._release()
+            for storage in list(self._values):
+                storage.content = None
         self.model.close()

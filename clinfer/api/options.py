@@ -1,12 +1,14 @@
-"""ONNX Runtime's option objects and enumerations. Those that steer only its own workings have no effect."""
+"""ONNX Runtime's option objects and enumerations.
+
+They keep their own state under `__clinfer__`, so that subclasses own every private name.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from clinfer.api.compat import ExecutionMode
-from clinfer.replacement.failures import left_out
+from clinfer.api.compat import left_out
 
 __all__ = [
     "ExecutionMode",
@@ -23,6 +25,11 @@ __all__ = [
 ExecutionOrder = IntEnum("ExecutionOrder", "DEFAULT PRIORITY_BASED MEMORY_EFFICIENT", start=0)
 OrtAllocatorType = IntEnum("OrtAllocatorType", "INVALID ORT_DEVICE_ALLOCATOR ORT_ARENA_ALLOCATOR", start=-1)
 OrtMemType = IntEnum("OrtMemType", {"CPU_INPUT": -2, "CPU_OUTPUT": -1, "CPU": -1, "DEFAULT": 0})
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -48,10 +55,21 @@ class OrtMemoryInfo:
     mem_type: OrtMemType
 
 
-def _entry(entries: Mapping[str, str], key: str) -> str:
-    if key not in entries:
-        raise RuntimeError(f"the options have no entry {key!r}")
-    return entries[key]
+@dataclass
+class Added:
+    """What the methods of an options object were given."""
+
+    entries: dict[str, str] = field(default_factory=dict)
+    sizes_by_name: dict[str, int] = field(default_factory=dict)
+    sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+    initializers: dict[str, Any] = field(default_factory=dict)
+    has_providers: bool = False
+    is_cancelled: bool = False
+
+    def entry(self, key: str) -> str:
+        if key not in self.entries:
+            raise RuntimeError(f"the options have no entry {key!r}")
+        return self.entries[key]
 
 
 @dataclass(eq=False)
@@ -72,39 +90,34 @@ class SessionOptions:
     profile_file_prefix: str = "onnxruntime_profile_"
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
-    _entries: dict[str, str] = field(default_factory=dict)
-    _sizes_by_name: dict[str, int] = field(default_factory=dict)
-    _sizes_by_denotation: dict[str, int] = field(default_factory=dict)
-    _initializers: dict[str, Any] = field(default_factory=dict)
-    _providers: list[str] = field(default_factory=list)
-    _is_cancelled: bool = False
+    __clinfer__: Added = field(default_factory=Added, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
+        self.__clinfer__.entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
-        return _entry(self._entries, key)
+        return self.__clinfer__.entry(key)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        self._sizes_by_name[name] = int(size)
+        self.__clinfer__.sizes_by_name[name] = int(size)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        self._sizes_by_denotation[denotation.upper()] = int(size)
+        self.__clinfer__.sizes_by_denotation[denotation.upper()] = int(size)
 
     def add_initializer(self, name: str, value: Any) -> None:
-        self._initializers[name] = value
+        self.__clinfer__.initializers[name] = value
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
-        self._initializers.update(zip(names, values, strict=True))
+        self.__clinfer__.initializers.update(zip(names, values, strict=True))
 
     def add_provider(self, name: str, options: Mapping[str, str]) -> None:
-        self._providers.append(name)
+        self.__clinfer__.has_providers = True
 
     def has_providers(self) -> bool:
-        return bool(self._providers)
+        return self.__clinfer__.has_providers
 
     def set_load_cancellation_flag(self, is_cancelled: bool) -> None:
-        self._is_cancelled = is_cancelled
+        self.__clinfer__.is_cancelled = is_cancelled
 
     register_custom_ops_library = left_out(
         "custom operator libraries", "they are ONNX Runtime's machine code"
@@ -118,12 +131,17 @@ class RunOptions:
     logid: str = ""
     only_execute_path_to_fetches: bool = False  # clinfer never does more
     terminate: bool = False
-    _entries: dict[str, str] = field(default_factory=dict)
+    __clinfer__: Added = field(default_factory=Added, init=False, repr=False)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
+        self.__clinfer__.entries[key] = value
 
     def get_run_config_entry(self, key: str) -> str:
-        return _entry(self._entries, key)
+        return self.__clinfer__.entry(key)
 
     add_active_adapter = left_out("LoRA adapters", "feed their weights as inputs")
+
+
+def is_session_options(value: object) -> bool:
+    """Ours or ONNX Runtime's own, which is not imported to find out."""
+    return any(kind.__name__ == "SessionOptions" for kind in type(value).__mro__)

@@ -89,12 +89,32 @@ class _Courier:
 _courier = cache(_Courier)
 
 
+class Storage:
+    """All that an `OrtValue` holds, so that its subclasses own every name."""
+
+    def __init__(self, content: "Array | RunTensor", device: "Device | None") -> None:
+        self.content: Array | RunTensor | None = content
+        self.device, self.shape, self.dtype = device, content.shape, content.dtype
+
+    def held(self) -> "Array | RunTensor":
+        if self.content is None:
+            raise ClinferError("the value is gone: the session that computed it is closed")
+        return self.content
+
+    def feed(self, model: "Model", name: str) -> "Array | RunTensor":
+        if self.device is not None and self.device is not (device := model.engine.device):
+            raise InputError(
+                f"{name} is a value on device {self.device.index} ({self.device.info.name}), "
+                f"and the session is on device {device.index} ({device.info.name})"
+            )
+        return self.held()
+
+
 class OrtValue:
     """Make one with `ortvalue_from_numpy` or `ortvalue_from_shape_and_type`, or get one from a run."""
 
     def __init__(self, content: "Array | RunTensor", device: "Device | None" = None) -> None:
-        self._content: Array | RunTensor | None = content
-        self._device, self._shape, self._dtype = device, content.shape, content.dtype
+        self._ortvalue = Storage(content, device)  # ONNX Runtime takes this name too
 
     @classmethod
     def ortvalue_from_numpy(
@@ -105,7 +125,12 @@ class OrtValue:
             raise InputError(f"a value is made from a NumPy array, not {type(numpy_obj).__name__}")
         if not is_on_device(device_type):
             return cls(numpy_obj)
-        value = cls._allocated(numpy_obj.shape, element_dtype(numpy_obj.dtype), device_id)
+        from clinfer.runtime.devices import choose_device
+
+        dtype = element_dtype(numpy_obj.dtype)
+        require_unforked()
+        with _courier(device := choose_device(device_id)) as stream:
+            value = cls(stream.allocate(numpy_obj.shape, dtype), device)
         value.update_inplace(numpy_obj)
         return value
 
@@ -126,37 +151,11 @@ class OrtValue:
         )
         return cls.ortvalue_from_numpy(np.zeros(shape, dtype), device_type, device_id)
 
-    @classmethod
-    def _allocated(
-        cls, shape: tuple[int, ...], dtype: np.dtype[Any], device_id: int | str | None
-    ) -> "OrtValue":
-        from clinfer.runtime.devices import choose_device
-
-        require_unforked()
-        with _courier(device := choose_device(device_id)) as stream:
-            return cls(stream.allocate(shape, dtype), device)
-
-    def _held(self) -> "Array | RunTensor":
-        if self._content is None:
-            raise ClinferError("the value is gone: the session that computed it is closed")
-        return self._content
-
-    def _feed(self, model: "Model", name: str) -> "Array | RunTensor":
-        if self._device is not None and self._device is not (device := model.engine.device):
-            raise InputError(
-                f"{name} is a value on device {self._device.index} ({self._device.info.name}), "
-                f"and the session is on device {device.index} ({device.info.name})"
-            )
-        return self._held()
-
-    def _release(self) -> None:
-        self._content = None
-
     def numpy(self) -> Array:
         """A copy of a value on a device; the array itself of one on the host."""
-        if isinstance(content := self._held(), np.ndarray):
+        if isinstance(content := self._ortvalue.held(), np.ndarray):
             return content
-        with _courier(self._device) as stream:
+        with _courier(self._ortvalue.device) as stream:
             stream.fetch([copy := content.reshaped(content.shape)])
         assert copy.host is not None
         return copy.host
@@ -165,41 +164,43 @@ class OrtValue:
         """Overwrite the content with another of the same shape and type."""
         from clinfer.runtime.memory import RunTensor
 
-        content = self._held()
+        own = self._ortvalue
+        content = own.held()
         source: object = data
         if isinstance(source, OrtValue):
-            source = source._held() if source._device is self._device else source.numpy()
+            source = source._ortvalue.held() if source._ortvalue.device is own.device else source.numpy()
         if not isinstance(source, np.ndarray | RunTensor):
             raise InputError(f"a value is updated from an array or a value, not {type(data).__name__}")
-        if (source.shape, source.dtype.newbyteorder("=")) != (self._shape, self._dtype.newbyteorder("=")):
+        if (source.shape, source.dtype.newbyteorder("=")) != (own.shape, own.dtype.newbyteorder("=")):
             given = f"{source.dtype} {list(source.shape)}"
-            raise InputError(f"the value holds {self._dtype} {self.shape()}, and cannot take {given}")
+            raise InputError(f"the value holds {own.dtype} {self.shape()}, and cannot take {given}")
         if isinstance(content, np.ndarray):
             content[...] = source
         elif source is not content:
             if isinstance(source, np.ndarray):
-                source = RunTensor(self._shape, self._dtype, source.astype(self._dtype, copy=False))
-            with _courier(self._device) as stream:
+                source = RunTensor(own.shape, own.dtype, source.astype(own.dtype, copy=False))
+            with _courier(own.device) as stream:
                 stream.copy(source, stream.on_device(content).memory)
                 stream.finish()
 
     def shape(self) -> list[int]:
-        return list(self._shape)
+        return list(self._ortvalue.shape)
 
     def data_type(self) -> str:
-        return tensor_type(self._dtype)
+        return tensor_type(self._ortvalue.dtype)
 
     def element_type(self) -> int:
-        return next((code for code, name in _ELEMENT_TYPES.items() if self._dtype == dtype_named(name)), 8)
+        dtype = self._ortvalue.dtype
+        return next((code for code, name in _ELEMENT_TYPES.items() if dtype == dtype_named(name)), 8)
 
     def device_name(self) -> str:
-        return "cpu" if self._device is None else DEVICE_TYPE
+        return "cpu" if self._ortvalue.device is None else DEVICE_TYPE
 
     def tensor_size_in_bytes(self) -> int:
-        return prod(self._shape) * self._dtype.itemsize
+        return prod(self._ortvalue.shape) * self._ortvalue.dtype.itemsize
 
     def is_tensor(self) -> bool:
         return True
 
     def has_value(self) -> bool:
-        return self._content is not None
+        return self._ortvalue.content is not None

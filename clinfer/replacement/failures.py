@@ -1,7 +1,6 @@
 """ONNX Runtime's exceptions. Each is a `ClinferError` too."""
 
-from typing import Any, NoReturn
-
+from clinfer.api.compat import NotImplemented
 from clinfer.errors import ClinferError, InputError, ModelError, NoModelError, UnsupportedError
 
 __all__ = [
@@ -62,9 +61,6 @@ class NoSuchFile(ModelError): ...
 class NotFound(ClinferError): ...
 
 
-class NotImplemented(UnsupportedError): ...
-
-
 class RuntimeException(ClinferError): ...
 
 
@@ -91,12 +87,3 @@ def translated(error: ClinferError, is_loading: bool = False) -> ClinferError:
     other = next((theirs for ours, theirs in kinds.items() if isinstance(error, ours)), Fail)(str(error))
     other.exit_status = error.exit_status
     return other
-
-
-def left_out(name: str, reason: str) -> Any:
-    """Stands for a function or method that cannot work here."""
-
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise NotImplemented(f"clinfer has no {name}: {reason}")  # noqa: F901
-
-    return refuse

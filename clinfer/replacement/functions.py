@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from clinfer.api.compat import PROVIDER
-from clinfer.replacement.failures import left_out
+from clinfer.api.compat import PROVIDER, left_out
 from clinfer.version import __version__
 
 INTERFACE_VERSION = "1.32.0"  # the folder import_path/onnxruntime-*.dist-info says the same

@@ -12,11 +12,12 @@ from clinfer.loader.file import read_model
 
 def sizes_by_denotation(source: Path | bytes, options: SessionOptions) -> dict[tuple[str, int], int]:
     """For each input and axis."""
+    sizes = options.__clinfer__.sizes_by_denotation
     return {
-        (port.name, axis): options._sizes_by_denotation[dim.denotation.upper()]
+        (port.name, axis): sizes[dim.denotation.upper()]
         for port in read_model(source).graph.input
         for axis, dim in enumerate(port.type.tensor_type.shape.dim)
-        if dim.denotation.upper() in options._sizes_by_denotation
+        if dim.denotation.upper() in sizes
     }
 
 
@@ -24,7 +25,7 @@ def self_contained(source: Path | bytes, options: SessionOptions, folder: str) -
     """With the options' initializers, and the weights that lie in other files."""
     model = read_model(source)
     for tensor in model.graph.initializer:
-        if (value := options._initializers.get(tensor.name)) is not None:
+        if (value := options.__clinfer__.initializers.get(tensor.name)) is not None:
             tensor.CopyFrom(onnx.numpy_helper.from_array(value.numpy(), tensor.name))
     onnx.load_external_data_for_model(
         model, folder or (os.fspath(source.parent) if isinstance(source, Path) else ".")

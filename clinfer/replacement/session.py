@@ -9,14 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.api import session, values
-from clinfer.api.compat import PROVIDER
+from clinfer.api.compat import PROVIDER, left_out
 from clinfer.api.open_session import OpenSession
-from clinfer.api.options import (
-    OrtAllocatorType,
-    OrtMemoryInfo,
-    OrtMemType,
-    SessionOptions,
-)
+from clinfer.api.options import OrtAllocatorType, OrtMemoryInfo, OrtMemType, SessionOptions
 from clinfer.engine.model import Model
 from clinfer.errors import ClinferError
 from clinfer.ir.graph import Port
@@ -46,28 +41,28 @@ def _with_sizes(port: Port, by_name: Mapping[str, int], by_axis: Mapping[tuple[s
 def _open(source: Path | bytes, options: SessionOptions) -> Model:
     if isinstance(source, Path) and not source.exists():
         raise failures.NoSuchFile(f"the model {str(source)!r} does not exist")
-    if options._is_cancelled:
+    if (added := options.__clinfer__).is_cancelled:
         raise failures.ModelLoadCanceled("loading was cancelled through the session's options")
-    folder, denoted = options._entries.get(_WEIGHTS_FOLDER, ""), {}
-    if folder or options._initializers or options._sizes_by_denotation or options.optimized_model_filepath:
+    folder, denoted = added.entries.get(_WEIGHTS_FOLDER, ""), {}
+    if folder or added.initializers or added.sizes_by_denotation or options.optimized_model_filepath:
         from clinfer.replacement import model_edits
 
         denoted = model_edits.sizes_by_denotation(source, options)
-        if folder or options._initializers:
+        if folder or added.initializers:
             source = model_edits.self_contained(source, options, folder)
         if options.optimized_model_filepath:
             model_edits.save_as_optimised(source, options)
     settings = session_defaults()
     settings.setdefault("pinned_outputs", True)  # ONNX Runtime's outputs are views too
-    if options._entries.get("session.disable_cpu_ep_fallback") == "1":
+    if added.entries.get("session.disable_cpu_ep_fallback") == "1":
         settings["no_host"] = True
     threads = options.intra_op_num_threads if options.use_per_session_threads else functions.shared.threads
     model = Model(
         source, **settings, threads=threads, seed=functions.shared.seed, may_lack_kept=True, may_fork=True
     )
-    model.inputs = tuple(_with_sizes(port, options._sizes_by_name, denoted) for port in model.inputs)
+    model.inputs = tuple(_with_sizes(port, added.sizes_by_name, denoted) for port in model.inputs)
     model.outputs = tuple(
-        _with_sizes(port, options._sizes_by_name, {}) for port in inferred_outputs(model, source)
+        _with_sizes(port, added.sizes_by_name, {}) for port in inferred_outputs(model, source)
     )
     # ONNX Runtime checks no shape for a scalar, and programs feed [1].
     model.inputs = tuple(replace(port, shape=None) if port.shape == () else port for port in model.inputs)
@@ -221,5 +216,5 @@ class InferenceSession(session.InferenceSession):
         recording, self._sess.recording = self._sess.recording, None
         return recording.finish(self._sess.model) if recording else ""
 
-    get_provider_graph_assignment_info = failures.left_out("graph assignments", "use `clinfer inspect`")
-    run_with_ortvaluevector = failures.left_out("vectors of values", "use run_with_ort_values")
+    get_provider_graph_assignment_info = left_out("graph assignments", "use `clinfer inspect`")
+    run_with_ortvaluevector = left_out("vectors of values", "use run_with_ort_values")

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from clinfer.errors import ClinferError, InputError
 from clinfer.ir.tensor import Array
 from clinfer.replacement.defaults import session_defaults
 from clinfer.replacement.failures import BoundRunFail, BoundRunInvalidArgument
-
-if TYPE_CHECKING:
-    from clinfer.replacement.session import InferenceSession
 
 __all__ = ["IOBinding", "OrtDevice", "OrtValue", "copy_tensors"]
 
@@ -40,6 +37,12 @@ class OrtDevice:
 
     def device_type(self) -> int:
         return int(values.is_on_device(self._name))
+
+
+def _on_host(value: values.OrtValue) -> Array:
+    if not isinstance(content := value._ortvalue.held(), np.ndarray):
+        raise InputError("a value on an OpenCL device has no address: use numpy()")
+    return content
 
 
 class OrtValue(values.OrtValue):
@@ -69,21 +72,16 @@ class OrtValue(values.OrtValue):
     def from_dlpack(cls, data: Any, /) -> values.OrtValue:
         return cls(np.from_dlpack(data))
 
-    def _on_host(self) -> Array:
-        if not isinstance(content := self._held(), np.ndarray):
-            raise InputError("a value on an OpenCL device has no address: use numpy()")
-        return content
-
     def data_ptr(self) -> int:
-        if not (array := self._on_host()).flags.c_contiguous:
+        if not (array := _on_host(self)).flags.c_contiguous:
             raise InputError("the value's array is not contiguous, so it has no single address")
         return int(array.ctypes.data)
 
     def __dlpack__(self, **settings: Any) -> Any:
-        return self._on_host().__dlpack__(**settings)
+        return _on_host(self).__dlpack__(**settings)
 
     def __dlpack_device__(self) -> Any:
-        return self._on_host().__dlpack_device__()
+        return _on_host(self).__dlpack_device__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -136,7 +134,7 @@ class _Bindings(binding.Bindings):
 
 
 class IOBinding(binding.IOBinding):
-    def __init__(self, session: "InferenceSession") -> None:
+    def __init__(self, session: binding.Session) -> None:
         self._iobinding = _Bindings(session._sess)
 
     def bind_input(  # type: ignore[override]

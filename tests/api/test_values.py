@@ -82,7 +82,7 @@ def test_a_value_that_cannot_serve_is_named(session):
         with pytest.raises(ClinferError, match="session that computed it is closed"):
             use()
     foreign = on_device(X)
-    foreign._device = replace(foreign._device, index=7)
+    foreign._ortvalue.device = replace(foreign._ortvalue.device, index=7)
     with pytest.raises(InputError, match="input 'x' is a value on device 7"):
         session.run_with_ort_values(None, {"x": foreign, "rows": ROWS})
     with pytest.raises(InputError, match=r"has shape \[3, 5\]"):

@@ -11,6 +11,7 @@ import onnx
 import onnxruntime as real
 import pytest
 
+import clinfer
 from clinfer import ClinferError
 from clinfer.replacement import failures, functions, install
 from clinfer.replacement import interface as ours
@@ -266,5 +267,15 @@ def test_terminate_and_other_faults_reach_the_callback(runtime):
 
 def test_a_subclass_may_take_any_private_name_that_onnx_runtime_leaves_free():
     sessions = [runtime.InferenceSession(NEGATION) for runtime in (real, ours)]
-    for theirs, mine in (sessions, [session.io_binding() for session in sessions]):
+    values = [runtime.OrtValue.ortvalue_from_numpy(X) for runtime in (real, ours)]
+    options = [(real.SessionOptions(), ours.SessionOptions()), (real.RunOptions(), ours.RunOptions())]
+    for theirs, mine in (sessions, [session.io_binding() for session in sessions], values, *options):
         assert {name for name in dir(mine) if re.match("_[a-z]", name)} <= {*dir(theirs)}
+
+
+def test_both_faces_share_the_option_classes():
+    for name in ("SessionOptions", "RunOptions", "GraphOptimizationLevel", "ExecutionMode"):
+        assert getattr(clinfer, name) is getattr(ours, name)
+    (options := clinfer.SessionOptions()).add_initializer("shift", clinfer.OrtValue.ortvalue_from_numpy(X))
+    with pytest.raises(ClinferError, match="takes no initializers"):
+        clinfer.InferenceSession(NEGATION, options)
