@@ -20,13 +20,16 @@ from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.eventless import EventlessLaunches, status_name
 from clinfer.runtime.drivers.private_calls import scalar_setter
 from clinfer.runtime.megakernels import linked
-from clinfer.runtime.memory import Memory, RunTensor
+from clinfer.runtime.memory import Lease, Memory, RunTensor
 from clinfer.runtime.programs import BuildError, NotCachedError, Programs
 from clinfer.runtime.stream import Stream, blame
 from clinfer.runtime.weights import WeightBlock
 
 _MOST_RUNS_APART = 256
 _REPEATS_IN_A_PIPELINE = 32
+
+# The inputs' buffers, the outputs, and by allocation all memory but the weights'.
+Binding = tuple[list[Lease], list[RunTensor], dict[int, Memory]]
 
 
 class WorkGroupError(DeviceError):
@@ -85,7 +88,10 @@ class ResidentPlan:
         self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[RunTensor]
     ) -> list[RunTensor]:
         """Enqueue a run. Its outputs can feed further plans at once; `stream.fetch` waits for them."""
-        return self.linked.submit(stream, variables, inputs)
+        executable = self.linked.executable_on(stream)
+        _, outputs, _ = executable.bind(variables, inputs)
+        stream.note(executable.plan, executable.start(), executable.waiter)
+        return outputs
 
     def release(self) -> None:
         """Let go of all device memory. It cannot run again."""
@@ -100,7 +106,6 @@ class LinkedPlan(KeptInChild):
     def __init__(self, plan: Plan, programs: Programs, constants: Mapping[str, WeightBlock]) -> None:
         self.plan, self.constants, self._programs = plan, constants, programs
         self._arguments = Arguments(plan, constants)
-        self.dtypes = [dtype_named(output.dtype) for output in plan.outputs]
         self._spare = [self._kernels()]  # made now, since a kernel may refuse its work-groups
         self._executables: dict[int, Executable] = {}
 
@@ -133,32 +138,12 @@ class LinkedPlan(KeptInChild):
             executable = self._executables[id(stream)] = self.executable(stream)
         return executable
 
-    def submit(
-        self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[RunTensor]
-    ) -> list[RunTensor]:
-        executable = self.executable_on(stream)
-        plan, sized = self.plan, executable.resize(variables)
-        memories = {
-            port.place.allocation: stream.on_device(x).memory
-            for port, x in zip(plan.inputs, inputs)
-            if port.place
-        }
-        outputs = []
-        for port, shape, dtype in zip(plan.outputs, sized.shapes, self.dtypes):
-            assert port.place is not None
-            lease = stream.pool.take(sized.nbytes[port.place.allocation])
-            memories[port.place.allocation] = lease.memory
-            outputs.append(RunTensor(shape, dtype, None, lease))
-        executable.bind(memories)
-        stream.note(plan, executable.start(), executable.waiter)
-        return outputs
-
     def release(self) -> None:
         self.constants, self._spare, self._executables = {}, [], {}
 
 
 class Executable(KeptInChild):
-    """`resize`, `bind`, and then `start` or `enqueue`."""
+    """Every run of a plan goes through one: `bind`, and then `start` or `enqueue`, as often as wanted."""
 
     def __init__(
         self,
@@ -170,6 +155,10 @@ class Executable(KeptInChild):
     ) -> None:
         self.plan, self.stream, self.waiter = plan, stream, stream.new_waiter()
         self._arguments, self._kernels = arguments, kernels
+        self._inputs = [x.place.allocation if x.place else None for x in plan.inputs]
+        self._outputs = [
+            (x.place.allocation if x.place else None, dtype_named(x.dtype)) for x in plan.outputs
+        ]
         self.needs = kernels, constants  # for as long as its launches are queued
         info = stream.device.info
         self._flush_every = info.quirks.launches_per_flush
@@ -188,13 +177,13 @@ class Executable(KeptInChild):
             for argument, allocation in enumerate(launch.memories):
                 self._users.setdefault(allocation, []).append((kernel, argument))
         self._serials: dict[int, int] = {}
-        self.slots: dict[int, object] = {}  # where each scratch allocation lies in an arena
+        self._slots: dict[int, object] = {}  # where each scratch allocation lies in an arena
         self._states = {index: slot.slot for index, slot in enumerate(plan.allocations) if slot.slot}
         counts: Counter[object] = Counter()
         for index, slot in enumerate(plan.allocations):
             if slot.role in ("activations", "image", "flags"):
                 kind = (slot.role, slot.width, slot.itemsize if slot.width else 0)
-                self.slots[index] = (*kind, counts[kind])
+                self._slots[index] = (*kind, counts[kind])
                 counts[kind] += 1
 
     @property
@@ -205,7 +194,7 @@ class Executable(KeptInChild):
             for k, grid, x in zip(self._kernels, self._sized.grids, self.plan.launches)
         ]
 
-    def resize(self, variables: tuple[int, ...]) -> Sized:
+    def _resize(self, variables: tuple[int, ...]) -> Sized:
         sized, last, self.stream.bound = self._arguments.sized(variables), self._sized, None
         if sized is not last:
             self._sized, setters = None, self._setters  # after an interruption, all are set again
@@ -221,15 +210,24 @@ class Executable(KeptInChild):
             self._sized = sized
         return sized
 
-    def bind(self, memories: dict[int, Memory]) -> None:
-        """`memories` has the inputs and outputs by allocation, and gains the arena's."""
-        assert self._sized is not None
-        take, allocations, serials = self.stream.arena.take, self.plan.allocations, self._serials
-        for index, slot in self.slots.items():
-            memories[index] = take(slot, allocations[index], self._sized.nbytes[index])
+    def bind(self, variables: tuple[int, ...], inputs: Sequence[RunTensor] | None = None) -> Binding:
+        """Without `inputs`, their buffers are new, and the caller fills them."""
+        stream, sized, serials = self.stream, self._resize(variables), self._serials
+        nbytes, leases, outputs, memories = sized.nbytes, [], [], {}
+        for place, index in enumerate(self._inputs):
+            if index is not None:
+                leases.append(stream.on_device(inputs[place]) if inputs else stream.pool.take(nbytes[index]))
+                memories[index] = leases[-1].memory
+        for (index, dtype), shape in zip(self._outputs, sized.shapes):
+            outputs.append(output := RunTensor(shape, dtype))
+            if index is not None:
+                output.lease = stream.pool.take(nbytes[index])
+                memories[index] = output.lease.memory
+        for index, slot in self._slots.items():
+            memories[index] = stream.arena.take(slot, self.plan.allocations[index], nbytes[index])
         for index, name in self._states.items():
-            assert self.stream.state is not None
-            memories[index] = self.stream.state.take(name, self._sized.nbytes[index], self.stream.queue)
+            assert stream.state is not None
+            memories[index] = stream.state.take(name, nbytes[index], stream.queue)
         try:
             for index, memory in memories.items():
                 if serials.get(index) != memory.serial:
@@ -239,6 +237,7 @@ class Executable(KeptInChild):
                     serials[index] = memory.serial
         except cl.Error as error:
             raise DeviceError(f"the OpenCL driver failed while binding memory: {error}") from None
+        return leases, outputs, memories
 
     def enqueue(self) -> list[cl.Event]:
         """One event for each launch of the plan."""

@@ -1,77 +1,119 @@
-"""One plan at one size, with memory of its own, in steps that a tool can time or look between."""
+"""A plan at one size that stays bound to its memory, so that each further run only launches it."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyopencl as cl
 
-from clinfer.runtime.executable import LinkedPlan
+from clinfer.runtime.devices import driver_errors
+from clinfer.runtime.executable import Binding, Executable, LinkedPlan
+from clinfer.runtime.host_view import host_view
 from clinfer.runtime.in_use import InUse, release_finished
-from clinfer.runtime.memory import Array, RunTensor
+from clinfer.runtime.memory import Array
 from clinfer.runtime.state import StateSlots
-from clinfer.runtime.stream import Stream
+from clinfer.runtime.stream import FLAGS, Stream
 
 
-class Replay:
-    def __init__(self, linked: LinkedPlan, stream: Stream, variables: tuple[int, ...] = ()) -> None:
-        self.linked, self.stream, self.queue = linked, stream, stream.queue
-        self.plan, self.executable = linked.plan.at(variables), linked.executable(stream)
-        release_finished()  # what earlier replays held
-        InUse(stream.queue, self).hold(self.executable.needs)  # a tool may enqueue its steps by itself
-        allocations = list(enumerate(self.plan.allocations))
-        self._leases = {
-            i: stream.pool.take(a.nbytes) for i, a in allocations if a.role in ("input", "output")
-        }
-        bound = {index: lease.memory for index, lease in self._leases.items()}
-        stream.state = stream.state or StateSlots(stream.device)
-        self.executable.resize(variables)
-        self.executable.bind(bound)
-        self.memories = [
-            (linked.constants[a.key].memory if a.key else bound[i]).handle for i, a in allocations
+class BoundPlan:
+    """It holds for as long as its stream has its `token`: until another binding, or an interruption."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        binding: Binding,
+        names: Sequence[str],
+        results: Mapping[int, tuple[int, ...]],
+    ) -> None:
+        """`names` are for the plan's inputs, and `results` has the wanted outputs' places and shapes."""
+        self.executable, self.stream, self.token = executable, executable.stream, object()
+        leases, outputs, _ = binding
+        read = (name for name, port in zip(names, executable.plan.inputs) if port.place)
+        self._inputs = [(name, lease.memory) for name, lease in zip(read, leases)]
+        wanted = ((outputs[index], shape) for index, shape in results.items())
+        self._outputs = [(x.lease.memory if x.lease else None, shape, x.dtype) for x, shape in wanted]
+        self._views: tuple[list[tuple[str, Array]], list[Array], Array | None] | None = None
+        self.stream.bound = self.token, (leases, outputs)
+
+    def map_memory(self, feeds: Mapping[str, Array]) -> None:
+        """For a device with `zero_copy`: `repeat` then reaches ports and the flag where they lie."""
+        stream, queue, can_fail = self.stream, self.stream.queue, self.executable.plan.can_fail
+        with driver_errors("mapping memory"):
+            stream.drain()  # mapping would wait too, deaf to Ctrl-C
+            outputs = ((memory, np.empty(shape, dtype)) for memory, shape, dtype in self._outputs)
+            self._views = (
+                [(name, host_view(queue, memory, feeds[name])) for name, memory in self._inputs],
+                [host_view(queue, memory, like) if memory else like for memory, like in outputs],
+                host_view(queue, stream.arena.slots[FLAGS], np.empty(1, np.int32)) if can_fail else None,
+            )
+
+    def repeat(self, feeds: Mapping[str, Array]) -> list[Array]:
+        """One whole run. The caller owns the arrays."""
+        executable = self.executable
+        if self._views is None:
+            self._upload(feeds)
+            return self._download(executable.start())
+        inputs, outputs, code = self._views
+        for name, view in inputs:
+            view[...] = feeds[name]
+        self.stream.note(executable.plan, executable.start(), executable.waiter, code)
+        self.stream.finish()
+        return [view.copy() for view in outputs]
+
+    def _upload(self, feeds: Mapping[str, Array]) -> None:
+        for name, memory in self._inputs:
+            self.stream.upload(feeds[name], memory)
+
+    def _download(self, launched: Sequence[cl.Event]) -> list[Array]:
+        stream = self.stream
+        stream.note(self.executable.plan, launched, self.executable.waiter)
+        arrays = [
+            stream.download(memory, shape, dtype) if memory else np.empty(shape, dtype)
+            for memory, shape, dtype in self._outputs
         ]
-        self.steps, self.enqueue, self.start = (
-            self.executable.steps,
-            self.executable.enqueue,
-            self.executable.start,
-        )
+        stream.finish()
+        return arrays
+
+
+class Replay(BoundPlan):
+    """With a stream of its own, in stages that a tool can time or look between."""
+
+    def __init__(self, linked: LinkedPlan, stream: Stream, variables: tuple[int, ...] = ()) -> None:
+        self.linked, self.queue = linked, stream.queue
+        self.plan, executable = linked.plan.at(variables), linked.executable(stream)
+        release_finished()  # what earlier replays held
+        InUse(stream.queue, self).hold(executable.needs)  # a tool may enqueue its steps by itself
+        stream.state = stream.state or StateSlots(stream.device)
+        shapes = dict(enumerate(port.shape for port in self.plan.outputs))
+        _, _, memories = binding = executable.bind(variables)
+        super().__init__(executable, binding, [port.name for port in self.plan.inputs], shapes)
+        self.memories = [
+            (linked.constants[allocation.key].memory if allocation.key else memories[index]).handle
+            for index, allocation in enumerate(self.plan.allocations)
+        ]
+        self.steps, self.enqueue, self.start = executable.steps, executable.enqueue, executable.start
 
     def upload(self, feeds: Mapping[str, Array]) -> list[cl.Event]:
-        for port in self.plan.inputs:
-            if port.place:
-                array = feeds[port.name]
-                self.stream.copy(
-                    RunTensor(array.shape, array.dtype, array), self._leases[port.place.allocation].memory
-                )
+        self._upload(feeds)
         return list(self.stream.transfers.uploads)
-
-    def wait(self, launched: Sequence[cl.Event] = ()) -> None:
-        self.stream.note(self.plan, launched, self.executable.waiter)
-        self.stream.finish()
 
     def download(
         self, launched: Sequence[cl.Event], transfers: list[cl.Event] | None = None
     ) -> dict[str, Array]:
         """Wait for the run, and return arrays that the caller owns. Their events are added to `transfers`."""
-        outputs = {
-            port.name: RunTensor(
-                port.shape,
-                np.dtype(port.dtype),
-                None,
-                self._leases[port.place.allocation] if port.place else None,
-            )
-            for port in self.plan.outputs
-        }
         events = self.stream.transfers.downloads
         try:
-            self.stream.note(self.plan, launched, self.executable.waiter)
-            self.stream.fetch(outputs.values())
+            arrays = self._download(launched)
         except BaseException as interruption:
             self.stream.abandon(interruption)
             raise
         if transfers is not None:
             transfers += events
-        return {name: x.host for name, x in outputs.items() if x.host is not None}
+        return {port.name: array for port, array in zip(self.plan.outputs, arrays)}
+
+    def wait(self, launched: Sequence[cl.Event] = ()) -> None:
+        self.stream.note(self.plan, launched, self.executable.waiter)
+        self.stream.finish()
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        self.upload(feeds)
+        self._upload(feeds)
         return self.download(self.start())

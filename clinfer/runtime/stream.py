@@ -54,7 +54,7 @@ class Stream(KeptInChild):
         self.state: StateSlots | None = None  # of the run that has the stream now
         self.check: Check | None = None  # of that run too, if it may be stopped
         self.in_use = InUse(queue, self)
-        self.bound: tuple[object, list[Lease]] | None = None  # a shortcut's token and memory
+        self.bound: tuple[object, object] | None = None  # a bound plan's token and leases
         self._waiter = self._transfer_waiter = self.new_waiter()
         self._pending: list[tuple[Plan, Sequence[cl.Event]]] = []
         self._checks: list[tuple[Plan, Array]] = []
@@ -213,7 +213,7 @@ class Stream(KeptInChild):
             self._leave_work(cause)
         self.transfers.forget()
         self._forget()
-        self.bound = None  # a shortcut would write to memory that the device still reads
+        self.bound = None  # a bound plan would write to memory that the device still reads
 
     def _leave_work(self, *in_use: object) -> None:
         release_finished()
