@@ -87,8 +87,8 @@ def _measure(kind: str, tiles: list[dict], lock) -> dict:
     rows = []
     for tile in tiles:
         for splits in sorted({choice.splits for choices in allowed.values() for choice in choices}):
-            choice = replace(Choice.from_record(tile), splits=splits)
-            tuning = {key: choice.as_record() for key in problems if choice in allowed[key]}
+            choice = replace(Choice(**tile), splits=splits)
+            tuning = {key: asdict(choice) for key in problems if choice in allowed[key]}
             if not tuning:
                 continue
             keys = [
@@ -138,7 +138,7 @@ def fit(path: Path) -> None:
     samples = defaultdict(list)
     best: dict[Problem, float] = defaultdict(lambda: np.inf)
     for kind, tile, splits, fields, time in measured["rows"]:
-        problem, choice = Problem(**fields), replace(Choice.from_record(tile), splits=splits)
+        problem, choice = Problem(**fields), replace(Choice(**tile), splits=splits)
         time += 3 * (choice.variant == "tiled" and splits > 1)  # a second launch costs the host too
         samples[kind, json.dumps(tile)].append((problem, cost_terms(problem, choice, device), time))
         best[problem] = min(best[problem], time)

@@ -16,9 +16,10 @@
 // Subnormal weights count for nothing, and are very slow on some processors.
 INLINE float16 weight_of(float16 gap) { return gap < -87.0f ? 0.0f : vector_bounded_exp(gap < -87.0f ? 0.0f : gap); }
 
-KERNEL(1) void attention_panel(PARAMETERS) {
-    const int blocks = (queries + VECTORS * 16 - 1) / (VECTORS * 16), head = get_global_id(0) / blocks;
-    const int first_query = get_global_id(0) % blocks * VECTORS * 16;
+KERNEL(attention_panel) {
+    UNPACK_ARGUMENTS();
+    const int blocks = (queries + VECTORS * 16 - 1) / (VECTORS * 16), head = GLOBAL_ID / blocks;
+    const int first_query = GLOBAL_ID % blocks * VECTORS * 16;
     const int k_start = ROW_OF(k, head, 0), v_start = ROW_OF(v, head, 0);
     const int count_of_queries = LEAST(VECTORS * 16, queries - first_query), turns = (count_of_queries - 1) / (16 * AT_ONCE) + 1;
     float16 q[IN_TURN][HEAD_SIZE][AT_ONCE], sums[IN_TURN][VALUE_SIZE][AT_ONCE], weights[BLOCK][AT_ONCE];

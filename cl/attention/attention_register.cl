@@ -3,10 +3,11 @@
 #define BLOCK 4
 #define GROUP_QUERIES (GROUP_SIZE / TEAM)
 
-KERNEL(GROUP_SIZE) void attention_register(PARAMETERS) {
-    const uint blocks = (queries + GROUP_QUERIES - 1) / GROUP_QUERIES, me = get_local_id(0);
-    const int head = get_group_id(0) / blocks, member = me / GROUP_QUERIES;
-    const int wanted = get_group_id(0) % blocks * GROUP_QUERIES + me % GROUP_QUERIES;
+KERNEL(attention_register) {
+    UNPACK_ARGUMENTS();
+    const uint blocks = (queries + GROUP_QUERIES - 1) / GROUP_QUERIES, me = LOCAL_ID;
+    const int head = GROUP_ID / blocks, member = me / GROUP_QUERIES;
+    const int wanted = GROUP_ID % blocks * GROUP_QUERIES + me % GROUP_QUERIES;
     const int query = LEAST(wanted, queries - 1), k_start = ROW_OF(k, head, 0), v_start = ROW_OF(v, head, 0);
 
     float4 q[HEAD_SIZE / 4], sums[VALUE_SIZE / 4];

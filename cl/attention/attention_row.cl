@@ -25,8 +25,9 @@ INLINE float most_of_lanes(float16 all) {
 }
 INLINE float exp_of(float x) { return vector_exp((float16)x).s0; }
 
-KERNEL(1) void attention_row(PARAMETERS) {
-    const int task = get_global_id(0) / splits, split = get_global_id(0) % splits;
+KERNEL(attention_row) {
+    UNPACK_ARGUMENTS();
+    const int task = GLOBAL_ID / splits, split = GLOBAL_ID % splits;
     const int first_head = task / queries * HEADS, query = task % queries;
     const int begin = FIRST_KEY(first_head, query), whole_end = KEY_END(first_head, query);
     const int each = ((MOST(whole_end - begin, 0) + splits - 1) / splits + 15) & ~15;

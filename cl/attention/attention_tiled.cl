@@ -25,12 +25,13 @@
         if (at == pass * GROUP_SIZE + me) tile[row * PITCH + quad] = loaded; \
     }
 
-KERNEL(GROUP_SIZE) void attention_tiled(PARAMETERS) {
+KERNEL(attention_tiled) {
+    UNPACK_ARGUMENTS();
     __local float4 kv_tile[TILE * PITCH], weights[TILE * WEIGHT_PITCH];
     __local float shares[TILE][8];
     const uint blocks = (queries + TILE - 1) / TILE;
-    const int head = get_group_id(0) / blocks, first_query = get_group_id(0) % blocks * TILE;
-    const int me = get_local_id(0), my_row = me / 8, member = me % 8;
+    const int head = GROUP_ID / blocks, first_query = GROUP_ID % blocks * TILE;
+    const int me = LOCAL_ID, my_row = me / 8, member = me % 8;
     const int q_start = ROW_OF(q, head, 0), k_start = ROW_OF(k, head, 0), v_start = ROW_OF(v, head, 0);
 
     float4 sums[ITEM_QUERIES][MY_QUADS], earlier[ITEM_QUERIES][MY_QUADS];  // with LONG_SUMS, those of the tiles before

@@ -4,10 +4,11 @@
 #define VALUE_QUADS (VALUE_SIZE / 4)
 #define SLICES (GROUP_SIZE / VALUE_QUADS)  // work-items that have the same quad of the values
 
-KERNEL(GROUP_SIZE) void attention_vector(PARAMETERS) {
+KERNEL(attention_vector) {
+    UNPACK_ARGUMENTS();
     __local float4 q[HEAD_QUADS], shares[GROUP_SIZE];
     __local float weights[GROUP_SIZE], tops[16];
-    const int me = get_local_id(0), head = get_group_id(0) / queries, query = get_group_id(0) % queries;
+    const int me = LOCAL_ID, head = GROUP_ID / queries, query = GROUP_ID % queries;
     const int k_start = ROW_OF(k, head, 0), v_start = ROW_OF(v, head, 0), end = KEY_END(head, query);
     const int slice = me / VALUE_QUADS, quad = me % VALUE_QUADS;
     for (int at = me; at < HEAD_QUADS; at += GROUP_SIZE) q[at] = LOAD_Q(ROW_OF(q, head, query) + 4 * at);

@@ -3,9 +3,10 @@
 // Each run of PART filters lies in one group. The weights are packed as [panel, tap, channel, 16].
 #define PARTS (16 / PART)
 
-KERNEL(1) void conv_grouped(PARAMETERS) {
-    const int shares = (cols + block_cols - 1) / block_cols, share = get_global_id(0) % shares;
-    const int top = get_global_id(0) / shares * BLOCK_ROWS, my_rows = LEAST(BLOCK_ROWS, rows - top);
+KERNEL(conv_grouped) {
+    UNPACK_ARGUMENTS();
+    const int shares = (cols + block_cols - 1) / block_cols, share = GLOBAL_ID % shares;
+    const int top = GLOBAL_ID / shares * BLOCK_ROWS, my_rows = LEAST(BLOCK_ROWS, rows - top);
     const int taps = window_height * window_width;
 
     __global const float *pixels[MOST_TAPS * BLOCK_ROWS];

@@ -71,9 +71,10 @@ INLINE void fetch_ahead(PARAMETERS, int at, int row) {
         PREFETCH_OUTPUT((row + PIXELS) * output_pitch + done);
 }
 
-KERNEL(1) void conv_separable(PARAMETERS) {
+KERNEL(conv_separable) {
+    UNPACK_ARGUMENTS();
     float16 ring[RING_VECTORS];
-    const int start = get_global_id(0) * span, end = LEAST(start + span, lines);
+    const int start = GLOBAL_ID * span, end = LEAST(start + span, lines);
     for (int line = start, filled = 0; line < end; line++) {
         const int image = line / out_height / blocks, out_y = line % out_height, out_x = line / out_height % blocks * block_pixels;
         const int pixels = LEAST(block_pixels, out_width - out_x), row = (image * out_height + out_y) * out_width + out_x;

@@ -16,11 +16,12 @@ INLINE void stage_line(PARAMETERS, int image, int y, int left, int count, float 
         TO_ARRAY(4, to + 4 * column, column < end ? LOAD_TEXEL(from + (left + column) * x_stride) : (float4)0.0f);
 }
 
-KERNEL(1) void conv_stem(PARAMETERS) {
+KERNEL(conv_stem) {
+    UNPACK_ARGUMENTS();
     float16 strip[WINDOW_HEIGHT * STRIP_PITCH / 16 + 1];
     const int blocks = (out_width + BLOCK_PIXELS - 1) / BLOCK_PIXELS;
-    const int end = LEAST(((int)get_global_id(0) + 1) * span, lines * blocks);
-    for (int item = get_global_id(0) * span; item < end; item++) {
+    const int end = LEAST(((int)GLOBAL_ID + 1) * span, lines * blocks);
+    for (int item = GLOBAL_ID * span; item < end; item++) {
         const int line = item / blocks, out_x = item % blocks * BLOCK_PIXELS, pixels = LEAST(BLOCK_PIXELS, out_width - out_x);
         const int top = line % out_height * stride_y - pad_top, columns = COLUMNS_UNDER((pixels + ITEM_ROWS - 1) / ITEM_ROWS * ITEM_ROWS);
         NO_UNROLL for (int tap_y = 0; tap_y < WINDOW_HEIGHT; tap_y++)

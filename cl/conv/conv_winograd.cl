@@ -125,10 +125,11 @@ INLINE float16 checked(PARAMETERS, int image, int top, int left, int col, float1
 }
 #endif
 
-KERNEL(1) void conv_winograd(PARAMETERS) {
+KERNEL(conv_winograd) {
+    UNPACK_ARGUMENTS();
     const int across = (out_width + TILE - 1) / TILE, down = (out_height + TILE - 1) / TILE;
-    const int shares = (cols + block_cols - 1) / block_cols, share = get_global_id(0) % shares;
-    const int first_tile = get_global_id(0) / shares * block_tiles, my_tiles = LEAST(block_tiles, tiles - first_tile);
+    const int shares = (cols + block_cols - 1) / block_cols, share = GLOBAL_ID % shares;
+    const int first_tile = GLOBAL_ID / shares * block_tiles, my_tiles = LEAST(block_tiles, tiles - first_tile);
     float16 patches[PLANES * PATCH_PITCH / 16];
     Sums products[PLANES * SUMS_PITCH];
 

@@ -1,7 +1,8 @@
 // Writes the windows of `rows` pixels as the rows of a matrix, [row, batch, depth], four elements an item.
-KERNEL(GROUP_SIZE) void im2col(PARAMETERS) {
+KERNEL(im2col) {
+    UNPACK_ARGUMENTS();
     const uint quads = depth / 4;
-    const uint first = get_global_id(0) * span, end = LEAST(first + span, rows * batches * quads);
+    const uint first = GLOBAL_ID * span, end = LEAST(first + span, rows * batches * quads);
     const Depth step = depth_at(ARGUMENTS, 4);
     for (uint item = first; item < end;) {
         const uint patch = item / quads, patch_end = LEAST((patch + 1) * quads, end);

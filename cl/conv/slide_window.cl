@@ -73,11 +73,12 @@ INLINE void slide(PARAMETERS, int image, int out_y, int out_x, int channel, cons
     REPORT_OVERFLOW(has_overflowed);
 }
 
-KERNEL(GROUP_SIZE) void slide_window(PARAMETERS) {
+KERNEL(slide_window) {
+    UNPACK_ARGUMENTS();
     const uint runs = (out_width + PIXELS - 1) / PIXELS;
 #if DEVICE_IS_CPU
-    const int end = LEAST(((int)get_global_id(0) + 1) * span, lines);
-    for (int line = get_global_id(0) * span; line < end; line++) {
+    const int end = LEAST(((int)GLOBAL_ID + 1) * span, lines);
+    for (int line = GLOBAL_ID * span; line < end; line++) {
         const int image = line / out_height, out_y = line % out_height;
         const int top = out_y * STRIDE_Y - pad_top, bottom = top + (WINDOW_HEIGHT - 1) * DILATION_Y;
         for (int out_x = 0; out_x < out_width; out_x += PIXELS) {
@@ -89,7 +90,7 @@ KERNEL(GROUP_SIZE) void slide_window(PARAMETERS) {
         }
     }
 #else
-    const uint item = get_global_id(0), run = item / pixel_items, line = run / runs, image = line / out_height;
+    const uint item = GLOBAL_ID, run = item / pixel_items, line = run / runs, image = line / out_height;
 #if IS_STAGE && WEIGHTED
     for (int at = item * 32; at < WINDOW_HEIGHT * WINDOW_WIDTH * weight_pitch; at += lines * runs * pixel_items * 32)
         PREFETCH(WEIGHT_POINTER + at);

@@ -19,7 +19,7 @@
 
 #if DEVICE_IS_CPU && defined(__clang__) && defined(__x86_64__)
 // Without the attribute, 512-bit vectors are split in two.
-#define KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1), min_vector_width(512)))
+#define IN_GROUPS_OF(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1), min_vector_width(512)))
 #define OUTLINED static __attribute__((noinline, min_vector_width(512)))
 // Some CPU drivers do not inline vloadn and vstoren; a vector type of scalar alignment needs no call.
 #define LOOSE(type, lanes) typedef type##lanes __attribute__((aligned(sizeof(type)))) loose_##type##lanes;
@@ -33,7 +33,7 @@ ALL_LOOSE(float) ALL_LOOSE(char) ALL_LOOSE(uchar) ALL_LOOSE(short) ALL_LOOSE(ush
 #define EIGHT_PAIR_SUMS(a, b) as_int8(__builtin_ia32_pmaddwd256(as_short16((float8)(a)), as_short16(b)))
 #define PAIR_SUMS(a, b) ((int16)(EIGHT_PAIR_SUMS(a, (b).lo), EIGHT_PAIR_SUMS(a, (b).hi)))
 #else
-#define KERNEL(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1)))
+#define IN_GROUPS_OF(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1)))
 #define OUTLINED static __attribute__((noinline))
 #define LOAD_VECTOR(type, lanes, space, pointer) vload##lanes(0, pointer)
 #define STORE_VECTOR(type, lanes, space, pointer, value) vstore##lanes(value, 0, pointer)
@@ -127,11 +127,6 @@ ROUND_TO_HALVES(4) ROUND_TO_HALVES(8) ROUND_TO_HALVES(16)
 #define store_halves4(value, to) vstorea_half4(value, 0, to)
 #define store_halves8(value, to) vstorea_half8(value, 0, to)
 #endif
-
-// A kernel that can be a stage of a megakernel keeps its local memory in the struct Shared, and reads nothing that
-// an earlier layer wrote before it awaits its inputs.
-#define LOCAL_MEMORY(name) __local Shared name[1]
-#define AWAIT_INPUTS()
 
 // Orders a work-item's reads and writes for other groups, on the devices where they can meet.
 #ifdef __NV_CL_C_VERSION

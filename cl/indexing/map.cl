@@ -14,14 +14,15 @@
 #endif
 
 #define MAP(suffix, lanes, first_group) { \
-    int item = ((int)get_global_id(0) - (first_group) * GROUP_SIZE) * span##suffix; \
+    int item = ((int)GLOBAL_ID - (first_group) * GROUP_SIZE) * span##suffix; \
     const int end = LEAST(item + span##suffix, items##suffix); \
     int row = (uint)item / (uint)row_items##suffix; \
     int first = item - row * row_items##suffix; \
     MAP_ITEMS(suffix, lanes) \
 }
 
-KERNEL(GROUP_SIZE) void map(PARAMETERS) {
+KERNEL(map) {
+    UNPACK_ARGUMENTS();
     AWAIT_INPUTS();
     MAPS
 }

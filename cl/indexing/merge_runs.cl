@@ -1,7 +1,8 @@
 // One pass of a merge sort of indices. An item is one index: its place in the merged span is the number
 // of indices that precede it, found by a binary search of each other run.
-KERNEL(GROUP_SIZE) void merge_runs(PARAMETERS) {
-    const int first = get_global_id(0) * span;
+KERNEL(merge_runs) {
+    UNPACK_ARGUMENTS();
+    const int first = GLOBAL_ID * span;
     for (int item = first; item < LEAST(first + span, items); item++) {
         const int row = item / width, at = item % width;
         const int own_index = index_at(ARGUMENTS, row, at);

@@ -10,8 +10,9 @@ INLINE int first_update(PARAMETERS, int slot) {
     return low;
 }
 
-KERNEL(GROUP_SIZE) void scatter(PARAMETERS) {
-    int item = get_global_id(0) * span;
+KERNEL(scatter) {
+    UNPACK_ARGUMENTS();
+    int item = GLOBAL_ID * span;
     const int end = LEAST(item + span, items);
     if (item >= end) return;
     int slot = item / inner, col = item % inner;

@@ -7,8 +7,9 @@
 #define COLUMNS inner
 #endif
 
-KERNEL(GROUP_SIZE) void scatter_serial(PARAMETERS) {
-    const int first = get_global_id(0) * span, owned = LEAST(span, slots - first);
+KERNEL(scatter_serial) {
+    UNPACK_ARGUMENTS();
+    const int first = GLOBAL_ID * span, owned = LEAST(span, slots - first);
     __global SCALAR *const totals = TOTALS_POINTER;
     for (int slot = first; slot < first + owned; slot++)
         for (int col = 0; col < COLUMNS; col++) totals[slot * COLUMNS + col] = input(ARGUMENTS, slot, col);

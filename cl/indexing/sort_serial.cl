@@ -130,8 +130,9 @@ INLINE int append(PARAMETERS, int row, int start, int end, KEY bound, __global K
     return size;
 }
 
-KERNEL(GROUP_SIZE) void sort_serial(PARAMETERS) {
-    const int own = get_global_id(0), first = own * span;
+KERNEL(sort_serial) {
+    UNPACK_ARGUMENTS();
+    const int own = GLOBAL_ID, first = own * span;
     __global KEY *const keys = KEYS_POINTER + own * length, *const spare_keys = SPARE_KEYS_POINTER + own * length;
     __global int *const indices = INDICES_POINTER + own * length;
     __global KEY *const minima = MINIMA_POINTER + own * (length / LEAST_BLOCK);

@@ -21,9 +21,10 @@ INLINE int add_dot(int a, int b, int sum) {
 #define WORDS_OF_B(at) as_int4(*(__global const float4 *)(B_POINTER + (at)))
 #endif
 
-KERNEL(GROUP_SIZE) FOUR_WAVES void gemm_integer(PARAMETERS) {
+FOUR_WAVES KERNEL(gemm_integer) {
+    UNPACK_ARGUMENTS();
     const uint across = (cols + 3) / 4, down = (rows + ITEM_ROWS - 1) / ITEM_ROWS;
-    const uint me = get_local_id(0), slice = me / TEAM, wanted = get_group_id(0) * TEAM + me % TEAM;
+    const uint me = LOCAL_ID, slice = me / TEAM, wanted = GROUP_ID * TEAM + me % TEAM;
     // Spare work-items repeat the last tile, because they must reach the barriers.
     const uint tile = LEAST(wanted, batches * down * across - 1), band = tile / across, batch = band / down;
     const int top = (band - batch * down) * ITEM_ROWS, left = (tile - band * across) * 4;

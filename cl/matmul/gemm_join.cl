@@ -1,6 +1,7 @@
 // Adds the partial sums [split, batch, row, col] of a product in a fixed order, and finishes it.
-KERNEL(GROUP_SIZE) void gemm_join(PARAMETERS) {
-    const uint quads = (cols + 3) / 4, items = batches * rows * quads, item = get_global_id(0);
+KERNEL(gemm_join) {
+    UNPACK_ARGUMENTS();
+    const uint quads = (cols + 3) / 4, items = batches * rows * quads, item = GLOBAL_ID;
     if (item >= items) return;
     float4 sums = 0.0f;
     for (int split = 0; split < splits; split++) sums += LOAD_PARTIAL((split * items + item) * 4);

@@ -83,11 +83,12 @@ INLINE void stage_row(PARAMETERS, RowOfA row, Depth position, int count, float *
                 UNROLL for (int j = 0; j < VECTORS; j++) ADD_PRODUCT(sums[i][j], a[i][level + turn], b[j]); \
         }
 
-KERNEL(1) void gemm_panel(PARAMETERS) {
+KERNEL(gemm_panel) {
+    UNPACK_ARGUMENTS();
     const int panels = (cols + PANEL - 1) / PANEL;
     const int down = (rows + block_rows - 1) / block_rows, across = (panels + block_panels - 1) / block_panels;
     // Neighbouring work-items share the larger operand.
-    const int id = get_global_id(0), batch = id / (down * across);
+    const int id = GLOBAL_ID, batch = id / (down * across);
     const int top = (rows > cols ? id / across % down : id % down) * block_rows;
     const int first_panel = (rows > cols ? id % across : id / down % across) * block_panels;
     const int my_rows = LEAST(block_rows, rows - top), my_panels = LEAST(block_panels, panels - first_panel);

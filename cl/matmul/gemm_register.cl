@@ -2,9 +2,10 @@
 // A work-item holds ITEM_ROWS x ITEM_COLS sums.
 #define QUADS (ITEM_COLS / 4)
 
-KERNEL(GROUP_SIZE) void gemm_register(PARAMETERS) {
+KERNEL(gemm_register) {
+    UNPACK_ARGUMENTS();
     const uint across = (cols + ITEM_COLS - 1) / ITEM_COLS, down = (rows + ITEM_ROWS - 1) / ITEM_ROWS;
-    const uint item = get_global_id(0), band = item / across, batch = band / down;
+    const uint item = GLOBAL_ID, band = item / across, batch = band / down;
     AWAIT_INPUTS();
     if (batch >= batches) return;
     const int top = (band - batch * down) * ITEM_ROWS, left = (item - band * across) * ITEM_COLS;

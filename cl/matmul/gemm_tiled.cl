@@ -12,13 +12,14 @@
 #define B_LOADS (TILE_DEPTH * B_QUADS / GROUP_SIZE)
 #define STAGE_QUADS (TILE_DEPTH * (A_PITCH + TILE_COLS) / 4)
 
-KERNEL(GROUP_SIZE) FOUR_WAVES void gemm_tiled(PARAMETERS) {
+FOUR_WAVES KERNEL(gemm_tiled) {
+    UNPACK_ARGUMENTS();
     __local float4 tiles[MOST(STAGES * STAGE_QUADS, (SLICES - 1) * TILE_ROWS * B_QUADS)];
     const uint across = (cols + TILE_COLS - 1) / TILE_COLS, down = (rows + TILE_ROWS - 1) / TILE_ROWS;
-    const uint band = get_group_id(0) / across, product = band / down;
-    const int left = (get_group_id(0) - band * across) * TILE_COLS, top = (band - product * down) * TILE_ROWS;
+    const uint band = GROUP_ID / across, product = band / down;
+    const int left = (GROUP_ID - band * across) * TILE_COLS, top = (band - product * down) * TILE_ROWS;
     const int batch = product % batches, split = product / batches;
-    const uint me = get_local_id(0), slice = me / TEAM, my_col = me % ACROSS, my_row = me % TEAM / ACROSS;
+    const uint me = LOCAL_ID, slice = me / TEAM, my_col = me % ACROSS, my_row = me % TEAM / ACROSS;
     const int first = split * split_depth, end = LEAST(first + split_depth, depth);
 
     RowOfA a_rows[A_LOADS];

@@ -5,12 +5,13 @@
 
 typedef struct { float4 shares[GROUP_SIZE]; } Shared;
 
-KERNEL(GROUP_SIZE) void gemm_vector(PARAMETERS) {
+KERNEL(gemm_vector) {
+    UNPACK_ARGUMENTS();
     LOCAL_MEMORY(shared);
     __local float4 *shares = shared->shares;
     const uint across = (cols + TILE_COLS - 1) / TILE_COLS;
-    const uint row = get_group_id(0) % rows, tile = get_group_id(0) / rows, batch = tile / across;
-    const int me = get_local_id(0), slice = me / QUADS, col = tile % across * TILE_COLS + me % QUADS * 4;
+    const uint row = GROUP_ID % rows, tile = GROUP_ID / rows, batch = tile / across;
+    const int me = LOCAL_ID, slice = me / QUADS, col = tile % across * TILE_COLS + me % QUADS * 4;
 
     const RowOfA a_row = row_of_a(ARGUMENTS, batch, row);
     const Depth step = depth_at(ARGUMENTS, 4 * SLICES);

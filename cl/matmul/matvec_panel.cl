@@ -4,14 +4,15 @@
 #define STEPS ((DEPTH + STEP - 1) / STEP)
 #define AHEAD 2048  // bytes. The processor's own prefetcher stops at the end of each page.
 
-KERNEL(1) void matvec_panel(PARAMETERS) {
+KERNEL(matvec_panel) {
+    UNPACK_ARGUMENTS();
     float statistics[STAGES + 1], row[ROW_VECTORS * 16 + 32];
 #if STAGES
     UNROLL for (int stage = 0; stage < STAGES; stage++) statistics[stage] = share_of_stage(ARGUMENTS, stage, 0, 1, statistics);
 #endif
     NO_UNROLL for (int col = 0; col < ROW_VECTORS * 16 + 32; col += 16) TO_ARRAY(16, row + col, row_at(ARGUMENTS, col, statistics));
 
-    const int first = get_global_id(0) * span;
+    const int first = GLOBAL_ID * span;
     NO_UNROLL for (int tile = first; tile < LEAST(first + span, tiles); tile++) {
         const int left = (tile - OF_PART(first_tile)) * TILE_COLS;
         const long panel = OF_PART(panel);

@@ -73,12 +73,13 @@ INLINE float4 products(Fetched weights, const float *a) {
 
 typedef struct { float4 row[CHUNK / 4], shares[GROUP_SIZE]; float bands[STAGES + 1][GROUP_SIZE / BAND]; } Shared;
 
-KERNEL(GROUP_SIZE) FOUR_WAVES void matvec_tiled(PARAMETERS) {
+FOUR_WAVES KERNEL(matvec_tiled) {
+    UNPACK_ARGUMENTS();
     LOCAL_MEMORY(shared);
     __local float4 *row = shared->row, *shares = shared->shares;
-    const int me = get_local_id(0), slice = me % TEAM / QUADS;
+    const int me = LOCAL_ID, slice = me % TEAM / QUADS;
     // Spare teams repeat the last tile, because they must reach the barriers.
-    const int wanted = get_group_id(0) * (GROUP_SIZE / TEAM) + me / TEAM, tile = LEAST(wanted, tiles - 1);
+    const int wanted = GROUP_ID * (GROUP_SIZE / TEAM) + me / TEAM, tile = LEAST(wanted, tiles - 1);
     const int own_col = (tile - OF_PART(first_tile)) * TILE_COLS + me % QUADS * 4, last_col = OF_PART(cols) - 1;
     const uint col = own_col <= last_col ? own_col : 0;
 #if PACKED

@@ -14,7 +14,8 @@
 #define ROLL_CALL 64  // polls, for which the first group waits for the others
 #define RESOLVED(word) ((word).y ? numbers[(word).y - 1] : (word).x)
 
-KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
+KERNEL(chain) {
+    UNPACK_ARGUMENTS();
     volatile __global int *counters = COUNTER_POINTER;
     __global const int2 *table = (__global const int2 *)TABLE_POINTER;
     Stage stage = {.done = counters, .failure = FLAGS_POINTER, .code = STALLED, .before = 0};
@@ -22,7 +23,7 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
     // A core takes its own share of a stage's tiles first, and so reads mostly what it wrote in the stage before.
     // Then it claims what is left of the other shares, so one core alone can finish.
     const ulong memories[] = {MEMORIES};
-    const int numbers[] = {NUMBERS}, shares = get_num_groups(0);
+    const int numbers[] = {NUMBERS}, shares = GROUP_COUNT;
     int words[STRIDE];
     stage.memories = memories, stage.words = words;
     for (int index = 0, first = 0; index < stages; index++, table += STRIDE) {
@@ -32,7 +33,7 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
             for (int at = 0; at < STRIDE; at++) words[at] = RESOLVED(table[at]);
             await_stages(stage);
             int taken = 0;
-            for (int turn = 0, share = get_group_id(0); turn < shares; turn++, share = share + 1 < shares ? share + 1 : 0) {
+            for (int turn = 0, share = GROUP_ID; turn < shares; turn++, share = share + 1 < shares ? share + 1 : 0) {
                 const int share_start = first + (long)(end - first) * share / shares;
                 const int share_end = first + (long)(end - first) * (share + 1) / shares;
                 for (int seen, tile; seen = *CLAIMED(share), (tile = MOST(seen, share_start)) < share_end;) {
@@ -51,7 +52,7 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
     __local union { SHARED_MEMBERS } shared;
     __local ulong memories[MEMORY_COUNT];
     __local int numbers[NUMBER_COUNT], words[3][STRIDE], roster[2];
-    const int me = get_local_id(0);
+    const int me = LOCAL_ID;
     int2 next = table[LEAST(me, STRIDE - 1)];
     if (me == 32) {
         const ulong own_memories[] = {MEMORIES};
@@ -62,7 +63,7 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
     if (me == 0) {
         const int member = atomic_inc(ARRIVED);
         if (member == 0) {
-            for (int poll = 0; poll < ROLL_CALL && *ARRIVED < get_num_groups(0); poll++) {}
+            for (int poll = 0; poll < ROLL_CALL && *ARRIVED < GROUP_COUNT; poll++) {}
             atomic_xchg(MEMBERS, atomic_or(ARRIVED, CLOSED));
         }
         int members = 0;
@@ -72,7 +73,7 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     // With all present, their own numbers put neighbouring tiles on different compute units.
-    const int members = roster[1], member = members == get_num_groups(0) ? get_group_id(0) : roster[0];
+    const int members = roster[1], member = members == GROUP_COUNT ? GROUP_ID : roster[0];
     stage.memories = memories;
     if (me < STRIDE) words[0][me] = RESOLVED(next);
     next = table[LEAST(1, stages - 1) * STRIDE + LEAST(me, STRIDE - 1)];
@@ -97,9 +98,9 @@ KERNEL(GROUP_SIZE) void chain(PARAMETERS) {
         first = end;
     }
 #endif
-    if (get_local_id(0) == GROUP_SIZE - 1) {
+    if (LOCAL_ID == GROUP_SIZE - 1) {
         GLOBAL_FENCE();
-        if (atomic_inc(LEFT) == get_num_groups(0) - 1) {
+        if (atomic_inc(LEFT) == GROUP_COUNT - 1) {
             *stage.done = *ARRIVED = *MEMBERS = *LEFT = 0;
 #if DEVICE_IS_CPU
             for (int share = 0; share < shares; share++) *CLAIMED(share) = 0;

@@ -49,8 +49,9 @@ INLINE void compute_share(PARAMETERS, int traversal, int tick, int share) {
     }
 }
 
-KERNEL(1) void recurrent_panel(PARAMETERS) {
-    const int traversal = get_global_id(0) / members, me = get_global_id(0) % members;
+KERNEL(recurrent_panel) {
+    UNPACK_ARGUMENTS();
+    const int traversal = GLOBAL_ID / members, me = GLOBAL_ID % members;
 #if TEAM
     volatile __global int *counters = COUNTER_POINTER + traversal * members * LINE;
 #endif

@@ -20,10 +20,11 @@ INLINE int reaches(volatile __global int *counter, uint target, int patience) {
 }
 #endif
 
-KERNEL(GROUP_SIZE) void recurrent_tiled(PARAMETERS) {
+KERNEL(recurrent_tiled) {
+    UNPACK_ARGUMENTS();
     __local float4 vectors[ITEM_ROWS][CHUNK_DEPTH / 4];
     __local float shares[SLICES][ITEM_ROWS][COLUMNS];
-    const int traversal = get_group_id(0) / groups, me = get_local_id(0), tiles = (size + UNITS - 1) / UNITS;
+    const int traversal = GROUP_ID / groups, me = LOCAL_ID, tiles = (size + UNITS - 1) / UNITS;
     const int column = me % COLUMNS, slice = me / COLUMNS, my_row = me / UNITS;
 #if TEAM
     __local int team[2];

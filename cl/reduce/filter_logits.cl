@@ -10,10 +10,11 @@ INLINE float bias_of(PARAMETERS, int rule) {
     return applies ? as_float(RULE(rule, BIAS)) : 0.0f;
 }
 
-KERNEL(GROUP_SIZE) void filter_logits(PARAMETERS) {
+KERNEL(filter_logits) {
+    UNPACK_ARGUMENTS();
     __local float biases[SPAN];
     __local uchar is_seen[SPAN], is_banned[SPAN];  // work-items that meet here all write 1
-    const int me = get_local_id(0), first = get_group_id(0) * SPAN;
+    const int me = LOCAL_ID, first = GROUP_ID * SPAN;
     const int ngram = LOAD_RULE(1), rules = LOAD_RULE(2);
     const float penalty = as_float(LOAD_RULE(0));
     for (int at = me; at < SPAN; at += GROUP_SIZE) biases[at] = 0.0f, is_seen[at] = is_banned[at] = 0;

@@ -1,6 +1,7 @@
 // Running totals. An item is one block of one sequence, and a work-item takes `span` items.
-KERNEL(GROUP_SIZE) void prefix(PARAMETERS) {
-    const int first = get_global_id(0) * span;
+KERNEL(prefix) {
+    UNPACK_ARGUMENTS();
+    const int first = GLOBAL_ID * span;
     for (int item = first; item < LEAST(first + span, items); item++) {
         const int col = item % inner, start = item / inner % blocks * block, outer = item / inner / blocks;
         SCALAR total = 0;

@@ -11,15 +11,16 @@
 
 typedef struct { VECTOR shares[GROUP_SIZE]; } Shared;
 
-KERNEL(GROUP_SIZE) void reduce_columns(PARAMETERS) {
+KERNEL(reduce_columns) {
+    UNPACK_ARGUMENTS();
 #if TEAM > 1
     LOCAL_MEMORY(shared);
     __local VECTOR *shares = shared->shares;
 #endif
     AWAIT_INPUTS();
-    const int member = get_local_id(0) / GROUP_ITEMS;
+    const int member = LOCAL_ID / GROUP_ITEMS;
     for (int turn = 0; turn < items_per_team; turn++) {
-        const int item = (get_group_id(0) * GROUP_ITEMS + get_local_id(0) % GROUP_ITEMS) * items_per_team + turn;
+        const int item = (GROUP_ID * GROUP_ITEMS + LOCAL_ID % GROUP_ITEMS) * items_per_team + turn;
         const int row = (uint)item / (uint)row_items, col = (item - row * row_items) * LANES;
         const int end = item < items ? steps : 0;
         VECTOR total = neutral(0);
@@ -31,19 +32,19 @@ KERNEL(GROUP_SIZE) void reduce_columns(PARAMETERS) {
             total = combine_vectors(0, total, part);
         }
 #if TEAM > 1
-        shares[get_local_id(0)] = total;
+        shares[LOCAL_ID] = total;
         barrier(CLK_LOCAL_MEM_FENCE);
 #if TEAM > FAN_IN
         if (member < FAN_IN) {
             UNROLL for (int other = FAN_IN; other < TEAM; other += FAN_IN)
-                total = combine_vectors(0, total, shares[get_local_id(0) + other * GROUP_ITEMS]);
-            shares[get_local_id(0)] = total;
+                total = combine_vectors(0, total, shares[LOCAL_ID + other * GROUP_ITEMS]);
+            shares[LOCAL_ID] = total;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 #endif
         if (member == 0)
             UNROLL for (int other = 1; other < FAN_IN; other++)
-                total = combine_vectors(0, total, shares[get_local_id(0) + other * GROUP_ITEMS]);
+                total = combine_vectors(0, total, shares[LOCAL_ID + other * GROUP_ITEMS]);
 #endif
         if (member == 0 && item < items) epilogue(ARGUMENTS, row, col, total);
     }

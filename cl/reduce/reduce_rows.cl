@@ -17,15 +17,16 @@ INLINE VECTOR term_in_row(PARAMETERS, int stage, int row, int col, const SCALAR 
 #endif
 }
 
-KERNEL(GROUP_SIZE) void reduce_rows(PARAMETERS) {
-    const int member = get_local_id(0) % TEAM;
+KERNEL(reduce_rows) {
+    UNPACK_ARGUMENTS();
+    const int member = LOCAL_ID % TEAM;
 #if PARTS > 1
     LOCAL_MEMORY(shared);
-    __local SCALAR *team_shares = shared->shares + get_local_id(0) / TEAM * PARTS;
+    __local SCALAR *team_shares = shared->shares + LOCAL_ID / TEAM * PARTS;
 #endif
     AWAIT_INPUTS();
     for (int taken = 0; taken < (DEVICE_IS_CPU ? rows_per_team : 1); taken++) {
-        const int wanted = get_global_id(0) / TEAM * rows_per_team + taken, row = LEAST(wanted, rows - 1);
+        const int wanted = GLOBAL_ID / TEAM * rows_per_team + taken, row = LEAST(wanted, rows - 1);
         const int end = wanted < rows ? length : 0;  // idle teams must still reach the barriers
 #define COLUMN(turn) (member * TERM_LANES + (turn) * STRIDE)
 #define SAFE_COLUMN(turn) (COLUMN(turn) < length ? COLUMN(turn) : 0)

@@ -65,9 +65,10 @@ INLINE int ordered(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
     target = rest; \
 }
 
-KERNEL(GROUP_SIZE) void sample(PARAMETERS) {
+KERNEL(sample) {
+    UNPACK_ARGUMENTS();
     __local float shares[GROUP_SIZE + FAN_IN], bands[FAN_IN], drawn[4];
-    const int me = get_local_id(0), each = (count + GROUP_SIZE * LANES - 1) / (GROUP_SIZE * LANES) * LANES;
+    const int me = LOCAL_ID, each = (count + GROUP_SIZE * LANES - 1) / (GROUP_SIZE * LANES) * LANES;
     const int begin = LEAST(me * each, count), end = LEAST(begin + each, count);
     const float temperature = LOAD_SETTING(0), top_k = LOAD_SETTING(1), top_p = LOAD_SETTING(2);
     const float min_p = SETTINGS > 3 ? LOAD_SETTING(3) : 0.0f;

@@ -13,6 +13,7 @@ from clinfer.cache import drivers, entry
 from clinfer.cache.entry import DamagedEntryError
 from clinfer.cache.settings import size_text
 from clinfer.cache.store import KEY_PATTERN, KINDS, Store, draft_in, is_tuning_name, make_way, write_private
+from clinfer.cache.tunings_format import parse_tunings
 from clinfer.errors import DeviceError, InputError
 
 _LABEL = "clinfer-cache.json"
@@ -99,16 +100,14 @@ def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo, draft: Path) -> N
 def _merge_tunings(draft: Path, path: Path) -> None:
     """What was measured on this machine wins."""
     try:
-        theirs = json.loads(draft.read_bytes())
-        records = dict(theirs["records"])
-    except (ValueError, TypeError, KeyError, RecursionError):
+        theirs = parse_tunings(draft.read_bytes())
+    except (ValueError, RecursionError):
         raise ValueError(f"its tunings {path.name!r} are damaged") from None
-    with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
-        ours = json.loads(path.read_bytes())
-        merged = (
-            {**ours, "records": records | ours["records"]} if ours["version"] == theirs["version"] else ours
-        )
-        write_private(draft, [json.dumps(merged, indent=1).encode()])
+    with suppress(FileNotFoundError, ValueError):
+        ours = parse_tunings(path.read_bytes())
+        if ours.get("version") == theirs.get("version"):
+            ours["records"] = theirs["records"] | ours["records"]
+        write_private(draft, [json.dumps(ours, indent=1).encode()])
 
 
 def _install(store: Store, archive: zipfile.ZipFile) -> int:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import asdict, dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from math import inf
 from typing import Any
 
@@ -11,6 +11,7 @@ from clinfer.errors import UnsupportedError
 from clinfer.ir.tensor import ceil_div, round_up
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.resources import PACKAGE
+from clinfer.schedule.variants import VARIANTS, Variant
 
 TILE_TABLE = PACKAGE / "schedule" / "tiles.json"  # fitted by generators/tiles.py
 GPU_PANEL = 32
@@ -19,6 +20,28 @@ _USABLE_SHARE = 0.965  # of a core's local memory; the driver keeps some for eac
 _CORE_REGISTERS, _OTHER_REGISTERS = 65536, 48  # on Hopper; and those of a work-item, beside its sums
 _MOST_PARTIAL_SUMS = 1 << 22
 _WORTH_OF_A_BODY = 0.25  # microseconds of a stage, for not compiling another
+
+PRODUCTS = "Products"
+product_variant = partial(Variant, work=PRODUCTS, sample="products", rank=9)
+GEMM_PANEL = product_variant(
+    "gemm_panel", serves="MatMul and Conv, in 8 bits too", on="cpu", stage_in=("layers",)
+)
+product_variant("gemm_tiled", serves="MatMul and Conv, where local memory is fast", needs=("local",))
+product_variant("gemm_join", serves="Adds the split sums of `gemm_tiled`", sample="")
+product_variant("gemm_register", serves="MatMul and Conv, where it is not", stage_in=("layers",))
+product_variant("gemm_vector", serves="One or two rows", sample="two rows", stage_in=("layers",))
+product_variant("gemm_matrix", serves="Halves, on AMD's and Intel's matrix units", needs=("matrix_units",))
+GEMM_TENSOR = product_variant(
+    "gemm_tensor",
+    serves="MatMul and Conv on NVIDIA's tensor cores, in 8 bits too if the weights are symmetric",
+    sample="products and integers",
+    needs=("tensor_cores",),
+    takes_images=False,
+    stage_in=("layers",),
+)
+IM2COL = Variant(
+    "im2col", "Windows as rows", "Conv, under `--conv im2col`", "convolution", shares_memory=False
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +72,8 @@ class Problem:
     def fields(self) -> tuple[str | int, ...]:
         traits = [f"conv{self.taps}" if self.is_conv else "matmul", "fp16" if self.half else "fp32"]
         traits.append("image" if self.image else "tensor" if self.tensor_cores else "buffer")
-        traits += [f"{self.bits}bit"] * bool(self.bits)
+        if self.bits:
+            traits.append(f"{self.bits}bit")
         return "/".join(traits) + "/", self.batches, "x", self.rows, "x", self.cols, "x", self.depth
 
 
@@ -106,22 +130,12 @@ class Choice:
         """Equal for choices that share a kernel."""
         return replace(self, splits=min(self.splits, 2), method="direct")
 
-    def as_record(self) -> dict[str, Any]:
-        """Stored tunings call the variant `form`."""
-        return {"form" if name == "variant" else name: value for name, value in asdict(self).items()}
-
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any]) -> "Choice":
-        return cls(**{"variant" if name == "form" else name: value for name, value in record.items()})
-
     def __str__(self) -> str:
-        text = f"{self.variant} {self.tile_rows}x{self.tile_cols}" + f"x{self.tile_depth}" * (
-            self.tile_depth > 0
-        )
-        text += f" by {self.item_rows}x{self.item_cols}"
-        for name in ("slices", "stages", "splits"):
-            text += f" {name} {getattr(self, name)}" * (getattr(self, name) > 1)
-        return "im2col + " * (self.method == "im2col") + text
+        depth = f"x{self.tile_depth}" if self.tile_depth else ""
+        counts = {"slices": self.slices, "stages": self.stages, "splits": self.splits}
+        text = f"{self.variant} {self.tile_rows}x{self.tile_cols}{depth} by {self.item_rows}x{self.item_cols}"
+        text += "".join(f" {name} {count}" for name, count in counts.items() if count > 1)
+        return f"im2col + {text}" if self.method == "im2col" else text
 
 
 _STAGE_VECTOR = Choice("vector", 1, 16, 0, 1, 4, 32)
@@ -136,7 +150,7 @@ def _table() -> dict[str, Any]:
 
 def _tiles(kind: str, device: DeviceInfo) -> list[tuple[Choice, Mapping[str, float]]]:
     entries = (entry for entry in _table()[kind] if device.traits.takes_tile(entry.get("not_for", ())))
-    return [(Choice.from_record(entry["choice"]), entry.get("cost", {})) for entry in entries]
+    return [(Choice(**entry["choice"]), entry.get("cost", {})) for entry in entries]
 
 
 def depth_step(problem: Problem, choice: Choice) -> int:
@@ -244,7 +258,7 @@ def _fitting(choices: list[Choice], problem: Problem, device: DeviceInfo) -> lis
         choice
         for choice in choices
         if choice.group_size <= device.max_work_group
-        and choice.template not in device.failed_kernels
+        and VARIANTS[choice.template].is_usable(device)
         and choice.local_bytes <= _local_memory_for(problem, choice, device)
     ]
 
@@ -270,7 +284,7 @@ def _gpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
         for rows, cols in ((4, 4), (4, 8), (2, 8), (1, 4))
     ]
     general = tiled + register if device.capabilities.fast_local else register + tiled
-    choices = vector + general if problem.rows <= 2 else general + vector * (problem.rows <= 16)
+    choices = vector + general if problem.rows <= 2 else general + vector if problem.rows <= 16 else general
     return _fitting(choices, problem, device)
 
 
@@ -302,9 +316,9 @@ def _cpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
 
 def candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
     """Every choice that the device's limits allow, the likely fastest first. The method is left open."""
-    if device.is_cpu and "gemm_panel" not in device.failed_kernels:
+    if GEMM_PANEL.is_usable(device):
         return _cpu_candidates(problem, device)
-    if "gemm_tensor" in device.failed_kernels:
+    if not GEMM_TENSOR.is_usable(device):
         problem = replace(problem, tensor_cores=False)
     return _gpu_candidates(problem, device)
 
@@ -334,7 +348,7 @@ def choose_stage(problem: Problem, device: DeviceInfo, groups: int, compiled: Se
             for choice in _with_splits(problem, tile, device)
         }
         choice = min(estimates, key=lambda x: estimates[x] - _WORTH_OF_A_BODY * (x.kernel in compiled))
-    return None if choice.template in device.failed_kernels else choice
+    return choice if VARIANTS[choice.template].is_usable(device) else None
 
 
 def choose(
@@ -351,10 +365,10 @@ def choose(
             f"every product kernel that fits {device.name} failed `clinfer devices --check`; "
             "try another --mem, --precision or --device"
         )
-    if conv == "auto" and "im2col" in device.failed_kernels:
+    if conv == "auto" and not IM2COL.is_usable(device):
         conv = "direct"
     method = str(tuned.get("method")) if tuned and conv == "auto" else conv
     record = {**(tuned or {}), "method": "direct"}
-    choice = next((choice for choice in allowed if tuned and choice.as_record() == record), None)
+    choice = next((choice for choice in allowed if tuned and asdict(choice) == record), None)
     choice = choice or _untuned(problem, device, allowed, compiled)
     return replace(choice, method="im2col") if problem.is_conv and method == "im2col" else choice

@@ -22,9 +22,10 @@ from clinfer.schedule.matmul_choice import Problem
 from clinfer.schedule.megakernels import Megakernels
 from clinfer.schedule.memory import MemoryMap, live_bytes, place
 from clinfer.schedule.storage import Storage
+from clinfer.schedule.variants import VARIANTS as VARIANTS  # whole, once this module is imported
 from clinfer.schedule.watchdog import FLOPS_OF_A_BYTE, cut_by_groups
 
-# Importing a module registers the planners in it.
+# Importing a module registers its variants and their planners.
 for _module in pkgutil.iter_modules(clinfer.schedule.layers.__path__):
     importlib.import_module(f"clinfer.schedule.layers.{_module.name}")
 

@@ -6,7 +6,17 @@ from clinfer.ir.extent import today
 from clinfer.ir.layers import Layer, Network, Reduce
 from clinfer.ir.matvec import MatVec
 from clinfer.plan.device_info import DeviceInfo
+from clinfer.schedule.variants import VARIANTS, Stretch, Variant
 
+MEGAKERNEL = Variant(
+    "chain",
+    "Megakernel",
+    "Stretches of short layers, and a decode step",
+    "decode step",
+    needs=("megakernel",),
+    takes_images=False,
+    shares_memory=False,
+)
 _DECODING_GROUP = 512  # one on each compute unit, with 128 registers a work-item
 _DECODING_RESERVE = 4096  # bytes of local memory, for the megakernel itself
 _LAYER_GROUP = 128  # up to two on each compute unit, with all the registers that a work-item can have
@@ -29,10 +39,6 @@ class Staging:
     local_bytes: int  # that a stage may use
     itemsize: int = 4  # of most activations
 
-    @property
-    def has_products(self) -> bool:
-        return "gemm_tensor" in self.templates
-
     def is_short(self, layer: Layer) -> bool:
         if self.is_decoding or self.group_size == 1:
             return True
@@ -46,37 +52,22 @@ class Staging:
 def staging_for(network: Network, device: DeviceInfo, mem: str, precision: str) -> Staging | None:
     layers, units = network.layers, device.cores
     is_decoding = any(x.output.state for x in layers) and sum(isinstance(x, MatVec) for x in layers) > 1
-    if mem == "image" or "chain" in device.failed_kernels or not device.capabilities.megakernel:
+    if not MEGAKERNEL.is_usable(device, mem):
         return None
-    templates: tuple[str, ...]
+    stretch: Stretch = "decoding" if is_decoding else "layers"
+    stages = (x for x in VARIANTS.values() if stretch in x.stage_in and x.suits(device, mem))
+    templates = tuple(x.name for x in stages if x.is_plain or not device.is_cpu)
     if device.is_cpu:
-        templates = ("map", "matvec_panel", "attention_row", "reduce_rows")
-        if not is_decoding:
-            if sum(today(layer.flops) for layer in layers) > _MOST_CPU_FLOPS * units * len(layers):
-                return None
-            templates += (
-                "reduce_columns",
-                "slide_window",
-                "attention_panel",
-                "gemm_panel",
-                "conv_winograd",
-                "conv_grouped",
-                "conv_stem",
-                "conv_separable",
-            )
+        if not is_decoding and sum(today(x.flops) for x in layers) > _MOST_CPU_FLOPS * units * len(layers):
+            return None
         return Staging(is_decoding, templates, 3 if is_decoding else 6, units, units, 1, device.local_memory)
     if device.max_work_group < _DECODING_GROUP:
         return None
-    templates = ("map", "matvec_tiled", "reduce_rows")
     if is_decoding:
         local_bytes = device.local_memory - _DECODING_RESERVE
-        return Staging(True, (*templates, "attention_split"), 3, units, units, _DECODING_GROUP, local_bytes)
-    templates += ("reduce_columns", "slide_window", "attention_tensor")
-    templates += ("gemm_tensor", "gemm_vector", "gemm_register")
-    groups = units * min(device.capabilities.core_local_memory // device.capabilities.large_local_memory, 2)
-    local_bytes, itemsize = (
-        device.capabilities.large_local_memory - _LAYER_RESERVE,
-        2 if precision == "fp16" else 4,
-    )
+        return Staging(True, templates, 3, units, units, _DECODING_GROUP, local_bytes)
+    large = device.capabilities.large_local_memory
+    groups = units * min(device.capabilities.core_local_memory // large, 2)
+    local_bytes, itemsize = large - _LAYER_RESERVE, 2 if precision == "fp16" else 4
     staging = Staging(False, templates, 6, units, groups, _LAYER_GROUP, local_bytes, itemsize)
     return staging if sum(map(staging.is_short, layers)) >= staging.fewest_stages else None

@@ -174,7 +174,7 @@ def test_other_outputs_get_another_plan(tmp_path):
 
 
 def test_a_new_tuning_misses(site):
-    save_tunings(site.cache, devices.choose_device().info, {"another problem": {"form": "register"}})
+    save_tunings(site.cache, devices.choose_device().info, {"another problem": {"variant": "register"}})
     assert site.start().planned
     assert not site.start().planned
 

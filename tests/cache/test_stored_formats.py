@@ -1,4 +1,4 @@
-"""What version 1 of each format holds, spelled out. Users have such files: add samples, and change none."""
+"""What each version of a format holds, spelled out. Users have such files: add samples, and change none."""
 
 import json
 import zipfile
@@ -9,7 +9,7 @@ import pytest
 from clinfer.cache.archive import import_cache
 from clinfer.cache.store import Store
 from clinfer.engine.profile.failed_kernels import with_failed_kernels
-from clinfer.engine.profile.tunings import load_tunings
+from clinfer.engine.profile.tunings import load_tunings, save_tunings
 from clinfer.passes import optimise
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
@@ -49,6 +49,7 @@ TUNINGS = """{"version": 1, "device": "Sample GPU", "records": {
         "slices": 1, "stages": 1, "splits": 1, "method": "im2col"},
     "group/fp32/image/Pool/289x16/18496/1": {"group_size": 32}
 }}"""
+TUNINGS_2 = TUNINGS.replace('"version": 1', '"version": 2').replace('"form"', '"variant"')
 
 
 def pooled_convolution():
@@ -58,21 +59,34 @@ def pooled_convolution():
     return optimise(network_of(net, [pooled]))
 
 
-def as_a_file(cache):
+def as_a_file(cache, text):
     (cache / "tunings").mkdir(parents=True)
-    (cache / TUNINGS_NAME).write_text(TUNINGS)
+    (cache / TUNINGS_NAME).write_text(text)
 
 
-def in_an_export(cache):
+def in_an_export(cache, text):
     with zipfile.ZipFile(export := cache.with_name("export.zip"), "w") as archive:
         archive.writestr("clinfer-cache.json", '{"version": 1}')
-        archive.writestr(TUNINGS_NAME, TUNINGS)
+        archive.writestr(TUNINGS_NAME, text)
     import_cache(Store(cache), export)
 
 
-@pytest.mark.parametrize("arrive", [as_a_file, in_an_export])
-def test_each_kind_of_tuning_steers_the_plan(tmp_path, arrive):
-    arrive(tmp_path / "cache")
+def in_an_export_beside_new_ones(cache, text):
+    save_tunings(cache, DEVICE, {"another problem": {"group_size": 8}})
+    in_an_export(cache, text)
+
+
+def before_more_are_saved(cache, text):
+    as_a_file(cache, text)
+    save_tunings(cache, DEVICE, {"another problem": {"group_size": 8}})
+
+
+@pytest.mark.parametrize("text", [TUNINGS, TUNINGS_2], ids=["version 1", "version 2"])
+@pytest.mark.parametrize(
+    "arrive", [as_a_file, in_an_export, in_an_export_beside_new_ones, before_more_are_saved]
+)
+def test_each_kind_of_tuning_steers_the_plan(tmp_path, arrive, text):
+    arrive(tmp_path / "cache", text)
     plan = schedule(pooled_convolution(), DEVICE, Options(), load_tunings(tmp_path / "cache", DEVICE)).plan
     kinds = [layer.kind for layer in plan.layers]
     assert plan.mem == "image"

@@ -77,7 +77,7 @@ def test_a_rounded_value_is_each_work_items_own_across_a_barrier(rounded):
     source = (
         (resource_folder("cl") / "include/common.cl").read_text()
         + f"""
-    KERNEL(16) void reverse(__global float *x) {{
+    IN_GROUPS_OF(16) void reverse(__global float *x) {{
         const int me = get_local_id(0);
         for (int turn = 0; turn < get_num_groups(0); turn++) {{
             const float mine = {rounded};

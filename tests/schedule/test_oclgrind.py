@@ -10,7 +10,7 @@ import pytest
 from clinfer.ir.reference import evaluate_network
 from clinfer.resources import resource_folder
 from clinfer.runtime.devices import choose_device
-from clinfer.tools.selftest.samples import SAMPLES, Sample
+from clinfer.tools.selftest.samples import sample_for
 from tests.ops.test_group_query_attention import add_gqa
 from tests.schedule.test_matmul_kernels import add_conv
 from tests.schedule.test_row_kernels import add_attention, spatial
@@ -233,7 +233,7 @@ GENERATING = [("sample", "cpu"), ("sample", "desktop"), ("chain", "cpu")]  # no 
 
 
 def prepare_generating(variant, profile):
-    SAMPLES[variant](model := Sample())
+    model = sample_for(variant)
     return engine_for(profile, None, device_for("buffer")), model, None, model.network()
 
 
@@ -245,17 +245,12 @@ def complaints(capfd):
 
 
 def test_every_portable_source_has_a_case():
-    # A kernel's own parameter list is rewritten, so each file is known by the text after it.
-    files = {
-        path.stem: path.read_text(encoding="utf-8").split(f"void {path.stem}(PARAMETERS) {{")[-1]
-        for path in resource_folder("cl").glob("*/*.cl")
-    }
+    files = {path.stem: path.read_text(encoding="utf-8") for path in resource_folder("cl").glob("*/*.cl")}
     sources = set()
     for case in (*CASES.values(), *(partial(prepare_generating, *case) for case in GENERATING)):
         engine, _, _, network = case()
         sources.update(engine.schedule(network).plan.kernels.values())
-    plain = [re.sub(r"get_\w+\(0\)|own_group|all_groups|\b0\b", "", x) for x in (*files.values(), *sources)]
-    unused = {name for name, text in zip(files, plain) if not any(text in x for x in plain[len(files) :])}
+    unused = {name for name, text in files.items() if not any(text in source for source in sources)}
     # One times kernels, and is in no plan; one is PoCL's alone; test_vendor_kernels.py has the others.
     assert unused == NVIDIA_ONLY | {"hold", "trigonometry", "gemm_matrix", "matrix_units"}
 

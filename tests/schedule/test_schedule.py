@@ -1,5 +1,7 @@
 """Memory planning, storage fallback, precision, and plans for small devices."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -34,7 +36,7 @@ def test_tuning_one_layer_changes_no_other():
     engine, network = engine_for("desktop"), lowered("resnet18")
     default = engine.schedule(network)
     for key, problem in default.problems.items():
-        engine.tuning = {key: candidates(problem, engine.info)[-1].as_record()}
+        engine.tuning = {key: asdict(candidates(problem, engine.info)[-1])}
         layers = zip(default.plan.layers, engine.schedule(network).plan.layers)
         assert {before.problem for before, after in layers if before.kernel != after.kernel} == {key}
 

@@ -1,7 +1,7 @@
 """Runs a model with chosen kernel variants, as planned for a described device, on poisoned memory."""
 
 import functools
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pyopencl as cl
@@ -85,7 +85,7 @@ def tuned_network(engine, net, outputs, pick=None):
     network = network_of(net, outputs)
     if pick:
         for key, problem in engine.schedule(network).problems.items():
-            engine.tuning[key] = pick(candidates(problem, engine.info)).as_record()
+            engine.tuning[key] = asdict(pick(candidates(problem, engine.info)))
     return network
 
 

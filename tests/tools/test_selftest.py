@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 import onnx
@@ -18,8 +18,9 @@ from clinfer.resources import resource_folder
 from clinfer.runtime.devices import choose_device
 from clinfer.schedule.codegen import kernel_builder
 from clinfer.schedule.matmul_choice import Problem, choose
+from clinfer.schedule.scheduler import VARIANTS
 from clinfer.tools.selftest import supervisor, trials
-from clinfer.tools.selftest.samples import SAMPLES, Sample
+from clinfer.tools.selftest.samples import SAMPLES, sample_for
 from clinfer.tools.selftest.trials import Trial, Verdict, run_trial
 from tests.support.commands import DIGIT, DIGITS, assert_refused, clinfer, succeed
 from tests.support.graphs import assert_matches, run_onnxruntime
@@ -34,7 +35,7 @@ def forms_in_use(model, feeds, cache_dir, **options):
 
 
 def model_for(variant):
-    SAMPLES[variant](model := Sample())
+    model = sample_for(variant)
     return model.serialise(), model.feeds
 
 
@@ -63,17 +64,15 @@ def misbehaving(device, trial, failed):
 
 
 def test_every_kernel_has_a_trial():
-    kernels = {
-        p.stem for p in resource_folder("cl").glob("*/*.cl") if f"void {p.stem}(PARAMETERS" in p.read_text()
-    }
-    # One is the second half of gemm_tiled, and the other is used only once calibration has checked it.
-    assert kernels - {"gemm_join", "gemm_matrix"} == set(SAMPLES)
+    files = resource_folder("cl").glob("*/*.cl")
+    assert {path.stem for path in files if f"KERNEL({path.stem})" in path.read_text()} == set(VARIANTS)
+    assert {variant.sample for variant in VARIANTS.values() if variant.name != "gemm_join"} == set(SAMPLES)
 
 
 def test_a_form_that_fails_is_reported_avoided_and_forgiven_once_it_passes(tmp_path, monkeypatch):
     model, feeds = model_for("im2col")  # one convolution
     variants, _ = forms_in_use(model, feeds, tmp_path, mem="buffer")
-    broken = min(variant for variant in variants & set(SAMPLES) if variant.startswith("gemm"))
+    broken = min(variant for variant in variants if variant.startswith("gemm") and VARIANTS[variant].sample)
     few = [Trial(variant, "buffer", "fp32") for variant in (broken, "prefix")]
     monkeypatch.setattr(trials, "trials_for", lambda _: few)
     with monkeypatch.context() as patch:
@@ -139,7 +138,7 @@ def test_product_forms_give_way_in_turn_even_when_tuned():
     }
     gpu = replace(choose_device().info, kind="gpu", vendor="NVIDIA", platform="NVIDIA CUDA", **limits)
     problem = Problem(1, 900, 64, 576, taps=9, is_conv=True, half=False, image=False, tensor_cores=True)
-    tuned, avoided = replace(choose(problem, gpu, None, "auto"), method="im2col").as_record(), ["im2col"]
+    tuned, avoided = asdict(replace(choose(problem, gpu, None, "auto"), method="im2col")), ["im2col"]
     for variant in ("tensor", "tiled", "register"):
         choice = choose(problem, replace(gpu, failed_kernels=tuple(avoided)), tuned, "auto")
         assert (choice.variant, choice.method) == (variant, "direct")

@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.atomic_file import replacing
+from clinfer.cache.tunings_format import TUNINGS_VERSION, parse_tunings
 from clinfer.errors import DeviceError
 from clinfer.plan.device_info import DeviceInfo
-
-FORMAT_VERSION = 1
 
 Records = dict[str, dict[str, Any]]
 
@@ -31,12 +30,10 @@ def tunings_path(cache_dir: str | os.PathLike[str], device: DeviceInfo) -> Path:
 
 
 def _read(path: Path) -> Records:
-    stored = json.loads(path.read_text(encoding="utf-8"))
-    if not isinstance(stored, dict) or stored.get("version") != FORMAT_VERSION:
-        raise ValueError(f"it is not in version {FORMAT_VERSION} of the format")
-    records = stored.get("records")
-    if not isinstance(records, dict) or not all(isinstance(record, dict) for record in records.values()):
-        raise ValueError("its records are malformed")
+    stored = parse_tunings(path.read_bytes())
+    if stored.get("version") != TUNINGS_VERSION:
+        raise ValueError(f"it is in no version of the format up to {TUNINGS_VERSION}")
+    records: Records = stored["records"]
     return records
 
 
@@ -69,7 +66,7 @@ def save_tunings(
             path.replace(next(spare for spare in spares if not spare.exists()))
             records = {}
         merged = {key: dict(record) for key, record in {**records, **changes}.items() if record is not None}
-        text = json.dumps({"version": FORMAT_VERSION, "device": device.name, "records": merged}, indent=1)
+        text = json.dumps({"version": TUNINGS_VERSION, "device": device.name, "records": merged}, indent=1)
         with replacing(path) as file:
             file.write(text.encode())
     except OSError as error:

@@ -14,11 +14,12 @@ from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.plan.plan import FIRST_OVERFLOW, STATE
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.matmul_choice import Choice, Problem
+from clinfer.schedule.matmul_choice import GEMM_TENSOR, Choice, Problem
 from clinfer.schedule.precision import half_values, is_kept
 from clinfer.schedule.staging import staging_for
 from clinfer.schedule.storage import Storage, is_supported_type
 from clinfer.schedule.tuning_keys import GROUP_SIZES, find_record, group_fields, is_matmul, storage_key
+from clinfer.schedule.variants import Planner, Variant, routes_for
 
 Tuning = Mapping[str, Mapping[str, Any]]  # kernel choices by problem
 _TYPICAL_ON_CPU = 768
@@ -78,22 +79,24 @@ class Context:
         for tensor in network.inputs.values():
             self._storages[tensor.value] = Storage("input", tensor.dtype, tensor.value.extent)
 
-    @property
-    def uses_tensor_cores(self) -> bool:
-        """Their kernels copy straight from buffers."""
-        return self.device.capabilities.tensor_cores and self.mem == "buffer"
+    def allows(self, variant: Variant) -> bool:
+        return variant.is_usable(self.device, self.mem)
+
+    def planner_for(self, layer: Layer) -> Planner | None:
+        """That of the best variant that fits."""
+        fitting = (
+            plan for variant, fits, plan in routes_for(layer) if self.allows(variant) and fits(layer, self)
+        )
+        return next(fitting, None)
 
     def multiplies_on_tensor_cores(self, half: bool) -> bool:
-        device = self.device
-        return (
-            self.uses_tensor_cores
-            and device.tensor_cores_win(half)
-            and "gemm_tensor" not in device.failed_kernels
-        )
+        return self.allows(GEMM_TENSOR) and self.device.tensor_cores_win(half)
 
     def start_layer(self, layer: Layer) -> None:
         self.report, self._tuned_group_size, self._layer = Report(), None, layer
-        self.stage_group_size = self.staging.group_size * self.staging.is_short(layer) if self.staging else 0
+        self.stage_group_size = (
+            self.staging.group_size if self.staging and self.staging.is_short(layer) else 0
+        )
         if self.tuning and not is_matmul(layer):
             size = (find_record(self.tuning, group_fields(layer, self.options, self.mem)) or {}).get(
                 "group_size"
@@ -250,5 +253,6 @@ class Context:
 
 @singledispatch
 def plan_layer(layer: Layer, context: Context) -> None:
-    """Append the layer's launches. Each kind of layer registers its own planner."""
-    raise NotImplementedError(f"no planner is registered for {layer.kind}")
+    """Append the layer's launches. A kind that needs more than its best variant registers a planner."""
+    *_, (_, _, last) = routes_for(layer)  # which says why it cannot be used
+    (context.planner_for(layer) or last)(layer, context)

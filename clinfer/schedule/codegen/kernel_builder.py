@@ -11,22 +11,9 @@ from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.plan import STAGE_HEAD, vector_widths
 from clinfer.resources import resource_folder
 from clinfer.schedule.storage import Access, Storage, stored_type
+from clinfer.schedule.variants import VARIANTS
 
 _MOST_CACHED_BYTES = 2 << 20  # of a tensor that a CPU still finds in its cache, beside others
-_AS_STAGE = {
-    "get_group_id(0)": "stage.tile",
-    "get_global_id(0)": "(stage.tile * GROUP_SIZE + (int)get_local_id(0))",
-    "LOCAL_MEMORY(shared);": "__local Shared *shared = (__local Shared *)room;",
-    "AWAIT_INPUTS();": "if (!DEVICE_IS_CPU) await_stages(stage);",
-}
-# With groups of one, these have no local memory, as those that are written for CPUs have none.
-_WITHOUT_LOCAL_MEMORY = ("chain", "im2col", "map", "reduce_columns", "reduce_rows", "slide_window")
-_OUTLINED = {
-    "get_group_id(0)": "own_group",
-    "get_global_id(0)": "own_group",
-    "get_local_id(0)": "0",
-    "get_num_groups(0)": "all_groups",
-}
 
 
 @cache
@@ -55,7 +42,7 @@ def _isolate(template: str, headers: tuple[str, ...], on_cpu: bool, text: str) -
 
 @dataclass
 class KernelBuilder:
-    """The source's kernel is named like its file, and takes `PARAMETERS`; helpers pass `ARGUMENTS` on."""
+    """A kernel is named like its file; see `entry.cl`. Helpers take `PARAMETERS`, and get `ARGUMENTS`."""
 
     template: str
     device: DeviceInfo
@@ -125,12 +112,14 @@ class KernelBuilder:
         self.groups, self.group_size = groups, group_size
         self.define(GROUP_SIZE=group_size)
 
-    def _text(self, parameters: list[str]) -> str:
-        macros = dict(self.macros)
-        macros |= {x.name: f"({x.name}_memory + {x.name}_base)" for x in self._buffers}
+    def _text(self, parameters: list[str], entry: dict[str, str]) -> str:
+        macros = self.macros | entry | {x.name: f"({x.name}_memory + {x.name}_base)" for x in self._buffers}
         macros["PARAMETERS"] = ", ".join(parameters)
         macros["ARGUMENTS"] = ", ".join(parameter.split()[-1].lstrip("*") for parameter in parameters)
-        early = [name for name in self.includes if name == "vector_math"]  # generated functions call it
+        early = [
+            "entry",
+            *(name for name in self.includes if name == "vector_math"),
+        ]  # generated code calls it
         late = [name for name in self.includes if name not in early] + [self.template]
         text = "".join(f"#define {name} {value}\n" for name, value in macros.items())
         return text + "".join([*map(kernel_file, early), *self.functions, *map(kernel_file, late)])
@@ -146,28 +135,11 @@ class KernelBuilder:
             if storage.is_image:
                 memories.append(f"__{'write' if writes else 'read'}_only image2d_t {access.name}")
             else:
-                element = "const " * (not writes) + stored_type(storage.dtype)
+                element = stored_type(storage.dtype) if writes else f"const {stored_type(storage.dtype)}"
                 memories.append(f"__global {element} *{qualifier} {access.name}_memory")
         memories += [f"__global char *whole{index}" for index in range(self.whole_buffers)]
         bases = [f"uint {access.name}_base" for access in self._buffers]
         return memories, bases + [f"int {name}" for name in self.scalars]
-
-    @property
-    def _is_outlined(self) -> bool:
-        is_plain = self.template in _WITHOUT_LOCAL_MEMORY or "KERNEL(1)" in kernel_file(self.template)
-        return (
-            self.device.quirks.compiles_at_launch and self.device.is_cpu and self.group_size == 1 and is_plain
-        )
-
-    def _outlined(self, text: str) -> str:
-        """PoCL compiles a kernel three times, for its launchers; a function that it calls, only once."""
-        for call, name in _OUTLINED.items():
-            text = text.replace(call, name)
-        head = "OUTLINED void work_item(PARAMETERS, size_t own_group, size_t all_groups)"
-        call = "work_item(ARGUMENTS, get_group_id(0), get_num_groups(0));"
-        return re.sub(
-            r"^KERNEL\(.*\(PARAMETERS\) {", rf"{head};\n\g<0> {call} }}\n{head} {{", text, flags=re.M
-        )
 
     def source(self) -> tuple[str, str]:
         """The kernel's name and text."""
@@ -178,38 +150,34 @@ class KernelBuilder:
             raise UnsupportedError(
                 f"it needs {nbytes} bytes of arguments; the limit is {self.device.max_parameters}"
             )
-        packed = memories + [f"int{width} scalars{index}" for index, width in enumerate(widths)]
-        unpacking = "".join(f" const {s} = scalars{i // 16}.s{i % 16:x};" for i, s in enumerate(scalars))
-        text, head = self._text(memories + scalars), f"void {self.template}(PARAMETERS) {{"
-        assert head in text
-        attribute = f"__attribute__((intel_reqd_sub_group_size({self.sub_group_size}))) " * (
-            self.sub_group_size > 0
-        )
-        if self._is_outlined:
-            text = self._outlined(text)
-        text = text.replace(head, f"{attribute}void {self.template}({', '.join(packed)}) {{{unpacking}")
-        if "groups_before" in self.scalars:
-            text = text.replace("get_group_id(0)", "(get_group_id(0) + groups_before)")
-            text = text.replace("get_global_id(0)", "(get_global_id(0) + (size_t)groups_before * GROUP_SIZE)")
+        vectors = [f"int{width} scalars{index}" for index, width in enumerate(widths)]
+        is_outlined = self.device.quirks.compiles_at_launch and self.device.is_cpu and self.group_size == 1
+        sub_groups = f"__attribute__((intel_reqd_sub_group_size({self.sub_group_size})))"
+        entry = {
+            "PACKED_PARAMETERS": ", ".join(memories + vectors),
+            "UNPACKING": "; ".join(
+                f"const {s} = scalars{i // 16}.s{i % 16:x}" for i, s in enumerate(scalars)
+            ),
+            "IS_OUTLINED": str(int(is_outlined and VARIANTS[self.template].is_plain)),
+            "GROUPS_BEFORE": "groups_before" if "groups_before" in self.scalars else "0",
+            "ATTRIBUTES": sub_groups if self.sub_group_size else "",
+        }
+        text = self._text(memories + scalars, entry)
         return _isolate(self.template, tuple(self.headers), self.device.is_cpu, text)
 
     def stage_source(self) -> tuple[str, str]:
         """As a function that a megakernel calls for each work-group, with arguments from a table."""
         memories, scalars = self._parameters("")
         lines = [
-            f"{memory} = ({memory.rpartition(' ')[0]})stage.memories[stage.words[{at}]];"
+            f"{memory} = ({memory.rpartition(' ')[0]})stage.memories[stage.words[{at}]]"
             for at, memory in enumerate(memories, STAGE_HEAD)
         ]
         lines += [
-            f"const {s} = stage.words[{at}];" for at, s in enumerate(scalars, STAGE_HEAD + len(memories))
+            f"const {s} = stage.words[{at}]" for at, s in enumerate(scalars, STAGE_HEAD + len(memories))
         ]
-        head = f"INLINE void {self.template}(Stage stage, __local void *room) {{ {' '.join(lines)}"
-        text = self._text(self._parameters("restrict")[0] + scalars)
-        text = re.sub(rf"KERNEL\(\w+\)( FOUR_WAVES)? void {self.template}\(PARAMETERS\) {{", head, text)
-        for alone, as_stage in _AS_STAGE.items():
-            text = text.replace(alone, as_stage)
-        if self.device.is_cpu:
-            text = text.replace("get_local_id(0)", "0")
-        text = "#define IS_STAGE 1\n" + "typedef int Shared;\n" * ("Shared;" not in text) + text
+        entry = {"IS_STAGE": "1", "UNPACKING": "; ".join(lines)}
+        text = self._text(self._parameters("restrict")[0] + scalars, entry)
+        if "Shared;" not in text:
+            text = "typedef int Shared;\n" + text
         name, source = _isolate(self.template, (*self.headers, "stages"), self.device.is_cpu, text)
         return name, f"#ifndef HAS_{name}\n#define HAS_{name}\n{source}#endif\n"

@@ -1,18 +1,29 @@
 """Plans Attention layers."""
 
-from math import gcd
+from functools import partial
+from math import gcd, prod
 
 from clinfer.ir.expr import FLOAT32
 from clinfer.ir.extent import divides, greatest, is_free, least, same
 from clinfer.ir.layers import Attention
 from clinfer.ir.tensor import Tensor, ceil_div
-from clinfer.schedule.codegen.context import Context, plan_layer
+from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import use_vector_math, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.precision import LONGEST_SUM
+from clinfer.schedule.variants import ANY_STRETCH, Variant
 
+_few = partial(Variant, work="Attention", sample="few queries", serves="Up to three queries")
+ROW = _few("attention_row", rank=0, on="cpu", stage_in=ANY_STRETCH)
+SPLIT = _few("attention_split", rank=1, needs=("warp_shuffles",), takes_images=False, stage_in=("decoding",))
+VECTOR = _few("attention_vector", rank=2, on="gpu")
+_many = partial(Variant, work="Attention", sample="attention", serves="Any number")
+PANEL = _many("attention_panel", rank=3, on="cpu", stage_in=("layers",))
+TENSOR = _many("attention_tensor", rank=4, needs=("tensor_cores",), takes_images=False, stage_in=("layers",))
+TILED = _many("attention_tiled", rank=5, needs=("local",), serves="Any number, where local memory is fast")
+REGISTER = _many("attention_register", rank=6)
 _FEW_QUERIES = 3
 _MOST_CPU_HEADS = 32
 _LEAST_CPU_SCORES = 1024  # that are worth waking another core for
@@ -79,6 +90,15 @@ def _start(
     return builder
 
 
+def _has_few_queries(layer: Attention) -> bool:
+    _, heads, queries, _ = layer.q.shape
+    return not is_free(queries, heads) and queries <= _FEW_QUERIES
+
+
+def _cpu_lanes(layer: Attention) -> int:
+    return 4 if layer.q.shape[3] % 16 or layer.v.shape[3] % 16 else 16
+
+
 def _tensor_local_bytes(size: int) -> int:
     return 512 * size + 4096
 
@@ -86,8 +106,7 @@ def _tensor_local_bytes(size: int) -> int:
 def _fits_tensor_cores(layer: Attention, context: Context) -> bool:
     operands, size = (layer.q, layer.k, layer.v), layer.q.shape[3]
     if (
-        not context.uses_tensor_cores
-        or size != layer.v.shape[3]
+        size != layer.v.shape[3]
         or size % 16
         or size > 128
         or _tensor_local_bytes(size) > context.device.capabilities.large_local_memory
@@ -102,7 +121,7 @@ def _fits_tensor_cores(layer: Attention, context: Context) -> bool:
 def _fits_local_memory(layer: Attention, context: Context) -> bool:
     device, pitch = context.device, max(layer.q.shape[3], layer.v.shape[3]) // 4 | 1
     needed = 32 * 16 * (2 * pitch + 9 + 2)  # queries, keys or values, weights, shares
-    is_wanted = device.capabilities.fast_local or "attention_register" in device.failed_kernels
+    is_wanted = device.capabilities.fast_local or not context.allows(REGISTER)
     return is_wanted and needed <= device.local_memory and device.max_work_group >= 64
 
 
@@ -115,6 +134,7 @@ def _share_keys(
     builder.sizes(splits=splits)
 
 
+@ROW.plans(Attention, when=lambda layer, _: _has_few_queries(layer) and _cpu_lanes(layer) == 16)
 def _plan_row(layer: Attention, context: Context) -> None:
     (batch, heads, queries, _), keys = layer.q.shape, layer.k.shape[2]
     together = _largest_divisor(heads, _MOST_CPU_HEADS)
@@ -131,6 +151,9 @@ def _plan_row(layer: Attention, context: Context) -> None:
     builder.grid(tasks * splits, 1)
 
 
+@SPLIT.plans(
+    Attention, when=lambda layer, context: _has_few_queries(layer) and context.device.max_work_group >= 256
+)
 def _plan_split(layer: Attention, context: Context) -> None:
     (batch, heads, queries, size), keys, value_size = layer.q.shape, layer.k.shape[2], layer.v.shape[3]
     together = _largest_divisor(_common_sharing(layer), _SPLIT_FLOATS // max(size, value_size, 32))
@@ -144,62 +167,64 @@ def _plan_split(layer: Attention, context: Context) -> None:
     builder.grid(tasks * splits, group_size)
 
 
-def _vector_group_size(layer: Attention, context: Context) -> int:
-    """0 if `attention_vector` does not fit."""
-    size = context.group_size(min(256, context.device.local_memory // 64))
-    return size * (size >= max(layer.v.shape[3] // 4, layer.q.shape[3] // 8, 16))
+def _vector_group_size(context: Context) -> int:
+    return context.group_size(min(256, context.device.local_memory // 64))
 
 
-@plan_layer.register
-def plan_attention(layer: Attention, context: Context) -> None:
+def _fits_one_group(layer: Attention, context: Context) -> bool:
+    least_size = max(layer.v.shape[3] // 4, layer.q.shape[3] // 8, 16)
+    return _has_few_queries(layer) and _vector_group_size(context) >= least_size
+
+
+@VECTOR.plans(Attention, when=_fits_one_group)
+def _plan_vector(layer: Attention, context: Context) -> None:
+    _start(layer, context, "attention_vector", 1, 4).grid(
+        prod(layer.q.shape[:3]), _vector_group_size(context)
+    )
+
+
+@PANEL.plans(Attention)
+def _plan_panel(layer: Attention, context: Context) -> None:
+    batch, heads, queries, _ = layer.q.shape
+    vectors = 1 if context.typical(queries) <= 16 else 4
+    builder = _start(layer, context, "attention_panel", 16, _cpu_lanes(layer))
+    use_vector_math(builder, 16)
+    builder.define(VECTORS=vectors, AT_ONCE=vectors if context.device.vector_width >= 16 else 1)
+    builder.grid(batch * heads * ceil_div(queries, 16 * vectors), 1)
+
+
+@TENSOR.plans(Attention, when=_fits_tensor_cores)
+def _plan_tensor(layer: Attention, context: Context) -> None:
     batch, heads, queries, size = layer.q.shape
-    device = context.device
-    lanes = 4 if size % 16 or layer.v.shape[3] % 16 else 16
-    has_few_queries = not is_free(queries, heads) and queries <= _FEW_QUERIES
-    if has_few_queries and device.is_cpu and lanes == 16 and "attention_row" not in device.failed_kernels:
-        _plan_row(layer, context)
-    elif (
-        has_few_queries
-        and device.capabilities.warp_shuffles
-        and context.mem == "buffer"
-        and device.max_work_group >= 256
-        and "attention_split" not in device.failed_kernels
-    ):
-        _plan_split(layer, context)
-    elif (
-        has_few_queries
-        and "attention_vector" not in device.failed_kernels
-        and (items := _vector_group_size(layer, context))
-    ):
-        _start(layer, context, "attention_vector", 1, 4).grid(batch * heads * queries, items)
-    elif device.is_cpu and "attention_panel" not in device.failed_kernels:
-        vectors = 1 if context.typical(queries) <= 16 else 4
-        builder = _start(layer, context, "attention_panel", 16, lanes)
-        use_vector_math(builder, 16)
-        builder.define(VECTORS=vectors, AT_ONCE=vectors if device.vector_width >= 16 else 1)
-        builder.grid(batch * heads * ceil_div(queries, 16 * vectors), 1)
-    elif _fits_tensor_cores(layer, context) and "attention_tensor" not in device.failed_kernels:
-        builder = _start(layer, context, "attention_tensor", 1, 4)
-        builder.use_header("tensor_cores")
-        half = context.storage(layer.q.value).is_half
-        builder.define(HALF=half, BLOCK=64 if half else 32)
-        builder.local_bytes = _tensor_local_bytes(size)
-        for name, tensor in (("Q", layer.q), ("K", layer.k), ("V", layer.v)):
-            builder.pointer(name, context.storage(tensor.value))
-        builder.grid(batch * heads * ceil_div(queries, 64), 128)
-    elif _fits_local_memory(layer, context) and "attention_tiled" not in device.failed_kernels:
-        groups = batch * heads * ceil_div(queries, 32)
-        # With few groups, more work-items in each hide the waits.
-        most = 2 if context.typical(groups) < 4 * device.cores else 4
-        item_queries = max(min(most, device.traits.item_queries), ceil_div(8 * 32, device.max_work_group))
-        item_queries += item_queries == 3
-        builder = _start(layer, context, "attention_tiled", 1, 4)
-        builder.define(ITEM_QUERIES=item_queries, LONG_SUMS=layer.k.shape[2] > LONGEST_SUM)
-        builder.grid(groups, 8 * 32 // item_queries)
-    else:
-        group_size = context.group_size(min(128, device.local_memory // 16))
-        leaves_cores_idle = context.typical(batch * heads * queries) < 128 * device.cores
-        team = min(8, group_size) if leaves_cores_idle or layer.k.shape[2] > LONGEST_SUM else 1
-        builder = _start(layer, context, "attention_register", 1, 4)
-        builder.define(TEAM=team)
-        builder.grid(batch * heads * ceil_div(queries, group_size // team), group_size)
+    builder = _start(layer, context, "attention_tensor", 1, 4)
+    builder.use_header("tensor_cores")
+    half = context.storage(layer.q.value).is_half
+    builder.define(HALF=half, BLOCK=64 if half else 32)
+    builder.local_bytes = _tensor_local_bytes(size)
+    for name, tensor in (("Q", layer.q), ("K", layer.k), ("V", layer.v)):
+        builder.pointer(name, context.storage(tensor.value))
+    builder.grid(batch * heads * ceil_div(queries, 64), 128)
+
+
+@TILED.plans(Attention, when=_fits_local_memory)
+def _plan_tiled(layer: Attention, context: Context) -> None:
+    (batch, heads, queries, _), device = layer.q.shape, context.device
+    groups = batch * heads * ceil_div(queries, 32)
+    # With few groups, more work-items in each hide the waits.
+    most = 2 if context.typical(groups) < 4 * device.cores else 4
+    item_queries = max(min(most, device.traits.item_queries), ceil_div(8 * 32, device.max_work_group))
+    item_queries += item_queries == 3
+    builder = _start(layer, context, "attention_tiled", 1, 4)
+    builder.define(ITEM_QUERIES=item_queries, LONG_SUMS=layer.k.shape[2] > LONGEST_SUM)
+    builder.grid(groups, 8 * 32 // item_queries)
+
+
+@REGISTER.plans(Attention)
+def _plan_register(layer: Attention, context: Context) -> None:
+    (batch, heads, queries, _), device = layer.q.shape, context.device
+    group_size = context.group_size(min(128, device.local_memory // 16))
+    leaves_cores_idle = context.typical(batch * heads * queries) < 128 * device.cores
+    team = min(8, group_size) if leaves_cores_idle or layer.k.shape[2] > LONGEST_SUM else 1
+    builder = _start(layer, context, "attention_register", 1, 4)
+    builder.define(TEAM=team)
+    builder.grid(batch * heads * ceil_div(queries, group_size // team), group_size)

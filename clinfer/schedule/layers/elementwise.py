@@ -1,7 +1,7 @@
 """Plans Map, Reduce and Normalize layers."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 
 from clinfer.ir.expr import BOOL, FLOAT32, Expr, compute_type, walk
@@ -10,15 +10,21 @@ from clinfer.ir.layers import Layer, Map, Normalize, Reduce
 from clinfer.ir.reference import identity
 from clinfer.ir.tensor import POSITIONS, TEXEL, Dims, DType, Tensor, ceil_div, split_dims
 from clinfer.schedule.codegen.c_syntax import c_extreme, c_literal
-from clinfer.schedule.codegen.context import Context, plan_layer
+from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.storage import value_type
+from clinfer.schedule.variants import ANY_STRETCH, Variant
 
+_plain = partial(Variant, stage_in=ANY_STRETCH, shares_memory=False)
+MAP = _plain("map", "Elementwise", "Arithmetic, copies, gathers, padding and resampling", "map")
+ROWS = _plain("reduce_rows", "Reductions", "Along memory, with normalisations and softmax", "rows")
+COLUMNS = _plain("reduce_columns", "Reductions", "Across memory", "columns", rank=1, stage_in=("layers",))
 _LEAST_CPU_WORK = 16384  # elements that are worth waking another core for
 _MOST_TURNS = 4  # vectors of a row that a GPU's work-item keeps in registers
+_REQUIRED_WIDTHS = {"intel_shuffle": 16}  # its compiler must be told
 _SHUFFLES = {
     "amd_shuffle": "as_float(__builtin_amdgcn_ds_bpermute((get_local_id(0) ^ mask) * 4, as_int(value)))",
     "intel_shuffle": "intel_sub_group_shuffle_xor(value, mask)",
@@ -66,9 +72,8 @@ def plan_maps(layers: Sequence[Map], context: Context) -> None:
         builder.sizes(**{f"items{suffix}": items, f"row_items{suffix}": row_items, f"span{suffix}": span})
         write_epilogue(context, builder, layer, cols, lanes, own=None, suffix=suffix)
         first = builder.scalar_argument(groups) if index else "0"
-        branches.insert(
-            0, f"if (get_group_id(0) >= {first}) " * bool(index) + f"MAP({suffix}, {lanes}, {first})"
-        )
+        test = f"if (GROUP_ID >= {first}) " if index else ""
+        branches.insert(0, f"{test}MAP({suffix}, {lanes}, {first})")
         groups += ceil_div(items, span * group_size)
     are_texels = all(
         x.output.has_gaps and not is_free(x.output.cols) and x.output.cols < TEXEL for x in layers
@@ -79,7 +84,7 @@ def plan_maps(layers: Sequence[Map], context: Context) -> None:
     builder.grid(groups, group_size)
 
 
-@plan_layer.register
+@MAP.plans(Map)
 def plan_map(layer: Map, context: Context) -> None:
     plan_maps([layer], context)
 
@@ -150,7 +155,7 @@ def _plan_rows(
     shuffled = min(team, context.device.capabilities.subgroup_width) if dtype == FLOAT32 else 1
     if shuffled > 1 and (shuffle := context.device.capabilities.subgroups) in _SHUFFLES:
         builder.macros["from_lane_xor(value, mask)"] = _SHUFFLES[shuffle]
-        builder.sub_group_size = context.device.capabilities.subgroup_width * (shuffle == "intel_shuffle")
+        builder.sub_group_size = _REQUIRED_WIDTHS.get(shuffle, 0)
     builder.define(STAGES=len(ops), TEAM=team, SHUFFLED=shuffled, RAGGED=space.is_ragged)
     is_short = not (context.device.is_cpu or is_free(work)) and work <= _MOST_TURNS * team
     builder.define(TURNS=ceil_div(work, team) if is_short else 0)
@@ -160,7 +165,7 @@ def _plan_rows(
     return builder, lanes
 
 
-@plan_layer.register
+@ROWS.plans(Normalize)
 def plan_normalize(layer: Normalize, context: Context) -> None:
     rows, lanes = layer.output.size // layer.length, context.wide_lanes(layer.length, layer.output)
     builder, lanes = _plan_rows(context, layer.ops, layer.terms, rows, layer.length, lanes)
@@ -168,7 +173,7 @@ def plan_normalize(layer: Normalize, context: Context) -> None:
     write_epilogue(context, builder, layer, layer.length, lanes, None, compute_type(layer.terms[0].dtype))
 
 
-def _runs_along_steps(layer: Reduce) -> bool:
+def _runs_along_steps(layer: Reduce, _: Context) -> bool:
     """Whether the term reads memory in order as the step advances."""
     if layer.output.has_gaps or (not is_free(layer.steps) and layer.steps < 8):
         return False
@@ -179,15 +184,17 @@ def _runs_along_steps(layer: Reduce) -> bool:
     return widest.dims[-1][1] == 1 or layer.output.size == 1
 
 
-@plan_layer.register
-def plan_reduce(layer: Reduce, context: Context) -> None:
+@ROWS.plans(Reduce, when=_runs_along_steps)
+def plan_reduce_rows(layer: Reduce, context: Context) -> None:
+    lanes = context.lanes(layer.steps)
+    builder, _ = _plan_rows(context, [layer.op], [layer.term], layer.output.size, layer.steps, lanes)
+    builder.define(ONE_RESULT=True)
+    write_epilogue(context, builder, layer, 1, 1, compute_type(layer.term.dtype))
+
+
+@COLUMNS.plans(Reduce)
+def plan_reduce_columns(layer: Reduce, context: Context) -> None:
     dtype = compute_type(layer.term.dtype)
-    if _runs_along_steps(layer):
-        lanes = context.lanes(layer.steps)
-        builder, _ = _plan_rows(context, [layer.op], [layer.term], layer.output.size, layer.steps, lanes)
-        builder.define(ONE_RESULT=True)
-        write_epilogue(context, builder, layer, 1, 1, dtype)
-        return
     cols = _row_length(layer, layer.steps, layer.term)
     lanes = (
         context.lanes(cols)

@@ -11,29 +11,35 @@ from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.layers.packing import Filters, Layout, pack
 from clinfer.schedule.layers.window import describe_picture
+from clinfer.schedule.matmul_choice import product_variant
 
+GROUPED = product_variant(
+    "conv_grouped",
+    serves="Conv in groups of up to 32 filters",
+    sample="grouped convolution",
+    rank=2,
+    on="cpu",
+    takes_images=False,
+    takes_halves=False,
+    stage_in=("layers",),
+)
 _PANEL, _ITEM_ROWS, _BLOCK_ROWS = 16, 5, 50
 _MOST_TAPS = 25
 _WIDEST_GROUP = 32  # in filters; more repay a product's copy of the windows
 
 
-def suits_grouped(layer: Conv, context: Context) -> bool:
-    device = context.device
-    if (
-        not (device.is_cpu and device.has_int64 and layer.groups > 1)
-        or "conv_grouped" in device.failed_kernels
-    ):
-        return False
-    storage = context.storage(layer.x.value)
+def _fits(layer: Conv, context: Context) -> bool:
     return (
-        layer.weight.shape[0] // layer.groups <= _WIDEST_GROUP
+        context.device.has_int64
+        and layer.groups > 1
+        and layer.weight.shape[0] // layer.groups <= _WIDEST_GROUP
         and 1 < layer.window.taps <= _MOST_TAPS
         and layer.weight.is_constant
-        and storage.dtype == FLOAT32
-        and not storage.is_image
+        and context.storage(layer.x.value).dtype == FLOAT32
     )
 
 
+@GROUPED.plans(Conv, when=_fits)
 def plan_grouped(layer: Conv, context: Context) -> None:
     x, window = layer.x, layer.window
     cols, *_, group_channels = layer.weight.shape

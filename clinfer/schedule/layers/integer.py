@@ -20,10 +20,20 @@ from clinfer.schedule.layers.matmul import (
     left_of_conv,
 )
 from clinfer.schedule.layers.tensor_tiles import describe_tensor_tiles
-from clinfer.schedule.layers.winograd import start_winograd, suits_winograd, transformed_integers
-from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, GPU_PANEL, Choice, Problem, candidates, split_depth
+from clinfer.schedule.layers.winograd import WINOGRAD, start_winograd, suits_winograd, transformed_integers
+from clinfer.schedule.matmul_choice import (
+    GEMM_PANEL,
+    GPU_DEPTH_STEP,
+    GPU_PANEL,
+    Choice,
+    Problem,
+    candidates,
+    product_variant,
+    split_depth,
+)
 from clinfer.schedule.storage import Storage, stored_type
 
+product_variant("gemm_integer", serves="8-bit products", sample="integers")
 _BUSY_ITEMS = 1024  # work-items that keep one compute unit busy
 
 
@@ -312,9 +322,10 @@ def plan_integer_conv(layer: IntegerConv, context: Context) -> None:
         tensor_cores=False,
     )
     device = context.device
-    if device.is_cpu and "gemm_panel" not in device.failed_kernels:
+    if context.allows(GEMM_PANEL):
         plan = _plan_pairs if device.capabilities.pair_dot and device.vector_width == 8 else _plan_cpu
-        if plan is _plan_pairs and context.options.conv == "auto" and suits_winograd(layer, context):
+        may_transform = context.options.conv == "auto" and context.allows(WINOGRAD)
+        if plan is _plan_pairs and may_transform and suits_winograd(layer, context):
             plan = _plan_winograd
         plan = _plan_vnni if device.capabilities.dot4 and _has_signed_weights(layer) else plan
     elif context.multiplies_on_tensor_cores(half=True) and device.max_work_group >= 256:

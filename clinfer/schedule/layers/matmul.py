@@ -13,14 +13,12 @@ from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.cpu_blocks import cpu_blocks
-from clinfer.schedule.layers.grouped import plan_grouped, suits_grouped
 from clinfer.schedule.layers.packed import GPU_PACKED_PANEL, PackedLayout, decode_as_b
 from clinfer.schedule.layers.packing import Filters, Layout, filters_of, pack, suits_half
-from clinfer.schedule.layers.stem import plan_stem, suits_stem
 from clinfer.schedule.layers.tensor_tiles import describe_tensor_tiles
 from clinfer.schedule.layers.window import plan_window
-from clinfer.schedule.layers.winograd import plan_winograd, suits_winograd
 from clinfer.schedule.matmul_choice import (
+    GEMM_TENSOR,
     GPU_DEPTH_STEP,
     GPU_PANEL,
     Choice,
@@ -35,7 +33,6 @@ from clinfer.schedule.storage import Storage
 from clinfer.schedule.tuning_keys import find_record, matmul_fields
 
 _MOST_PATCH_BYTES = 32 << 20
-_OWN_CONVOLUTIONS = ((suits_winograd, plan_winograd), (suits_grouped, plan_grouped), (suits_stem, plan_stem))
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ class Operands:
             is_conv=isinstance(self.layer, Conv),
             half=left.storage.is_half,
             image=context.mem == "image",
-            tensor_cores=context.uses_tensor_cores
+            tensor_cores=GEMM_TENSOR.suits(context.device, context.mem)
             and context.device.max_work_group >= 256
             and (b_is_half or not left.storage.is_half)
             and (not isinstance(right, PackedWeights) or right.block % 8 == 0),  # a copy takes one scale
@@ -333,11 +330,7 @@ def default_choice(context: Context, problem: Problem, conv: str, compiled: set[
     device, staging = context.device, context.staging
     wins = problem.tensor_cores and device.tensor_cores_win(problem.half)
     is_stage = context.stage_group_size and wins and conv != "im2col"
-    staged = (
-        choose_stage(problem, device, staging.groups, compiled)
-        if is_stage and staging and staging.has_products
-        else None
-    )
+    staged = choose_stage(problem, device, staging.groups, compiled) if is_stage and staging else None
     return staged or choose(problem, device, None, conv, compiled)
 
 
@@ -349,12 +342,10 @@ def _plan_matmul(context: Context, operands: Operands) -> None:
         context.tuning, problem.fields
     )
     layer = operands.layer
-    if conv == "auto" and not tuned and isinstance(layer, Conv):
-        for suits, plan in _OWN_CONVOLUTIONS:
-            if suits(layer, context):
-                context.report.problem = problem.key
-                plan(layer, context)
-                return
+    if conv == "auto" and not tuned and (plan_otherwise := context.planner_for(layer)):
+        context.report.problem = problem.key
+        plan_otherwise(layer, context)
+        return
     structure = (problem.taps > 0, problem.half, *(node.op for node in walk([operands.layer.expr])))
     compiled = context.compiled_choices.setdefault(structure, set())
     # Only defaults count as compiled, so that tuning one layer changes no other.

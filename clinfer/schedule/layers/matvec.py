@@ -1,6 +1,7 @@
 """Plans MatVec layers. They read the weights where products of many rows do, so both share one copy."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from math import gcd
 
@@ -20,7 +21,11 @@ from clinfer.schedule.layers.packed import GPU_PACKED_PANEL, PackedLayout, descr
 from clinfer.schedule.layers.packing import Layout, filters_of, pack
 from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, GPU_PANEL, cpu_panel
 from clinfer.schedule.storage import Storage
+from clinfer.schedule.variants import ANY_STRETCH, Variant
 
+_one_row = partial(Variant, work="One row", sample="one row", stage_in=ANY_STRETCH)
+PANEL = _one_row("matvec_panel", serves="One row times 4,096 weights or more", on="cpu")
+TILED = _one_row("matvec_tiled", serves="The same", rank=1)
 _LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
 _GROUP_SIZE = 256
 _BUSY_ITEMS = 768  # work-items on a compute unit, beyond which each takes more of the depth
@@ -156,10 +161,10 @@ def _plan_apart(layer: MatVec, context: Context) -> None:
 
 @plan_layer.register
 def plan_matvec(layer: MatVec, context: Context) -> None:
-    on_panels = context.device.is_cpu and "matvec_panel" not in context.device.failed_kernels
-    if not on_panels and "matvec_tiled" in context.device.failed_kernels:
-        _plan_apart(layer, context)
-        return
+    (context.planner_for(layer) or _plan_apart)(layer, context)
+
+
+def _plan(layer: MatVec, context: Context, on_panels: bool) -> None:
     dense = [filters_of(part) for part in layer.parts if isinstance(part, Tensor)]
     half = all((x.tensor.dtype == FLOAT16 or context.wants_half(layer)) and x.fits_half() for x in dense)
     parts = [_part(context, weights, on_panels, half) for weights in layer.parts]
@@ -176,3 +181,7 @@ def plan_matvec(layer: MatVec, context: Context) -> None:
     )
     write_epilogue(context, builder, layer, layer.output.size, lanes)
     (_plan_panels if on_panels else _plan_tiles)(context, builder, layer, parts)
+
+
+PANEL.plans(MatVec)(partial(_plan, on_panels=True))
+TILED.plans(MatVec)(partial(_plan, on_panels=False))

@@ -21,7 +21,16 @@ from clinfer.schedule.codegen.expression import write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.storage import value_type
+from clinfer.schedule.variants import Variant
 
+PREFIX = Variant("prefix", "Running totals", "CumSum and its kin", "prefix")
+SORT_SERIAL = Variant("sort_serial", "Sorting", "TopK, a row for each core", "selection", on="cpu")
+MERGE_RUNS = Variant("merge_runs", "Sorting", "TopK, and a scatter's updates", "sort", rank=1)
+SCATTER_SERIAL = Variant(
+    "scatter_serial", "Scatters", "A range of the output for each core", "scatters", on="cpu"
+)
+SCATTER = Variant("scatter", "Scatters", "Those that reduce, once sorted", "scatter", rank=1)
+LAST_INDEX = Variant("last_index", "Scatters", "Those that replace", "replacement", rank=2)
 _MERGE_WAYS = 8  # more ways take fewer launches, and more searches in each
 _MOST_UNSTORED_KEYS = 16384  # up to here, a launch that stores them costs more than computing them again
 _LEAST_BLOCK = 16  # keys that one minimum stands for
@@ -49,7 +58,7 @@ def _write_combiner(context: Context, builder: KernelBuilder, op: str, dtype: DT
     write_expression(context, builder, "combine", combined, Space({"unused": 1}, "unused", 1), dtype, dtype)
 
 
-@plan_layer.register
+@PREFIX.plans(Prefix)
 def plan_prefix(layer: Prefix, context: Context) -> None:
     outer, length, inner = layer.x.shape
     blocks = ceil_div(length, layer.block)
@@ -60,8 +69,11 @@ def plan_prefix(layer: Prefix, context: Context) -> None:
     write_epilogue(context, builder, layer, inner, 1, layer.x.dtype)
 
 
-def _is_serial(context: Context, template: str) -> bool:
-    return context.device.is_cpu and template not in context.device.failed_kernels
+def _keys(layer: Sort, context: Context) -> tuple[Expr, int, int]:
+    """What to sort by, in rising order; and the rows and their length."""
+    key = order_key(ex.load(layer.x))
+    context.require_type(key.dtype)
+    return ~key if layer.descending else key, prod(layer.x.shape[:-1]), layer.x.shape[-1]
 
 
 def _stored(context: Context, shape: tuple[int, ...], element: Expr) -> Tensor:
@@ -70,7 +82,9 @@ def _stored(context: Context, shape: tuple[int, ...], element: Expr) -> Tensor:
     return result
 
 
-def _sort_serially(layer: Sort, context: Context, key: Expr, rows: int, length: int) -> None:
+@SORT_SERIAL.plans(Sort)
+def _sort_serially(layer: Sort, context: Context) -> None:
+    key, rows, length = _keys(layer, context)
     builder = _start(context, "sort_serial", rows, 16384 // length)
     builder.sizes(length=length, keep=layer.count)
     lanes = 16 if ex.compute_type(layer.x.dtype) in (ex.FLOAT32, ex.INT32) else 1
@@ -97,8 +111,10 @@ def _sort_serially(layer: Sort, context: Context, key: Expr, rows: int, length: 
     write_epilogue(context, builder, layer, layer.count, 1, ex.INT32)
 
 
-def _sort_by_merging(layer: Sort, context: Context, key: Expr, rows: int, length: int) -> None:
+@MERGE_RUNS.plans(Sort)
+def _sort_by_merging(layer: Sort, context: Context) -> None:
     """Each pass merges the runs within a span, and keeps only as many as can be in the result."""
+    key, rows, length = _keys(layer, context)
     if key.op != "load" and today(layer.x.size) > _MOST_UNSTORED_KEYS:
         key = ex.load(_stored(context, (rows, length), key))
     order, run, is_last = Tensor(POSITIONS, (rows, length), (0, 1)), 1, False
@@ -123,24 +139,18 @@ def _sort_by_merging(layer: Sort, context: Context, key: Expr, rows: int, length
     context.report.kernel = "merge_runs"
 
 
-@plan_layer.register
-def plan_sort(layer: Sort, context: Context) -> None:
-    key = order_key(ex.load(layer.x))
-    context.require_type(key.dtype)
-    plan = _sort_serially if _is_serial(context, "sort_serial") else _sort_by_merging
-    plan(layer, context, ~key if layer.descending else key, prod(layer.x.shape[:-1]), layer.x.shape[-1])
+@SCATTER_SERIAL.plans(LastIndex)
+def _find_last_serially(layer: LastIndex, context: Context) -> None:
+    none = constant(-1, np.int32).expand((layer.output.size, 1))
+    places = Tensor(POSITIONS, (layer.slots.size, 1), (1, 0))
+    highest = Scatter(
+        output=layer.output, expr=layer.expr, op="max", x=none, updates=places, slots=layer.slots
+    )
+    _scatter_serially(highest, context)
 
 
-@plan_layer.register
+@LAST_INDEX.plans(LastIndex)
 def plan_last_index(layer: LastIndex, context: Context) -> None:
-    if _is_serial(context, "scatter_serial"):
-        none = constant(-1, np.int32).expand((layer.output.size, 1))
-        places = Tensor(POSITIONS, (layer.slots.size, 1), (1, 0))
-        highest = Scatter(
-            output=layer.output, expr=layer.expr, op="max", x=none, updates=places, slots=layer.slots
-        )
-        _scatter_serially(highest, context)
-        return
     plan_layer(Map(output=layer.output, expr=ex.argument(-1)), context)
     builder = _start(context, "last_index", layer.slots.size, 16384)
     context.report.kernel = "last_index"
@@ -156,6 +166,7 @@ def _write_operands(context: Context, builder: KernelBuilder, layer: Scatter, **
     _write_combiner(context, builder, layer.op, layer.x.dtype)
 
 
+@SCATTER_SERIAL.plans(Scatter)
 def _scatter_serially(layer: Scatter, context: Context) -> None:
     (slots, inner), output = layer.x.shape, layer.output
     # Each work-item reads every slot number, so there is no more than one for each core.
@@ -182,15 +193,12 @@ def _sorted_slots(context: Context, slots: Tensor) -> tuple[Tensor, Tensor]:
         numbers = slots.array()
         return constant(np.argsort(numbers, kind="stable"), np.int32), constant(np.sort(numbers))
     order, own = allocate(slots.shape, ex.INT32), ex.accumulator(ex.INT32)
-    plan_sort(Sort(output=order.value, expr=own, x=slots, count=slots.size, descending=False), context)
+    plan_layer(Sort(output=order.value, expr=own, x=slots, count=slots.size, descending=False), context)
     return order, _stored(context, slots.shape, ex.at(slots, ex.load(order)))
 
 
-@plan_layer.register
+@SCATTER.plans(Scatter)
 def plan_scatter(layer: Scatter, context: Context) -> None:
-    if _is_serial(context, "scatter_serial"):
-        _scatter_serially(layer, context)
-        return
     if layer.slots not in context.sorted_slots:
         context.sorted_slots[layer.slots] = _sorted_slots(context, layer.slots)
     order, targets = context.sorted_slots[layer.slots]

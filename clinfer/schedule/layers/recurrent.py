@@ -6,14 +6,17 @@ from clinfer.ir.expr import FLOAT32
 from clinfer.ir.extent import greatest, least, same
 from clinfer.ir.recurrent import Recurrent
 from clinfer.ir.tensor import Tensor, ceil_div, round_up
-from clinfer.schedule.codegen.context import Context, plan_layer
+from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.layers.packing import Filters, Layout, pack
+from clinfer.schedule.variants import Variant
 from clinfer.schedule.watchdog import pieces_for, with_sizes
 
+PANEL = Variant("recurrent_panel", "Recurrence", "LSTM, GRU and RNN", "recurrence", on="cpu")
+TILED = Variant("recurrent_tiled", "Recurrence", "The same", "recurrence", rank=1)
 _LEAST_SHARE_BYTES = 96 << 10  # of weights; with fewer, cores would spend their time meeting
 _COUNTERS = 32  # for each member on a CPU, and each traversal on a GPU
 _FLOPS_OF_A_TICK = 200_000  # what its barriers are worth
@@ -71,6 +74,7 @@ def _form_teams(context: Context, builder: KernelBuilder, teams: int) -> None:
     builder.define(REPORT_STALL=f"require(0, {flags}, {context.check_code(_STALL)})")
 
 
+@PANEL.plans(Recurrent)
 def _plan_cpu(layer: Recurrent, context: Context) -> None:
     directions, _, batch, gates, _ = layer.x.shape
     size, device = int(layer.x.shape[4]), context.device
@@ -94,6 +98,7 @@ def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
+@TILED.plans(Recurrent)
 def _plan_gpu(layer: Recurrent, context: Context) -> None:
     directions, steps, batch, _, _ = layer.x.shape
     size, device, gates = int(layer.x.shape[4]), context.device, layer.phase_gates
@@ -134,9 +139,3 @@ def _plan_gpu(layer: Recurrent, context: Context) -> None:
         with_sizes(builder, first_tick=ticks * index // count, end_tick=ticks * (index + 1) // count)
         for index in range(count)
     ]
-
-
-@plan_layer.register
-def plan_recurrent(layer: Recurrent, context: Context) -> None:
-    has_panels = context.device.is_cpu and "recurrent_panel" not in context.device.failed_kernels
-    (_plan_cpu if has_panels else _plan_gpu)(layer, context)

@@ -4,15 +4,18 @@ from clinfer.errors import UnsupportedError
 from clinfer.ir.filtering import FIELDS, HEAD, FilterLogits
 from clinfer.ir.sampling import UNDEFINED_LOGITS, Sample
 from clinfer.ir.tensor import ceil_div
-from clinfer.schedule.codegen.context import Context, plan_layer
+from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.expression import use_vector_math, write_expression
 from clinfer.schedule.codegen.lanes import Space
+from clinfer.schedule.variants import Variant
 
+FILTER_LOGITS = Variant("filter_logits", "Filtering logits", "Penalties and forbidden tokens", "sampling")
+SAMPLE = Variant("sample", "Sampling", "The next token", "sampling")
 _MOST_TOKENS = 1 << 24  # the kernel holds their indices as floats
 _FILTERED_SPAN = 2048  # tokens of one group, which keeps six bytes of local memory for each
 
 
-@plan_layer.register
+@FILTER_LOGITS.plans(FilterLogits)
 def plan_filter_logits(layer: FilterLogits, context: Context) -> None:
     builder, count = context.start_kernel("filter_logits"), layer.output.size
     write_expression(context, builder, "logit", layer.logit, Space({"row": 1, "col": count}, "col", 1))
@@ -25,7 +28,7 @@ def plan_filter_logits(layer: FilterLogits, context: Context) -> None:
     builder.grid(ceil_div(count, _FILTERED_SPAN), context.group_size(256))
 
 
-@plan_layer.register
+@SAMPLE.plans(Sample)
 def plan_sample(layer: Sample, context: Context) -> None:
     if layer.count > _MOST_TOKENS:
         raise UnsupportedError(f"a vocabulary of {layer.count} tokens is too large")

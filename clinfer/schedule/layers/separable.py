@@ -12,7 +12,18 @@ from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.layers.packing import Filters, Layout, pack
 from clinfer.schedule.layers.window import describe_picture
+from clinfer.schedule.matmul_choice import product_variant
 
+SEPARABLE = product_variant(
+    "conv_separable",
+    serves="Depthwise Conv of 9 to 256 channels on a large picture, with the 1×1 Convs around it",
+    sample="separable convolution",
+    rank=0,
+    on="cpu",
+    takes_images=False,
+    takes_halves=False,
+    stage_in=("layers",),
+)
 _RING_VECTORS = 3072  # 192 KiB, which stay in a core's second cache
 _GOOD_BAND = 28  # lines; against so many, those that two bands both expand count little
 
@@ -57,7 +68,7 @@ def _share_lines(context: Context, builder: KernelBuilder, depthwise: Conv, pixe
 
 @plan_layer.register
 def plan_separable(layer: SeparableConv, context: Context) -> None:
-    if context.mem == "image" or "conv_separable" in context.device.failed_kernels:
+    if not context.allows(SEPARABLE):
         for part in layer.parts:
             plan_layer(part, context)
         return

@@ -7,18 +7,25 @@ from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.layers.packing import Filters, Layout, pack
 from clinfer.schedule.layers.window import describe_picture
+from clinfer.schedule.matmul_choice import product_variant
 
+STEM = product_variant(
+    "conv_stem",
+    serves="Conv of up to four channels",
+    sample="first convolution",
+    rank=3,
+    on="cpu",
+    takes_images=False,
+    stage_in=("layers",),
+)
 _BLOCK_PIXELS, _LEAST_PIXELS = 48, 16  # of an output line
 _MOST_TAPS, _LONGEST_STRIDE = 49, 4  # so that the strip and a panel of weights stay in the first cache
 
 
-def suits_stem(layer: Conv, context: Context) -> bool:
-    device, window = context.device, layer.window
+def _fits(layer: Conv, context: Context) -> bool:
+    window = layer.window
     return (
-        device.is_cpu
-        and "conv_stem" not in device.failed_kernels
-        and context.mem == "buffer"
-        and layer.weight.is_constant
+        layer.weight.is_constant
         and layer.groups == 1
         and layer.weight.shape[3] <= TEXEL
         and 1 < window.taps <= _MOST_TAPS
@@ -28,6 +35,7 @@ def suits_stem(layer: Conv, context: Context) -> bool:
     )
 
 
+@STEM.plans(Conv, when=_fits)
 def plan_stem(layer: Conv, context: Context) -> None:
     x, window, output = layer.x, layer.window, layer.output
     cols, *_, channels = layer.weight.shape

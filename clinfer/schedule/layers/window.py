@@ -3,12 +3,21 @@
 from clinfer.ir.expr import FLOAT16, FLOAT32
 from clinfer.ir.layers import Conv, Pool, Window
 from clinfer.ir.tensor import Tensor, ceil_div, round_up
-from clinfer.schedule.codegen.context import Context, plan_layer
+from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.packing import Filters, Layout, pack
 from clinfer.schedule.storage import Storage
+from clinfer.schedule.variants import Variant
 
+SLIDE_WINDOW = Variant(
+    "slide_window",
+    "Windows",
+    "Pooling and depthwise Conv",
+    "windows",
+    stage_in=("layers",),
+    shares_memory=False,
+)
 _LOADS_IN_FLIGHT = 20  # vectors; a GPU has no registers for more
 
 
@@ -36,7 +45,7 @@ def _read_pixels(builder: KernelBuilder, storage: Storage, lanes: int, is_max: b
         macros["LARGER(a, b)"] = "max_or_nan4(a, b)" if has_ptx else "((a) > (b) || (a) != (a) ? (a) : (b))"
 
 
-@plan_layer.register(Pool)
+@SLIDE_WINDOW.plans(Pool)
 def plan_window(layer: Pool | Conv, context: Context) -> None:
     x, window, device = layer.x, layer.window, context.device
     images, *_, channels = x.shape

@@ -15,7 +15,17 @@ from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.packing import Filters, Layout, pack
 from clinfer.schedule.layers.window import describe_picture
+from clinfer.schedule.matmul_choice import product_variant
 
+WINOGRAD = product_variant(
+    "conv_winograd",
+    serves="3×3 Conv of stride 1 and 24 to 256 channels; with AVX2 and no VNNI, 16 to 512 in 8 bits",
+    sample="wide convolution",
+    rank=1,
+    on="cpu",
+    takes_halves=False,
+    stage_in=("layers",),
+)
 _MOST_TILES = 25  # in one block
 # The transformed weights are four times as large, so they pay only when enough tiles share them.
 _FEWEST_TILES = 16
@@ -57,9 +67,7 @@ def _suits_floats(layer: Conv, context: Context) -> bool:
 def suits_winograd(layer: Conv | IntegerConv, context: Context) -> bool:
     window, device = layer.window, context.device
     return (
-        device.is_cpu
-        and device.vector_width >= 8
-        and "conv_winograd" not in device.failed_kernels
+        device.vector_width >= 8
         and (window.size, window.strides, window.dilations, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
         and int(layer.x.shape[3]) in _CHANNELS[type(layer)]
         and layer.weight.shape[0] >= 16
@@ -135,7 +143,7 @@ def start_winograd(layer: Conv | IntegerConv, context: Context, panel: int, word
     item_tiles = 5 if is_free(block_tiles) else min((5, 4), key=lambda count: round_up(block_tiles, count))
     block_tiles = round_up(block_tiles, item_tiles)
     builder, is_integer = context.start_kernel("conv_winograd"), isinstance(layer, IntegerConv)
-    context.report.kernel = f"winograd by {item_tiles}x{panel}" + " of pairs" * is_integer
+    context.report.kernel = f"winograd by {item_tiles}x{panel}{' of pairs' if is_integer else ''}"
     builder.define(
         PAIR_DOT=is_integer, TILE=_TILE_SIDES[type(layer)], BLOCK_WORDS=_BLOCK * (4 if is_integer else 1)
     )
@@ -148,6 +156,7 @@ def start_winograd(layer: Conv | IntegerConv, context: Context, panel: int, word
     return builder
 
 
+@WINOGRAD.plans(Conv, when=suits_winograd)
 def plan_winograd(layer: Conv, context: Context) -> None:
     cols, channels = layer.weight.shape[0], layer.x.shape[3]
     widths = (64, 48, 32) if context.device.vector_width >= 16 else (16,)

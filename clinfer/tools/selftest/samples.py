@@ -1,4 +1,4 @@
-"""A small model of odd sizes and seeded values for each kernel variant, named like its `cl/` file."""
+"""A small model of odd sizes and seeded values for each kind of work that kernel variants do."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +14,7 @@ from clinfer.ir.layers import Network
 from clinfer.ir.tensor import Array
 from clinfer.loader import load_graph
 from clinfer.ops.lowering import lower
+from clinfer.schedule.scheduler import VARIANTS
 
 GENERATION = "generation"  # stands for the domain that no file can name
 
@@ -231,41 +232,37 @@ def _scatters(m: Sample) -> None:
     _replacement(m)
 
 
-# Map comes first, since the others use it to lay out their inputs; im2col follows the products it needs.
+# A variant names the one that reaches it. The trials go in this order: the others use `map` to lay out their
+# inputs, and im2col follows the products that it needs.
 SAMPLES: dict[str, Callable[[Sample], None]] = {
     "map": _map,
-    "reduce_rows": _rows,
-    "reduce_columns": _columns,
-    "slide_window": _windows,
+    "rows": _rows,
+    "columns": _columns,
+    "windows": _windows,
     "prefix": _prefix,
-    "merge_runs": _sort,
+    "sort": _sort,
     "scatter": _scatter,
-    "last_index": _replacement,
-    "sort_serial": _selection,
-    "scatter_serial": _scatters,
-    "gemm_panel": _products,
-    "gemm_register": _products,
-    "gemm_tiled": _products,
-    "gemm_vector": _matrices(2, 300),
-    "gemm_tensor": _products_and_integers,
-    "gemm_integer": _integers,
-    "matvec_panel": _one_row,
-    "matvec_tiled": _one_row,
-    "im2col": _convolution,
-    "conv_winograd": _wide_convolution,
-    "conv_grouped": _grouped_convolution,
-    "conv_stem": _first_convolution,
-    "conv_separable": _separable_convolution,
-    "recurrent_panel": _recurrence,
-    "recurrent_tiled": _recurrence,
-    "attention_row": partial(_attention, queries=2, keys=700),
-    "attention_vector": partial(_attention, queries=2, keys=700),
-    "attention_split": partial(_attention, queries=2, keys=700),
-    "attention_panel": _attention,
-    "attention_register": _attention,
-    "attention_tiled": _attention,
-    "attention_tensor": _attention,
-    "sample": _sampling,
-    "filter_logits": _sampling,
-    "chain": _megakernel,
+    "replacement": _replacement,
+    "selection": _selection,
+    "scatters": _scatters,
+    "products": _products,
+    "two rows": _matrices(2, 300),
+    "products and integers": _products_and_integers,
+    "integers": _integers,
+    "one row": _one_row,
+    "convolution": _convolution,
+    "wide convolution": _wide_convolution,
+    "grouped convolution": _grouped_convolution,
+    "first convolution": _first_convolution,
+    "separable convolution": _separable_convolution,
+    "recurrence": _recurrence,
+    "few queries": partial(_attention, queries=2, keys=700),
+    "attention": _attention,
+    "sampling": _sampling,
+    "decode step": _megakernel,
 }
+
+
+def sample_for(variant: str) -> Sample:
+    SAMPLES[VARIANTS[variant].sample](sample := Sample())
+    return sample

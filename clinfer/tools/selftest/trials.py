@@ -13,7 +13,9 @@ from clinfer.plan.device_info import DeviceInfo, failure_entry
 from clinfer.plan.options import Options
 from clinfer.runtime.devices import Device
 from clinfer.runtime.executable import WorkGroupError
-from clinfer.tools.selftest.samples import SAMPLES, Sample
+from clinfer.schedule.matmul_choice import IM2COL
+from clinfer.schedule.scheduler import VARIANTS
+from clinfer.tools.selftest.samples import SAMPLES, sample_for
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}  # relative L2 error
 
@@ -42,43 +44,25 @@ class Verdict:
 def trials_for(device: DeviceInfo) -> list[Trial]:
     """Every variant that a plan for this device may use, as first choice or to replace one that fails."""
     return [
-        Trial(variant, mem, precision)
-        for variant in SAMPLES
-        for mem in ("buffer", "image")[: 1 + device.has_images]
-        for precision in _TOLERANCES
-        if (device.is_cpu or not variant.endswith(("_panel", "_row", "_serial")))
-        and (device.is_cpu or not variant.startswith("conv_"))
-        and (precision == "fp32" or variant not in ("conv_winograd", "conv_grouped", "conv_separable"))
-        and (mem == "buffer" or variant not in ("conv_grouped", "conv_stem", "conv_separable", "chain"))
-        and (not device.is_cpu or variant != "attention_vector")
-        and (device.is_cpu or device.capabilities.tensor_cores or variant != "chain")
-        and (
-            (device.capabilities.tensor_cores and mem == "buffer")
-            or not variant.endswith(("_tensor", "_split"))
-        )
+        Trial(variant.name, mem, precision)
+        for sample in SAMPLES
+        for variant in VARIANTS.values()
+        for mem in (("buffer", "image") if device.has_images else ("buffer",))
+        for precision in (_TOLERANCES if variant.takes_halves else ("fp32",))
+        if variant.sample == sample and variant.suits(device, mem)
     ]
 
 
 def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdict:
     """`failed` are the entries of earlier trials, whose faults must not be blamed on this variant."""
-    model = Sample()
-    SAMPLES[trial.variant](model)
+    model, rivals = sample_for(trial.variant), VARIANTS[trial.variant].rivals
     network = model.network()
     expected = evaluate_network(network, model.feeds)
-
-    family = trial.variant.partition("_")[0]
-    rivals = [
-        f
-        for f in SAMPLES
-        if family in ("gemm", "matvec", "attention", "recurrent")
-        and f.startswith(family)
-        and f != trial.variant
-    ]
-    if trial.variant in ("merge_runs", "scatter", "last_index"):
-        rivals = [f for f in SAMPLES if f.endswith("_serial")]
     try:
-        conv = {"im2col": "im2col", "conv": "auto"}.get(family, "direct")
-        engine = Engine(device, Options(trial.mem, trial.precision, conv=conv))
+        engine = Engine(
+            device,
+            Options(trial.mem, trial.precision, conv="im2col" if trial.variant == IM2COL.name else "auto"),
+        )
         engine.info = replace(device.info, failed_kernels=(*failed, *rivals))
         executable = engine.replay(engine.compile(network))
         if not any(name.startswith(f"{trial.variant}_") for name in executable.plan.kernels):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -59,7 +59,7 @@ class Task:
             for order, method in enumerate(methods)
             for rank, choice in enumerate(choices)
         ]
-        return [choice.as_record() for _, choice in sorted(ranked, key=lambda pair: pair[0])]
+        return [asdict(choice) for _, choice in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def _flat(value: Value) -> Tensor:

@@ -1,7 +1,7 @@
 """One plan serves many shapes, and never one outside its guards."""
 
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import onnx
@@ -232,7 +232,7 @@ def test_a_tuning_for_one_size_holds_inside_a_range(tmp_path):
     feeds = {size: {"x0": normal(rng, size, 24)} for size in (50, 60, 55)}
     (layer,) = plan_for(session, feeds[60]).layers
     other = candidates(Problem(1, 60, 40, 24, 0, False, False, False, False), session.engine.info)[1]
-    save_tunings(tmp_path, session.engine.info, {layer.problem: other.as_record()})
+    save_tunings(tmp_path, session.engine.info, {layer.problem: asdict(other)})
     session = Model(model, cache_dir=tmp_path, tensor_cores=False)
     kernels = [plan_for(session, given).layers[0].kernel for given in feeds.values()]
     assert kernels[1] == str(other) != layer.kernel and kernels[0] == kernels[2] != str(other)

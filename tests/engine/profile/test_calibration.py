@@ -41,7 +41,7 @@ class Sabotaged(Programs):
         self._prefix = prefix
 
     def prepare(self, kernels, compiling=None):
-        spoil = {n: s.replace("\nKERNEL(", f"\n{self._prefix}KERNEL(") for n, s in kernels.items()}
+        spoil = {n: s.replace("\nFOUR_WAVES K", f"\n{self._prefix}K") for n, s in kernels.items()}
         for name in kernels:
             super().prepare({name: (spoil if name.startswith("gemm_tiled") else kernels)[name]})
 

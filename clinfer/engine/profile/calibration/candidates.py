@@ -36,15 +36,17 @@ class Result:
 
 def candidates_for(device: DeviceInfo) -> list[Candidate]:
     """In each calibration, the one that would be used without measuring comes first."""
+    from clinfer.schedule.scheduler import VARIANTS
+
     variants = ("tiled", "register")[:: 1 if device.traits.has_fast_local_memory else -1]
     mems = ("buffer", "image")[:: -1 if device.traits.default_mem == "image" else 1]
     candidates = [
-        Candidate("portable", x, mem)
+        Candidate("portable", name, mem)
         for mem in mems
-        for x in variants
-        if device.has_images or mem == "buffer"
+        for name in variants
+        if (device.has_images or mem == "buffer") and VARIANTS[f"gemm_{name}"].suits(device, mem)
     ]
-    if device.capabilities.tensor_cores:
+    if VARIANTS["gemm_tensor"].suits(device, "buffer"):
         return [
             Candidate("fp32", "tensor"),
             *candidates,

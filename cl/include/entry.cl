@@ -1,0 +1,39 @@
+// How a kernel is entered: `KERNEL(name) { UNPACK_ARGUMENTS();`, and then GROUP_ID, LOCAL_ID and GLOBAL_ID.
+// One that can be a stage of a megakernel keeps its local memory in the struct Shared, and reads nothing that an
+// earlier layer wrote before it awaits its inputs.
+#if DEVICE_IS_CPU && (IS_STAGE || IS_OUTLINED)
+#define LOCAL_ID 0
+#else
+#define LOCAL_ID get_local_id(0)
+#endif
+
+#if IS_STAGE
+#define KERNEL(name) INLINE void name(Stage stage, __local void *room)
+#define UNPACK_ARGUMENTS() UNPACKING
+#define GROUP_ID stage.tile
+#define GLOBAL_ID (stage.tile * GROUP_SIZE + (int)LOCAL_ID)
+#define LOCAL_MEMORY(name) __local Shared *name = (__local Shared *)room
+#define AWAIT_INPUTS() if (!DEVICE_IS_CPU) await_stages(stage)
+#else
+#define LOCAL_MEMORY(name) __local Shared name[1]
+#define AWAIT_INPUTS()
+#if IS_OUTLINED  // PoCL compiles a kernel three times, for its launchers; a function that it calls, only once.
+#define WORK_ITEM(name) OUTLINED void JOINED(name, _item)(PARAMETERS, size_t own_group, size_t all_groups)
+#define KERNEL(name) WORK_ITEM(name); \
+    IN_GROUPS_OF(1) void name(PACKED_PARAMETERS) { \
+        UNPACKING; \
+        WITH_LANES(name, _item)(ARGUMENTS, get_group_id(0) + GROUPS_BEFORE, get_num_groups(0)); \
+    } \
+    WORK_ITEM(name)
+#define UNPACK_ARGUMENTS()
+#define GROUP_ID own_group
+#define GLOBAL_ID own_group
+#define GROUP_COUNT all_groups
+#else
+#define KERNEL(name) IN_GROUPS_OF(GROUP_SIZE) ATTRIBUTES void name(PACKED_PARAMETERS)
+#define UNPACK_ARGUMENTS() UNPACKING
+#define GROUP_ID (get_group_id(0) + GROUPS_BEFORE)
+#define GLOBAL_ID (get_global_id(0) + (size_t)GROUPS_BEFORE * GROUP_SIZE)
+#define GROUP_COUNT get_num_groups(0)
+#endif
+#endif
