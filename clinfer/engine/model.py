@@ -192,7 +192,7 @@ class Model:
 
             if self._plan_cache is None and self.store and self.source.key:
                 self._plan_cache = PlanCache(self.store, self.engine, self.source.key, self.source.name)
-                self.engine.block_cache = weakref.proxy(self._plan_cache)
+                self.engine.weights.cache = weakref.proxy(self._plan_cache)
             supplier = SegmentSupplier(self.engine, self._plan_cache)
             runner = Runner(graph, inputs, supplier, no_host=self.config.no_host, timings=self.timings)
             runner.seed = self._seed

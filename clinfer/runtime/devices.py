@@ -153,7 +153,7 @@ def choose_device(wanted: int | str | None = None) -> Device:
         fitting = [d for d in devices if d.info.answers_to(text)]
     if not fitting:
         listed = "; ".join(f"{d.index}: {d.info.name} ({d.info.kind})" for d in devices)
-        hint = " (only a folder job takes a list)" * ("," in text)
+        hint = " (only a folder job takes a list)" if "," in text else ""
         raise ClinferError(f"no device matches {text!r}{hint}. The devices are {listed}")
     faults: list[str] = []
     for device in sorted(fitting, key=_merit, reverse=True):

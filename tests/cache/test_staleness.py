@@ -9,8 +9,8 @@ import pytest
 
 import clinfer
 import clinfer.loader
-import clinfer.runtime.probe
 from clinfer.cache.store import Store
+from clinfer.engine.device import probe
 from clinfer.engine.device.executor import Engine
 from clinfer.engine.profile.tunings import save_tunings
 from clinfer.engine.timings import PHASES
@@ -226,12 +226,11 @@ def test_changed_code_misses_the_plan_and_a_changed_kernel_the_binary(site):
 @pytest.mark.filterwarnings("ignore:using the portable kernels")
 def test_a_passed_tensor_core_probe_is_not_repeated(tmp_path, monkeypatch, works, probes):
     calls = []
-    monkeypatch.setattr(
-        clinfer.runtime.probe, "tensor_core_fault", lambda *_: calls.append(1) or (None if works else "no")
-    )
+    monkeypatch.setattr(probe, "tensor_core_fault", lambda *_: calls.append(1) or (None if works else "no"))
     for _ in range(2):
         engine = Engine(devices.choose_device(), Options(), store=Store(tmp_path))
-        assert engine._probe_tensor_cores() == (() if works else None)
+        failed = probe.probe_tensor_cores(engine.info, engine.programs, engine.queue, Store(tmp_path))
+        assert failed == (() if works else None)
     assert len(calls) == probes
 
 

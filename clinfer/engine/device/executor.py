@@ -1,37 +1,33 @@
-"""One device with what a model keeps there: compiled kernels, weights, a stream for each run in flight."""
+"""Turns a model's networks into plans on one device, and owns their kernels, weights and streams."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
-from weakref import WeakSet, WeakValueDictionary
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import numpy as np
 
-from clinfer.cache.digests import key_of
 from clinfer.cache.store import Store
 from clinfer.engine.device.streams import Streams
+from clinfer.engine.device.weights import Weights
 from clinfer.engine.running.overflow import Widened
 from clinfer.engine.timings import Timings
 from clinfer.ir.tensor import DType
-from clinfer.plan import plan as plans
-from clinfer.plan.capabilities import LARGE_LOCAL_MEMORY, WARPGROUPS
 from clinfer.plan.options import Options
-from clinfer.plan.plan import Allocation, Plan
+from clinfer.plan.plan import Plan
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.executable import ResidentPlan, WorkGroupError
 from clinfer.runtime.in_use import release_finished
-from clinfer.runtime.memory import Array
 from clinfer.runtime.process import require_unforked
-from clinfer.runtime.programs import Programs, driver_key
+from clinfer.runtime.programs import Programs
 from clinfer.runtime.replay import Replay
 from clinfer.runtime.stream import Stream
 from clinfer.runtime.waiting import open_queue
-from clinfer.runtime.weights import Contents, WeightBlock, group_into_blocks, pack_block
+from clinfer.runtime.weights import Contents
 
 if TYPE_CHECKING:
     from clinfer.ir.layers import Network
@@ -39,25 +35,6 @@ if TYPE_CHECKING:
     from clinfer.schedule.scheduler import Scheduled
 
 _MANY_LAYERS = 60
-
-
-class MissingWeightsError(Exception):
-    """A cached plan's weights are gone or damaged, and only scheduling knows how to pack them."""
-
-
-@dataclass(frozen=True)
-class PackedBlock:
-    key: str
-    offsets: Mapping[str, int]
-    content: Array
-
-
-class BlockCache(Protocol):
-    def blocks_with(self, weights: set[str]) -> list[str]: ...
-
-    def read_block(self, key: str) -> PackedBlock | None: ...
-
-    def write_block(self, block: PackedBlock) -> None: ...
 
 
 class Engine(KeptInChild):
@@ -83,8 +60,7 @@ class Engine(KeptInChild):
         with driver_errors(f"opening {device.info.name}"):
             self.queue = open_queue(device, power, profiling)
         self._store = store
-        self.block_cache: BlockCache | None = None
-        self.weights: WeakValueDictionary[str, WeightBlock] = WeakValueDictionary()  # while a plan needs them
+        self.weights = Weights()
         self._residents: WeakSet[ResidentPlan] = WeakSet()
         self._is_new = False
         self._probe: Future[tuple[str, ...] | None] | None = None
@@ -98,8 +74,8 @@ class Engine(KeptInChild):
 
     @property
     def lacking(self) -> tuple[DType, ...]:
-        names = ["float64"] * (not self.info.has_fp64) + ["int64", "uint64"] * (not self.info.has_int64)
-        return tuple(map(np.dtype, names))
+        has = {"float64": self.info.has_fp64, "int64": self.info.has_int64, "uint64": self.info.has_int64}
+        return tuple(np.dtype(name) for name, is_there in has.items() if not is_there)
 
     def needs_exact_sizes(self) -> bool:
         return self.options.mem == "auto" and any(key.startswith("storage/") for key in self.tuning)
@@ -133,7 +109,7 @@ class Engine(KeptInChild):
 
     def probed_options(self) -> Options:
         """With no inline assembly, if the device has tensor cores that fail their probe."""
-        self.start_probe()
+        self._start_probe()
         if self._probe and (failed := self._probe.result()) is None:
             return replace(self.options, disable=(*self.options.disable, "matrix", "subgroups", "megakernel"))
         if self._probe and failed:
@@ -142,60 +118,15 @@ class Engine(KeptInChild):
             )
         return self.options
 
-    def start_probe(self) -> None:
+    def _start_probe(self) -> None:
         """Try the tensor cores in the background, if a plan could use them."""
         is_wanted = "matrix" not in self.options.disabled and self.options.mem != "image"
         if self._probe is None and is_wanted and self.info.capabilities.tensor_cores:
+            from clinfer.engine.device.probe import probe_tensor_cores
+
             pool = ThreadPoolExecutor(1, "clinfer-probe")
-            self._probe = pool.submit(self._probe_tensor_cores)
+            self._probe = pool.submit(probe_tensor_cores, self.info, self.programs, self.queue, self._store)
             pool.shutdown(wait=False)
-
-    def _probe_tensor_cores(self) -> tuple[str, ...] | None:
-        """What must be avoided for them to work; None if they never do."""
-        from clinfer.runtime.probe import tensor_core_fault
-        from clinfer.schedule.probe import tensor_probe_source
-
-        info = self.info
-        doubts = (WARPGROUPS, LARGE_LOCAL_MEMORY) if info.capabilities.warpgroups else (LARGE_LOCAL_MEMORY,)
-        for avoided in (doubts[:count] for count in range(len(doubts) + 1)):
-            reduced = replace(info, failed_kernels=(*info.failed_kernels, *avoided))
-            probe = tensor_probe_source(
-                reduced.capabilities.large_local_memory, reduced.capabilities.warpgroups
-            )
-            # Only a success is kept, since a failure may have been the moment's.
-            key = key_of("passed", driver_key(self.device), probe)
-            if self._store and self._store.read("notes", key):
-                return avoided
-            if (fault := tensor_core_fault(self.programs, self.queue, *probe)) is None:
-                if self._store:
-                    self._store.write("notes", key, None)
-                return avoided
-        warnings.warn(
-            f"using the portable kernels, since tensor cores do not work here: {fault}", stacklevel=1
-        )
-        return None
-
-    def _gather(
-        self, absent: dict[str, Allocation], contents: Contents | None, stored: Sequence[str]
-    ) -> list[PackedBlock]:
-        """Blocks that hold the absent weights: from the cache if it has them, and else packed now."""
-        cache, blocks = self.block_cache, []
-        resident = {block.key for block in self.weights.values()} if stored else ()
-        for key in (stored or cache.blocks_with(set(absent))) if cache and absent else ():
-            if cache and absent and key not in resident and (block := cache.read_block(key)):
-                blocks.append(block)
-                absent = {name: weight for name, weight in absent.items() if name not in block.offsets}
-        if absent and contents is None:
-            raise MissingWeightsError
-        limit = min(self.info.max_allocation, plans.LARGEST_SHARED)
-        for weights in group_into_blocks(list(absent.values()), limit):
-            key = key_of([weight.key for weight in weights])
-            if not (block := cache.read_block(key) if cache else None):
-                block = PackedBlock(key, *pack_block(weights, contents or {}))
-                if cache:
-                    cache.write_block(block)
-            blocks.append(block)
-        return blocks
 
     def load(self, plan: Plan, contents: Contents | None, stored: Sequence[str] = ()) -> ResidentPlan:
         """Weights that are not on the device come from the `stored` blocks, or else from `contents`."""
@@ -203,14 +134,12 @@ class Engine(KeptInChild):
         blocks = {key: block for key in needed if (block := self.weights.get(key))}
         absent = {key: weight for key, weight in needed.items() if key not in blocks}
         with self.timings.phase("load"), ThreadPoolExecutor(1, "clinfer-pack") as pool:
-            packing = pool.submit(self._gather, absent, contents, stored) if absent else None
+            largest = self.info.max_allocation
+            packing = pool.submit(self.weights.gather, absent, contents, stored, largest) if absent else None
             self.programs.prepare(plan.first_kernels, self.timings.phase("compile"))
         with self.timings.phase("upload"):
-            for packed in packing.result() if packing else ():
-                block = WeightBlock(self.device, packed.key, packed.offsets, packed.content)
-                for key in block.offsets:
-                    if self.weights.setdefault(key, block) is block and key in needed:
-                        blocks[key] = block
+            uploaded = self.weights.upload(self.device, packing.result()) if packing else {}
+            blocks |= {key: uploaded[key] for key in absent}
         with self.timings.phase("load"):
             resident = ResidentPlan(plan, self.programs, blocks)
         self._residents.add(resident)
@@ -219,7 +148,7 @@ class Engine(KeptInChild):
     def expect_new_model(self) -> None:
         """The cache has never seen it, so what its first plan will need can start early."""
         self._is_new = True
-        self.start_probe()
+        self._start_probe()
 
     def compile(self, network: "Network", tracer: "Tracer | None" = None) -> ResidentPlan:
         is_early = self._is_new and self.info.is_cpu and len(network.layers) >= _MANY_LAYERS

@@ -18,7 +18,8 @@ import clinfer.plan.segment
 from clinfer.cache.digests import code_is_unchanged, key_of
 from clinfer.cache.store import Store
 from clinfer.engine import serial
-from clinfer.engine.device.executor import Engine, MissingWeightsError, PackedBlock
+from clinfer.engine.device.executor import Engine
+from clinfer.engine.device.weights import MissingWeightsError, PackedBlock
 from clinfer.engine.running.loaded_segment import LoadedSegment
 from clinfer.engine.running.runner import Run
 from clinfer.engine.running.values import Scope, match

@@ -126,7 +126,7 @@ class SymbolicInputs(dict[str, Item]):
                 found.elements[index] = code, array.flat[index]
             else:
                 bounds = (0, 1) if value.dtype.kind == "b" else _ANY_ELEMENT
-                name = found.source[0] + f"[{index}]" * (array.size > 1)
+                name = f"{found.source[0]}[{index}]" if array.size > 1 else found.source[0]
                 register, extent = self._variable(f"the value of {name}", code, bounds)
                 if value.dtype.kind == "f":
                     assert -WHOLE_FLOATS < extent < WHOLE_FLOATS  # a guard, which keeps the other codes out

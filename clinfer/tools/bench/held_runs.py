@@ -71,7 +71,7 @@ class HeldRuns:
         is_held: bool,
     ) -> tuple[Array, float]:
         """The milliseconds from each event's end to the next one's, and those that `launch` took."""
-        hold_ms = min(_HOLD_MS_A_LAUNCH * len(executable.steps), _LONGEST_HOLD_MS) * is_held
+        hold_ms = min(_HOLD_MS_A_LAUNCH * len(executable.steps), _LONGEST_HOLD_MS) if is_held else 0
         executable.upload(feeds)
         with driver_errors("timing kernels"):
             origin = self._hold(int(hold_ms * self._rounds_a_ms))

@@ -49,7 +49,8 @@ def _problem(calibration: str) -> tuple[Graph, Array]:
             ("Relu", [], {}),
             ("Conv", [rng.standard_normal((252, 120, 1, 1), np.float32) / 11], {}),
         ]
-    steps += [("Transpose", [], {"perm": (0, 2, 3, 1)})] * (samples.ndim == 4)  # which needs no copy
+    if samples.ndim == 4:
+        steps.append(("Transpose", [], {"perm": (0, 2, 3, 1)}))  # which needs no copy
     nodes, weights = [], dict[str, Array]()
     for index, (op, arrays, attributes) in enumerate(steps):
         weights |= (own := {f"{index}.{place}": array for place, array in enumerate(arrays)})
@@ -110,9 +111,8 @@ class Trial:
                 return Result(fault="it does not fit the device")
             (actual,) = replay.run({"0": _problem(self._problem)[1][self._order]}).values()
             expected = _expected(self._problem)
-            limit = (
-                (self._problem != "bytes") * _TOLERANCES[self._candidate.precision] * np.abs(expected).max()
-            )
+            tolerance = 0 if self._problem == "bytes" else _TOLERANCES[self._candidate.precision]
+            limit = tolerance * np.abs(expected).max()
             if not all(np.abs(got - expected[at]).max() <= limit for got, at in zip(actual, self._order)):
                 return Result(fault="its answer is wrong", is_wrong=True)
             runs = min(int(_BURST_SECONDS / _burst(replay, 1)[0]) + 1, _MOST_RUNS)
