@@ -1,6 +1,7 @@
 """Makes the segment for a position: for as wide a range of shapes as its operators allow."""
 
 import logging
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from clinfer.engine.planning.partitioner import Partition, Partitioner
 from clinfer.engine.planning.symbolic_inputs import Freedom, SymbolicInputs
 from clinfer.engine.running.loaded_segment import LoadedSegment, OnHost, Target, Work
 from clinfer.engine.running.values import Read, RunValue
+from clinfer.errors import ClinferError
 from clinfer.ir.cursor import Block, Cursor
 from clinfer.ir.graph import Graph
 from clinfer.ir.tracer import Tracer
@@ -21,7 +23,7 @@ log = logging.getLogger("clinfer.plan")
 
 
 class _NeedsExactSizes(Exception):
-    pass
+    """The host computes the segment, and NumPy knows no free size."""
 
 
 class Planner:
@@ -51,19 +53,27 @@ class Planner:
                 symbolic.release()
 
     def _free_or_exact(self, freedom: Freedom) -> LoadedSegment:
-        """Where free sizes fail, exact ones give either a right plan or the model's own error."""
-        if not freedom.is_exact:
-            try:
-                return self._loaded(self._widest(freedom))
-            except (BuildError, NotCachedError):
+        """Where free sizes are refused, exact ones give either a right plan or the model's own error."""
+        if freedom.is_exact:
+            return self._loaded(self._partition(freedom))
+        try:
+            return self._loaded(self._widest(freedom))
+        except (BuildError, NotCachedError):
+            raise
+        except (_NeedsExactSizes, ClinferError) as refusal:
+            if not self._tracer.variables:
                 raise
-            except Exception:
-                if not self._tracer.variables:
-                    raise
-                log.debug("planning for exact sizes because of %r", self._tracer.blamed, exc_info=True)
-                names = (self._tracer.atoms[index].name for index in self._tracer.variables)
-                self._pins = dict.fromkeys(names, self._tracer.blamed) | self._pins
-        return self._loaded(self._partition(Freedom(is_exact=True)))
+            blamed, cause = self._tracer.blamed, repr(refusal.__cause__) if refusal.__cause__ else None
+            log.debug("planning for exact sizes because of %r", blamed, exc_info=True)
+            names = (self._tracer.atoms[index].name for index in self._tracer.variables)
+            self._pins = dict.fromkeys(names, blamed) | self._pins
+        loaded = self._loaded(self._partition(Freedom(is_exact=True)))
+        if cause:  # lowering took a Python error for the model's, yet the model is sound
+            warnings.warn(
+                f"each shape needs its own plan, because of a bug in clinfer at node {blamed!r}: {cause}",
+                stacklevel=1,
+            )
+        return loaded
 
     def _partition(self, freedom: Freedom) -> Partition:
         cursor = Cursor(self._root, self._position)

@@ -11,6 +11,8 @@ from clinfer.engine import builtin
 from clinfer.engine.model import Model
 from clinfer.engine.profile.tunings import save_tunings
 from clinfer.errors import ClinferError, ModelError
+from clinfer.ir.builder import Builder
+from clinfer.ir.extent import is_free
 from clinfer.runtime.devices import choose_device
 from clinfer.schedule.matmul_choice import Problem, candidates
 from clinfer.tools.inspect.ranges import range_of
@@ -194,6 +196,29 @@ def test_a_size_outside_the_guards_gets_the_models_own_error():
     with pytest.raises(ModelError, match="do not broadcast"):
         run(encoder_feeds(513))
     assert runner.planned == 1
+
+
+def test_a_planners_bug_is_not_hidden_by_exact_sizes():
+    def check(network, tracer):
+        if tracer.variables:
+            raise KeyError("planted")
+
+    with pytest.raises(KeyError, match="planted"):
+        on_numpy(builtin.build("encoder"), check=check)[1](encoder_feeds(9))
+
+
+def test_an_operator_that_breaks_on_free_sizes_only_is_named(monkeypatch):
+    def exact_only(g, function, x):
+        if is_free(*x.shape):
+            raise TypeError("planted")
+        return original(g, function, x)
+
+    original = Builder.map
+    monkeypatch.setattr(Builder, "map", exact_only)
+    text = '<ir_version: 10, opset_import: ["": 21]> g (float[n] x) => (float[n] y) { y = Neg(x) }'
+    _, run = on_numpy(onnx.parser.parse_model(text).SerializeToString())
+    with pytest.warns(UserWarning, match="bug in clinfer.*planted"):
+        assert run({"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
 
 
 def test_a_size_read_from_the_device_is_free_in_the_next_segment(tmp_path):
