@@ -196,7 +196,8 @@ class Store:
                 remove(file.path)
             if is_alone:
                 shutil.rmtree(self.drivers, ignore_errors=True)
-        for folder in (*(self.folder / kind for kind in KINDS), self.folder, *[self.tunings] * tunings):
+        emptied = [*(self.folder / kind for kind in KINDS), self.folder]
+        for folder in [*emptied, self.tunings] if tunings else emptied:
             with suppress(OSError):
                 folder.rmdir()
         return sum(file.size for file in files)

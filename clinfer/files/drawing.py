@@ -86,7 +86,9 @@ def _picture(planes: Array, steps: Preprocessing) -> Drawing:
     values, is_plain = _unit_values(planes, steps), (steps.mean, steps.std) == ((0,), (1,))
     white = f"{steps.scale:g}" if is_float(planes.dtype) else "255"
     kind = "grey" if len(planes) == 1 else "BGR" if steps.bgr else "RGB"
-    reading = f"a picture, {kind} from 0 to {white}" + ", after undoing --mean and --std" * (not is_plain)
+    reading = f"a picture, {kind} from 0 to {white}" + (
+        "" if is_plain else ", after undoing --mean and --std"
+    )
     clipped = f"{(share := _share_outside(values)):.0%} of its values were clipped, so try --scale or --draw"
     return Drawing(_from_unit(values), reading, clipped * (share > _MOST_OUTSIDE))
 
@@ -140,7 +142,7 @@ def draw(arrays: Mapping[str, Array], kind: str, steps: Preprocessing, inputs: S
             ]
             drawing = painter(planes, steps)
             gaps = int(np.count_nonzero(np.isnan(planes))) if is_float(planes.dtype) else 0
-            detail = "; ".join(filter(None, [drawing.detail, f"{gaps} values are NaN" * (gaps > 0)]))
+            detail = "; ".join(filter(None, [drawing.detail, f"{gaps} values are NaN" if gaps else ""]))
             return Drawing(drawing.picture, f"output {name!r} is drawn as {drawing.reading}", detail)
     shapes = ", ".join(shape_text(array.shape) for array in list(arrays.values())[:4])
     raise InputError(f"no output is one picture or map: the shapes are {shapes}; save them as .npz")

@@ -121,7 +121,7 @@ class Feeder:
 
     def _next(self, path: Path) -> Port:
         if not self.waiting:
-            hint = ". For a run of each file, add -o FOLDER/" * (len(self.feeds) == 1)
+            hint = ". For a run of each file, add -o FOLDER/" if len(self.feeds) == 1 else ""
             raise InputError(
                 f"{path}: one file too many; the model's inputs {list(self.feeds)} have theirs{hint}"
             )

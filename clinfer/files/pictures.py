@@ -76,9 +76,8 @@ def _decode(path: Path, mode: str) -> tuple[Image.Image, list[str]]:
         bits = getattr(opened, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
         is_dark = 0 < np.asarray(picture).max() <= 255
         picture = _to_eight_bits(picture, bits)
-        changes.append(
-            f"reduced {bits} bits to 8" + ", and it is nearly black: no value is above 255" * bool(is_dark)
-        )
+        warning = ", and it is nearly black: no value is above 255" if is_dark else ""
+        changes.append(f"reduced {bits} bits to 8{warning}")
     if picture.has_transparency_data and mode != "RGBA":
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA")).convert(mode)

@@ -70,7 +70,7 @@ def _joined(parts: list[Array]) -> Array:
 
 def _convert(parts: list[tuple[Array, int]], channels: int, wanted_rate: int) -> tuple[Array, list[str]]:
     """The streams as one, at the first one's rate unless another is wanted; and what that took."""
-    words = [f"joined {len(parts)} streams"] * (len(parts) > 1)
+    words = [f"joined {len(parts)} streams"] if len(parts) > 1 else []
     target, pieces = wanted_rate or parts[0][1], []
     size = sum(4 * channels * len(frames) * target // rate for frames, rate in parts)
     TENSOR_BYTES.check(size, "converting it", InputError)
@@ -83,7 +83,7 @@ def _convert(parts: list[tuple[Array, int]], channels: int, wanted_rate: int) ->
             frames = soxr.resample(frames, rate, target)
             words.append(f"resampled from {rate} to {target} Hz")
         else:
-            words.append(f"{rate} Hz" + ", which --sample-rate would change" * (not wanted_rate))
+            words.append(f"{rate} Hz" if wanted_rate else f"{rate} Hz, which --sample-rate would change")
         pieces.append(frames)
     return _joined(pieces), list(dict.fromkeys(words))
 

@@ -290,9 +290,8 @@ class Tracer:
             first, second = (f"({x})" if " " in x else x for x in (first, second))
             return f"({first} {'//' if atom.op == 'div' else '>'} {second})"
 
-        parts = [
-            ("- " if times < 0 else "+ ")
-            + "*".join([str(abs(times))] * (abs(times) != 1 or not monomial) + [*map(atom_text, monomial)])
-            for monomial, times in reversed(p)
-        ]
+        parts = []
+        for monomial, times in reversed(p):
+            number = [] if monomial and abs(times) == 1 else [str(abs(times))]
+            parts.append(("- " if times < 0 else "+ ") + "*".join([*number, *map(atom_text, monomial)]))
         return " ".join(parts).removeprefix("+ ") or "0"

@@ -89,7 +89,8 @@ def watched_layers(network: Network) -> set[Layer]:
     """Those whose own result, or a statistic, is watched."""
     values, layers = set() if network.is_last else lasting_values(network), set[Layer]()
     for layer in reversed(network.layers):
-        roots = _steps(layer) + [layer.expr] * (layer.output in values and layer.expr.dtype.kind == "f")
+        is_lasting = layer.output in values and layer.expr.dtype.kind == "f"
+        roots = [*_steps(layer), layer.expr] if is_lasting else _steps(layer)
         if not roots and not isinstance(layer, Sort):
             continue
         is_exact = may_be_exact(layer) and not isinstance(layer, IntegerConv)

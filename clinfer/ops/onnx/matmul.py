@@ -22,7 +22,7 @@ def with_vectors(a: Tensor, b: Tensor, multiply: Callable[[Tensor, Tensor], Tens
     require_rank(b, "the right operand", 1)
     y = multiply(a.viewed((1, a.size)) if a.rank == 1 else a, b.viewed((b.size, 1)) if b.rank == 1 else b)
     *batch, rows, cols = y.shape
-    return y.viewed([*batch, *[rows] * (a.rank > 1), *[cols] * (b.rank > 1)])
+    return y.viewed([*batch, *(size for size, x in ((rows, a), (cols, b)) if x.rank > 1)])
 
 
 def _product(g: Builder, a: Tensor, b: Tensor) -> Tensor:
