@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EXPORTERS ?= build/exporters
+OPTIMUM ?= build/optimum
 BUILDER ?= build/builder
 PROGRAMS ?= build/programs
 SLOW = $(BIN)/pytest -q -m slow $(ARGS)
@@ -47,7 +47,7 @@ test-networks: $(VENV)/.dev ## Random layers
 	$(SLOW) $(addprefix tests/ops/test_,sweep.py quantize.py normalization.py microsoft_attention.py)
 
 test-graphs: $(VENV)/.dev ## Random and damaged graphs
-	$(SLOW) tests/models tests/loader/test_model_mutations.py tests/engine/running/test_dynamic_random.py
+	$(SLOW) tests/models tests/loader/test_model_mutations.py $(addprefix tests/engine/running/test_,dynamic_random.py repeats.py)
 
 test-ranges: $(VENV)/.dev ## Random graphs, and every operator, at many shapes
 	$(SLOW) -n 2 tests/engine/planning/test_ranges.py
@@ -76,8 +76,11 @@ test-warm-decoder: $(VENV)/.dev ## Generating from a freshly warmed cache
 test-decoding: $(VENV)/.dev ## The kernels of language models, for every format and kind of device
 	$(SLOW) -n 2 tests/schedule/test_decoding_kernels.py $(addprefix tests/generation/test_,generation.py filters.py length_switches.py)
 
-decoders: $(EXPORTERS)/.ready ## SmolLM2 from optimum and in 4 bits, beside ONNX Runtime; exports them
-	$(EXPORTERS)/bin/python -m tests.checks.decoders $(ARGS)
+smollm2-4bit: $(BUILDER)/.ready
+	$(BUILDER)/bin/python -m benchmarks.field_files $@
+
+decoders: $(OPTIMUM)/.ready smollm2-4bit ## SmolLM2 from optimum and in 4 bits, beside ONNX Runtime; exports them
+	$(OPTIMUM)/bin/python -m tests.checks.decoders $(ARGS)
 
 longrope: $(VENV)/.dev $(BUILDER)/.ready ## A LongRoPE model from onnxruntime-genai's builder, beside that library
 	$(BUILDER)/bin/python tests/checks/longrope.py --python $(BIN)/python $(ARGS)
@@ -95,12 +98,12 @@ bench: $(VENV)/.bench ## Fixed shapes beside ONNX Runtime and OpenVINO, and besi
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 	if $(BIN)/clinfer devices | grep -q NVIDIA; then $(BIN)/python -m benchmarks.gpu --portable $(ARGS); fi
 
-bench-shapes: $(VENV)/.bench $(EXPORTERS)/.ready ## Programs whose shapes change, beside ONNX Runtime
-	$(EXPORTERS)/bin/python -m benchmarks.field_files smollm2-optimum
+bench-shapes: $(VENV)/.bench $(OPTIMUM)/.ready ## Programs whose shapes change, beside ONNX Runtime
+	$(OPTIMUM)/bin/python -m benchmarks.field_files smollm2-optimum
 	$(BIN)/python -m benchmarks.shapes $(ARGS)
 
-bench-decoders: $(EXPORTERS)/.ready ## Prompt and decoding rates of SmolLM2, beside ONNX Runtime
-	$(EXPORTERS)/bin/python -m benchmarks.decoders $(ARGS)
+bench-decoders: $(OPTIMUM)/.ready smollm2-4bit ## Prompt and decoding rates of SmolLM2, beside ONNX Runtime
+	$(OPTIMUM)/bin/python -m benchmarks.decoders $(ARGS)
 
 bench-decoders-gpu: $(VENV)/.bench ## Seeded Llamas on an NVIDIA GPU, beside PyTorch
 	$(BIN)/python -m benchmarks.decoders_gpu $(ARGS)
@@ -111,6 +114,7 @@ bench-quantised: $(VENV)/.bench ## ResNet-50 in 8 bits, beside its fp16 self or 
 bench-operators: $(VENV)/.bench ## TopK, scatters and NonMaxSuppression, beside ONNX Runtime
 	$(BIN)/python -m benchmarks.slow_operators $(ARGS)
 
+# The comparison reaches into tinygrad's OpenCL runtime, which is no stable interface.
 bench-startup: $(VENV)/.bench ## Warm and cold starts, and the power modes
 	$(BIN)/pip install -q 'tinygrad==0.14.*'
 	$(BIN)/python -m benchmarks.startup $(ARGS)
@@ -142,10 +146,10 @@ $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/pip install -q -e '.[bench]'
 	touch $@
 
-# An environment of its own, since both exporters need transformers 4.
-$(EXPORTERS)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(EXPORTERS)
-	$(EXPORTERS)/bin/pip install -q -e '.[generate]' 'onnxruntime-genai==0.11.2' gguf onnx-ir optimum-onnx torch 'transformers<5'
+# Each exporter has an environment of its own, since optimum needs transformers 4 and the builder 5.
+$(OPTIMUM)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(OPTIMUM)
+	$(OPTIMUM)/bin/pip install -q -e '.[generate]' gguf onnxruntime-genai optimum-onnx torch
 	touch $@
 
 $(BUILDER)/.ready:
@@ -155,5 +159,5 @@ $(BUILDER)/.ready:
 
 $(PROGRAMS)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(PROGRAMS)
-	$(PROGRAMS)/bin/pip install -q -e . rapidocr-onnxruntime==1.4.4 piper-tts fastembed 'optimum-onnx[onnxruntime]' torch 'transformers<5'
+	$(PROGRAMS)/bin/pip install -q -e . rapidocr-onnxruntime piper-tts fastembed 'optimum-onnx[onnxruntime]' torch
 	touch $@

@@ -106,7 +106,7 @@ MAKERS: dict[str, Callable[[Path], None]] = {
 }
 
 
-# Their exporters need transformers 4, which `make decoders` installs.
+# optimum needs transformers 4 and the builder 5, so `make decoders` gives each an environment.
 FOLDERS = {"smollm2-optimum": _export_with_optimum, "smollm2-4bit": _build_in_4_bits}
 
 

@@ -15,13 +15,14 @@ import numpy as np
 from benchmarks.shape_feeds import phonemes
 
 PROMPT = (1, 4093, 198, 19161, 253, 986, 1977, 563, 253, 8085, 30, 2, 198, 1, 520, 9531, 198)
+HEAD_SIZE = 64  # SmolLM2's, which the builder's graph leaves free
 
 
 def decoding_steps(session, prompt):
     """A plain loop that feeds the cache back. It yields the last logits, and is sent the next token."""
     ports = {port.name: port for port in session.get_inputs()}
     past = {
-        name: np.zeros((1, port.shape[1], 0, port.shape[3]), "f2" if "16" in port.type else "f4")
+        name: np.zeros((1, port.shape[1], 0, HEAD_SIZE), "f2" if "16" in port.type else "f4")
         for name, port in ports.items()
         if name.startswith("past")
     }

@@ -42,7 +42,7 @@ test-pocl7: $(VENV)/.dev $(POCL7)/.installed ## The self-test, kernel tests and 
 	$(call ON_DRIVER,PoCL.7,$$(cat $(POCL7)/etc/OpenCL/vendors/pocl.icd)) && $(WHOLE_DRIVER)
 
 $(POCL7)/.installed:
-	micromamba create -q -y -p $(POCL7) -c conda-forge pocl-cpu=7.1
+	micromamba create -q -y -p $(POCL7) -c conda-forge pocl-cpu=7
 	touch $@
 
 test-rusticl: $(VENV)/.dev $(UNSTABLE)/.installed ## The same on Mesa's Rusticl, posing as a GPU
@@ -58,9 +58,10 @@ $(UNSTABLE)/.installed:
 	tests/systems/unstable.sh fetch $(UNSTABLE) mesa-opencl-icd intel-ocloc libigc2 libigdfcl2 clang-21 rocm-device-libs-21
 	touch $@
 
+# Generating needs a later tokenizers than Wine 8 can load.
 test-wine: $(WINE)/.installed ## The command-line, cache and job tests on Windows's Python, under Wine
 	tests/systems/wine.sh run $(WINE) -m pytest -q -p no:cacheprovider $(ARGS) \
-		tests/cli tests/cache tests/files tests/tools/jobs/test_jobs.py tests/tools/jobs/test_jobs_helpers.py tests/runtime/test_workarounds.py
+		--ignore tests/cli/test_generate.py tests/cli tests/cache tests/files tests/tools/jobs/test_jobs.py tests/tools/jobs/test_jobs_helpers.py tests/runtime/test_workarounds.py
 
 $(WINE)/.installed: tests/systems/wine.sh | $(VENV)/.dev
 	$(call APT_INSTALL,wine wine64)
