@@ -55,6 +55,26 @@ def rows(store: Store) -> list[Row]:
         ("drivers", [file for file in files if file.kind == "drivers"], "the drivers' own machine code"),
         ("indexes", small, "finding the entries above, and `cache warm`"),
     ):
+        if group:
+            listed.append(Row(kind, sum(file.size for file in group), group[0].used, serves))
+    for path in store.tuning_files():
+        status = path.stat()
+        listed.append(Row("tunings", status.st_size, status.st_mtime, f"{path.stem[:-13]}; never evicted"))
+    return listed
+
+
+def by_model(entries: list[Row]) -> list[Row]:
+    """A row for each model, then one for what they share. Tunings stay apart."""
+    groups: dict[str | None, list[Row]] = {}
+    for row in entries:
+        if row.kind != "tunings":
+            groups.setdefault(row.model, []).append(row)
+    summed = []
+    for model, group in sorted(groups.items(), key=lambda pair: pair[0] is None):
+        plans, damaged = sum(x.kind == "plans" for x in group), sum(x.serves == _DAMAGED for x in group)
+        counted = "1 plan" if plans == 1 else f"{plans} plans"
+        serves = f"{model}, {counted}" if model else "kernels and indexes for any model"
+        serves += f"; {damaged} damaged" if damaged else ""
         size, used = sum(x.bytes for x in group), max(x.last_used for x in group)
         summed.append(Row("model" if model else "shared", size, used, serves, model))
     return summed + [row for row in entries if row.kind == "tunings"]
