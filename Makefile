@@ -131,6 +131,9 @@ bench-job: $(VENV)/.runtime ## Folder jobs
 operator-table: $(VENV)/.dev ## Rewrite the table in docs/operators.md
 	$(BIN)/python -m generators.operator_table
 
+variant-table: $(VENV)/.dev ## Rewrite the table in docs/kernels.md
+	$(BIN)/python -m generators.variant_table
+
 .PHONY: $(shell awk -F: '/^[a-z0-9-]+:/ {print $$1}' $(MAKEFILE_LIST))
 
 $(VENV)/.runtime: pyproject.toml

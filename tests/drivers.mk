@@ -20,6 +20,10 @@ test-kernels: $(VENV)/.dev ## Every tile of every kernel variant, on the default
 test-gpu: $(VENV)/.dev ## The same on the GPU
 	CLINFER_DEVICE=gpu $(KERNEL_PYTEST) -m '' $(KERNEL_TESTS)
 
+test-disabled: $(VENV)/.dev ## The same without each capability in turn, and without all
+	all=$$($(BIN)/python -c 'from clinfer.plan.options import CAPABILITIES; print(*CAPABILITIES)') && \
+	for names in $$all "$$all"; do CLINFER_DISABLE="$$names" $(MAKE) test-gpu || exit; done
+
 # The library alone, since pocl-opencl-icd would add a device for every program on the machine.
 test-debian-pocl: $(VENV)/.dev ## The kernel tests on Debian's PoCL
 	$(call APT_INSTALL,libpocl2)

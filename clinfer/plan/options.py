@@ -37,7 +37,7 @@ class Options:
         (), "--keep-fp32", "Under fp16, leave these in fp32.", metavar="NODE_OR_OP"
     )
     conv: str = option("auto", "--conv", "One kernel, or im2col followed by GEMM.", choices=CONVS)
-    tensor_cores: bool = option(True, "--no-tensor-cores", "Use the portable kernels on NVIDIA too.")
+    tensor_cores: bool = option(True, "--no-tensor-cores", "The same as --disable matrix.")
     disable: tuple[str, ...] = option(
         (),
         "--disable",

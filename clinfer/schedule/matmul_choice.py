@@ -28,7 +28,7 @@ GEMM_PANEL = product_variant(
 )
 product_variant("gemm_tiled", serves="MatMul and Conv, where local memory is fast", needs=("local",))
 product_variant("gemm_join", serves="Adds the split sums of `gemm_tiled`", sample="")
-product_variant("gemm_register", serves="MatMul and Conv, where it is not", stage_in=("layers",))
+product_variant("gemm_register", serves="MatMul and Conv, in registers", stage_in=("layers",))
 product_variant("gemm_vector", serves="One or two rows", sample="two rows", stage_in=("layers",))
 product_variant("gemm_matrix", serves="Halves, on AMD's and Intel's matrix units", needs=("matrix_units",))
 GEMM_TENSOR = product_variant(

@@ -24,7 +24,7 @@ ROUNDS = [1, pytest.param(12, marks=SLOW)]
 def check(engine, net, kernel, reference, rounds, pick=None):
     """`reference` takes the inputs in float64, and gives the arguments of `assert_meets_standard`."""
     executable = engine.replay(engine.compile(kernels.tuned_network(engine, net, (), pick)))
-    assert any(kernel in layer.kernel for layer in executable.plan.layers)
+    assert any(kernel in layer.kernel for layer in executable.plan.layers) != kernels.is_disabled(kernel)
     rng = np.random.default_rng(0)
     for kind in [*KINDS] * rounds:
         for name, array in net.feeds.items():
@@ -207,7 +207,7 @@ def test_long_attention(profile, variant, queries, size):
     k, v = flat(rng, 1, 1, LONG, size), flat(rng, 1, 1, LONG, size)
     net.op("Attention", normal(rng, 1, 1, queries, size), k, v)
     (actual,), plan = kernels.run(engine_for(profile), net)
-    assert f"attention_{variant}" in [layer.kernel for layer in plan.layers]
+    assert any(f"attention_{variant}" == x.kernel for x in plan.layers) != kernels.is_disabled(variant)
     np.testing.assert_allclose(actual, v[:, :, :queries], TOLERANCE)
 
 

@@ -22,6 +22,7 @@ VARIANTS = [
 
 
 def first_of(variant):
+    kernels.skip_if_disabled(variant)
     return lambda choices: next(choice for choice in choices if choice.variant == variant)
 
 
@@ -120,7 +121,7 @@ def test_matmul(profile, variant, mem, precision):
         precision,
         lambda choices: next((c for c in choices if c.variant == variant), choices[0]),
     )
-    assert any(variant in layer.kernel for layer in plan.layers)
+    assert any(variant in layer.kernel for layer in plan.layers) != kernels.is_disabled(variant)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -249,5 +250,5 @@ def test_every_window_shape_shares_one_kernel(profile):
     windows = [(1, 7), (7, 1), (2, 2), (5, 3), (3, 11), (13, 13)]
     cases = [add_conv(net, rng, (15, 16), 7, 9, window, pads=[1, 2, 0, 1]) for window in windows]
     engine = engine_for(profile, conv="direct")
-    plan = check(engine, net, cases, "fp32", lambda cs: min((c for c in cs if c.tile_cols > 32), key=str))
+    plan = check(engine, net, cases, "fp32", lambda cs: min(cs, key=lambda c: (c.tile_cols <= 32, str(c))))
     assert len([name for name in plan.kernels if name.startswith("gemm")]) == 1

@@ -1,12 +1,13 @@
 """The recurrent kernels against ONNX Runtime: every attribute, and widths that cores or work-groups share."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from clinfer.engine.model import Model
 from clinfer.errors import InputError
-from clinfer.plan.device_info import DeviceInfo
-from clinfer.runtime.devices import choose_device
+from clinfer.plan import device_info
 from tests.ops.test_attention import RECURRENT, random_recurrent
 from tests.support import kernels
 from tests.support.free_graphs import with_free_axes
@@ -73,11 +74,14 @@ def test_a_cpu_reads_vectors_of_halves_at_any_address(op, seed):
     ],
 )
 def test_wide_layers(profile, op, size, batch, attributes, monkeypatch):
-    # A device that only poses as NVIDIA's has its own native functions, and Intel's are coarse.
-    monkeypatch.setattr(
-        DeviceInfo, "has_accurate_natives", choose_device().info.capabilities.accurate_natives
-    )
     engine = engine_for(*PROFILES[profile], tensor_cores=False)
+    # A device that only poses as NVIDIA's has its own native functions, and Intel's are coarse.
+    real, describe = engine.device.info, device_info.capabilities_of
+    natives = real.capabilities.accurate_natives
+    monkeypatch.setattr(
+        device_info, "capabilities_of", lambda x: replace(describe(x), accurate_natives=natives)
+    )
+    monkeypatch.setattr(device_info, "quirks_of", lambda _, quirks=real.quirks: quirks)
     if profile == "teams" and "PoCL 7" in engine.device.info.platform_version:
         pytest.skip("only NVIDIA gets this plan, and PoCL 7 runs it only with POCL_WORK_GROUP_METHOD=cbs")
     check(engine, wide(op, size, batch, **attributes), 1e-5)

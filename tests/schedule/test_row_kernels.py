@@ -178,9 +178,8 @@ def test_attention(profile, mem, precision):
     ]
     plan = check(net, cases, profile, mem, precision)
     variant = {"cpu": "panel", "mobile": "register", "nvidia": "tensor"}.get(profile, "tiled")
-    assert [layer.kernel for layer in plan.layers if layer.kind == "Attention"] == [
-        f"attention_{variant}"
-    ] * 2
+    used = [layer.kernel for layer in plan.layers if layer.kind == "Attention"]
+    assert used.count(f"attention_{variant}") == (0 if kernels.is_disabled(variant) else 2)
 
 
 @pytest.mark.parametrize("profile", ["cpu", "desktop"])

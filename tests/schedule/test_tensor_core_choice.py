@@ -64,6 +64,7 @@ def test_the_plan(device, precision):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("device", ["hopper", "no warpgroups", "little local memory"])
 def test_the_results(device, precision):
+    kernels.skip_if_disabled("tensor")
     net, outputs = large_products()
     results, plan = kernels.run(
         kernels.engine_for("nvidia", CHANGES[device], precision=precision), net, *outputs

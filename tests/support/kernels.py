@@ -10,7 +10,7 @@ import pytest
 from clinfer.engine.device.executor import Engine
 from clinfer.loader import load_graph
 from clinfer.ops.lowering import lower
-from clinfer.plan.options import Options
+from clinfer.plan.options import Options, SessionConfig
 from clinfer.runtime.devices import choose_device
 from clinfer.schedule.matmul_choice import candidates
 from tests.support.graphs import Const
@@ -29,10 +29,22 @@ STORAGES = [("buffer", "fp32"), ("buffer", "fp16"), ("image", "fp32"), ("image",
 # An image of floats is read and written by nearly the same code as one of halves.
 QUICK_STORAGES = [pytest.param(*x, marks=[pytest.mark.slow] * (x == ("image", "fp32"))) for x in STORAGES]
 LIMITS = {"fp32": 1e-5, "fp16": 3e-3}  # relative L2 error of a few layers
+DISABLED = SessionConfig.of().disable  # by CLINFER_DISABLE, as `make test-disabled` sets it
+_NEEDS = {"tiled": "local", "tensor": "matrix", "warpgroup": "matrix", "split": "subgroups"}
+
+
+def is_disabled(variant):
+    return _NEEDS.get(variant.removeprefix("attention_")) in DISABLED
+
+
+def skip_if_disabled(variant):
+    """For a test of one variant. The others run on whatever takes its place."""
+    if is_disabled(variant):
+        pytest.skip("its capability is disabled")
 
 
 @functools.cache
-def _programs(device):
+def programs_of(device):
     return Engine(device, Options()).programs
 
 
@@ -45,6 +57,7 @@ def engine_for(profile, changes=None, device=None, **options):
     if profile == "hopper":
         if not device.info.capabilities.warpgroups:
             pytest.skip("needs an H100 or H200")
+        skip_if_disabled("warpgroup")
         profile = "nvidia"
     if profile == "nvidia" and not device.info.capabilities.tensor_cores:
         pytest.skip("needs an NVIDIA GPU")
@@ -54,9 +67,9 @@ def engine_for(profile, changes=None, device=None, **options):
         pytest.skip("the CPU variants need more private memory than a GPU has")
     if options.get("mem") == "image" and not device.info.has_images:
         pytest.skip("needs images")
-    engine = Engine(device, Options(**options))
-    engine.programs = _programs(device)
-    engine.info = replace(device.info, **{**PROFILES[profile], **(changes or {})})
+    engine = Engine(device, Options(**{"disable": DISABLED, **options}))
+    engine.programs = programs_of(device)
+    engine.info = replace(device.info, **{**PROFILES[profile], **(changes or {})}).without(DISABLED)
     return engine
 
 

@@ -25,7 +25,7 @@ from clinfer.schedule.variants import ANY_STRETCH, Variant
 
 _one_row = partial(Variant, work="One row", sample="one row", stage_in=ANY_STRETCH)
 PANEL = _one_row("matvec_panel", serves="One row times 4,096 weights or more", on="cpu")
-TILED = _one_row("matvec_tiled", serves="The same", rank=1)
+TILED = _one_row("matvec_tiled", serves="One row times 4,096 weights or more", rank=1)
 _LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
 _GROUP_SIZE = 256
 _BUSY_ITEMS = 768  # work-items on a compute unit, beyond which each takes more of the depth

@@ -16,7 +16,7 @@ from clinfer.schedule.variants import Variant
 from clinfer.schedule.watchdog import pieces_for, with_sizes
 
 PANEL = Variant("recurrent_panel", "Recurrence", "LSTM, GRU and RNN", "recurrence", on="cpu")
-TILED = Variant("recurrent_tiled", "Recurrence", "The same", "recurrence", rank=1)
+TILED = Variant("recurrent_tiled", "Recurrence", "LSTM, GRU and RNN", "recurrence", rank=1)
 _LEAST_SHARE_BYTES = 96 << 10  # of weights; with fewer, cores would spend their time meeting
 _COUNTERS = 32  # for each member on a CPU, and each traversal on a GPU
 _FLOPS_OF_A_TICK = 200_000  # what its barriers are worth
