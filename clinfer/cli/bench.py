@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from clinfer.cli import options
-from clinfer.cli.layout import jsonable, number, say, shapes_line, show_table, size, status, tell_notes
+from clinfer.cli.layout import jsonable, number, say, shapes_line, size, tell_notes
+from clinfer.cli.progress import Status
 from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError, DeviceError
 
@@ -56,15 +57,21 @@ def _variant_names(results: Sequence["Result"]) -> list[str]:
     models = {result.model: Path(result.model).name for result in results}
     if len(set(models.values())) < len(models):  # every folder has its model.onnx
         models = {model: model for model in models}
-    return [
-        " ".join([models[r.model], *[f"#{r.device_index}"] * several_devices, r.mem, r.precision])
-        + f" {r.conv}" * (r.conv != "auto")
-        + "".join(f" {name}={sizes}".replace(" =", " ") for name, sizes in r.dims.items())
-        for r in results
-    ]
+    names = []
+    for result in results:
+        words = [models[result.model], result.mem, result.precision]
+        if several_devices:
+            words.insert(1, f"#{result.device_index}")
+        if result.conv != "auto":
+            words.append(result.conv)
+        words += [f"{name}={sizes}" if name else sizes for name, sizes in result.dims.items()]
+        names.append(" ".join(words))
+    return names
 
 
 def _show_profile(name: str, result: "Result") -> None:
+    from clinfer.cli.tables import show_table
+
     profile = result.profile
     show("")
     show(f"Layers of {name}")
@@ -80,6 +87,8 @@ def _show_profile(name: str, result: "Result") -> None:
 
 
 def _show(results: Sequence["Result"], names: Sequence[str], profile: bool) -> None:
+    from clinfer.cli.tables import show_table
+
     for index, device in {result.device_index: result.device for result in results}.items():
         say(f"Device #{index}: {device}")
     for line in dict.fromkeys(f"{result.model}: {shapes_line(result.inputs)}" for result in results):
@@ -97,19 +106,17 @@ def _show(results: Sequence["Result"], names: Sequence[str], profile: bool) -> N
         if g:
             reading, writing = number(g.prompt_tokens_per_s), number(g.tokens_per_s)
             tokens.append([name, str(g.prompt_tokens), reading, str(g.new_tokens), writing])
-    rivals = [["Against the peer", "clinfer", "Peer", "Ratio", "Error", "Outputs"]]
+    peers = [["Against the peer", "clinfer", "Peer", "Ratio", "Error", "Outputs"]]
     for name, r in zip(names, results):
         if x := r.against:
             figures = [number(r.median_ms), number(x.median_ms), f"{x.ratio:.2f}", f"{x.relative_error:.1e}"]
-            rivals.append([name, *figures, "agree" if x.agrees else "DIFFER"])
-    for table in (table for table in (times, rest, tokens, rivals) if table[1:]):
+            peers.append([name, *figures, "agree" if x.agrees else "DIFFER"])
+    for table in (table for table in (times, rest, tokens, peers) if table[1:]):
         show("")
         show_table(table, "<" + ">" * (len(table[0]) - 1))
     show("")
-    say(
-        "Cold and warm are starts of a new process."
-        + " --cold times a cold one." * (results[0].cold_start_ms is None)
-    )
+    hint = " --cold times a cold one." if results[0].cold_start_ms is None else ""
+    say(f"Cold and warm are starts of a new process.{hint}")
     if x := results[0].against:
         say(f"The peer is {x.name}, on its {x.provider}. A ratio below 1 means that clinfer is faster.")
     if errors := [result.relative_error for result in results if result.relative_error is not None]:
@@ -132,7 +139,7 @@ def _add_generation(
     from clinfer.tools.bench.generation import time_generation
 
     try:
-        with status() as progress:
+        with Status() as progress:
             progress(f"{variants[0].title}: generating")
             found = time_generation(variants, decoder, effort.seconds, effort.runs)
     except ClinferError as error:
@@ -212,7 +219,7 @@ def bench(
                 from clinfer.tools.bench.peer import Peer
 
                 peer = Peer(against, variants[0].source, feeds, graph.outputs)
-            with status() as progress:
+            with Status() as progress:
                 found = library.bench(variants, feeds, effort, progress, sizes=sizes, peer=peer)
             shared = set.intersection(*({*first, *second} for first, second in rows))
             telling = [

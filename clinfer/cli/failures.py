@@ -17,7 +17,7 @@ def _explain(error: Exception) -> tuple[str, int]:
     if isinstance(error, ClinferError):
         return str(error), error.exit_status
     if isinstance(error, MemoryError):
-        message = "out of host memory" + f": {error}" * bool(str(error))
+        message = f"out of host memory: {error}" if str(error) else "out of host memory"
     elif isinstance(error, ImportError) and re.search(
         "failed to map segment|cannot map zero-fill", str(error)
     ):

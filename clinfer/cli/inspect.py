@@ -4,17 +4,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from clinfer.cli import options
-from clinfer.cli.layout import (
-    dimensions,
-    jsonable,
-    number,
-    say,
-    shapes_line,
-    show_table,
-    size,
-    table_lines,
-    tell_notes,
-)
+from clinfer.cli.layout import dimensions, jsonable, number, say, shapes_line, size, tell_notes
 from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError, UnsupportedError
 
@@ -25,22 +15,25 @@ _MOST_CONDITIONS = 6
 
 
 def _show_outline(model: str, outline: "Outline") -> None:
+    from clinfer.cli.tables import show_table
+
     weights = f"{outline.parameters:,} parameters ({size(outline.parameter_bytes)})"
     say(f"{model}: opset {outline.opset}, {sum(outline.operators.values())} nodes, {weights}")
     rows = [
-        [role + " (optional)" * port.optional, port.name, port.type, dimensions(port.shape)]
+        [f"{role} (optional)" if port.optional else role, port.name, port.type, dimensions(port.shape)]
         for role, ports in (("Input", outline.inputs), ("Output", outline.outputs))
         for port in ports
     ]
     if rows:
         show_table(rows, "<<<<", 3)
     say("Operators: " + (", ".join(f"{op}:{count}" for op, count in outline.operators.items()) or "none"))
-    show("Unsupported:" + " nothing" * (not outline.unsupported))
+    show("Unsupported:" if outline.unsupported else "Unsupported: nothing")
     for line in outline.unsupported:
         say(line, 2)
 
 
 def _show_schedule(schedule: "Schedule") -> None:
+    from clinfer.cli.tables import table_lines
     from clinfer.tools.inspect.ranges import range_text
 
     layers, rates = schedule.layers, schedule.assumed
@@ -52,11 +45,10 @@ def _show_schedule(schedule: "Schedule") -> None:
             title = f"Plan {number_of_plan}" if len(schedule.ranges) > 1 else "The plan"
             say(f"{title} serves " + ", ".join(map(range_text, plan_range.sizes)))
         if plan_range.conditions:
-            shown, more = (
-                plan_range.conditions[:_MOST_CONDITIONS],
-                len(plan_range.conditions) - _MOST_CONDITIONS,
-            )
-            say("where " + "; ".join(shown) + f"; and {more} more, which --json gives" * (more > 0), 2)
+            shown = list(plan_range.conditions[:_MOST_CONDITIONS])
+            if more := len(plan_range.conditions) - len(shown):
+                shown.append(f"and {more} more, which --json gives")
+            say("where " + "; ".join(shown), 2)
     say("On the host: " + (", ".join(schedule.host_nodes) or "nothing"))
     show("")
     rows = [["#", "Layer", "Shape", "Storage", "MFLOP", "MB", "Est. ms"]]

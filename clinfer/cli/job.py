@@ -11,7 +11,8 @@ from typing import Any
 import typer
 
 from clinfer.atomic_file import partial_pattern
-from clinfer.cli.terminal import Progress, redraw, show, show_json, tell
+from clinfer.cli.progress import Status
+from clinfer.cli.terminal import show, show_json, tell
 from clinfer.errors import ClinferError, InputError
 from clinfer.files import load_arrays
 from clinfer.files.inputs import is_preprocessing_note, named_readings
@@ -57,6 +58,11 @@ def _rank(job: Job, name: str, report: dict[str, Any], reporting: Reporting, tab
         job.result(name).unlink()
 
 
+def _progress(count: int, total: int, elapsed: float) -> str:
+    minutes, seconds = divmod(round(max(total - count, 0) * elapsed / count), 60)
+    return f"{count}/{total} files, {count / elapsed:.1f} a second, {minutes}:{seconds:02} left"
+
+
 def run_job(
     job: Job, names: list[str] | None, device: str | None, scheduler: str | None, reporting: Reporting
 ) -> None:
@@ -98,22 +104,20 @@ def run_job(
         devices = [part for part in wanted.split(",") if part.strip()] or [""]
         outcomes = run_locally(job, listing, devices, reports, total)
 
-    counts, told, progress = {"done": 0, "up_to_date": 0, "failed": 0}, set[str](), Progress(total)
-    try:
-        with closing(outcomes):
-            for outcome in outcomes:
-                counts[outcome.state] += 1
-                for message in outcome.messages:
-                    if outcome.state == "failed":
-                        tell(f"error: {message}")
-                    elif message not in told and len(told) < _MOST_NOTES:
-                        told.add(message)
-                        tell(f"note: {message}")
-                if (top or table) and outcome.state != "failed":
-                    _rank(job, outcome.name, next(iter(reports.values())), reporting, table)
-                progress.advance()
-    finally:
-        redraw()
+    counts, told = {"done": 0, "up_to_date": 0, "failed": 0}, set[str]()
+    count, began = 0, time.perf_counter()
+    with closing(outcomes), Status(total) as status:
+        for count, outcome in enumerate(outcomes, 1):
+            counts[outcome.state] += 1
+            for message in outcome.messages:
+                if outcome.state == "failed":
+                    tell(f"error: {message}")
+                elif message not in told and len(told) < _MOST_NOTES:
+                    told.add(message)
+                    tell(f"note: {message}")
+            if (top or table) and outcome.state != "failed":
+                _rank(job, outcome.name, next(iter(reports.values())), reporting, table)
+            status(_progress(count, total, time.perf_counter() - began), count)
     if scheduler:
         leftovers += job.destination.glob(partial_pattern(job.key))  # a lost worker's
     for leftover in leftovers:
@@ -125,13 +129,13 @@ def run_job(
         tell("warning: options for pictures were given, and no file that was run is a picture")
     seconds = time.perf_counter() - started
     strangers = listing.ignored if isinstance(listing, Listing) else 0
-    ignored = f"; {strangers} of other kinds ignored" * bool(strangers)
+    ignored = f"; {strangers} of other kinds ignored" if strangers else ""
     tell(
-        f"{progress.count} files in {seconds:.1f} s: {counts['done']} done, "
+        f"{count} files in {seconds:.1f} s: {counts['done']} done, "
         f"{counts['up_to_date']} up to date, {counts['failed']} failed{ignored}"
     )
     if json:
-        files = {"total": progress.count, **counts, "ignored": strangers}
+        files = {"total": count, **counts, "ignored": strangers}
         timings = {"total": round(1000 * seconds, 3)}
         show_json(
             {**_combined(list(reports.values())), "model": job.model, "timings_ms": timings, "files": files}

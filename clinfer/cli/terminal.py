@@ -2,14 +2,11 @@
 
 import json
 import sys
-import time
 import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
 JSON_VERSION = 1
-_SECONDS_BETWEEN_REDRAWS, _SECONDS_BETWEEN_LOG_LINES = 0.1, 10.0
-_drawn = 0  # the width of the progress line on the screen
 _is_mid_text = False
 
 
@@ -28,21 +25,11 @@ def is_mid_text() -> bool:
     return _is_mid_text
 
 
-def redraw(line: str = "") -> None:
-    """Replaces the progress line, which must be erased before anything else is printed."""
-    global _drawn
-    if line or _drawn:
-        print(f"\r{'':{_drawn}}\r{line}", end="", file=sys.stderr, flush=True)
-        _drawn = len(line)
-
-
 def show(line: str) -> None:
-    redraw()
     print(plain(line))
 
 
 def tell(line: str) -> None:
-    redraw()
     print(plain(line), file=sys.stderr)
 
 
@@ -56,22 +43,3 @@ def show_text(piece: str) -> None:
 def show_json(record: Mapping[str, Any], is_one_line: bool = False) -> None:
     indent = None if is_one_line else 1
     print(json.dumps({"version": JSON_VERSION, **record}, indent=indent, allow_nan=False), flush=is_one_line)
-
-
-class Progress:
-    """One line that is redrawn on a terminal; in a log, a line now and then."""
-
-    def __init__(self, total: int) -> None:
-        self.total, self.count = total, 0
-        self._live = sys.stderr.isatty()
-        self._started = self._shown = time.monotonic()
-
-    def advance(self) -> None:
-        self.count += 1
-        now = time.monotonic()
-        if now - self._shown < (_SECONDS_BETWEEN_REDRAWS if self._live else _SECONDS_BETWEEN_LOG_LINES):
-            return
-        self._shown, rate = now, self.count / (now - self._started)
-        minutes, seconds = divmod(round(max(self.total - self.count, 0) / rate), 60)
-        line = f"{self.count}/{self.total} files, {rate:.1f} a second, {minutes}:{seconds:02} left"
-        (redraw if self._live else tell)(line)

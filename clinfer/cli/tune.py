@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from clinfer.cli import options
-from clinfer.cli.layout import jsonable, number, say, status, table_lines, tell_notes
+from clinfer.cli.layout import jsonable, number, say, tell_notes
+from clinfer.cli.progress import Status
 from clinfer.cli.terminal import show, show_json
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ Budget = Annotated[float, Option(metavar="SECONDS", help="About how long to take
 
 
 def _show(outcome: "Outcome") -> None:
+    from clinfer.cli.tables import table_lines
+
     say(f"{outcome.device}, {outcome.mem or 'no plan yet'}, {outcome.precision}")
     if outcome.storage_ms:
         say("Storage: " + ", ".join(f"{mem} {number(ms)} ms" for mem, ms in outcome.storage_ms.items()))
@@ -68,7 +71,7 @@ def tune(
     setup = Setup(model, **keywords)
     feeds, notes, _ = gather_feeds(setup.outline(), inputs, named, shape, dim)
     tell_notes(notes)
-    with status() as progress:
+    with Status() as progress:
         outcome = library.tune(setup, feeds, budget, progress)
     if json:
         show_json(jsonable({"model": model, **asdict(outcome)}))

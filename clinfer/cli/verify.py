@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from clinfer.cli import options
-from clinfer.cli.layout import dimensions, jsonable, say, show_table, status, tell_notes
+from clinfer.cli.layout import dimensions, jsonable, say, tell_notes
+from clinfer.cli.progress import Status
 from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError, InputError
 
@@ -39,6 +40,8 @@ def _show_sides(comparison: "Comparison") -> None:
 
 
 def _show(verdict: "Verdict") -> None:
+    from clinfer.cli.tables import show_table
+
     say(f"{verdict.device}, {verdict.mem}, {verdict.precision}, against {verdict.against}")
     show("")
     otherwise = "ok (ties)" if verdict.is_only_rounding else "MISMATCH"
@@ -140,7 +143,7 @@ def verify(
     elif made_up and expect is not None:
         raise InputError(f"no value was given for the model's inputs {made_up}; use -i NAME=FILE")
     tell_notes(notes)
-    with status() as progress:
+    with Status() as progress:
         expected = None if expect is None else load_arrays(expect)
         verdict = library.verify(setup, feeds, expected, against, rtol, atol, progress)
     if json:

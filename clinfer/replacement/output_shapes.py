@@ -9,7 +9,7 @@ from clinfer.engine.model import Model
 from clinfer.ir.graph import Port
 
 _Shapes = dict[str, list[int | str | None]]
-_LARGEST_READ = 1024  # elements; a larger constant steers no shape
+_LARGEST_READ = 1024  # elements; a larger constant sets no shape
 # onnx does not know these operators. Their first output has the shape of their first input.
 _KEEPING_SHAPE = (
     "BiasGelu BiasSoftmax FastGelu Gelu GroupNorm QuickGelu RotaryEmbedding SimplifiedLayerNormalization "

@@ -1,4 +1,4 @@
-"""ONNX Runtime as a rival in `bench`, with its own defaults and its best provider."""
+"""ONNX Runtime as the peer in `bench`, with its own defaults and its best provider."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -244,7 +244,7 @@ def bench(
         raise InputError("--seconds and --runs must be above zero, and --warmup may not be negative")
     contestants = []
     for number, setup in enumerate(setups, 1):
-        progress(f"{setup.title}: preparing" + f" {number} of {len(setups)}" * (len(setups) > 1))
+        progress(f"{setup.title}: preparing" + (f" {number} of {len(setups)}" if len(setups) > 1 else ""))
         contestants.append(_Contestant(setup, feeds, effort, sizes))
     progress(f"{setups[0].title}: timing")
     for contestant in contestants:

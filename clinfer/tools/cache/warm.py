@@ -35,7 +35,7 @@ class Request:
     dim_flags: Sequence[str] = ()
     inputs: Sequence[tuple[str, Sequence[int], str]] | None = None
     outputs: Sequence[str] | None = None
-    values: Mapping[str, Any] = field(default_factory=dict)  # of small inputs that may steer the run
+    values: Mapping[str, Any] = field(default_factory=dict)  # of small inputs that may be control inputs
 
 
 @dataclass(frozen=True)

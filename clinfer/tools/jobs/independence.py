@@ -51,7 +51,7 @@ def _batch_size_uses(layers: list[Layer], per_file: set[Value]) -> set[Expr | Va
             elif node.op == "load" and node.payload.value not in per_file:
                 view = node.payload
                 is_table = view.value is POSITIONS or view.value.data is not None
-                tells = view.value in found or is_free(view.offset, *view.strides * is_table)
+                tells = view.value in found or is_free(view.offset, *(view.strides if is_table else ()))
             else:
                 args = node.args[:1] if node.op == "check" else node.args
                 tells = not found.isdisjoint((*args, ex.source(node)))

@@ -44,9 +44,10 @@ class Table:
         ranks, has_rows = max(len(row) for *_, row in self._rows), any(index for _, index, _ in self._rows)
         writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
         titles = [f"{title}_{rank}" for rank in range(1, ranks + 1) for title in keys.values()]
-        writer.writerow(["file", *["row"] * has_rows, *titles])
+        writer.writerow(["file", "row", *titles] if has_rows else ["file", *titles])
         for name, index, row in sorted(self._rows, key=lambda x: x[:2]):
-            cells = [name, *[index] * has_rows, *(entry[key] for entry in row for key in keys)]
+            cells = [name, index] if has_rows else [name]
+            cells += [entry[key] for entry in row for key in keys]
             writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in cells])
         with replacing(self.path.resolve()) as file:
             file.write(text.getvalue().encode(errors="backslashreplace"))

@@ -86,7 +86,7 @@ def compare(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> 
         return result(problem, None, actual.size)
     if actual.dtype.kind in "OSU" or expected.dtype.kind in "OSU":
         differing = int(np.count_nonzero(actual.astype(str) != expected.astype(str)))
-        return result(f"{differing} of {actual.size} values differ" * (differing > 0), None, differing)
+        return result(f"{differing} of {actual.size} values differ" if differing else "", None, differing)
 
     got, wanted = actual.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
     finite = np.isfinite(got) & np.isfinite(wanted)
@@ -99,8 +99,9 @@ def compare(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> 
     typical = _typical_size(magnitudes)
     atol = rtol * typical * inexact if tolerance.atol is None else tolerance.atol
     differing = undefined + int(np.count_nonzero(errors > atol + rtol * magnitudes))
-    problem = f"{differing} of {actual.size} values differ" * (differing > 0)
-    problem += f", {undefined} by being NaN or infinite on one side" * (undefined > 0)
+    problem = f"{differing} of {actual.size} values differ" if differing else ""
+    if undefined:
+        problem += f", {undefined} by being NaN or infinite on one side"
     scales = magnitudes + (typical or 1.0)
     largest = (float(errors.max(initial=0)), float((errors / scales).max(initial=0)))
     return result(problem, largest, differing, int(np.count_nonzero(both_nan)))

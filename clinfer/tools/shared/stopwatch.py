@@ -1,4 +1,4 @@
-"""Times rivals in turns, so that a machine that speeds up or slows down treats them alike."""
+"""Times candidates in turns, so that a machine that speeds up or slows down treats them alike."""
 
 import math
 import time
@@ -58,7 +58,7 @@ def time_in_turns(
         if not runs and turn >= _LEAST_TURNS and sum(sum(s.times) for s in found) > seconds * len(calls):
             break
         share = len(range(turn, runs, turns)) if runs else None
-        # Reversing the order evens out what one rival leaves in the caches for the next.
+        # Reversing the order evens out what one candidate leaves in the caches for the next.
         for index in range(len(calls))[:: -1 if turn % 2 else 1]:
             _take_turn(calls[index], found[index], seconds / turns, share, before[index] if before else None)
         between()

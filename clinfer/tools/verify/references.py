@@ -49,7 +49,7 @@ def unzipped(outputs: dict[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
 def _pin(graph: onnx.GraphProto, pinned: Mapping[str, Any]) -> None:
     """These tensors become inputs, and what the nodes make of them gets another name."""
     for node in graph.node:
-        node.output[:] = [name + _UNPINNED * (name in pinned) for name in node.output]
+        node.output[:] = [name + _UNPINNED if name in pinned else name for name in node.output]
     for name, array in pinned.items():
         graph.input.append(
             onnx.helper.make_tensor_value_info(
@@ -111,7 +111,7 @@ def run_reference(
 ) -> dict[str, Any]:
     """The nodes that read a `pinned` tensor get that value, and the result has the reference's own."""
     pinned = pinned or {}
-    asked = [name + _UNPINNED * (name in pinned) for name in wanted]
+    asked = [name + _UNPINNED if name in pinned else name for name in wanted]
     if reference not in default_references():
         raise ReferenceFailure(f"{reference} is not installed: pip install {reference}")
     run = _run_onnxruntime if reference == "onnxruntime" else _run_onnx
