@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -78,8 +79,8 @@ def _has_one_free_input(model: str, named: Sequence[str], config: SessionConfig)
     from clinfer.engine.model import Model
     from clinfer.files.inputs import split_named
 
-    first_device = str(config.device or "").partition(",")[0]
-    with Model(model, **config.changed | {"device": first_device}) as session:
+    on_one_device = replace(config, device=str(config.device or "").partition(",")[0])
+    with Model(model, **vars(on_one_device)) as session:
         names = [port.name for port in session.inputs]
         return len({*names} - session.optional - dict(split_named(named, names)).keys()) == 1
 

@@ -94,7 +94,7 @@ class SessionConfig(Options):
         """From keywords as users give them. The environment stands in for those that are absent or None."""
         if unknown := keywords.keys() - (declared := {x.name: x for x in fields(cls)}).keys():
             raise TypeError(f"a session has no option {min(unknown)!r}; it has {', '.join(declared)}")
-        values = {}
+        values: dict[str, Any] = {}
         for name, each in declared.items():
             value, variable = keywords.get(name), each.metadata["declaration"].variable
             if value is None and (text := os.environ.get(variable)):

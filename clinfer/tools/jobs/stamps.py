@@ -50,7 +50,7 @@ def job_digest(job: Job, options: Options, model_digest: str, shared_feeds: Mapp
     chosen = [getattr(options, name) for name in _ALWAYS_STAMPED]
     shapes = {name: array.shape for name, array in shared_feeds.items()}
     steps = asdict(job.preprocessing)
-    facts = [__version__, model_digest, chosen, steps, shapes]
+    facts: list[object] = [__version__, model_digest, chosen, steps, shapes]
     # The rest counts only where it is used, so that a new option outdates no stored result.
     if any(later := [steps.pop("sample_rate"), job.softmax, job.draw]):
         facts += later
