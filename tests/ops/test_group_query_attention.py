@@ -32,6 +32,8 @@ def add_gqa(net, rng, tokens, totals, room=None, heads=(4, 2), size=16, packed=F
     inputs = [np.concatenate(parts, 2), None, None] if packed else parts
     inputs += [*pasts, np.array(totals, np.int32) - 1, Const(longest, np.int32), *tables]
     inputs += [attributes.pop(name, None) for name in OPTIONAL]
+    while inputs[-1] is None:  # an older ONNX Runtime knows fewer
+        inputs.pop()
     counts = {"num_heads": heads[0], "kv_num_heads": heads[1], "outputs": 3 + ("qk_output" in attributes)}
     return net.op(
         "GroupQueryAttention",

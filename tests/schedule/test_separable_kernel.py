@@ -1,6 +1,5 @@
 """Depthwise convolutions joined with their pointwise neighbours, against NumPy."""
 
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -14,7 +13,7 @@ from clinfer.schedule.codegen import kernel_builder
 from clinfer.schedule.tuning_keys import storage_key
 from tests.support import kernels
 from tests.support.graphs import Const, Net, run_onnxruntime
-from tests.support.kernels import PROFILES, assert_close, convolve, engine_for, network_of, normal
+from tests.support.kernels import assert_close, convolve, engine_for, network_of, normal
 
 TWO_CORES = {"compute_units": 2}
 
@@ -145,7 +144,7 @@ def test_one_plan_serves_pictures_of_many_sizes():
     for axis in (0, 2, 3):
         port.type.tensor_type.shape.dim[axis].dim_param = f"size{axis}"
     with Model(saved := model.SerializeToString(), mem="buffer") as session:
-        session.engine.info = replace(session.engine.info, **PROFILES["cpu"])
+        session.engine.info = engine_for("cpu").info
         for batch, *sides in [(2, 20, 30), (3, 131, 7), (2, 7, 201), (5, 40, 97), (1, 3, 3), (2, 4, 65)]:
             feeds, trace = {port.name: normal(rng, batch, 6, *sides)}, Trace()
             assert_close(session.run(None, feeds, trace=trace), run_onnxruntime(saved, feeds), 1e-5)
