@@ -9,7 +9,15 @@ from clinfer.schedule.layers import matmul as product
 from clinfer.schedule.matmul_choice import Problem, candidates
 from tests.support import kernels
 from tests.support.graphs import Const, Net
-from tests.support.kernels import LIMITS, QUICK_STORAGES, assert_close, convolve, engine_for, normal
+from tests.support.kernels import (
+    LIMITS,
+    STORAGES,
+    assert_close,
+    convolve,
+    engine_for,
+    in_every_storage,
+    normal,
+)
 
 VARIANTS = [
     ("cpu", "panel"),
@@ -74,16 +82,21 @@ def check(engine, net, cases, precision, pick=None):
     return plan
 
 
+def stored_variants(variants, *settings):
+    for profile, variant in variants:
+        yield from in_every_storage(
+            profile, variant, *settings, halves="image" if profile == "mobile" else "buffer"
+        )
+
+
 def convolution_cases():
     """The products after im2col are test_matmul's, so the default run gives each variant one storage."""
+    yield from stored_variants(VARIANTS, "direct")
     quick = {"panel": ("buffer", "fp16"), "register": ("image", "fp16")}
     for profile, variant in VARIANTS:
-        for storage in QUICK_STORAGES:
-            yield pytest.param(profile, variant, "direct", *storage.values, marks=storage.marks)
-            is_slow = storage.values != quick.get(variant, ("buffer", "fp32"))
-            yield pytest.param(
-                profile, variant, "im2col", *storage.values, marks=[pytest.mark.slow] * is_slow
-            )
+        for storage in STORAGES:
+            marks = () if storage == quick.get(variant, ("buffer", "fp32")) else pytest.mark.slow
+            yield pytest.param(profile, variant, "im2col", *storage, marks=marks)
 
 
 @pytest.mark.parametrize(("profile", "variant", "conv", "mem", "precision"), list(convolution_cases()))
@@ -99,8 +112,9 @@ def test_convolution(profile, variant, conv, mem, precision):
     assert {(layer.storage, layer.place.dtype) for layer in layers} == {(mem, f"float{precision[2:]}")}
 
 
-@pytest.mark.parametrize(("mem", "precision"), QUICK_STORAGES)
-@pytest.mark.parametrize(("profile", "variant"), [*VARIANTS, ("narrow cpu", "panel")])
+@pytest.mark.parametrize(
+    ("profile", "variant", "mem", "precision"), list(stored_variants([*VARIANTS, ("narrow cpu", "panel")]))
+)
 def test_matmul(profile, variant, mem, precision):
     net, rng, cases = Net(), np.random.default_rng(2), []
     for batch_a, batch_b, is_constant in [
@@ -124,7 +138,7 @@ def test_matmul(profile, variant, mem, precision):
     assert any(variant in layer.kernel for layer in plan.layers) != kernels.is_disabled(variant)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("profile", ["cpu", "narrow cpu", "desktop", "nvidia"])
 @pytest.mark.parametrize("share", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))])
 def test_every_tile(profile, precision, share):

@@ -67,7 +67,7 @@ def test_a_cpu_reads_vectors_of_halves_at_any_address(op, seed):
     ("op", "size", "batch", "attributes"),
     [
         ("LSTM", 140, 1, {}),
-        ("GRU", 150, 3, {"direction": "reverse"}),
+        pytest.param("GRU", 150, 3, {"direction": "reverse"}, marks=pytest.mark.slow),
         pytest.param("LSTM", 256, 11, {"direction": "bidirectional"}, marks=pytest.mark.slow),
         pytest.param("GRU", 67, 33, {"linear_before_reset": 1}, marks=pytest.mark.slow),
         pytest.param("RNN", 1100, 2, {"direction": "bidirectional"}, marks=pytest.mark.slow),

@@ -9,10 +9,10 @@ from tests.support import kernels
 from tests.support.graphs import Const, Net
 from tests.support.kernels import (
     LIMITS,
-    QUICK_STORAGES,
     assert_close,
     convolve,
     engine_for,
+    in_every_storage,
     normal,
     softmax,
     stored,
@@ -21,11 +21,7 @@ from tests.support.kernels import (
 
 everywhere = pytest.mark.parametrize(
     ("profile", "mem", "precision"),
-    [
-        pytest.param(profile, *x.values, marks=x.marks)
-        for profile in ("cpu", "desktop")
-        for x in QUICK_STORAGES
-    ],
+    [*in_every_storage("cpu"), *in_every_storage("desktop", halves="image")],
 )
 
 
@@ -64,7 +60,7 @@ def test_windows(profile, mem, precision):
     assert {layer.storage for layer in plan.layers if layer.kernel in ("pool", "depthwise")} == {mem}
 
 
-@pytest.mark.parametrize(("mem", "precision"), QUICK_STORAGES)
+@pytest.mark.parametrize(("mem", "precision"), list(in_every_storage(halves="image")))
 def test_depthwise_takes_several_pixels_on_a_full_gpu(mem, precision):
     net, rng = Net(), np.random.default_rng(2)
     x, weight = normal(rng, 2, 21, 18, 15), normal(rng, 42, 1, 3, 3)
@@ -163,8 +159,13 @@ def add_attention(net, rng, batch, heads, queries, keys, size, mask, zero_undefi
     return y, (expected @ split(v)).transpose(0, 2, 1, 3)
 
 
-@pytest.mark.parametrize(("mem", "precision"), QUICK_STORAGES)
-@pytest.mark.parametrize("profile", ["cpu", "desktop", "vega", "mobile", "nvidia"])
+@pytest.mark.parametrize(
+    ("profile", "mem", "precision"),
+    [
+        *(case for profile in ("cpu", "desktop", "nvidia") for case in in_every_storage(profile)),
+        *(case for profile in ("vega", "mobile") for case in in_every_storage(profile, halves="image")),
+    ],
+)
 def test_attention(profile, mem, precision):
     net, rng = Net(), np.random.default_rng(7)
     lowest = np.where(rng.random((2, 1, 1, 131)) < 0.3, np.finfo(np.float32).min, 0).astype(np.float32)

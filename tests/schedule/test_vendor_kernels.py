@@ -33,10 +33,10 @@ def emulating(device, instruction, wave, **options):
     ("device", "instruction", "wave"),
     [
         ("gfx1100", "wmma", 32),
-        ("gfx1201", "wmma12", 32),
+        pytest.param("gfx1201", "wmma12", 32, marks=SLOW),
         ("gfx90a", "mfma", 64),
         ("dg2", "dpas8", 32),
-        ("bmg", "dpas16", 32),
+        pytest.param("bmg", "dpas16", 32, marks=SLOW),
     ],
 )
 def test_matrix_units(device, instruction, wave, rank, mem):

@@ -26,8 +26,6 @@ PROFILES = {
     "nvidia": {},
 }
 STORAGES = [("buffer", "fp32"), ("buffer", "fp16"), ("image", "fp32"), ("image", "fp16")]
-# An image of floats is read and written by nearly the same code as one of halves.
-QUICK_STORAGES = [pytest.param(*x, marks=[pytest.mark.slow] * (x == ("image", "fp32"))) for x in STORAGES]
 LIMITS = {"fp32": 1e-5, "fp16": 3e-3}  # relative L2 error of a few layers
 DISABLED = SessionConfig.of().disable  # by CLINFER_DISABLE, as `make test-disabled` sets it
 _NEEDS = {"tiled": "local", "tensor": "matrix", "warpgroup": "matrix", "split": "subgroups"}
@@ -46,6 +44,13 @@ def skip_if_disabled(variant):
 @functools.cache
 def programs_of(device):
     return Engine(device, Options()).programs
+
+
+def in_every_storage(*case, halves="buffer"):
+    """Reads and writes are generated alike for all kernels, so the default run keeps `halves` in one way."""
+    for storage in STORAGES:
+        is_quick = storage in (("buffer", "fp32"), (halves, "fp16"))
+        yield pytest.param(*case, *storage, marks=() if is_quick else pytest.mark.slow)
 
 
 def is_simulated(device):

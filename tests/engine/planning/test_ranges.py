@@ -59,7 +59,7 @@ def device_cases(seeds, marks=()):
 
 @pytest.mark.parametrize(
     ("seed", "profile", "mem", "precision"),
-    [*device_cases((0, 1, 2, 4, 6, 7)), *device_cases((3, 5, *range(8, 64)), pytest.mark.slow)],
+    [*device_cases((0, 1, 2, 6, 7)), *device_cases((3, 4, 5, *range(8, 64)), pytest.mark.slow)],
 )
 def test_many_shapes_in_one_session_and_again_from_the_cache(seed, profile, mem, precision):
     info = choose_device().info
@@ -124,13 +124,13 @@ def check_node_case(case, rng):
             assert got is wanted, (case.name, changes)
 
 
-@pytest.mark.parametrize("share", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 24))])
+@pytest.mark.parametrize("share", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 48))])
 def test_every_operator_at_other_sizes_than_its_first(share):
     def is_usable(case):
         is_random = any(word in case.name for word in ("bernoulli", "random", "multinomial"))
         return case.is_counted and not is_random and all(np.size(x) < 20000 for x in case.data_sets[0][0])
 
-    for case in [case for case in load_cases() if is_usable(case)][share::24]:
+    for case in [case for case in load_cases() if is_usable(case)][share::48]:
         check_node_case(case, np.random.default_rng(share))
 
 
