@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from clinfer.cli import options
-from clinfer.cli.layout import jsonable, number, say, shapes_line, size, tell_notes
+from clinfer.cli.layout import number, say, shapes_line, size, tell_notes
 from clinfer.cli.progress import Status
 from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError, DeviceError
@@ -181,7 +181,7 @@ def bench(
     from clinfer.tools.bench.sizes import ChangingSizes
     from clinfer.tools.inputs.decoders import decoder_in
     from clinfer.tools.inputs.dims import alternatives, split_ranges
-    from clinfer.tools.shared.setup import gather_feeds
+    from clinfer.tools.inputs.shapes import gather_feeds
 
     chosen, paths = _split_arguments(models or QUICK)
     if (paths or named) and len(chosen) > 1:
@@ -232,7 +232,7 @@ def bench(
             _add_generation(results[first_row:], variants, decoder, effort)
     names = _variant_names(results)
     if json:
-        show_json({"results": [jsonable(result.as_record(layers=profile)) for result in results]})
+        show_json({"results": [result.as_record(layers=profile) for result in results]})
     else:
         _show(results, names, profile)
     if trace is not None:

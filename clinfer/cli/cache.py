@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from clinfer.cli import options
+from clinfer.cli.layout import tell_notes
 from clinfer.cli.terminal import show, show_json, tell
 from clinfer.errors import ClinferError
 from clinfer.plan.options import MEMS, PRECISIONS, SessionConfig
@@ -100,8 +101,7 @@ def warm(
             failures.append(error)
             continue
         results.append(asdict(warmed) | {"seconds": round(time.perf_counter() - started, 3)})
-        for note in warmed.notes:
-            tell(f"note: {note}")
+        tell_notes(warmed.notes)
         if not json:
             work = (
                 f"compiled {warmed.programs_compiled} programs"

@@ -12,13 +12,13 @@ from typer import Argument, Exit, Option
 
 from clinfer.cli import options
 from clinfer.cli.layout import tell_notes
+from clinfer.cli.lifetime import INTERRUPTED
 from clinfer.cli.terminal import show_json, show_text, tell
 from clinfer.errors import ClinferError, InputError
 
 if TYPE_CHECKING:
     from clinfer.tasks.conversation import Reply
 
-_INTERRUPTED = 130
 _SAMPLING = "Sampling; the defaults are the folder's"
 
 Folder = Annotated[
@@ -90,7 +90,7 @@ def _converse(answer: Callable[[str], "Reply"]) -> None:
     for line in _lines():
         try:
             if answer(line).stop_reason == "interrupted" and not is_live:
-                raise Exit(_INTERRUPTED)
+                raise Exit(INTERRUPTED)
         except InputError as error:
             if not is_live:
                 raise
@@ -167,4 +167,4 @@ def generate(
         if prompt is None:
             _converse(answer)
         elif answer(prompt).stop_reason == "interrupted":
-            raise Exit(_INTERRUPTED)
+            raise Exit(INTERRUPTED)

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from clinfer.cli import options
-from clinfer.cli.layout import dimensions, jsonable, number, say, shapes_line, size, tell_notes
+from clinfer.cli.layout import dimensions, number, say, shapes_line, size, tell_notes
 from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError, UnsupportedError
 
@@ -97,8 +97,9 @@ def inspect(
     Example: clinfer inspect resnet18 --mem image --dim batch=8
     """
     from clinfer.loader import load_graph
+    from clinfer.tools.inputs.shapes import gather_feeds
     from clinfer.tools.inspect.inspection import describe_schedule, outline
-    from clinfer.tools.shared.setup import Setup, gather_feeds
+    from clinfer.tools.shared.setup import Setup
 
     setup = Setup(model, **keywords)
     graph = load_graph(setup.source)
@@ -116,7 +117,7 @@ def inspect(
     if json:
         record = {"model": model, **asdict(summary), "runnable": schedule is not None}
         record |= asdict(schedule) if schedule else {"layers": []}
-        show_json(jsonable(record | {"problem": failure and str(failure)}))
+        show_json(record | {"problem": failure and str(failure)})
     elif schedule:
         _show_schedule(schedule)
     elif failure is None or isinstance(failure, UnsupportedError):

@@ -1,12 +1,10 @@
 """Numbers, shapes and sentences for the instruments: plain text that fits 80 columns and a pipe."""
 
-import math
 import shutil
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
 
 from clinfer.cli.terminal import plain, tell
 
@@ -21,13 +19,8 @@ def number(value: float | None) -> str:
     """Three significant digits, and no exponent for a size that a time or a rate can have."""
     if value is None:
         return "-"
-    return (
-        f"{value:.0f}"
-        if value >= 99.95
-        else f"{value:.1f}"
-        if value >= 9.995
-        else f"{value:.{2 + (value < 1)}f}"
-    )
+    decimals = 0 if value >= 99.95 else 1 if value >= 9.995 else 2 if value >= 1 else 3
+    return f"{value:.{decimals}f}"
 
 
 def size(nbytes: int) -> str:
@@ -56,26 +49,8 @@ def shapes_line(shapes: Mapping[str, Sequence[int]]) -> str:
 def say(text: str, indent: int = 0) -> None:
     """Wrapped, but never within a name."""
     first, rest = " " * indent, " " * (indent + 2)
-    lines = textwrap.wrap(
-        plain(text),
-        width(),
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    print("\n".join(lines))
-
-
-def jsonable(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become strings."""
-    if isinstance(value, dict):
-        return {key: jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [jsonable(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    return value if value is None or isinstance(value, str | int | float) else str(value)
+    wrapper = textwrap.TextWrapper(width(), first, rest, break_long_words=False, break_on_hyphens=False)
+    print(wrapper.fill(plain(text)))
 
 
 def tell_notes(notes: Sequence[str]) -> None:

@@ -187,10 +187,9 @@ def run(
             sources = [*model_files(model, graph.external_files), *files_read(paths, named, graph.inputs)]
             refuse_overwriting("-o", destination, [*sources, *filter(None, (labels, tokenizer))])
         if text:
-            from clinfer.tools.inputs.texts import text_literals, tokenizer_file
+            from clinfer.tools.inputs.texts import with_texts
 
-            literals, note = text_literals(graph, text, tokenizer_file(tokenizer, model), named)
-            named, notes = [*named, *literals], [note]
+            named, *notes = with_texts(graph, text, model, tokenizer, named)
         feeds, further = gather_inputs(graph, paths, named, shape, dim, preprocessing, is_drawn)
         tell_notes(notes := notes + further)
         arrays = flatten(dict(zip(names, session.run(None, feeds))))

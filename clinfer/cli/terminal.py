@@ -1,6 +1,7 @@
 """Prints text that may hold names from models and files, so that the terminal obeys none of it."""
 
 import json
+import math
 import sys
 import unicodedata
 from collections.abc import Mapping
@@ -40,6 +41,17 @@ def show_text(piece: str) -> None:
     print("".join(c if c in "\n\t" else plain(c) for c in piece), end="", flush=True)
 
 
+def _jsonable(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become strings."""
+    if isinstance(value, dict):
+        return {key: _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
 def show_json(record: Mapping[str, Any], is_one_line: bool = False) -> None:
-    indent = None if is_one_line else 1
-    print(json.dumps({"version": JSON_VERSION, **record}, indent=indent, allow_nan=False), flush=is_one_line)
+    whole = _jsonable({"version": JSON_VERSION, **record})
+    print(json.dumps(whole, indent=None if is_one_line else 1), flush=is_one_line)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from clinfer.cli import options
-from clinfer.cli.layout import jsonable, number, say, tell_notes
+from clinfer.cli.layout import number, say, tell_notes
+from clinfer.cli.lifetime import INTERRUPTED
 from clinfer.cli.progress import Status
 from clinfer.cli.terminal import show, show_json
 
 if TYPE_CHECKING:
     from clinfer.tools.tune.tuner import Outcome
 
-_INTERRUPTED = 130
 
 Budget = Annotated[float, Option(metavar="SECONDS", help="About how long to take in all.")]
 
@@ -65,7 +65,8 @@ def tune(
 
     Example: clinfer tune model.onnx --dim batch=32 --budget 120
     """
-    from clinfer.tools.shared.setup import Setup, gather_feeds
+    from clinfer.tools.inputs.shapes import gather_feeds
+    from clinfer.tools.shared.setup import Setup
     from clinfer.tools.tune import tuner as library
 
     setup = Setup(model, **keywords)
@@ -74,8 +75,8 @@ def tune(
     with Status() as progress:
         outcome = library.tune(setup, feeds, budget, progress)
     if json:
-        show_json(jsonable({"model": model, **asdict(outcome)}))
+        show_json({"model": model, **asdict(outcome)})
     else:
         _show(outcome)
     if outcome.interrupted:
-        raise Exit(_INTERRUPTED)
+        raise Exit(INTERRUPTED)

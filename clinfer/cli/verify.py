@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from clinfer.cli import options
-from clinfer.cli.layout import dimensions, jsonable, say, tell_notes
+from clinfer.cli.layout import dimensions, say, tell_notes
 from clinfer.cli.progress import Status
 from clinfer.cli.terminal import show, show_json
 from clinfer.errors import ClinferError, InputError
@@ -122,8 +122,8 @@ def verify(
     """
     from clinfer.files import load_arrays
     from clinfer.files.preprocessing import parse_preprocessing
-    from clinfer.tools.inputs.shapes import names_text
-    from clinfer.tools.shared.setup import Setup, gather_feeds
+    from clinfer.tools.inputs.shapes import gather_feeds, names_text
+    from clinfer.tools.shared.setup import Setup
     from clinfer.tools.verify import verdict as library
 
     setup = Setup(model, **keywords)
@@ -132,10 +132,9 @@ def verify(
         raise ClinferError("--tokenizer needs --text")
     graph, named = setup.outline(), named or []
     if text:
-        from clinfer.tools.inputs.texts import text_literals, tokenizer_file
+        from clinfer.tools.inputs.texts import with_texts
 
-        literals, note = text_literals(graph, text, tokenizer_file(tokenizer, model), named)
-        named = [*named, *literals]
+        named, note = with_texts(graph, text, model, tokenizer, named)
         tell_notes([note])
     feeds, notes, made_up = gather_feeds(graph, inputs, named, shape, dim, preprocessing)
     if made_up and len(made_up) == len(feeds):
@@ -149,7 +148,7 @@ def verify(
     if json:
         record = asdict(verdict) | {"model": model, "agrees": verdict.agrees}
         record["outputs"] = [asdict(c) | {"agrees": c.agrees} for c in verdict.outputs]
-        show_json(jsonable(record))
+        show_json(record)
     else:
         _show(verdict)
     if not verdict.agrees:

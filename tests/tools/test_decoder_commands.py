@@ -13,8 +13,7 @@ from clinfer.generation.tables import index_limits
 from clinfer.ir.graph import Graph, Node, Port
 from clinfer.loader import load_graph
 from clinfer.tools.cache.warm import remembered
-from clinfer.tools.inputs.shapes import resolve_shapes
-from clinfer.tools.shared.setup import gather_feeds
+from clinfer.tools.inputs.shapes import gather_feeds, resolve_shapes
 from tests.support.commands import assert_near, assert_refused, clinfer, succeed
 from tests.support.decoders import (
     BEGIN,

@@ -30,7 +30,7 @@ class GenerationRates:
     tokens_per_s: float  # after the first token
 
 
-class _Contestant:
+class _Candidate:
     def __init__(self, session: Model, decoder: Decoder, stated_context: int | None) -> None:
         self._session, self._generator = session, Generator(session, decoder)
         context = longest_text(session.outline, decoder, stated_context) or _PROMPT_TOKENS + _NEW_TOKENS
@@ -62,13 +62,13 @@ def time_generation(
     source = setups[0].source
     stated = Settings(source).context_length if isinstance(source, Path) else None
     with ExitStack() as sessions:
-        contestants = [_Contestant(sessions.enter_context(s.session()), decoder, stated) for s in setups]
-        for contestant in contestants:  # some drivers finish compiling at the first launch
-            contestant.take_turn()
-            contestant.rounds.clear()
+        candidates = [_Candidate(sessions.enter_context(s.session()), decoder, stated) for s in setups]
+        for candidate in candidates:  # some drivers finish compiling at the first launch
+            candidate.take_turn()
+            candidate.rounds.clear()
         end, rounds = time.perf_counter() + seconds * len(setups), 0
         while not rounds or (rounds < min(runs, _MOST_ROUNDS) if runs else time.perf_counter() < end):
-            for contestant in contestants:
-                contestant.take_turn()
+            for candidate in candidates:
+                candidate.take_turn()
             rounds += 1
-        return [contestant.result() for contestant in contestants]
+        return [candidate.result() for candidate in candidates]

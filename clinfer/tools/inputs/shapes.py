@@ -1,12 +1,16 @@
-"""Input shapes and stand-in values, for commands that were given no input files."""
+"""Input shapes and made-up values, for commands that were given no input files."""
 
 from collections.abc import Mapping, Sequence
 from math import prod
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from clinfer.engine.feeds import shape_text
 from clinfer.errors import InputError
+from clinfer.files.inputs import Feeder
+from clinfer.files.preprocessing import Preprocessing
 from clinfer.generation.tables import index_limits, vocabulary
 from clinfer.ir.graph import Graph, Port
 from clinfer.ir.tensor import Array, DType, Shape
@@ -179,3 +183,30 @@ def made_up_feeds(graph: Graph, specs: Specs, given: Mapping[str, Array] | None 
             feeds[decoder.mask.name] = np.ones(*specs[decoder.mask.name])
         feeds |= decoder_values(decoder, {**feeds, **(given or {})})
     return {**feeds, **(given or {})}
+
+
+def gather_feeds(
+    graph: Graph,
+    paths: Sequence[Path] | None = None,
+    named: Sequence[str] | None = None,
+    shapes: Sequence[str] | None = None,
+    dims: Sequence[str] | None = None,
+    preprocessing: Preprocessing | None = None,
+) -> tuple[dict[str, Any], list[str], list[str]]:
+    """Arrays from the files, and random ones for the rest; notes for the user; the random ones' names."""
+    feeder = Feeder(graph.inputs, graph.initializers, preprocessing or Preprocessing())
+    feeder.add_named(named or ())
+    for path in paths or ():
+        feeder.add(path)
+    made_up = [port.name for port in feeder.waiting]
+    ports = [port for port in graph.inputs if port.name in feeder.feeds or port.name in made_up]
+    known = {name: array.shape for name, array in feeder.feeds.items()}
+    specs, guesses = resolve_shapes(ports, shapes, dims, known, graph)
+    feeds: dict[str, Any] = made_up_feeds(graph, {name: specs[name] for name in made_up}, feeder.feeds)
+    for port in ports:
+        if port.name in made_up and "sequence" in port.containers:
+            feeds[port.name] = [feeds[port.name]]
+    kind = "made-up" if decoder_in(graph) else "random"
+    note = f"no file was given for {names_text(made_up)}, so they get {kind} values"
+    notes = [note] if made_up and feeder.feeds else []
+    return {port.name: feeds[port.name] for port in ports}, [*feeder.notes, *notes, *guesses], made_up

@@ -22,18 +22,14 @@ _COMPANIONS: dict[str, Callable[[int], int]] = {
 _PADDING = ("[PAD]", "<pad>", "<|pad|>")
 
 
-def tokenizer_file(given: Path | None, model: str) -> Path:
-    return beside(Path(model), _FILE) if given is None else given / _FILE if given.is_dir() else given
-
-
 def _role(port: Port) -> str | None:
     return next((word for word in _COMPANIONS if word in port.name.lower()), None)
 
 
-def text_literals(
-    graph: Graph, texts: Sequence[str], file: Path, named: Sequence[str]
+def with_texts(
+    graph: Graph, texts: Sequence[str], model: str, tokenizer_path: Path | None, named: Sequence[str]
 ) -> tuple[list[str], str]:
-    """NAME=LITERAL for the tokens and what goes with them, and a note. Several texts are a batch."""
+    """`named` with NAME=LITERAL for the tokens and their companions, and a note. The texts are a batch."""
     if not all(text.strip() for text in texts):
         raise InputError("--text is empty")
     if any("\ud800" <= letter <= "\udfff" for text in texts for letter in text):
@@ -47,7 +43,8 @@ def text_literals(
         raise ClinferError("--text needs a further library: pip install 'clinfer[generate]'")
     from clinfer.generation.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(file)
+    path = tokenizer_path or beside(Path(model), _FILE)
+    tokenizer = Tokenizer(path / _FILE if path.is_dir() else path)
     rows = [tokenizer.encode(text, is_framed=True) for text in texts]
     longest, fixed = max(map(len, rows)), (tokens.shape or (None,))[-1]
     width = fixed if isinstance(fixed, int) else longest
@@ -66,4 +63,7 @@ def text_literals(
         for port, x in values.items()
     ]
     counts = ", ".join(str(len(row)) for row in rows)
-    return literals, f"--text gave {counts} tokens, for {', '.join(repr(port.name) for port in values)}"
+    return [
+        *named,
+        *literals,
+    ], f"--text gave {counts} tokens, for {', '.join(repr(port.name) for port in values)}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from clinfer.errors import ClinferError, InputError
 from clinfer.files.arrays import Array
@@ -10,38 +9,6 @@ from clinfer.files.inputs import is_preprocessing_note, is_sound_note, load_feed
 from clinfer.files.preprocessing import Preprocessing
 from clinfer.ir.graph import Graph
 from clinfer.tools.inputs.decoders import decoder_in
-
-if TYPE_CHECKING:
-    from clinfer.generation.decoder import Decoder
-
-
-def _random_feeds(
-    graph: Graph, shape: Sequence[str] | None, dim: Sequence[str] | None
-) -> tuple[dict[str, Array], list[str]]:
-    from clinfer.tools.inputs.shapes import made_up_feeds, names_text, resolve_shapes
-
-    required = [port for port in graph.inputs if port.name not in graph.initializers]
-    specs, guesses = resolve_shapes(required, shape, dim, graph=graph)
-    notes = [f"no input file was given, so {names_text(list(specs))} get random values"] if specs else []
-    return made_up_feeds(graph, specs), notes + guesses
-
-
-def _decoder_feeds(
-    graph: Graph,
-    decoder: "Decoder",
-    paths: Sequence[Path],
-    named: Sequence[str] | None,
-    shape: Sequence[str] | None,
-    dim: Sequence[str] | None,
-) -> tuple[dict[str, Array], list[str]]:
-    """The mask, the positions and an empty cache follow from the tokens. Nothing random is added to them."""
-    from clinfer.tools.shared.setup import gather_feeds
-
-    feeds, notes, made_up = gather_feeds(graph, paths, named, shape, dim)
-    needed = [decoder.tokens.name, *(c.past.name for c in decoder.caches if feeds[c.past.name].any())]
-    if missing := [name for name in needed if name in made_up]:
-        raise InputError(f"no value was given for the model's inputs {missing}; use -i NAME=FILE")
-    return feeds, notes
 
 
 def gather_inputs(
@@ -53,10 +20,18 @@ def gather_inputs(
     steps: Preprocessing,
     is_drawn: bool,
 ) -> tuple[dict[str, Array], list[str]]:
-    if not (paths or named):
-        feeds, notes = _random_feeds(graph, shape, dim)
-    elif decoder := decoder_in(graph):
-        feeds, notes = _decoder_feeds(graph, decoder, paths, named, shape, dim)
+    decoder = decoder_in(graph)
+    if decoder or not (paths or named):
+        from clinfer.tools.inputs.shapes import gather_feeds, names_text
+
+        feeds, notes, made_up = gather_feeds(graph, paths, named, shape, dim)
+        if decoder and (paths or named):
+            # The mask, the positions and an empty cache follow from the tokens. Nothing random joins them.
+            needed = [decoder.tokens.name, *(c.past.name for c in decoder.caches if feeds[c.past.name].any())]
+            if missing := [name for name in needed if name in made_up]:
+                raise InputError(f"no value was given for the model's inputs {missing}; use -i NAME=FILE")
+        elif made_up:
+            notes.insert(0, f"no input file was given, so {names_text(made_up)} get random values")
     else:
         feeds, notes = load_feeds(
             graph.inputs, paths, named, optional=graph.initializers, preprocessing=steps
