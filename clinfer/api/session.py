@@ -80,9 +80,8 @@ class InferenceSession:
         self._sess = OpenSession(model)  # ONNX Runtime takes this name too, so subclasses leave it alone
 
     def get_inputs(self) -> list[NodeArg]:
-        return [
-            describe(port) for port in self._sess.model.inputs if port.name not in self._sess.model.optional
-        ]
+        model = self._sess.model
+        return [describe(port) for port in model.inputs if port.name not in model.optional]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default in the model."""

@@ -1,6 +1,5 @@
 """`clinfer run` with a folder, or several files, as its input."""
 
-import os
 import time
 from contextlib import closing
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from clinfer.files.inputs import is_preprocessing_note, named_readings
 from clinfer.files.labels import Labels
 from clinfer.files.saving import refuse_overwriting
 from clinfer.ir.graph import Port
+from clinfer.plan.options import SessionConfig
 from clinfer.tools.jobs.job import Job, Listing
 from clinfer.tools.jobs.overwrites import refuse_overwrites
 from clinfer.tools.jobs.table import Table
@@ -100,7 +100,7 @@ def run_job(
     else:
         from clinfer.tools.jobs.local import run_locally
 
-        wanted = os.environ.get("CLINFER_DEVICE", "") if device is None else device
+        wanted = str(SessionConfig.of(device=device).device or "")
         devices = [part for part in wanted.split(",") if part.strip()] or [""]
         outcomes = run_locally(job, listing, devices, reports, total)
 
