@@ -15,7 +15,7 @@ ON_DRIVER = mkdir -p $(ICDS)/$(1) && echo $(2) > $(ICDS)/$(1)/driver.icd && \
 	$(BIN)/python -m tests.support.require_driver $(1)
 
 test-kernels: $(VENV)/.dev ## Every tile of every kernel variant, on the default device
-	$(KERNEL_PYTEST) -m '' $(KERNEL_TESTS) tests/schedule/test_vendor_kernels.py
+	$(KERNEL_PYTEST) -m '' $(KERNEL_TESTS) $(addprefix tests/schedule/test_,vendor_kernels.py capabilities.py)
 
 test-gpu: $(VENV)/.dev ## The same on the GPU
 	CLINFER_DEVICE=gpu $(KERNEL_PYTEST) -m '' $(KERNEL_TESTS)
