@@ -139,7 +139,7 @@ class Candidate:
         self._places: dict[Value, Place] = dict(self._find_places(whole))
         launches = tuple(launch for launch in plan.launches if launch.layer == index)
         kernels = {launch.kernel: plan.kernels[launch.kernel] for launch in launches}
-        self.plan = replace(plan, launches=launches, kernels=kernels, inputs=(), outputs=(), megakernels=())
+        self.plan = replace(plan, launches=launches, kernels=kernels, megakernels=())
         self._contents = whole.contents
         self._executable: Replay | None = None
         self._repeats = 1
