@@ -5,6 +5,10 @@ from typing import Any
 
 import numpy as np
 
+# By their numbers in TensorProto.DataType: those that devices compute in.
+TYPE_NAMES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64"}
+TYPE_NAMES |= {9: "bool", 10: "float16", 11: "float64", 12: "uint32", 13: "uint64"}
+
 
 def dtype_named(name: str) -> np.dtype[Any]:
     if name == "bfloat16":

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from clinfer.api.compat import DEVICE_TYPE, tensor_type
-from clinfer.dtypes import dtype_named
+from clinfer.dtypes import TYPE_NAMES, dtype_named
 from clinfer.errors import ClinferError, InputError
 from clinfer.ir.tensor import Array
 from clinfer.limits import TENSOR_BYTES
@@ -22,22 +22,7 @@ if TYPE_CHECKING:
     from clinfer.runtime.memory import RunTensor
     from clinfer.runtime.stream import Stream
 
-# By their numbers in TensorProto.DataType.
-_ELEMENT_TYPES = {
-    1: "f4",
-    2: "u1",
-    3: "i1",
-    4: "u2",
-    5: "i2",
-    6: "i4",
-    7: "i8",
-    9: "?",
-    10: "f2",
-    11: "f8",
-    12: "u4",
-    13: "u8",
-    16: "bfloat16",
-}
+_ELEMENT_TYPES = TYPE_NAMES | {16: "bfloat16"}
 
 
 def element_dtype(element_type: DTypeLike | int) -> np.dtype[Any]:

@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from clinfer.dtypes import TYPE_NAMES
 from clinfer.errors import ModelError, UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import MAX_ELEMENTS, Builder
@@ -16,14 +17,7 @@ from clinfer.ir.tensor import DType, Shape, Tensor
 BOOLS, FLOATS, INTEGERS, NUMBERS, STANDARD = "b", "f", "iu", "iuf", "biuf"
 _KIND_NAMES = {BOOLS: "bool", FLOATS: "a floating type", INTEGERS: "an integer type", NUMBERS: "a number"}
 
-# By their numbers in TensorProto.DataType.
-ELEMENT_TYPES: dict[int, DType] = {
-    code: np.dtype(name)
-    for code, name in {
-        **{1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64"},
-        **{9: "bool", 10: "float16", 11: "float64", 12: "uint32", 13: "uint64"},
-    }.items()
-}
+ELEMENT_TYPES: dict[int, DType] = {code: np.dtype(name) for code, name in TYPE_NAMES.items()}
 _OTHER_TYPES = {
     **{8: "string", 14: "complex64", 15: "complex128", 16: "bfloat16", 17: "float8e4m3fn"},
     **{18: "float8e4m3fnuz", 19: "float8e5m2", 20: "float8e5m2fnuz", 21: "uint4", 22: "int4"},

@@ -15,6 +15,7 @@ from clinfer.ir.tensor import Array, Shape, Tensor, ceil_div
 from clinfer.ops.operands import require, require_choice
 
 Ints = Sequence[int] | None
+WINDOW = ("auto_pad", "dilations", "pads", "strides")  # the attributes that `slides` takes
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,9 @@ def check_auto_pad(auto_pad: str, pads: Ints) -> None:
 def slides(
     lengths: Shape,
     sizes: Sequence[int],
-    strides: Ints,
-    dilations: Ints,
-    pads: Ints,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
 ) -> list[Slide]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
@@ -31,14 +32,16 @@ from clinfer.ops.operands import (
 )
 from clinfer.ops.registry import operator
 
+_SCORING = ("mask_filter_value", "scale", "unidirectional")
+
 
 @dataclass(frozen=True)
 class _Scoring:
     mask: Tensor | None
     bias: Tensor | None
-    unidirectional: int
-    mask_filter_value: float
-    scale: float  # 0 is the default, one over the root of a head's size
+    unidirectional: int = 0
+    mask_filter_value: float = -10000.0
+    scale: float = 0.0  # 0 is the default, one over the root of a head's size
 
     def attend(self, g: Builder, q: Tensor, k: Tensor, v: Tensor, past: int) -> tuple[Tensor, Tensor]:
         """The result with its heads merged, and the scores before the softmax."""
@@ -113,7 +116,7 @@ def _self_attention(
     return [scoring.attend(g, q, k, v, length)[0], present]
 
 
-@operator("Attention", domain=MICROSOFT)
+@operator("Attention", domain=MICROSOFT, further=_SCORING)
 def attention(
     g: Builder,
     x: Tensor,
@@ -126,12 +129,10 @@ def attention(
     *,
     num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
     float_type(x, weights, bias, past)
     require_rank(x, "the input", 3, 3)
@@ -140,13 +141,13 @@ def attention(
     require(
         not shared or past_sequence_length is not None, "past_present_share_buffer needs past_sequence_length"
     )
-    scoring = _Scoring(mask, attention_bias, unidirectional, mask_filter_value, scale)
+    scoring = _Scoring(mask, attention_bias, **attributes)
     qkv, filled = biased(g, matmul(g, x, weights), bias), past_sequence_length if shared else None
     turned = rotary_embedding_dim if do_rotary else None
     return _self_attention(g, qkv, qkv_hidden_sizes, num_heads, scoring, past, filled, turned)
 
 
-@operator("QAttention", domain=MICROSOFT)
+@operator("QAttention", domain=MICROSOFT, further=_SCORING)
 def quantized_attention(
     g: Builder,
     x: Tensor,
@@ -161,10 +162,8 @@ def quantized_attention(
     *,
     num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
     require_rank(x, "the input", 3, 3)
     require_rank(weights, "the weights", 2, 2)
@@ -173,7 +172,7 @@ def quantized_attention(
         not past_present_share_buffer, "past_present_share_buffer needs a length, which it has no input for"
     )
     qkv = matmul_integer_to_float(g, x, weights, as_scalar(x_scale), weight_scale, x_zero, weight_zero, bias)
-    scoring = _Scoring(mask, None, unidirectional, mask_filter_value, scale)
+    scoring = _Scoring(mask, None, **attributes)
     return _self_attention(g, qkv, (), num_heads, scoring, past, None, 0 if do_rotary else None)
 
 
@@ -224,7 +223,7 @@ def _by_beam(g: Builder, state: Tensor, sources: Tensor, past: int) -> Tensor:
     return g.generate(state.shape, element)
 
 
-@operator("MultiHeadAttention", domain=MICROSOFT)
+@operator("MultiHeadAttention", domain=MICROSOFT, further=_SCORING)
 def multi_head_attention(
     g: Builder,
     query: Tensor,
@@ -239,14 +238,13 @@ def multi_head_attention(
     cache_indirection: Tensor | None = None,
     *,
     num_heads: int,
-    mask_filter_value: float = -10000.0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
     dtype = float_type(query, key, value, bias, past_key, past_value)
     require((past_key is None) == (past_value is None), "past_key and past_value come together")
     q, k, v = _projections(g, query, key, value, bias, num_heads)
-    if unidirectional and q.shape[2] > 1 and q.shape[2] != k.shape[2]:
+    scoring = _Scoring(mask, attention_bias, **attributes)
+    if scoring.unidirectional and q.shape[2] > 1 and q.shape[2] != k.shape[2]:
         raise UnsupportedError(
             f"unidirectional with {q.shape[2]} queries and {k.shape[2]} new keys is ambiguous"
         )
@@ -255,6 +253,5 @@ def multi_head_attention(
     present_value, v = _extended(g, past_value, v, length, shared)
     if cache_indirection is not None:
         k, v = (_by_beam(g, state, cache_indirection, length) for state in (k, v))
-    scoring = _Scoring(mask, attention_bias, unidirectional, mask_filter_value, scale)
     y, scores = scoring.attend(g, q, k, v, length)
     return [y, present_key, present_value, *([convert(g, scores, dtype)] if any(g.wanted[3:]) else [])]

@@ -1,6 +1,7 @@
 """Products and convolutions, with the transposes and activations that ONNX Runtime folds into them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
@@ -9,13 +10,12 @@ from clinfer.ir.tensor import Tensor
 from clinfer.ops.microsoft.activations import fast_gelu
 from clinfer.ops.microsoft.normalization import summed
 from clinfer.ops.onnx.activations import softplus
-from clinfer.ops.onnx.conv import conv
+from clinfer.ops.onnx.conv import FILTERING, conv
 from clinfer.ops.onnx.elementwise import clip_6
 from clinfer.ops.onnx.matmul import gemm, matmul, transposed
 from clinfer.ops.onnx.quantize import MICROSOFT
 from clinfer.ops.operands import float_type, require, require_rank, require_shape
 from clinfer.ops.registry import OPERATORS, operator
-from clinfer.ops.sliding import Ints
 
 # The attributes of each, in the order of `activation_params`.
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
@@ -58,7 +58,7 @@ def _activated(g: Builder, x: Tensor, activation: str, attributes: dict[str, flo
     return y
 
 
-@operator("FusedConv", domain=MICROSOFT)
+@operator("FusedConv", domain=MICROSOFT, further=FILTERING)
 def fused_conv(
     g: Builder,
     x: Tensor,
@@ -68,70 +68,31 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **filtering: Any,
 ) -> Tensor:
     names = _attributes_of(activation)
     require(
         len(activation_params) == len(names),
         f"the activation {activation!r} takes {len(names)} activation_params, not {len(activation_params)}",
     )
-    y = conv(
-        g,
-        x,
-        w,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = conv(g, x, w, bias, **filtering)
     if z is not None:
         require_shape(z, "Z", y.shape)
         y = summed(g, y, z)
     return _activated(g, y, activation, dict(zip(names, activation_params)))
 
 
-@operator("NhwcConv", domain=MICROSOFT)
-def nhwc_conv(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
+@operator("NhwcConv", domain=MICROSOFT, further=FILTERING)
+def nhwc_conv(g: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, **filtering: Any) -> Tensor:
     """The weights have their channels last too, whatever the schema's text says."""
     require_rank(x, "the input", 3)
     require_rank(w, "the weight", x.rank, x.rank)
     x, w = (tensor.move_axis(x.rank - 1, 1) for tensor in (x, w))
-    y = conv(
-        g,
-        x,
-        w,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = conv(g, x, w, bias, **filtering)
     return y.move_axis(1, y.rank - 1)
 
 
-@operator("FusedGemm", domain=MICROSOFT)
+@operator("FusedGemm", domain=MICROSOFT, further=("alpha", "beta", "transA", "transB"))
 def fused_gemm(
     g: Builder,
     a: Tensor,
@@ -142,12 +103,9 @@ def fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **product: Any,
 ) -> Tensor:
-    y = gemm(g, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = gemm(g, a, b, c, **product)
     stated = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     return _activated(g, y, activation, {name: value for name, value in stated.items() if value is not None})
 

@@ -110,10 +110,8 @@ def _blockwise_matmul(
     depth = int(a.shape[-1])
     blocks = ceil_div(depth, block)
     _require_bytes(b, "B")
-    codes, scales = (
-        _shaped(g, b, "B", cols, blocks * block * bits // 8),
-        _shaped(g, scales, "scales", cols, blocks),
-    )
+    codes = _shaped(g, b, "B", cols, blocks * block * bits // 8)
+    scales = _shaped(g, scales, "scales", cols, blocks)
     are_packed = zeros is not None and zeros.dtype == np.uint8
     if zeros is not None:
         common_type(a, None if are_packed else zeros)

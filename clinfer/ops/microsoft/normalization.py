@@ -1,5 +1,7 @@
 """Normalisations with the sum before them, as ONNX Runtime's optimisers fuse them."""
 
+from typing import Any
+
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.expr import Expr
@@ -90,7 +92,7 @@ def group_norm(
     return (swish(g, y) if activation else y).move_axis(1, axis)
 
 
-@operator("SkipGroupNorm", domain=MICROSOFT)
+@operator("SkipGroupNorm", domain=MICROSOFT, further=("activation", "groups", "epsilon"))
 def skip_group_norm(
     g: Builder,
     x: Tensor,
@@ -99,10 +101,8 @@ def skip_group_norm(
     skip: Tensor,
     bias: Tensor | None = None,
     *,
-    activation: int,
-    groups: int,
     channels_last: int = 1,
-    epsilon: float = 1e-5,
+    **norm: Any,
 ) -> list[Tensor]:
     axis = _channel_axis(x, channels_last)
     planes = x.move_axis(axis, 1)
@@ -114,14 +114,4 @@ def skip_group_norm(
     if bias is not None:
         require_shape(bias, "the bias", planes.shape[1:2])
     total = summed(g, planes, skip, bias and per_channel(bias, 4)).move_axis(1, axis)
-    y = group_norm(
-        g,
-        total,
-        gamma,
-        beta,
-        activation=activation,
-        groups=groups,
-        channels_last=channels_last,
-        epsilon=epsilon,
-    )
-    return [y, total]
+    return [group_norm(g, total, gamma, beta, channels_last=channels_last, **norm), total]

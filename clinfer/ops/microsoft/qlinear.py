@@ -1,6 +1,6 @@
 """The quantised operators that ONNX Runtime's quantiser writes."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,8 @@ from clinfer.ops.operands import (
     widened,
 )
 from clinfer.ops.registry import normal_axis, operator
-from clinfer.ops.sliding import Ints
+
+_POOLING = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
 
 
 @operator("QGemm", domain=MICROSOFT)
@@ -196,7 +197,7 @@ def qlinear_global_average_pool(
     return _quantize(g, y, x, y_scale, y_zero).move_axis(1, channels)
 
 
-@operator("QLinearAveragePool", domain=MICROSOFT)
+@operator("QLinearAveragePool", domain=MICROSOFT, further=_POOLING)
 def qlinear_average_pool(
     g: Builder,
     x: Tensor,
@@ -205,24 +206,10 @@ def qlinear_average_pool(
     y_scale: Tensor,
     y_zero: Zero = None,
     *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
     channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = None,
-    strides: Ints = None,
+    **pooling: Any,
 ) -> Tensor:
     require_rank(x, "the input", 3)
     channels = x.rank - 1 if channels_last else 1
-    y = average_pool(
-        g,
-        _dequantize(g, x, scale, zero).move_axis(channels, 1),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    y = average_pool(g, _dequantize(g, x, scale, zero).move_axis(channels, 1), **pooling)
     return _quantize(g, y, x, y_scale, y_zero).move_axis(1, channels)

@@ -1,19 +1,19 @@
 """The LSTM that ONNX Runtime's quantiser writes."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from clinfer.ir.builder import Builder
 from clinfer.ir.tensor import Tensor
 from clinfer.ops.microsoft.qlinear import dynamic_quantize_matmul
 from clinfer.ops.onnx.matmul import transposed
 from clinfer.ops.onnx.quantize import MICROSOFT
-from clinfer.ops.onnx.recurrence import Floats, Product, Recurrence, pick
-from clinfer.ops.onnx.recurrent import lstm_cell, stated_size
+from clinfer.ops.onnx.recurrence import RECURRING, Product, Recurrence, pick
+from clinfer.ops.onnx.recurrent import lstm_cell
 from clinfer.ops.operands import float_type, require_shape
 from clinfer.ops.registry import operator
 
 
-@operator("DynamicQuantizeLSTM", domain=MICROSOFT)
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT, further=RECURRING)
 def dynamic_quantize_lstm(
     g: Builder,
     x: Tensor,
@@ -29,16 +29,11 @@ def dynamic_quantize_lstm(
     r_scale: Tensor,
     r_zero: Tensor,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
     float_type(x, bias, initial_h, initial_c, peepholes, w_scale, r_scale)
-    net = Recurrence(g, x, lengths, direction, 0, clip, stated_size(hidden_size, transposed(r)))
+    net = Recurrence(g, x, lengths, transposed(r), **attributes)
     net.check(4, transposed(w), transposed(r), bias)
     for setting in (w_scale, w_zero, r_scale, r_zero):
         require_shape(setting, "a scale or zero point", (net.directions,), (net.directions, 4 * net.size))
@@ -46,8 +41,7 @@ def dynamic_quantize_lstm(
     def product(*weights: Tensor) -> Product:
         return lambda way, rows: dynamic_quantize_matmul(g, rows, *(pick(each, way) for each in weights))
 
-    functions = net.activations(["Sigmoid", "Tanh", "Tanh"], activations, activation_alpha, activation_beta)
-    cell, recur = lstm_cell(net, functions, peepholes, input_forget), product(r, r_scale, r_zero)
+    cell, recur = lstm_cell(net, peepholes, input_forget), product(r, r_scale, r_zero)
     return net.unroll(
         cell, product(w, w_scale, w_zero), [recur], net.summed_bias(bias, 4), [initial_h, initial_c]
     )

@@ -129,10 +129,8 @@ def svm_classifier(
         return [best_labels(g, scores, classlabels_int64s), transformed(g, scores, post_transform)]
     require(len(vectors_per_class) == classes > 1, "it needs support vectors for each of its classes")
     first, second = np.array(list(combinations(range(classes), 2))).T[:, :, None]
-    duals, owners = (
-        _matrix(coefficients, classes - 1, count),
-        np.repeat(np.arange(classes), vectors_per_class),
-    )
+    duals = _matrix(coefficients, classes - 1, count)
+    owners = np.repeat(np.arange(classes), vectors_per_class)
     weights = (owners == first) * duals[second[:, 0] - 1] + (owners == second) * duals[first[:, 0]]
     similarities = _similarities(g, rows, support_vectors, count, kernel_type, kernel_params)
     margins = _affine(g, similarities, weights, rho, len(weights))

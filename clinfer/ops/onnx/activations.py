@@ -24,6 +24,10 @@ def _ramp(v: Expr, alpha: float, beta: float) -> Expr:
     return ex.minimum(ex.maximum(v * alpha + beta, 0), 1)
 
 
+def elu(v: Expr, alpha: float) -> Expr:
+    return ex.where(v < 0, ex.call("expm1", v) * alpha, v)
+
+
 def _gelu(v: Expr, approximate: str) -> Expr:
     require_choice("approximate", approximate, "none", "tanh")
     if approximate == "none":
@@ -38,44 +42,24 @@ unary("Softplus", FLOATS, softplus)
 unary("Softsign", FLOATS, lambda v: v / (1 + abs(v)))
 unary("Mish", FLOATS, lambda v: v * ex.call("tanh", softplus(v)))
 unary("HardSwish", FLOATS, lambda v: v * _ramp(v, 1 / 6, 0.5))
-
-
-@operator("HardSigmoid")
-def hard_sigmoid(g: Builder, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    require_kind(FLOATS, x)
-    return g.map(lambda v: _ramp(v, alpha, beta), x)
-
-
-@operator("LeakyRelu")
-def leaky_relu(g: Builder, x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    require_kind(FLOATS, x)
-    return g.map(lambda v: ex.where(v < 0, v * alpha, v), x)
+unary("HardSigmoid", FLOATS, _ramp, alpha=0.2, beta=0.5)
+unary("LeakyRelu", FLOATS, lambda v, alpha: ex.where(v < 0, v * alpha, v), alpha=0.01)
+unary("ThresholdedRelu", FLOATS, lambda v, alpha: ex.where(v > alpha, v, 0), alpha=1.0)
+unary("Elu", FLOATS, elu, alpha=1.0)
+unary(
+    "Selu",
+    FLOATS,
+    lambda v, alpha, gamma: elu(v, alpha) * gamma,
+    6,
+    alpha=1.6732631921768188,
+    gamma=1.0507010221481323,
+)
 
 
 @operator("PRelu", 7)
 def parametric_relu(g: Builder, x: Tensor, slope: Tensor) -> Tensor:
     require_kind(NUMBERS, x, slope)
     return g.map(lambda v, factor: ex.where(v < 0, v * factor, v), x, slope.expand(x.shape))
-
-
-@operator("ThresholdedRelu")
-def thresholded_relu(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    require_kind(FLOATS, x)
-    return g.map(lambda v: ex.where(v > alpha, v, 0), x)
-
-
-@operator("Elu")
-def elu(g: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    require_kind(FLOATS, x)
-    return g.map(lambda v: ex.where(v < 0, ex.call("expm1", v) * alpha, v), x)
-
-
-@operator("Selu", 6)
-def selu(
-    g: Builder, x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
-) -> Tensor:
-    require_kind(FLOATS, x)
-    return g.map(lambda v: ex.where(v < 0, ex.call("expm1", v) * alpha, v) * gamma, x)
 
 
 @operator("Celu")

@@ -13,6 +13,8 @@ from clinfer.ops.onnx.elementwise import convert
 from clinfer.ops.operands import element_type, integer, replaced, require_choice, resized, valid_shape
 from clinfer.ops.registry import normal_axis, operator
 
+_CODING = ("bits", "radix", "group_size")
+
 
 @dataclass(frozen=True)
 class _Code:
@@ -33,7 +35,7 @@ class _Code:
         return ceil_div(ceil_div(count, self.digits) * self.width, word_bits)
 
 
-def _code(bits: int | None, radix: int | None, group_size: int | None) -> _Code:
+def _code(bits: int | None = None, radix: int | None = None, group_size: int | None = None) -> _Code:
     if bits is not None and radix is None and group_size is None and 1 <= bits <= 8:
         return _Code(2**bits, 1)
     code = _Code(radix or 0, group_size or 0)
@@ -58,18 +60,9 @@ def _regrouped(g: Builder, x: Tensor, axis: int, have: int, want: int, count: in
     return g.fold("sum", valid_shape(resized(x.shape, axis, count)), [ceil_div(want, have) + 1], piece)
 
 
-@operator("Pack")
-def pack(
-    g: Builder,
-    x: Tensor,
-    *,
-    axis: int = -1,
-    bits: int | None = None,
-    radix: int | None = None,
-    group_size: int | None = None,
-    output_type: int = 2,
-) -> Tensor:
-    code, axis, word = _code(bits, radix, group_size), normal_axis(axis, x.rank), element_type(output_type)
+@operator("Pack", further=_CODING)
+def pack(g: Builder, x: Tensor, *, axis: int = -1, output_type: int = 2, **coding: int) -> Tensor:
+    code, axis, word = _code(**coding), normal_axis(axis, x.rank), element_type(output_type)
     require_choice("the input's type", x.dtype.name, "uint8")
     require_choice("output_type", word.name, "uint8", "uint32")
     count, word_bits = x.shape[axis], 8 * word.itemsize
@@ -83,18 +76,9 @@ def pack(
     return convert(g, _regrouped(g, groups, axis, code.width, word_bits, code.words(count, word_bits)), word)
 
 
-@operator("Unpack")
-def unpack(
-    g: Builder,
-    x: Tensor,
-    count: Tensor,
-    *,
-    axis: int = -1,
-    bits: int | None = None,
-    radix: int | None = None,
-    group_size: int | None = None,
-) -> Tensor:
-    code, axis = _code(bits, radix, group_size), normal_axis(axis, x.rank)
+@operator("Unpack", further=_CODING)
+def unpack(g: Builder, x: Tensor, count: Tensor, *, axis: int = -1, **coding: int) -> Tensor:
+    code, axis = _code(**coding), normal_axis(axis, x.rank)
     require_choice("the input's type", x.dtype.name, "uint8", "uint32")
     shape, word_bits = valid_shape(resized(x.shape, axis, integer(g, count))), 8 * x.dtype.itemsize
     if x.shape[axis] != (words := code.words(shape[axis], word_bits)):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
@@ -14,6 +15,8 @@ from clinfer.ops.onnx.integer_matmul import dequantized_conv
 from clinfer.ops.operands import float_type, require, require_rank, require_shape
 from clinfer.ops.registry import operator
 from clinfer.ops.sliding import Ints, Slide
+
+FILTERING = (*sliding.WINDOW, "group", "kernel_shape")  # the attributes of every convolution
 
 
 def check_kernel(x: Tensor, w: Tensor, group: int, kernel_shape: Ints) -> None:
@@ -28,12 +31,14 @@ def check_kernel(x: Tensor, w: Tensor, group: int, kernel_shape: Ints) -> None:
     )
 
 
-def check_filters(x: Tensor, w: Tensor, group: int, kernel_shape: Ints) -> None:
+def filter_slides(
+    x: Tensor, w: Tensor, group: int = 1, kernel_shape: Ints = None, **window: Any
+) -> tuple[list[Slide], int]:
+    """The geometry and the number of groups, from the attributes of FILTERING."""
     check_kernel(x, w, group, kernel_shape)
-    require(
-        x.shape[1] == w.shape[1] * group,
-        f"the input has {x.shape[1]} channels, but the weights take {w.shape[1] * group}",
-    )
+    depth = w.shape[1] * group
+    require(x.shape[1] == depth, f"the input has {x.shape[1]} channels, but the weights take {depth}")
+    return sliding.slides(x.shape[2:], w.shape[2:], **window), group
 
 
 def add_bias(g: Builder, y: Tensor, bias: Tensor | None) -> Tensor:
@@ -79,9 +84,7 @@ def pointwise(g: Builder, x: Tensor, w: Tensor, group: int) -> Tensor:
     if x.rank > 4:
         pixels = g.reshape(x.move_axis(1, x.rank - 1), (x.shape[0], prod(x.shape[2:]), x.shape[1]))
         return pointwise(g, pixels.move_axis(2, 1), w, group).viewed((x.shape[0], w.shape[0], *x.shape[2:]))
-    return convolve(
-        g, x, w.viewed((*w.shape, *ones)), sliding.slides(x.shape[2:], ones, None, None, None), group
-    )
+    return convolve(g, x, w.viewed((*w.shape, *ones)), sliding.slides(x.shape[2:], ones), group)
 
 
 def _unfold_depth(g: Builder, x: Tensor, axis: Slide, group: int) -> Tensor:
@@ -98,22 +101,9 @@ def _unfold_depth(g: Builder, x: Tensor, axis: Slide, group: int) -> Tensor:
     return unfolded.viewed((batch * axis.output, *plane, axis.size * channels)).move_axis(len(plane) + 1, 1)
 
 
-@operator("Conv")
-def conv(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
+@operator("Conv", further=FILTERING)
+def conv(g: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, **filtering: Any) -> Tensor:
     float_type(x, w, bias)
-    check_filters(x, w, group, kernel_shape)
-    axes = sliding.slides(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
+    axes, group = filter_slides(x, w, **filtering)
     exact = dequantized_conv(g, x, w, axes, group)
     return add_bias(g, exact or convolve(g, x, w, axes, group), bias)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from math import prod
 from operator import and_
+from typing import Any
 
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
@@ -139,22 +140,13 @@ def conv_transpose(
     return add_bias(g, _spread(g, x, w, axes, group), bias)
 
 
-@operator("Col2Im", since=18)
-def col2im(
-    g: Builder,
-    x: Tensor,
-    image_shape: Tensor,
-    block_shape: Tensor,
-    *,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
+@operator("Col2Im", since=18, further=("dilations", "pads", "strides"))
+def col2im(g: Builder, x: Tensor, image_shape: Tensor, block_shape: Tensor, **window: Any) -> Tensor:
     require_rank(x, "the input", 3, 3)
     for name, sizes in {"image_shape": image_shape, "block_shape": block_shape}.items():
         require(sizes.rank == 1 and sizes.size > 0 and sizes.dtype.kind == "i", f"{name} must list integers")
     lengths = per_axis(g.value(image_shape).tolist(), "image_shape", image_shape.size, 0)
-    axes = sliding.slides(lengths, g.value(block_shape).tolist(), strides, dilations, pads)
+    axes = sliding.slides(lengths, g.value(block_shape).tolist(), **window)
     taps, places = sliding.sizes(axes), sliding.outputs(axes)
     require(
         x.shape[1] % prod(taps) == 0 and x.shape[2] == prod(places),

@@ -31,13 +31,13 @@ from clinfer.ops.registry import operator
 Binary = Callable[[Expr, Expr], Expr]
 
 
-def unary(op: str, kinds: str, function: Callable[[Expr], Expr]) -> None:
-    """Register an operator of one input and no attributes."""
+def unary(op: str, kinds: str, function: Callable[..., Expr], since: int = 1, **defaults: float) -> None:
+    """Register an operator of one input. `function` takes an element, and the attributes in `defaults`."""
 
-    @operator(op)
-    def lower(g: Builder, x: Tensor) -> Tensor:
+    @operator(op, since, further=tuple(defaults))
+    def lower(g: Builder, x: Tensor, **attributes: float) -> Tensor:
         require_kind(kinds, x)
-        return g.map(function, x)
+        return g.map(partial(function, **defaults | attributes), x)
 
 
 def _binary(op: str, kinds: str, function: Binary) -> None:
@@ -183,11 +183,6 @@ def _combined(g: Builder, function: Binary, inputs: Sequence[Tensor]) -> Tensor:
     return result
 
 
-@operator("Sum")
-def total(g: Builder, *inputs: Tensor) -> Tensor:
-    return _combined(g, lambda a, b: a + b, inputs)
-
-
 @operator("Mean")
 def mean(g: Builder, *inputs: Tensor) -> Tensor:
     require_kind(FLOATS, *inputs)
@@ -195,14 +190,9 @@ def mean(g: Builder, *inputs: Tensor) -> Tensor:
     return g.map(lambda v: ex.cast(v / len(inputs), inputs[0].dtype), summed)
 
 
-@operator("Min")
-def minimum(g: Builder, *inputs: Tensor) -> Tensor:
-    return _combined(g, ex.minimum, inputs)
-
-
-@operator("Max")
-def maximum(g: Builder, *inputs: Tensor) -> Tensor:
-    return _combined(g, ex.maximum, inputs)
+operator("Sum")(lambda g, *inputs: _combined(g, Expr.__add__, inputs))
+operator("Min")(lambda g, *inputs: _combined(g, ex.minimum, inputs))
+operator("Max")(lambda g, *inputs: _combined(g, ex.maximum, inputs))
 
 
 @operator("Clip", 6)

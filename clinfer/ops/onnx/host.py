@@ -1,13 +1,13 @@
 """Operators that belong on the host: their result's size depends on data, or they draw random numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from math import prod
 
 import numpy as np
 
 from clinfer.errors import InputError, ModelError
 from clinfer.ir.builder import Builder, check_size
-from clinfer.ir.tensor import DType, Tensor, constant
+from clinfer.ir.tensor import DType, Shape, Tensor, constant
 from clinfer.ops.onnx.control import Host
 from clinfer.ops.operands import (
     BOOLS,
@@ -54,76 +54,38 @@ def unique(g: Builder, x: Tensor, *, axis: int | None = None, sorted: int = 1) -
     return [found, *(constant(indices.reshape(-1), np.int64) for indices in (first, inverse, counts))]
 
 
-def _drawn_type(shape: Sequence[int], code: int | None, like: Tensor | None = None) -> DType:
-    dtype = like.dtype if like is not None and code is None else element_type(code or 0)
+def _drawn_type(shape: Shape, stated: int | DType) -> DType:
+    dtype = stated if isinstance(stated, np.dtype) else element_type(stated)
     if dtype.kind != "f":
         raise ModelError(f"it draws floating numbers, not {dtype}")
     check_size(valid_shape(shape), np.dtype(np.float64))
     return dtype
 
 
-def _uniform(
-    g: Host, shape: Sequence[int], dtype: DType, low: float, high: float, seed: float | None
-) -> Tensor:
-    return constant(low + (high - low) * g.generator(seed).random(shape), dtype)
-
-
-def _normal(
-    g: Host, shape: Sequence[int], dtype: DType, mean: float, scale: float, seed: float | None
-) -> Tensor:
-    return constant(mean + scale * g.generator(seed).standard_normal(shape), dtype)
-
-
 @operator("RandomUniform", role="random")
 def uniform(
-    g: Host,
-    *,
-    shape: Sequence[int],
-    dtype: int = 1,
-    low: float = 0,
-    high: float = 1,
-    seed: float | None = None,
+    g: Host, *, shape: Shape, dtype: int = 1, low: float = 0, high: float = 1, seed: float | None = None
 ) -> Tensor:
-    return _uniform(g, shape, _drawn_type(shape, dtype), low, high, seed)
-
-
-@operator("RandomUniformLike", role="random")
-def uniform_like(
-    g: Host,
-    x: Tensor,
-    *,
-    dtype: int | None = None,
-    low: float = 0,
-    high: float = 1,
-    seed: float | None = None,
-) -> Tensor:
-    return _uniform(g, x.shape, _drawn_type(x.shape, dtype, x), low, high, seed)
+    drawn = _drawn_type(shape, dtype)
+    return constant(low + (high - low) * g.generator(seed).random(shape), drawn)
 
 
 @operator("RandomNormal", role="random")
 def normal(
-    g: Host,
-    *,
-    shape: Sequence[int],
-    dtype: int = 1,
-    mean: float = 0,
-    scale: float = 1,
-    seed: float | None = None,
+    g: Host, *, shape: Shape, dtype: int = 1, mean: float = 0, scale: float = 1, seed: float | None = None
 ) -> Tensor:
-    return _normal(g, shape, _drawn_type(shape, dtype), mean, scale, seed)
+    drawn = _drawn_type(shape, dtype)
+    return constant(mean + scale * g.generator(seed).standard_normal(shape), drawn)
 
 
-@operator("RandomNormalLike", role="random")
-def normal_like(
-    g: Host,
-    x: Tensor,
-    *,
-    dtype: int | None = None,
-    mean: float = 0,
-    scale: float = 1,
-    seed: float | None = None,
-) -> Tensor:
-    return _normal(g, x.shape, _drawn_type(x.shape, dtype, x), mean, scale, seed)
+def _like(op: str, draw: Callable[..., Tensor], *parameters: str) -> None:
+    @operator(op, role="random", further=(*parameters, "seed"))
+    def lower(g: Host, x: Tensor, *, dtype: int | None = None, **given: float) -> Tensor:
+        return draw(g, shape=x.shape, dtype=x.dtype if dtype is None else dtype, **given)
+
+
+_like("RandomUniformLike", uniform, "low", "high")
+_like("RandomNormalLike", normal, "mean", "scale")
 
 
 @operator("Bernoulli", 15, role="random")

@@ -1,5 +1,7 @@
 """The two classification losses."""
 
+from typing import Any
+
 from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
@@ -59,16 +61,10 @@ def likelihood_loss(
     return g.map(lambda a, b: ex.cast(a / b, x.dtype), total, count)
 
 
-@operator("SoftmaxCrossEntropyLoss")
+@operator("SoftmaxCrossEntropyLoss", further=("ignore_index", "reduction"))
 def cross_entropy_loss(
-    g: Builder,
-    x: Tensor,
-    labels: Tensor,
-    weights: Tensor | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
+    g: Builder, x: Tensor, labels: Tensor, weights: Tensor | None = None, **loss: Any
 ) -> tuple[Tensor, Tensor]:
     require_kind(FLOATS, x)
     logs = log_softmax(g, x, normal_axes([1], x.rank))
-    return likelihood_loss(g, logs, labels, weights, ignore_index=ignore_index, reduction=reduction), logs
+    return likelihood_loss(g, logs, labels, weights, **loss), logs

@@ -27,7 +27,8 @@ def _count(x: Tensor, axes: Sequence[int], dtype: DType) -> Expr:
     return ex.argument(prod(x.shape[axis] for axis in axes), dtype)
 
 
-def _standardize(g: Builder, x: Tensor, axes: Sequence[int], epsilon: float, wide: DType) -> Tensor:
+def _centre(g: Builder, x: Tensor, axes: Sequence[int], wide: DType, finish: Term) -> Tensor:
+    """`finish` takes an element less the mean, and the variance."""
     count = _count(x, axes, wide)
 
     def centred(v: Expr, total: Expr) -> Expr:
@@ -37,8 +38,12 @@ def _standardize(g: Builder, x: Tensor, axes: Sequence[int], epsilon: float, wid
         x,
         axes,
         [("sum", lambda v: ex.cast(v, wide)), ("sum", lambda v, total: ex.power(centred(v, total), 2))],
-        lambda v, total, squares: centred(v, total) / ex.call("sqrt", squares / count + epsilon),
+        lambda v, total, squares: finish(centred(v, total), squares / count),
     )
+
+
+def _standardize(g: Builder, x: Tensor, axes: Sequence[int], epsilon: float, wide: DType) -> Tensor:
+    return _centre(g, x, axes, wide, lambda v, variance: v / ex.call("sqrt", variance + epsilon))
 
 
 def _moments(g: Builder, x: Tensor, axes: Sequence[int], wide: DType) -> tuple[Tensor, Tensor]:
@@ -229,22 +234,10 @@ def lp_normalization(g: Builder, x: Tensor, *, axis: int = -1, p: int = 2) -> Te
 def mean_variance_normalization(
     g: Builder, x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:
-    wide = _working_type(x)
-    reduced = normal_axes(axes, x.rank) or list(range(x.rank))
-    count = _count(x, reduced, wide)
+    def element(v: Expr, variance: Expr) -> Expr:
+        return ex.cast(v / (ex.call("sqrt", variance) + epsilon), x.dtype)
 
-    def centred(v: Expr, total: Expr) -> Expr:
-        return ex.cast(v, wide) - total / count
-
-    def element(v: Expr, total: Expr, squares: Expr) -> Expr:
-        return ex.cast(centred(v, total) / (ex.call("sqrt", squares / count) + epsilon), x.dtype)
-
-    return g.normalize(
-        x,
-        reduced,
-        [("sum", lambda v: ex.cast(v, wide)), ("sum", lambda v, total: ex.power(centred(v, total), 2))],
-        element,
-    )
+    return _centre(g, x, normal_axes(axes, x.rank) or range(x.rank), _working_type(x), element)
 
 
 @operator("LRN")

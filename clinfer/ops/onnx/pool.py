@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,7 +18,9 @@ from clinfer.ir.tensor import DType, Tensor, constant, dense_strides
 from clinfer.ops import sliding
 from clinfer.ops.operands import float_type, require, require_choice, require_rank, widened
 from clinfer.ops.registry import operator
-from clinfer.ops.sliding import Ints, Slide
+from clinfer.ops.sliding import Slide
+
+_POOLING = (*sliding.WINDOW, "ceil_mode")
 
 
 def _keeps_order(g: Builder, x: Tensor) -> Quantized | None:
@@ -89,23 +91,14 @@ def _first_maximum(g: Builder, x: Tensor, top: Tensor, axes: Sequence[Slide], co
     return g.generate(top.shape, flat_index)
 
 
-@operator("MaxPool")
+@operator("MaxPool", further=_POOLING)
 def max_pool(
-    g: Builder,
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    storage_order: int = 0,
-    strides: Ints = None,
+    g: Builder, x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, **window: Any
 ) -> list[Tensor]:
     require_rank(x, "the input", 3)
     require(x.dtype.kind in "fiu", f"it needs numbers, not {x.dtype}")
     require_choice("storage_order", storage_order, 0, 1)
-    axes = sliding.slides(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = sliding.slides(x.shape[2:], kernel_shape, **window)
     top = _pool(g, "max", x, axes)
     return [top, _first_maximum(g, x, top, axes, bool(storage_order))] if any(g.wanted[1:]) else [top]
 
@@ -125,22 +118,13 @@ def _free_counts(g: Builder, axes: Sequence[Slide], with_padding: bool, dtype: D
     return g.map(lambda count: ex.maximum(count, 1), counts)
 
 
-@operator("AveragePool")
+@operator("AveragePool", further=_POOLING)
 def average_pool(
-    g: Builder,
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    g: Builder, x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **window: Any
 ) -> Tensor:
     require_rank(x, "the input", 3)
     wide = ex.compute_type(float_type(x))
-    axes = sliding.slides(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = sliding.slides(x.shape[2:], kernel_shape, **window)
     if is_free(*x.shape[2:]):
         return _pool(g, "sum", x, axes, _free_counts(g, axes, bool(count_include_pad), wide))
     check_size(sliding.outputs(axes), ex.INT64)
@@ -158,23 +142,12 @@ def _root(total: Expr, p: float) -> Expr:
     return ex.call("sqrt", total) if p == 2 else ex.power(total, 1 / p)
 
 
-@operator("LpPool")
-def lp_pool(
-    g: Builder,
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    p: float = 2,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
+@operator("LpPool", further=_POOLING)
+def lp_pool(g: Builder, x: Tensor, *, kernel_shape: Sequence[int], p: float = 2, **window: Any) -> Tensor:
     require_rank(x, "the input", 3)
     float_type(x)
     require(p > 0, f"p is {p}, but it must be positive")
-    axes = sliding.slides(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = sliding.slides(x.shape[2:], kernel_shape, **window)
 
     # One layer, so that the powers are never stored at half precision.
     def term(i: Indices, taps: Indices) -> Expr:

@@ -1,12 +1,13 @@
 """Operators whose inputs are quantised."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.tensor import Tensor, constant
 from clinfer.ops import sliding
-from clinfer.ops.onnx.conv import add_bias, check_filters
+from clinfer.ops.onnx.conv import FILTERING, add_bias, filter_slides
 from clinfer.ops.onnx.integer_matmul import BYTES, integer_conv, integer_matmul
 from clinfer.ops.onnx.matmul import with_vectors
 from clinfer.ops.onnx.quantize import quantized
@@ -21,7 +22,6 @@ from clinfer.ops.operands import (
     widened,
 )
 from clinfer.ops.registry import operator
-from clinfer.ops.sliding import Ints
 
 Zero = Tensor | None
 
@@ -92,29 +92,16 @@ def qlinear_matmul(
     return with_vectors(a, b, multiply)
 
 
-@operator("ConvInteger", since=10)
+@operator("ConvInteger", since=10, further=FILTERING)
 def conv_integer(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    x_zero: Zero = None,
-    w_zero: Zero = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    g: Builder, x: Tensor, w: Tensor, x_zero: Zero = None, w_zero: Zero = None, **filtering: Any
 ) -> Tensor:
-    check_filters(x, w, group, kernel_shape)
-    axes = sliding.slides(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
-    return integer_conv(
-        g, x, as_scalar(zero_point(x, x_zero)), w, _per_filter(zero_point(w, w_zero), w), axes, group
-    )
+    axes, group = filter_slides(x, w, **filtering)
+    x_zero, w_zero = as_scalar(zero_point(x, x_zero)), _per_filter(zero_point(w, w_zero), w)
+    return integer_conv(g, x, x_zero, w, w_zero, axes, group)
 
 
-@operator("QLinearConv", since=10)
+@operator("QLinearConv", since=10, further=FILTERING)
 def qlinear_conv(
     g: Builder,
     x: Tensor,
@@ -126,18 +113,8 @@ def qlinear_conv(
     y_scale: Tensor,
     y_zero: Tensor,
     bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **filtering: Any,
 ) -> Tensor:
-    check_filters(x, w, group, kernel_shape)
-    axes = sliding.slides(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
-    sums = integer_conv(
-        g, x, as_scalar(zero_point(x, x_zero)), w, _per_filter(zero_point(w, w_zero), w), axes, group
-    )
+    sums = conv_integer(g, x, w, x_zero, w_zero, **filtering)
     scales = one_scale(x_scale), sliding.per_channel(_per_filter(w_scale, w), x.rank)
     return requantize(g, add_bias(g, sums, bias), scales, y_scale, y_zero)

@@ -1,7 +1,7 @@
 """What the recurrent operators share: one product with the input for all steps, and then the steps."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from functools import partial
 from itertools import pairwise
 
@@ -20,13 +20,15 @@ from clinfer.ir.recurrent import (
     Recurrent,
 )
 from clinfer.ir.tensor import Tensor, allocate, ceil_div, constant
-from clinfer.ops.onnx.activations import sigmoid, softplus
+from clinfer.ops.onnx.activations import elu, sigmoid, softplus
 from clinfer.ops.onnx.matmul import transposed
 from clinfer.ops.onnx.movement import join
 from clinfer.ops.operands import require, require_choice, require_rank, require_shape
 
 Activation = Callable[[Expr], Expr]
 _LAYERS_A_STEP = 8
+# The attributes that `Recurrence` takes, beside `layout`.
+RECURRING = ("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size")
 Floats = Sequence[float]
 Product = Callable[[int, Tensor], Tensor]  # rows times one direction's weights
 
@@ -71,7 +73,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], Floats]] = {
     "thresholdedrelu": (lambda v, alpha: ex.where(v > alpha, v, 0), (1.0,)),
     "scaledtanh": (lambda v, alpha, beta: ex.call("tanh", v * beta) * alpha, (1.0, 1.0)),
     "hardsigmoid": (lambda v, alpha, beta: ex.minimum(ex.maximum(v * alpha + beta, 0), 1), (0.2, 0.5)),
-    "elu": (lambda v, alpha: ex.where(v < 0, ex.call("expm1", v) * alpha, v), (1.0,)),
+    "elu": (elu, (1.0,)),
     "softsign": (lambda v: v / (1 + abs(v)), ()),
     "softplus": (softplus, ()),
 }
@@ -88,19 +90,24 @@ class Recurrence:
     g: Builder
     x: Tensor
     lengths: Tensor | None
-    direction: str
-    layout: int
-    clip: float | None
-    size: int
+    r: InitVar[Tensor]
+    direction: str = "forward"
+    layout: int = 0
+    clip: float | None = None
+    hidden_size: int | None = None
+    activations: Sequence[str] = ()
+    activation_alpha: Floats = ()
+    activation_beta: Floats = ()
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, r: Tensor) -> None:
+        require_rank(r, "R", 3, 3)
         require_choice("direction", self.direction, "forward", "reverse", "bidirectional")
         require_choice("layout", self.layout, 0, 1)
         require_rank(self.x, "X", 3, 3)
         require(self.clip is None or self.clip > 0, "clip must be positive")
         self.x = self.x.move_axis(self.layout, 0)
         self.steps, self.batch, self.features = self.x.shape
-        self.size = int(self.size)
+        self.size = int(r.shape[2] if self.hidden_size is None else self.hidden_size)
         self.directions = 2 if self.direction == "bidirectional" else 1
         if self.lengths is not None:
             require_shape(self.lengths, "sequence_lens", (self.batch,))
@@ -112,14 +119,12 @@ class Recurrence:
         if bias is not None:
             require_shape(bias, "B", (self.directions, 2 * gates * self.size))
 
-    def activations(
-        self, defaults: Sequence[str], names: Sequence[str], alphas: Floats, betas: Floats
-    ) -> list[list[Activation]]:
+    def functions(self, *defaults: str) -> list[list[Activation]]:
         """The functions of each direction. Those that take an alpha or a beta use up the next one."""
-        each, names = len(defaults), names or [*defaults] * self.directions
+        each, names = len(defaults), self.activations or [*defaults] * self.directions
         counts = (each * self.directions, 2 if each == 1 else 0)  # RNN lists two whatever its direction
         require(len(names) in counts, f"it needs {counts[0]} activations, not {len(names)}")
-        supplies = iter(alphas), iter(betas)
+        supplies = iter(self.activation_alpha), iter(self.activation_beta)
 
         def bound(name: str) -> Activation:
             if name.lower() not in _ACTIVATIONS:

@@ -1,21 +1,19 @@
 """RNN, GRU and LSTM."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from clinfer.ir.builder import Builder
 from clinfer.ir.expr import Expr
 from clinfer.ir.tensor import Tensor, constant
-from clinfer.ops.onnx.recurrence import Activation, Cell, Floats, Recurrence, Unit
-from clinfer.ops.operands import float_type, require_rank, require_shape
+from clinfer.ops.onnx.recurrence import RECURRING, Activation, Cell, Recurrence, Unit
+from clinfer.ops.operands import float_type, require_shape
 from clinfer.ops.registry import operator
 
-
-def stated_size(stated: int | None, r: Tensor) -> int:
-    require_rank(r, "R", 3, 3)
-    return r.shape[2] if stated is None else stated
+_ATTRIBUTES = (*RECURRING, "layout")
 
 
-@operator("RNN", since=7)
+@operator("RNN", since=7, further=_ATTRIBUTES)
 def rnn(
     g: Builder,
     x: Tensor,
@@ -24,19 +22,12 @@ def rnn(
     bias: Tensor | None = None,
     lengths: Tensor | None = None,
     initial: Tensor | None = None,
-    *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
     float_type(x, w, r, bias, initial)
-    net = Recurrence(g, x, lengths, direction, layout, clip, stated_size(hidden_size, r))
+    net = Recurrence(g, x, lengths, r, **attributes)
     net.check(1, w, r, bias)
-    functions = net.activations(["Tanh"], activations, activation_alpha, activation_beta)
+    functions = net.functions("Tanh")
 
     def step(own: Sequence[Activation], unit: Unit) -> list[Expr]:
         return [own[0](net.clipped(unit.products[0] + unit.inputs[0]))]
@@ -44,7 +35,7 @@ def rnn(
     return net.run(Cell(1, [step], functions), w, r, net.summed_bias(bias, 1), [initial])
 
 
-@operator("GRU", since=7)
+@operator("GRU", since=7, further=_ATTRIBUTES)
 def gru(
     g: Builder,
     x: Tensor,
@@ -54,19 +45,13 @@ def gru(
     lengths: Tensor | None = None,
     initial: Tensor | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
     linear_before_reset: int = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
     dtype = float_type(x, w, r, bias, initial)
-    net = Recurrence(g, x, lengths, direction, layout, clip, stated_size(hidden_size, r))
+    net = Recurrence(g, x, lengths, r, **attributes)
     net.check(3, w, r, bias)
-    functions = net.activations(["Sigmoid", "Tanh"], activations, activation_alpha, activation_beta)
+    functions = net.functions("Sigmoid", "Tanh")
     bias = bias or constant(0, dtype).expand((net.directions, 6 * net.size))
 
     def opening(own: Sequence[Activation], unit: Unit, index: int) -> Expr:
@@ -90,9 +75,7 @@ def gru(
     return net.run(cell, w, r, net.gates(bias, 0, 3), [initial])
 
 
-def lstm_cell(
-    net: Recurrence, functions: list[list[Activation]], peepholes: Tensor | None, coupled: int
-) -> Cell:
+def lstm_cell(net: Recurrence, peepholes: Tensor | None, coupled: int) -> Cell:
     if peepholes is not None:
         require_shape(peepholes, "P", (net.directions, 3 * net.size))
 
@@ -102,22 +85,18 @@ def lstm_cell(
 
         def opening(index: int, cell: Expr) -> Expr:
             """The gates and peepholes lie in the order input, output, forget."""
-            return gate(
-                net.clipped(
-                    totals[index] if peepholes is None else totals[index] + unit.parameters[index] * cell
-                )
-            )
+            peeped = totals[index] if peepholes is None else totals[index] + unit.parameters[index] * cell
+            return gate(net.clipped(peeped))
 
         admitted = opening(0, old)
-        cell = (1 - admitted if coupled else opening(2, old)) * old + admitted * candidate(
-            net.clipped(totals[3])
-        )
+        kept = 1 - admitted if coupled else opening(2, old)
+        cell = kept * old + admitted * candidate(net.clipped(totals[3]))
         return [opening(1, cell) * squash(cell), cell]
 
-    return Cell(4, [step], functions, peepholes)
+    return Cell(4, [step], net.functions("Sigmoid", "Tanh", "Tanh"), peepholes)
 
 
-@operator("LSTM", since=7)
+@operator("LSTM", since=7, further=_ATTRIBUTES)
 def lstm(
     g: Builder,
     x: Tensor,
@@ -129,18 +108,11 @@ def lstm(
     initial_c: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
-    layout: int = 0,
+    **attributes: Any,
 ) -> list[Tensor]:
     float_type(x, w, r, bias, initial_h, initial_c, peepholes)
-    net = Recurrence(g, x, lengths, direction, layout, clip, stated_size(hidden_size, r))
+    net = Recurrence(g, x, lengths, r, **attributes)
     net.check(4, w, r, bias)
-    functions = net.activations(["Sigmoid", "Tanh", "Tanh"], activations, activation_alpha, activation_beta)
-    cell = lstm_cell(net, functions, peepholes, input_forget)
+    cell = lstm_cell(net, peepholes, input_forget)
     return net.run(cell, w, r, net.summed_bias(bias, 4), [initial_h, initial_c])

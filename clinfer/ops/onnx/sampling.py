@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import reduce
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +12,9 @@ from clinfer.ir.builder import Builder, Indices, check_size
 from clinfer.ir.expr import Expr
 from clinfer.ir.tensor import DType, Tensor, constant, dense_strides
 from clinfer.ops import sliding
-from clinfer.ops.onnx.conv import add_bias, check_filters, pointwise
+from clinfer.ops.onnx.conv import add_bias, filter_slides, pointwise
 from clinfer.ops.operands import float_type, require, require_choice, require_rank, require_shape
 from clinfer.ops.registry import operator
-from clinfer.ops.sliding import Ints
 
 Taps = Sequence[tuple[Expr, Expr]]  # (index, weight) along one axis
 _CUBIC_SHARPNESS = -0.75
@@ -143,7 +143,7 @@ def affine_grid(g: Builder, theta: Tensor, size: Tensor, *, align_corners: int =
     return g.generate((batch, *plane, rank), element)
 
 
-@operator("DeformConv", since=19)
+@operator("DeformConv", since=19, further=("dilations", "group", "kernel_shape", "pads", "strides"))
 def deform_conv(
     g: Builder,
     x: Tensor,
@@ -152,20 +152,15 @@ def deform_conv(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     *,
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
     offset_group: int = 1,
-    pads: Ints = None,
-    strides: Ints = None,
+    **filtering: Any,
 ) -> Tensor:
     wide = ex.compute_type(float_type(x, w, offset, bias, mask))
-    check_filters(x, w, group, kernel_shape)
+    axes, group = filter_slides(x, w, **filtering)
     batch, channels, *plane = x.shape
     require(
         offset_group > 0 and channels % offset_group == 0, f"offset_group must divide {channels} channels"
     )
-    axes = sliding.slides(x.shape[2:], w.shape[2:], strides, dilations, pads)
     places, taps, rank = sliding.outputs(axes), prod(w.shape[2:]), len(plane)
     require_shape(offset, "offset", (batch, offset_group * taps * rank, *places))
     if mask is not None:

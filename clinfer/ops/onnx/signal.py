@@ -76,12 +76,8 @@ def mel_weight_matrix(
     *,
     output_datatype: int = 1,
 ) -> Tensor:
-    length, rate, low, high = (
-        integer(g, dft_length),
-        integer(g, sample_rate),
-        real(g, low_hertz),
-        real(g, high_hertz),
-    )
+    length, rate, low = integer(g, dft_length), integer(g, sample_rate), real(g, low_hertz)
+    high = real(g, high_hertz)
     bins, count = valid_shape([length // 2 + 1, integer(g, bands)])
     check_size([max(bins, 1), count + 2], ex.FLOAT64)
     if rate <= 0 or not 0 <= low <= high or (length + 1) * high // rate > bins:
