@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -19,7 +20,7 @@ from clinfer.errors import ClinferError, InputError
 if TYPE_CHECKING:
     from clinfer.tasks.conversation import Reply
 
-_SAMPLING = "Sampling; the defaults are the folder's"
+_sampling = partial(Option, rich_help_panel="Sampling; the defaults are the folder's")
 
 Folder = Annotated[
     Path, Argument(metavar="FOLDER", help="A decoder with its tokenizer, or one .onnx file in such a folder.")
@@ -32,38 +33,23 @@ MaxTokens = Annotated[
 ]
 System = Annotated[str | None, Option(metavar="TEXT", help="The system message.")]
 Raw = Annotated[bool, Option("--raw", help="Use no chat template: continue the prompt as it is.")]
-Temperature = Annotated[float | None, Option(metavar="X", help="0 is greedy.", rich_help_panel=_SAMPLING)]
-TopK = Annotated[
-    int | None, Option(metavar="K", help="Draw from the K likeliest; 0 is off.", rich_help_panel=_SAMPLING)
-]
+Temperature = Annotated[float | None, _sampling(metavar="X", help="0 is greedy.")]
+TopK = Annotated[int | None, _sampling(metavar="K", help="Draw from the K likeliest; 0 is off.")]
 TopP = Annotated[
-    float | None,
-    Option(
-        metavar="P", help="Draw from the likeliest that add up to P; 1 is off.", rich_help_panel=_SAMPLING
-    ),
+    float | None, _sampling(metavar="P", help="Draw from the likeliest that add up to P; 1 is off.")
 ]
 MinP = Annotated[
     float | None,
-    Option(
-        metavar="P",
-        help="Draw from those P times as likely as the best, or more; 0 is off.",
-        rich_help_panel=_SAMPLING,
-    ),
+    _sampling(metavar="P", help="Draw from those P times as likely as the best, or more; 0 is off."),
 ]
 RepetitionPenalty = Annotated[
-    float | None,
-    Option(metavar="X", help="Above 1, tokens of the text so far get rarer.", rich_help_panel=_SAMPLING),
+    float | None, _sampling(metavar="X", help="Above 1, tokens of the text so far get rarer.")
 ]
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this text. Repeatable.")]
 Ignore = Annotated[
-    list[str] | None,
-    Option(
-        metavar="KEY", help="Do without this setting of the folder. Repeatable.", rich_help_panel=_SAMPLING
-    ),
+    list[str] | None, _sampling(metavar="KEY", help="Do without this setting of the folder. Repeatable.")
 ]
-Seed = Annotated[
-    int | None, Option(metavar="N", help="Default: another one each time.", rich_help_panel=_SAMPLING)
-]
+Seed = Annotated[int | None, _sampling(metavar="N", help="Default: another one each time.")]
 
 
 def _lines() -> Iterator[str]:

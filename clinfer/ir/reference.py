@@ -161,10 +161,8 @@ def _attention(layer: Attention, memory: Memory) -> Array:
     weights /= weights.sum(axis=3, keepdims=True)
     if layer.span:
         ends = evaluate_expr(layer.span[1], top.size, memory).reshape(top.shape)[:, :, -1:]
-        weights, v = (
-            np.where(top == -np.inf, 0, weights),
-            np.where(np.arange(v.shape[2])[:, None] < ends, v, 0),
-        )
+        weights = np.where(top == -np.inf, 0, weights)
+        v = np.where(np.arange(v.shape[2])[:, None] < ends, v, 0)
     if layer.zero_undefined:
         weights[np.isnan(weights)] = 0
     return np.asarray(weights @ v).swapaxes(1, 2)

@@ -106,9 +106,7 @@ class Capabilities:
     exact_division: bool
     ptx: int  # the compute capability that inline assembly may assume, as 90 for 9.0; 0 where there is none
     warpgroups: bool  # `wgmma` is Hopper's alone: later chips lack it too
-    groups_meet: (
-        bool  # running work-groups of a GPU see each other's writes, which OpenCL 1.2 does not promise
-    )
+    groups_meet: bool  # a GPU's running work-groups see each other's writes, unpromised by OpenCL 1.2
     fast_local: bool
     pair_dot: bool  # AVX2's dot product of two shorts
     fused_multiply_add: bool  # `a * b + c` is known to round only once
@@ -142,12 +140,8 @@ class Quirks:
     may_cut_loops: bool
     compiles_at_launch: bool  # and for each of three launchers, if the device is a CPU
     compiles_in_parallel: bool  # several processes that compile gain from it
-    is_embedded: (
-        bool  # the PoCL of the `pocl-binary-distribution` wheel, which needs `ld` and knows few processors
-    )
-    runs_on_host_threads: (
-        bool  # it allocates at first use and crashes if that fails; its events are cheap to poll
-    )
+    is_embedded: bool  # the PoCL of `pocl-binary-distribution`, which needs `ld` and knows few processors
+    runs_on_host_threads: bool  # it allocates at first use, and crashes if that fails; polling is cheap
     mixes_angles: bool  # a large lane spoils the sines of the others
     costly_events: bool
     understates_limits: bool  # 256 work-items for any kernel, though each is compiled for what it requires

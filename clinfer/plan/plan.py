@@ -11,9 +11,7 @@ from clinfer.plan.formulas import Formulas, filled
 ALIGNMENT = 128  # a cache line of every device, and a multiple of every vector
 OVERREAD = 16  # elements, of four bytes at least, that a vector load may run past the end
 LARGEST_SHARED = 2**31  # bytes in an allocation of several tensors, whose bases are 32-bit counts
-FIRST_OVERFLOW = (
-    2**30
-)  # the failure flag, if the first of a plan's narrowed layers overflows; one less for the next
+FIRST_OVERFLOW = 2**30  # the failure flag if the first narrowed layer overflows; one less for the next
 STATE = "the cache of keys and values"  # narrowed as a whole
 
 

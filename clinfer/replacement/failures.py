@@ -3,32 +3,12 @@
 from clinfer.api.compat import NotImplemented
 from clinfer.errors import ClinferError, InputError, ModelError, NoModelError, UnsupportedError
 
-__all__ = [
-    "DeviceReset",
-    "EPFail",
-    "EngineError",
-    "Fail",
-    "InvalidArgument",
-    "InvalidGraph",
-    "InvalidProtobuf",
-    "ModelLoadCanceled",
-    "ModelLoaded",
-    "ModelRequiresCompilation",
-    "NoModel",
-    "NoSuchFile",
-    "NotFound",
-    "NotImplemented",
-    "RuntimeException",
-]
+_NEVER_RAISED = ["DeviceReset", "EPFail", "EngineError", "ModelLoaded", "ModelRequiresCompilation", "NoModel"]
+_NEVER_RAISED += ["NotFound", "RuntimeException"]
+globals().update({name: type(name, (ClinferError,), {}) for name in _NEVER_RAISED})
 
-
-class DeviceReset(ClinferError): ...
-
-
-class EPFail(ClinferError): ...
-
-
-class EngineError(ClinferError): ...
+__all__ = ["Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "ModelLoadCanceled", "NoSuchFile"]
+__all__ += ["NotImplemented", *_NEVER_RAISED]
 
 
 class Fail(ClinferError): ...
@@ -46,22 +26,7 @@ class InvalidProtobuf(ModelError): ...
 class ModelLoadCanceled(ClinferError): ...
 
 
-class ModelLoaded(ClinferError): ...
-
-
-class ModelRequiresCompilation(ClinferError): ...
-
-
-class NoModel(ClinferError): ...
-
-
 class NoSuchFile(ModelError): ...
-
-
-class NotFound(ClinferError): ...
-
-
-class RuntimeException(ClinferError): ...
 
 
 class MissingInput(InvalidArgument, ValueError):

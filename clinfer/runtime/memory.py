@@ -67,10 +67,8 @@ class Arena:
                     cl.Buffer(device.context, access | cl.mem_flags.COPY_HOST_PTR, hostbuf=zeros), wanted
                 )
             channel = cl.channel_type.HALF_FLOAT if allocation.itemsize == 2 else cl.channel_type.FLOAT
-            texel, row = (
-                cl.ImageFormat(cl.channel_order.RGBA, channel),
-                4 * allocation.width * allocation.itemsize,
-            )
+            texel = cl.ImageFormat(cl.channel_order.RGBA, channel)
+            row = 4 * allocation.width * allocation.itemsize
             height = max(min(wanted // row, device.info.image_height), needed // row)
             return Memory(
                 cl.create_image(device.context, access, texel, (allocation.width, height)), height * row

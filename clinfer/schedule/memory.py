@@ -120,12 +120,8 @@ class MemoryMap:
                 if pieces and offset + sizes[storage] > self._limit:
                     postponed.append(storage)
                     continue
-                first[count], last[count], start[count], end[count] = (
-                    born,
-                    dies,
-                    offset,
-                    offset + sizes[storage],
-                )
+                first[count], last[count], start[count] = born, dies, offset
+                end[count] = offset + sizes[storage]
                 pieces.append((offset, storage))
             self._add(Allocation("activations", int(end.max())), pieces)
             pending = postponed

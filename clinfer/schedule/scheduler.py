@@ -144,9 +144,7 @@ def schedule(
     described = tuple(
         _describe(layer, report, context, memory) for layer, report in zip(network.layers, reports)
     )
-    (plan, formulas), (layers, layer_formulas) = (
-        with_registers(plan, tracer),
-        with_registers(described, tracer),
-    )
+    (plan, formulas) = with_registers(plan, tracer)
+    (layers, layer_formulas) = with_registers(described, tracer)
     plan = replace(plan, layers=layers, formulas=formulas, layer_formulas=layer_formulas)
     return Scheduled(plan, memory.contents, context.problems)

@@ -108,10 +108,8 @@ class Planner:
                 raise _NeedsExactSizes
             origins = list(dict.fromkeys(origin for layer in network.layers for origin in layer.origins))
             missing = next(dtype for dtype in self._target.lacking if uses_types(network.layers, [dtype]))
-            host_nodes, reason = (
-                tuple(o.name for o in origins),
-                (origins[0].op, f"the device lacks {missing}"),
-            )
+            host_nodes = tuple(o.name for o in origins)
+            reason = (origins[0].op, f"the device lacks {missing}")
             work = OnHost(network)
         elif network.layers:
             work = self._target.compile(network, tracer)

@@ -62,9 +62,7 @@ class Context:
         self._counters = Storage("flags", INT32, 0)
         self.has_state = any(layer.output.state for layer in network.layers)
         self.staging = staging_for(network, self.device, self.mem, options.precision)
-        self.stage_group_size = (
-            0  # what lets the layer in hand be a stage of a megakernel; 0 if nothing would
-        )
+        self.stage_group_size = 0  # that lets the layer in hand be a stage of a megakernel, if any does
         self._storages: dict[Value, Storage] = {}
         self._constants: dict[str, Storage] = {}
         self._ports = {tensor.value for tensor in (*network.inputs.values(), *network.outputs.values())}

@@ -48,10 +48,8 @@ def _define_overflow_check(
             left = f"{builder.scalar_argument(cols)} - (int)(col)"
             used = f"LANE_NUMBERS{lanes} < {left} ? (result) : (float{lanes})0"
         flags = builder.access(context.failure_flag, writes=True).name
-        check, report = (
-            f"overflows{lanes}({used})",
-            f"require(!(seen), {flags}, {builder.scalar_argument(code)})",
-        )
+        check = f"overflows{lanes}({used})"
+        report = f"require(!(seen), {flags}, {builder.scalar_argument(code)})"
     builder.macros |= {f"OVERFLOWS{suffix}(col, result)": check, f"REPORT_OVERFLOW{suffix}(seen)": report}
 
 

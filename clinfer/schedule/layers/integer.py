@@ -1,5 +1,6 @@
 """Plans IntegerConv. Both operands stay bytes in memory, and are widened as they are loaded."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 
@@ -8,7 +9,7 @@ import numpy as np
 from clinfer.ir.expr import FLOAT32, INT32, walk
 from clinfer.ir.extent import divides
 from clinfer.ir.integer import EXACT_FLOAT_TERMS, IntegerConv
-from clinfer.ir.tensor import TEXEL, Array, ceil_div, round_up
+from clinfer.ir.tensor import TEXEL, Array, DType, ceil_div, round_up
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
@@ -48,10 +49,12 @@ def _pack(layer: IntegerConv, panel: int, depth: int) -> Array:
     return columns.reshape(-1, panel, depth + 1).swapaxes(1, 2).reshape(-1)
 
 
-def _identity(layer: IntegerConv) -> object:
-    return layer.groups, [
-        (t.value.key, t.shape, t.strides, t.offset) for t in (layer.weight, layer.weight_zero)
-    ]
+def _packed(
+    context: Context, layer: IntegerConv, layout: str, dtype: DType, extent: int, pack: Callable[[], Array]
+) -> Storage:
+    views = [(t.value.key, t.shape, t.strides, t.offset) for t in (layer.weight, layer.weight_zero)]
+    is_shared = layer.weight.value.label is not None
+    return context.constant(repr((layer.groups, views, layout)), dtype, extent, pack, is_shared)
 
 
 def _start_product(
@@ -78,12 +81,13 @@ def _start(
     context: Context, template: str, layer: IntegerConv, left: Left, problem: Problem, panel: int
 ) -> tuple[KernelBuilder, Storage]:
     depth, stride = problem.depth, round_up(problem.cols, panel) * (problem.depth + 1)
-    packed = context.constant(
-        repr((_identity(layer), panel)),
+    packed = _packed(
+        context,
+        layer,
+        f"bytes {panel}",
         layer.weight.dtype,
         layer.groups * stride,
         lambda: _pack(layer, panel, depth),
-        shared=layer.weight.value.label is not None,
     )
     builder = _start_product(context, template, layer, left, problem)
     builder.sizes(packed_depth=depth + 1, b_batch_stride=stride)
@@ -145,12 +149,13 @@ def _describe_words(
     context: Context, builder: KernelBuilder, layer: IntegerConv, panel: int, words: int
 ) -> None:
     columns = round_up(layer.weight.shape[0] // layer.groups, panel)
-    packed = context.constant(
-        repr((_identity(layer), "words", panel)),
+    packed = _packed(
+        context,
+        layer,
+        f"words {panel}",
         FLOAT32,
         layer.groups * columns * (words + 1),
         lambda: _pack_words(layer, panel, words),
-        shared=layer.weight.value.label is not None,
     )
     builder.sizes(
         packed_depth=words, b_batch_stride=columns * words, totals_at=layer.groups * columns * words
@@ -190,12 +195,13 @@ def _plan_pairs(context: Context, layer: IntegerConv, left: Left, problem: Probl
     in_words = replace(problem, depth=problem.depth // 2)
     choice = _cpu_choice(context, in_words)
     panel, stride = choice.item_cols, round_up(problem.cols, choice.item_cols) * in_words.depth
-    packed = context.constant(
-        repr((_identity(layer), "pairs", panel)),
+    packed = _packed(
+        context,
+        layer,
+        f"pairs {panel}",
         FLOAT32,
         layer.groups * stride,
         lambda: _pack_pairs(_centred(layer), layer.groups, panel),
-        shared=layer.weight.value.label is not None,
     )
     builder = _start_product(context, "gemm_panel", layer, left, problem, per_element=2)
     builder.sizes(packed_depth=in_words.depth, b_batch_stride=stride)
@@ -212,12 +218,13 @@ def _plan_pairs(context: Context, layer: IntegerConv, left: Left, problem: Probl
 
 def _plan_winograd(context: Context, layer: IntegerConv, left: Left, problem: Problem) -> None:
     panel, words = 16, round_up(layer.weight.shape[3], TEXEL) // 2
-    packed = context.constant(
-        repr((_identity(layer), "winograd")),
+    packed = _packed(
+        context,
+        layer,
+        "winograd",
         FLOAT32,
         round_up(problem.cols, panel) * 16 * words,
         lambda: _pack_pairs(transformed_integers(_centred(layer)), 1, panel),
-        shared=layer.weight.value.label is not None,
     )
     builder = start_winograd(layer, context, panel, words)
     _define_zero(context, builder, layer)
@@ -262,10 +269,8 @@ def _pack_for_tensor_cores(layer: IntegerConv, depth: int, packed_depth: int) ->
     """[filter, depth] of int8, and then each group's totals as int32, in whole vectors."""
     centred, cols = _centred(layer), layer.weight.shape[0] // layer.groups
     filters, *window, channels = centred.shape
-    rows, totals = (
-        np.zeros((filters, packed_depth), np.int8),
-        np.zeros((layer.groups, round_up(cols, 8)), np.int32),
-    )
+    rows = np.zeros((filters, packed_depth), np.int8)
+    totals = np.zeros((layer.groups, round_up(cols, 8)), np.int32)
     rows[:, :depth].reshape(filters, *window, -1)[..., :channels] = centred
     totals[:, :cols] = centred.sum(axis=(1, 2, 3)).reshape(layer.groups, cols)
     return np.concatenate([rows.reshape(-1), totals.reshape(-1).view(np.int8)])
@@ -280,12 +285,13 @@ def _plan_tensor(context: Context, layer: IntegerConv, left: Left, problem: Prob
     choice = default_choice(context, in_halves.sized_by(context.typical), "direct", compiled)
     compiled.add(choice.kernel)
     filters, packed_depth = layer.weight.shape[0], round_up(problem.depth, 2 * GPU_DEPTH_STEP)
-    packed = context.constant(
-        repr((_identity(layer), "tensor")),
+    packed = _packed(
+        context,
+        layer,
+        "tensor",
         np.dtype(np.int8),
         filters * packed_depth + 4 * layer.groups * round_up(problem.cols, 8),
         lambda: _pack_for_tensor_cores(layer, problem.depth, packed_depth),
-        shared=layer.weight.value.label is not None,
     )
     builder = _start_product(context, "gemm_tensor", layer, left, problem)
     builder.sizes(

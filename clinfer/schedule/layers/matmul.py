@@ -147,11 +147,8 @@ class _Launcher:
             builder.reader("B", self.packed, lanes)
 
     def start(self, template: str) -> KernelBuilder:
-        builder, operands, problem = (
-            self.context.start_kernel(template, "gemm_operands"),
-            self.operands,
-            self.problem,
-        )
+        builder, operands = self.context.start_kernel(template, "gemm_operands"), self.operands
+        problem = self.problem
         describe_left(builder, operands.left, problem.batches, problem.depth)
         layout, right, stride = self.layout, operands.right, 0
         if isinstance(layout, Layout) and isinstance(right, Filters) and right.batches > 1:
@@ -205,10 +202,8 @@ class _Launcher:
         quads = problem.batches * problem.rows * ceil_div(problem.cols, 4)
         partial = self.context.scratch(FLOAT32, 4 * quads * choice.splits)
         builder.writer("PARTIAL", partial)
-        join, group_size = (
-            self.context.start_kernel("gemm_join", "gemm_operands"),
-            self.context.group_size(64),
-        )
+        join = self.context.start_kernel("gemm_join", "gemm_operands")
+        group_size = self.context.group_size(64)
         left = replace(self.operands.left, image=None)
         describe_left(join, left, problem.batches, problem.depth)
         join.sizes(
@@ -228,12 +223,8 @@ class _Launcher:
         builder.grid(tile_count(self.problem, self.choice), self.choice.group_size)
 
     def tensor(self) -> None:
-        builder, problem, choice, left = (
-            self.start("gemm_tensor"),
-            self.problem,
-            self.choice,
-            self.operands.left,
-        )
+        builder, problem, choice = self.start("gemm_tensor"), self.problem, self.choice
+        left = self.operands.left
         type_of_a = "f16" if problem.half else "f32"
         describe_tensor_tiles(self.context, builder, problem, choice, split_depth(problem, choice), type_of_a)
         is_narrow = problem.half and not all(divides(8, s) for s in [*left.steps, problem.depth])
@@ -250,12 +241,8 @@ class _Launcher:
     warpgroup = tensor
 
     def panel(self) -> None:
-        builder, problem, choice, left = (
-            self.start("gemm_panel"),
-            self.problem,
-            self.choice,
-            self.operands.left,
-        )
+        builder, problem, choice = self.start("gemm_panel"), self.problem, self.choice
+        left = self.operands.left
         stage_a = left.image is not None or left.storage.is_image or left.storage.is_half
         builder.define(ITEM_ROWS=choice.item_rows, BLOCK_DEPTH=choice.tile_depth, MOST_ROWS=choice.tile_rows)
         builder.define(

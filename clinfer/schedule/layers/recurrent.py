@@ -107,10 +107,8 @@ def _plan_gpu(layer: Recurrent, context: Context) -> None:
     places = max(threads // _power_of_two(gates), 1)  # for the units and slices of one gate
     longest = 64 if has_teams else 16
     slices = min(_power_of_two(ceil_div(size, longest)), max(places // (4 if has_teams else 16), 1))
-    chunk, units = (
-        min(round_up(ceil_div(size, slices), 4), longest),
-        min(places // slices, _power_of_two(size)),
-    )
+    chunk = min(round_up(ceil_div(size, slices), 4), longest)
+    units = min(places // slices, _power_of_two(size))
     group_size, groups = slices * units * gates, ceil_div(size, units) if has_teams else 1
     most_rows = min(8, group_size // units, (device.local_memory - 8) // (4 * (slices * chunk + group_size)))
     rows, samples = 1, context.typical(batch)

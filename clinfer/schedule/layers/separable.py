@@ -35,10 +35,8 @@ def _pack(context: Context, builder: KernelBuilder, name: str, part: Conv, vecto
 
 def _pack_pointwise(context: Context, builder: KernelBuilder, name: str, part: Conv) -> None:
     """A wider panel loads less for each product, but may have more spare columns."""
-    vectors, widths = (
-        ceil_div(part.weight.shape[0], 16),
-        (3, 2, 1) if context.device.vector_width >= 16 else (1,),
-    )
+    vectors = ceil_div(part.weight.shape[0], 16)
+    widths = (3, 2, 1) if context.device.vector_width >= 16 else (1,)
     panel = min(widths, key=lambda width: round_up(vectors, width) * (4 + 1 / width))
     builder.define(**{f"{name}_VECTORS": panel})
     _pack(context, builder, name, part, panel)

@@ -18,10 +18,8 @@ def stage_shares(stamps: Array, waits: Sequence[bool]) -> Array:
 
 
 def _megakernel_of_each_launch(replay: Replay) -> Iterator[Megakernel | None]:
-    kernels, megakernels = (
-        {megakernel.launch.kernel for megakernel in replay.plan.megakernels},
-        iter(replay.plan.megakernels),
-    )
+    kernels = {megakernel.launch.kernel for megakernel in replay.plan.megakernels}
+    megakernels = iter(replay.plan.megakernels)
     return (next(megakernels) if launch.kernel in kernels else None for launch in replay.plan.launches)
 
 

@@ -16,7 +16,7 @@ from clinfer.tools.bench.generation import GenerationRates
 from clinfer.tools.bench.profile import Profile, Profiler, uses_of_a_run
 from clinfer.tools.bench.sizes import ChangingSizes
 from clinfer.tools.bench.startup import Starts, time_starts
-from clinfer.tools.shared.agreement import Tolerance, compare_values
+from clinfer.tools.shared.agreement import Tolerance, compare_outputs
 from clinfer.tools.shared.setup import Setup, uses_halves
 from clinfer.tools.shared.stopwatch import Samples, is_faster, time_in_turns, time_ratio
 
@@ -185,40 +185,33 @@ class _Contestant:
         )
 
 
+def _largest_error(
+    result: Result, own: _Contestant, expected: Mapping[str, Any], half: bool, whose: str, advice: str
+) -> tuple[bool, float]:
+    """With whether the outputs agree. The result notes those that do not."""
+    found = compare_outputs(own.outputs, expected, Tolerance(half or uses_halves(own.session)))
+    faults = [f"output {x.name!r} disagrees with {whose}'s: {x.problem}" for x in found if not x.agrees]
+    result.notes += [f"{fault}; `clinfer verify` {advice}" for fault in faults]
+    result.agrees &= not faults
+    return not faults, max((comparison.relative_error or 0.0 for comparison in found), default=0.0)
+
+
 def _check_agreement(result: Result, own: _Contestant, first: _Contestant) -> None:
-    tolerance = Tolerance(half=uses_halves(own.session) or uses_halves(first.session))
-    found = [
-        c for n, array in own.outputs.items() for c in compare_values(n, array, first.outputs[n], tolerance)
-    ]
-    result.relative_error = max((comparison.relative_error or 0.0 for comparison in found), default=0.0)
-    for comparison in found:
-        if not comparison.agrees:
-            result.agrees = False
-            result.notes.append(
-                f"output {comparison.name!r} disagrees with the first row's: {comparison.problem}; "
-                "`clinfer verify` names the layer"
-            )
+    half = uses_halves(first.session)
+    _, result.relative_error = _largest_error(
+        result, own, first.outputs, half, "the first row", "names the layer"
+    )
 
 
 def _add_rivalry(result: Result, own: _Contestant, peer: "Peer", samples: Samples) -> None:
     from clinfer.tools.bench.peer import Rivalry
 
-    tolerance = Tolerance(half=uses_halves(own.session))
-    found = [
-        c for n, array in own.outputs.items() for c in compare_values(n, array, peer.outputs[n], tolerance)
-    ]
-    error, faults = (
-        max((c.relative_error or 0.0 for c in found), default=0.0),
-        [c for c in found if not c.agrees],
+    advice, (ratio, _) = (
+        "tells a fault from a quantised model's rounding",
+        time_ratio(result.samples, samples),
     )
-    ratio, _ = time_ratio(result.samples, samples)
-    result.against = Rivalry(peer.name, peer.provider, 1e3 * samples.median, ratio, not faults, error)
-    if faults:
-        result.agrees = False
-        result.notes.append(
-            f"output {faults[0].name!r} disagrees with {peer.name}'s: {faults[0].problem}; "
-            "`clinfer verify` tells a fault from a quantised model's rounding"
-        )
+    agreement = _largest_error(result, own, peer.outputs, False, peer.name, advice)
+    result.against = Rivalry(peer.name, peer.provider, 1e3 * samples.median, ratio, *agreement)
 
 
 def bench(
@@ -259,23 +252,14 @@ def bench(
             while time.perf_counter() < until:
                 contestant.profiler.run()
 
-    calls, draws, rng = (
-        [c.run for c in contestants],
-        [c.draw for c in contestants if sizes],
-        np.random.default_rng(0),
-    )
+    calls, draws = [c.run for c in contestants], [c.draw for c in contestants if sizes]
+    rng = np.random.default_rng(0)
     if peer:
         calls.append(peer.run)
         draws += [lambda: peer.feeds.update(sizes.drawn(rng))] if sizes else []
         for _ in range(effort.warmup):
             peer.run()
-    timed = time_in_turns(
-        calls,
-        effort.seconds,
-        effort.runs,
-        between=between_turns,
-        before=draws,
-    )
+    timed = time_in_turns(calls, effort.seconds, effort.runs, between_turns, draws)
     results = [contestant.result(feeds, samples) for contestant, samples in zip(contestants, timed)]
     for result, contestant in zip(results[1:], contestants[1:]):
         _check_agreement(result, contestant, contestants[0])

@@ -117,10 +117,8 @@ def _matrices(rows: int, depth: int) -> Callable[[Sample], None]:
 
 def _packed(m: Sample, a: str, depth: int, cols: int) -> str:
     blocks = -(-depth // 32)
-    codes, zeros = (
-        m.constant(m.random_bytes(cols, blocks, 16)),
-        m.constant(m.random_bytes(cols, -(-blocks // 2))),
-    )
+    codes = m.constant(m.random_bytes(cols, blocks, 16))
+    zeros = m.constant(m.random_bytes(cols, -(-blocks // 2)))
     sizes = {"K": depth, "N": cols, "block_size": 32}
     return m.op("MatMulNBits", a, codes, m.weight(cols, blocks), zeros, domain="com.microsoft", **sizes)
 

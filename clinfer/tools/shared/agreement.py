@@ -1,5 +1,6 @@
 """Decides whether two arrays agree, and says by how much they do not."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,19 +68,8 @@ def compare(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> 
     )
 
     def result(problem: str, errors: tuple[float, float] | None, differing: int, nans: int = 0) -> Comparison:
-        largest, relative = errors or (None, None)
-        return Comparison(
-            name,
-            actual.shape,
-            problem,
-            largest,
-            relative,
-            rtol,
-            differing,
-            nans,
-            _ends(actual),
-            _ends(expected),
-        )
+        (largest, relative), ends = errors or (None, None), (_ends(actual), _ends(expected))
+        return Comparison(name, actual.shape, problem, largest, relative, rtol, differing, nans, *ends)
 
     if actual.shape != expected.shape:
         problem = f"its shape is {shape_text(actual.shape)}, not {shape_text(expected.shape)}"
@@ -116,3 +106,15 @@ def compare_values(name: str, actual: Any, expected: Any, tolerance: Tolerance) 
     for index, pair in enumerate(zip(got, wanted)):
         found += compare_values(f"{name}[{index}]", pair[0], pair[1], tolerance)
     return found
+
+
+def compare_outputs(
+    actual: Mapping[str, Any], expected: Mapping[str, Any], bounds: Tolerance
+) -> list[Comparison]:
+    return [
+        c for name, wanted in expected.items() for c in compare_values(name, actual[name], wanted, bounds)
+    ]
+
+
+def outputs_agree(actual: Mapping[str, Any], expected: Mapping[str, Any], bounds: Tolerance) -> bool:
+    return all(comparison.agrees for comparison in compare_outputs(actual, expected, bounds))

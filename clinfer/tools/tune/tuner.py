@@ -9,7 +9,7 @@ from clinfer.engine.profile.tunings import load_tunings, save_tunings, tunings_p
 from clinfer.errors import ClinferError, DeviceError, InputError
 from clinfer.ir.tensor import Array
 from clinfer.schedule.tuning_keys import storage_key
-from clinfer.tools.shared.agreement import Tolerance, compare_values
+from clinfer.tools.shared.agreement import Tolerance, outputs_agree
 from clinfer.tools.shared.recording import Recording, record_run
 from clinfer.tools.shared.setup import Setup, uses_halves
 from clinfer.tools.shared.stopwatch import is_faster, time_in_turns
@@ -73,12 +73,7 @@ class _Tuner:
         return record_run(self.session, self.feeds)
 
     def agrees(self, first: Recording, second: Recording) -> bool:
-        tolerance = Tolerance(uses_halves(self.session))
-        return all(
-            comparison.agrees
-            for name, expected in second.outputs.items()
-            for comparison in compare_values(name, first.outputs[name], expected, tolerance)
-        )
+        return outputs_agree(first.outputs, second.outputs, Tolerance(uses_halves(self.session)))
 
     def choose_storage(self, default: Recording) -> Recording:
         keys = [storage_key(segment.network, segment.options) for segment in default.segments]

@@ -29,6 +29,12 @@ def default_references() -> tuple[str, ...]:
     return REFERENCES if spec and not is_ours else REFERENCES[1:]
 
 
+def _load(source: Path | bytes, with_weights: bool = False) -> onnx.ModelProto:
+    if isinstance(source, bytes):
+        return onnx.load_from_string(source)
+    return onnx.load(source, load_external_data=with_weights)
+
+
 def _forbid_rounding(graph: onnx.GraphProto) -> None:
     """`accuracy_level` lets ONNX Runtime round activations to 8 bits, and the error would then be its own."""
     for node in graph.node:
@@ -67,10 +73,8 @@ def _run_onnxruntime(
     # The operators as the file states them: fused forms of quantised operators round differently.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    if isinstance(source, bytes):
-        model = onnx.load_from_string(source)
-    else:
-        model = onnx.load(source, load_external_data=False)
+    model = _load(source)
+    if isinstance(source, Path):
         folder = str(source.absolute().parent)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     _pin(model.graph, pinned)
@@ -87,7 +91,7 @@ def _run_onnx(
 ) -> list[Any]:
     from onnx.reference import ReferenceEvaluator
 
-    model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
+    model = _load(source, with_weights=True)
     _pin(model.graph, pinned)
     with np.errstate(all="ignore"):
         return list(ReferenceEvaluator(model).run(list(wanted), dict(feeds)))
@@ -95,11 +99,7 @@ def _run_onnx(
 
 def inner_names(source: Path | bytes) -> set[str]:
     """The tensors that the file's main graph names; function bodies and subgraphs keep theirs inside."""
-    if isinstance(source, bytes):
-        model = onnx.load_from_string(source)
-    else:
-        model = onnx.load(source, load_external_data=False)
-    return {name for node in model.graph.node for name in node.output if name}
+    return {name for node in _load(source).graph.node for name in node.output if name}
 
 
 def run_reference(

@@ -9,7 +9,7 @@ from clinfer.errors import ClinferError, InputError
 from clinfer.ir.graph import Graph, Port
 from clinfer.ir.tensor import Array
 from clinfer.plan.options import CONVS, MEMS, PRECISIONS
-from clinfer.tools.shared.agreement import Comparison, Tolerance, compare_values
+from clinfer.tools.shared.agreement import Comparison, Tolerance, compare_outputs, outputs_agree
 from clinfer.tools.shared.recording import record_run
 from clinfer.tools.shared.setup import Setup, uses_halves
 from clinfer.tools.verify import references
@@ -156,12 +156,6 @@ def _run(session: Model, feeds: Feeds) -> dict[str, Any]:
     return dict(zip((output.name for output in session.outputs), session.run(None, feeds)))
 
 
-def _compare(actual: Mapping[str, Any], expected: Mapping[str, Any], bounds: Tolerance) -> list[Comparison]:
-    return [
-        c for name, wanted in expected.items() for c in compare_values(name, actual[name], wanted, bounds)
-    ]
-
-
 def verify(
     setup: Setup,
     feeds: Feeds,
@@ -193,7 +187,7 @@ def verify(
     actual, report = _run(session, feeds), session.report()
     progress(f"running {source.title}")
     expected = source.outputs(list(actual))
-    outputs = _compare(actual, expected, tolerance)
+    outputs = compare_outputs(actual, expected, tolerance)
     verdict = Verdict(source.title, report["device"], report["mem"], setup.precision, outputs, notes=notes)
     verdict.keep_fp32 = list(session.widened.names)
     notes += [
@@ -207,7 +201,7 @@ def verify(
     if verdict.agrees:
         return verdict
 
-    if not all(comparison.agrees for comparison in _compare(_run(session, feeds), actual, tolerance)):
+    if not outputs_agree(_run(session, feeds), actual, tolerance):
         notes.append("the outputs change from run to run: the model draws random numbers, or a kernel races")
     progress("stepping through the layers")
     recording = record_run(session, feeds)
@@ -221,8 +215,8 @@ def verify(
                 recording.segments, actual, known, implementation.run, replace(tolerance, atol=None)
             )
             # A file may be of other inputs, so it must agree with a run of the reference.
-            is_sound = expect is None or all(
-                c.agrees for c in _compare(implementation.outputs(list(expected)), expected, tolerance)
+            is_sound = expect is None or outputs_agree(
+                implementation.outputs(list(expected)), expected, tolerance
             )
         except references.ReferenceFailure as failure:
             notes.append(f"rounding ties could not be told from a fault: {failure}")
@@ -234,7 +228,7 @@ def verify(
     if verdict.is_only_rounding:
         return verdict
     if verdict.departure is None:
-        if not all(comparison.agrees for comparison in _compare(recording.outputs, actual, tolerance)):
+        if not outputs_agree(recording.outputs, actual, tolerance):
             notes.append("a run that was planned afresh gave other outputs")
         elif source.title != verdict.against and inner:
             notes.append(
