@@ -1,5 +1,6 @@
 """A plan at one size that stays bound to its memory, so that each further run only launches it."""
 
+import ctypes
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,11 +8,19 @@ import pyopencl as cl
 
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import Binding, Executable, LinkedPlan
-from clinfer.runtime.host_view import host_view
 from clinfer.runtime.in_use import InUse, release_finished
-from clinfer.runtime.memory import Array
+from clinfer.runtime.memory import Array, Memory
 from clinfer.runtime.state import StateSlots
 from clinfer.runtime.stream import FLAGS, Stream
+
+
+def _host_view(queue: cl.CommandQueue, memory: Memory, like: Array) -> Array:
+    """Valid while `memory` lives; the queue must be idle. A copy would wake a thread of PoCL's, at 20 µs."""
+    mapped, _ = cl.enqueue_map_buffer(queue, memory.handle, cl.map_flags.READ, 0, (1,), np.dtype("u1"))
+    content = (ctypes.c_char * like.nbytes).from_address(mapped.ctypes.data)
+    del mapped
+    queue.finish()
+    return np.ndarray(like.shape, like.dtype, memoryview(content))
 
 
 class BoundPlan:
@@ -41,9 +50,9 @@ class BoundPlan:
             stream.drain()  # mapping would wait too, deaf to Ctrl-C
             outputs = ((memory, np.empty(shape, dtype)) for memory, shape, dtype in self._outputs)
             self._views = (
-                [(name, host_view(queue, memory, feeds[name])) for name, memory in self._inputs],
-                [host_view(queue, memory, like) if memory else like for memory, like in outputs],
-                host_view(queue, stream.arena.slots[FLAGS], np.empty(1, np.int32)) if can_fail else None,
+                [(name, _host_view(queue, memory, feeds[name])) for name, memory in self._inputs],
+                [_host_view(queue, memory, like) if memory else like for memory, like in outputs],
+                _host_view(queue, stream.arena.slots[FLAGS], np.empty(1, np.int32)) if can_fail else None,
             )
 
     def repeat(self, feeds: Mapping[str, Array]) -> list[Array]:

@@ -1,6 +1,5 @@
 """Depthwise convolutions joined with their pointwise neighbours, against NumPy."""
 
-
 import numpy as np
 import onnx
 import pytest

@@ -100,6 +100,6 @@ def on_numpy(model, lacking=(), passes=False, check=None, no_host=False, **setti
 
     def run(feeds, trace=None):
         arrays = {name: np.asarray(x) if isinstance(x, np.generic) else x for name, x in feeds.items()}
-        return runner.run(arrays, wanted, None, trace)
+        return runner.start(arrays, wanted, None, trace).outputs()
 
     return runner, run

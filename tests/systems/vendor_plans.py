@@ -98,7 +98,7 @@ def cases() -> Iterator[tuple[str, Graph, dict]]:
 def plan_of(graph: Graph, feeds: dict, device: DeviceInfo, precision: str) -> Plan:
     target = Planning(device, Options(precision=precision))
     runner = Runner(lambda: graph, graph.inputs, SegmentSupplier(target))
-    runner.run(feeds, [port.name for port in graph.outputs], None)
+    runner.start(feeds, [port.name for port in graph.outputs], None).outputs()
     assert runner.planned == 1
     return target.made
 

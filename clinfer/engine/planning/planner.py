@@ -101,16 +101,12 @@ class Planner:
     def _loaded(self, partition: Partition) -> LoadedSegment:
         network, symbolic, tracer = partition.network, partition.symbolic, partition.symbolic.tracer
         work: Work | None = None
-        host_nodes: tuple[str, ...] = ()
-        reason = ("", "")
         if self._target.lacking and uses_types(network.layers, self._target.lacking):
             if tracer.variables and not symbolic.is_exact:
                 raise _NeedsExactSizes
             origins = list(dict.fromkeys(origin for layer in network.layers for origin in layer.origins))
             missing = next(dtype for dtype in self._target.lacking if uses_types(network.layers, [dtype]))
-            host_nodes = tuple(o.name for o in origins)
-            reason = (origins[0].op, f"the device lacks {missing}")
-            work = OnHost(network)
+            work = OnHost(network, origins, f"the device lacks {missing}")
         elif network.layers:
             work = self._target.compile(network, tracer)
         results, formulas = with_registers(partition.results, tracer)
@@ -125,13 +121,4 @@ class Planner:
             partition.dead,
             partition.continuation,
         )
-        return LoadedSegment(
-            segment,
-            work,
-            host_nodes,
-            reason,
-            network,
-            tracer,
-            self._pins | tracer.pins,
-            symbolic.fixed_sizes,
-        )
+        return LoadedSegment(segment, work, network, tracer, self._pins | tracer.pins, symbolic.fixed_sizes)

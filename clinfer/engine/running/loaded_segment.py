@@ -12,7 +12,7 @@ from clinfer.runtime.memory import RunTensor
 from clinfer.runtime.stream import Stream
 
 if TYPE_CHECKING:
-    from clinfer.ir.layers import Network
+    from clinfer.ir.layers import Network, Origin
     from clinfer.ir.tracer import Tracer
 
 _MOST_KEPT = 1024
@@ -47,6 +47,8 @@ class OnHost:
     """Layers of fixed sizes that NumPy computes."""
 
     network: "Network"
+    nodes: Sequence["Origin"] = ()
+    reason: str = ""
     plan = None
 
     def submit(
@@ -64,13 +66,9 @@ class OnHost:
 class LoadedSegment:
     segment: Segment
     work: Work | None
-    host_nodes: tuple[str, ...] = ()
-    host_reason: tuple[str, str] = ("", "")  # the first such node's operator, and why
     network: "Network | None" = None  # as lowering left it; only tools keep it, and the tracer
     tracer: "Tracer | None" = None
-    pins: dict[str, str] = field(
-        default_factory=dict
-    )  # for each size that could not stay free, the node to blame
+    pins: dict[str, str] = field(default_factory=dict)  # the node to blame for each size that is not free
     fixed_sizes: dict[str, int] = field(default_factory=dict)
     last_used: int = 0
     _registers: dict[tuple[int, ...], list[int] | None] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from clinfer import limits
-from clinfer.engine.running.loaded_segment import LoadedSegment
+from clinfer.engine.running.loaded_segment import LoadedSegment, OnHost
 from clinfer.engine.running.shortcut import Shortcut
 from clinfer.engine.running.values import (
     Labelled,
@@ -58,11 +58,9 @@ class Visit:
 
 @dataclass
 class Trace:
-    """What one run did. The names in `host_nodes` are those of nodes that NumPy computed."""
+    """What one run did, in order. `host_nodes` names the nodes that NumPy computed."""
 
-    visits: dict[tuple[LoadedSegment, tuple[int, ...]], Visit] = field(
-        default_factory=dict
-    )  # in the order of first use
+    visits: dict[tuple[LoadedSegment, tuple[int, ...]], Visit] = field(default_factory=dict)
     host_nodes: list[str] = field(default_factory=list)
 
     @property
@@ -117,7 +115,7 @@ class Runner:
         self.lock = threading.RLock()  # for planning
         self._labels = {port.name: _labels(port) for port in inputs}
         self._routes: dict[object, Route] = {}
-        self._clock = itertools.count(1)
+        self.clock = itertools.count(1)  # of the uses of segments
 
     @property
     def segments(self) -> list[LoadedSegment]:
@@ -141,11 +139,6 @@ class Runner:
         scope = {name: _fed(given, self._labels.get(name)) for name, given in feeds.items()}
         return Run(self, route, stream, scope, trace)
 
-    def run(
-        self, feeds: Mapping[str, Any], wanted: Sequence[str], stream: Stream, trace: Trace | None = None
-    ) -> list[Any]:
-        return self.start(feeds, wanted, stream, trace).outputs()
-
     def retire(self, is_outdated: Callable[[Plan | None], bool]) -> list[LoadedSegment]:
         with self.lock:
             retired = [loaded for loaded in self.segments if is_outdated(loaded.segment.plan)]
@@ -158,9 +151,6 @@ class Runner:
 
     def release(self) -> None:
         self._routes.clear()
-
-    def tick(self) -> int:
-        return next(self._clock)
 
 
 def _fed(given: Any, labels: Labelled | None) -> RunValue:
@@ -253,15 +243,12 @@ class Run:
             value = scope[name] if name in scope else on_host(self.folded(name).array())
             if name in on_device:
                 results.append(self._alone_on_device(name, value, taken))
+            elif isinstance(value, Items):
+                results.append([*map(element_of, value.tensors)])
+                fetched += results[-1]
             else:
-                results.append([*map(element_of, value.tensors)] if isinstance(value, Items) else value)
-                fetched += (
-                    [value]
-                    if isinstance(value, RunTensor)
-                    else results[-1]
-                    if isinstance(value, Items)
-                    else []
-                )
+                results.append(value)
+                fetched += [value] if isinstance(value, RunTensor) else []
         if self.stream is not None:
             with self._phase("download"):
                 self.stream.fetch(fetched)
@@ -316,11 +303,10 @@ class Run:
         while position is not None:
             if self.stream is not None and self.stream.check:
                 self.stream.check()
-            loaded, variables, registers = self.last_taken = self.find(position, scope) or self.add(
-                position, scope
-            )
+            self.last_taken = self.find(position, scope) or self.add(position, scope)
+            loaded, variables, registers = self.last_taken
             self.segments_taken += 1
-            segment, loaded.last_used = loaded.segment, self.runner.tick()
+            segment, loaded.last_used = loaded.segment, next(self.runner.clock)
             self.depends_on_values |= segment.depends_on_values
             outputs = self._perform(loaded, variables, scope) if loaded.work else ()
             scope.update(
@@ -340,8 +326,8 @@ class Run:
             x for source in loaded.segment.inputs if isinstance(x := source_of(scope, source), RunTensor)
         ]
         if (plan := loaded.segment.plan) is None:
-            if loaded.host_nodes:
-                self.note_host(loaded.host_nodes, *loaded.host_reason)
+            if isinstance(host := loaded.work, OnHost):
+                self.note_host([node.name for node in host.nodes], host.nodes[0].op, host.reason)
             return loaded.work.submit(self.stream, variables, inputs)
         self.runner.mem = plan.mem
         if isinstance(work := loaded.work, ResidentPlan) and work.has_deferred_megakernels:

@@ -10,7 +10,7 @@ import numpy as np
 from clinfer.engine.device.executor import Engine
 from clinfer.engine.feeds import check_feeds
 from clinfer.engine.model import Model
-from clinfer.engine.running.loaded_segment import LoadedSegment
+from clinfer.engine.running.loaded_segment import LoadedSegment, OnHost
 from clinfer.engine.running.runner import START, Trace
 from clinfer.ir.extent import today
 from clinfer.ir.graph import Graph, Port
@@ -177,7 +177,11 @@ def _plan_model(
     checked = check_feeds(session.inputs, session.optional, feeds)
     run = runner.start(checked, session.wanted(None), session.engine.streams[0])
     loaded, variables, _ = run.add(START, run.feeds)
-    if loaded.segment.control_flow is None and loaded.segment.continuation is None and not loaded.host_nodes:
+    if (
+        loaded.segment.control_flow is None
+        and loaded.segment.continuation is None
+        and not isinstance(loaded.work, OnHost)
+    ):
         return {loaded: variables} if loaded.work else {}, []
     session.run(None, feeds, trace=(trace := Trace()), runner=session.new_runner(keeps_networks=True))
     segments: dict[LoadedSegment, tuple[int, ...]] = {}
