@@ -87,8 +87,9 @@ def _emulating(source, instruction, wave):
     if instruction in _LAYOUTS:
         keys = ("a", "b", "i", "j", "name", "a_type", "b_type", "count")
         text += _MATRIX.format(**dict(zip(keys, _LAYOUTS[instruction] + _SIGNATURES[instruction])))
-    head = re.compile(r"^KERNEL\(GROUP_SIZE\).*?\) \{", re.M)
-    return text + head.sub(r"\g<0> __local uint8 room[2 * GROUP_SIZE];", source)
+    return text + source.replace(
+        "UNPACK_ARGUMENTS();", "UNPACK_ARGUMENTS(); __local uint8 room[2 * GROUP_SIZE];"
+    )
 
 
 class EmulatingPrograms(Programs):
