@@ -140,15 +140,15 @@ def test_matmul(profile, variant, mem, precision):
 
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("profile", ["cpu", "narrow cpu", "desktop", "nvidia"])
-@pytest.mark.parametrize("share", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))])
+@pytest.mark.parametrize("share", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 8))])
 def test_every_tile(profile, precision, share):
-    """The default run takes a sixth of the tiles, each whole and with its depth split."""
+    """The default run takes an eighth of the tiles, each whole and with its depth split."""
     engine = engine_for(profile, precision=precision)
     problem = Problem(1, 143, 72, 9 * 56, 9, True, precision == "fp16", False, profile == "nvidia")
     choices = sorted((c for c in candidates(problem, engine.info) if c.splits in (1, 3)), key=str)
     net = Net()
     cases = [add_conv(net, np.random.default_rng(3), (11, 13), 56, 72, (3, 3), pads=[1] * 4)]
-    for choice in choices[share::6]:
+    for choice in choices[share::8]:
         plan = check(engine, net, cases, precision, lambda _, choice=choice: choice)
         assert str(choice) in [layer.kernel for layer in plan.layers]
 

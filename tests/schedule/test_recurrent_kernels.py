@@ -44,7 +44,7 @@ def check(engine, net, limit):
 
 
 @pytest.mark.parametrize("profile", ["cpu", "desktop"])
-@pytest.mark.parametrize("op", RECURRENT)
+@pytest.mark.parametrize("op", ["LSTM", "GRU", pytest.param("RNN", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("seed", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 24))])
 def test_every_attribute(profile, op, seed):
     mem, precision = STORAGES[(seed + len(op)) % 4]

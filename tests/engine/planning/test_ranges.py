@@ -59,7 +59,7 @@ def device_cases(seeds, marks=()):
 
 @pytest.mark.parametrize(
     ("seed", "profile", "mem", "precision"),
-    [*device_cases((0, 1, 2, 6, 7)), *device_cases((3, 4, 5, *range(8, 64)), pytest.mark.slow)],
+    [*device_cases((0, 2, 6, 7)), *device_cases((1, 3, 4, 5, *range(8, 64)), pytest.mark.slow)],
 )
 def test_many_shapes_in_one_session_and_again_from_the_cache(seed, profile, mem, precision):
     info = choose_device().info
