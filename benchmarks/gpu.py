@@ -122,7 +122,7 @@ def prepare(name: str, precision: str, options: argparse.Namespace, turn) -> lis
     model = model.cuda().half().to(memory_format=torch.channels_last) if half else model.cuda()
     session = Model(path, "gpu", precision=precision)
     storages = ("buffer", "image") if options.portable and not half else ()
-    portable = [Model(path, "gpu", mem, tensor_cores=False) for mem in storages]
+    portable = [Model(path, "gpu", mem, disable="matrix,subgroups,megakernel") for mem in storages]
 
     def timer(batch: int, feeds: dict, reference):
         with turn:  # cuDNN times its algorithms here

@@ -22,7 +22,10 @@ def decoding_steps(session, prompt):
     """A plain loop that feeds the cache back. It yields the last logits, and is sent the next token."""
     ports = {port.name: port for port in session.get_inputs()}
     past = {
-        name: np.zeros((1, port.shape[1], 0, HEAD_SIZE), "f2" if "16" in port.type else "f4")
+        name: np.zeros(
+            (1, port.shape[1], 0, port.shape[3] if isinstance(port.shape[3], int) else HEAD_SIZE),
+            "f2" if "16" in port.type else "f4",
+        )
         for name, port in ports.items()
         if name.startswith("past")
     }

@@ -3,6 +3,8 @@
 They keep their own state under `__clinfer__`, so that subclasses own every private name.
 """
 
+import gc
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -145,3 +147,13 @@ class RunOptions:
 def is_session_options(value: object) -> bool:
     """Ours or ONNX Runtime's own, which is not imported to find out."""
     return any(kind.__name__ == "SessionOptions" for kind in type(value).__mro__)
+
+
+def may_hold_initializers(options: object) -> bool:
+    """ONNX Runtime's own cannot be asked. But theirs are its OrtValues, which must be kept alive."""
+    if isinstance(options, SessionOptions):
+        return bool(options.__clinfer__.initializers)
+    kind = getattr(sys.modules.get("onnxruntime"), "OrtValue", None) if is_session_options(options) else None
+    if kind:
+        gc.collect()
+    return kind is not None and any(type(x) is kind for x in gc.get_referrers(kind))

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from clinfer.api.binding import IOBinding
 from clinfer.api.compat import PROVIDER, ModelMetadata, NodeArg, tensor_type
 from clinfer.api.open_session import Callback, OpenSession
-from clinfer.api.options import SessionOptions, is_session_options
+from clinfer.api.options import SessionOptions, is_session_options, may_hold_initializers
 from clinfer.api.values import OrtValue
 from clinfer.engine.model import Model
 from clinfer.errors import ClinferError
@@ -64,10 +64,10 @@ class InferenceSession:
         provider_options: Sequence[object] | None = None,
         **options: Any,
     ) -> None:
-        if any(isinstance(x, SessionOptions) and x.__clinfer__.initializers for x in (device, sess_options)):
+        if any(map(may_hold_initializers, (device, sess_options))):
             raise ClinferError(
-                "this session takes no initializers from its options: feed them as inputs, "
-                "or use clinfer.replace_onnxruntime()"
+                "this session takes no initializers from its options: feed them as inputs, use "
+                "clinfer.replace_onnxruntime(), or if there are none, pass a clinfer.SessionOptions"
             )
         config = SessionConfig.of(
             device=None if is_session_options(device) else device,

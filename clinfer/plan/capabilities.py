@@ -7,10 +7,8 @@ drive other makers' chips, so instructions and quirks follow from the driver and
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from clinfer.plan.device_info import DeviceInfo
+from clinfer.plan.device_facts import DeviceFacts
 
 # Among a device's failed kernels, where the probe of its tensor cores passed only without them.
 LARGE_LOCAL_MEMORY, WARPGROUPS = "large_local_memory", "warpgroups"
@@ -150,12 +148,12 @@ class Quirks:
     watchdog: bool  # it ends a launch after about 2 s
 
 
-def family_of(device: "DeviceInfo") -> Family:
+def family_of(device: DeviceFacts) -> Family:
     text = f"{device.vendor} {device.name}".lower()
     return _CPU if device.is_cpu else next(family for family in _FAMILIES if re.search(family.marks, text))
 
 
-def capabilities_of(device: "DeviceInfo") -> Capabilities:
+def capabilities_of(device: DeviceFacts, family: Family, quirks: Quirks) -> Capabilities:
     """An instruction that is not NVIDIA's counts only once calibration has seen it work and win."""
 
     def won(calibration: str) -> str:
@@ -169,7 +167,7 @@ def capabilities_of(device: "DeviceInfo") -> Capabilities:
     matrix = unless_disabled("matrix", PTX if ptx >= 80 else won("fp16") if half else "")
     has_large_local = ptx >= 80 and LARGE_LOCAL_MEMORY not in device.failed_kernels
     may_meet, local = "megakernel" not in device.disabled, "local" not in device.disabled
-    usual_tiles = "tiled" if device.traits.has_fast_local_memory else "register"
+    usual_tiles = "tiled" if family.has_fast_local_memory else "register"
     return Capabilities(
         matrix=matrix,
         subgroups=unless_disabled("subgroups", PTX if ptx >= 70 else won("reduction")),
@@ -177,7 +175,7 @@ def capabilities_of(device: "DeviceInfo") -> Capabilities:
         dot4=unless_disabled("dot4", "vnni" if device.is_cpu and device.has_vnni else won("bytes")),
         local=local,
         megakernel=may_meet and device.has_int64 and (device.is_cpu or has_large_local),
-        zero_copy=device.quirks.runs_on_host_threads and "zero-copy" not in device.disabled,
+        zero_copy=quirks.runs_on_host_threads and "zero-copy" not in device.disabled,
         exact_division=device.exact_division,
         ptx=ptx,
         warpgroups=matrix == PTX and ptx == 90 and WARPGROUPS not in device.failed_kernels,
@@ -187,13 +185,11 @@ def capabilities_of(device: "DeviceInfo") -> Capabilities:
         fused_multiply_add=ptx > 0 or device.has_avx2,
         accurate_natives=ptx > 0,
         large_local_memory=_LARGE_LOCAL_BYTES if has_large_local else device.local_memory,
-        core_local_memory=_CORE_LOCAL_KIB.get(ptx, 100) << 10
-        if ptx >= 80
-        else device.traits.core_local_memory,
+        core_local_memory=_CORE_LOCAL_KIB.get(ptx, 100) << 10 if ptx >= 80 else family.core_local_memory,
     )
 
 
-def quirks_of(device: "DeviceInfo") -> Quirks:
+def quirks_of(device: DeviceFacts) -> Quirks:
     is_pocl, is_nvidia = device.platform == POCL, device.platform == _NVIDIA
     # Under 1.2, PoCL 7 builds nothing with images. Quantisation rounds quotients, so they must be exact.
     language = "3.0" if is_pocl and not re.match(r"[0-3]\.", device.driver) else "1.2"

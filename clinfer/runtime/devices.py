@@ -119,7 +119,7 @@ def install_advice() -> str:
     if sys.platform == "darwin":
         return "pyopencl's wheel uses only Apple's driver; for PoCL, take pyopencl and pocl from conda-forge."
     cpu = "apt install pocl-opencl-icd"
-    if platform.machine() == "x86_64":
+    if platform.machine() == "x86_64" and platform.libc_ver()[0] == "glibc":
         cpu = f"pip install pocl-binary-distribution, or {cpu}"
     return (
         "Install your GPU's OpenCL driver (NVIDIA: the proprietary driver; Intel: intel-opencl-icd; "

@@ -118,10 +118,10 @@ class Programs(KeptInChild):
     @contextmanager
     def sharing_work(self) -> Iterator[None]:
         """Meanwhile other processes compile too, on a device where that helps."""
-        if self._compilers or not (count := useful_processes(self.device)):
+        if self._compilers or not (count := useful_processes(info := self.device.info)):
             yield
             return
-        self._compilers = Compilers(self.device, self.device.info.quirks.build_options, count)
+        self._compilers = Compilers(self.device.handle, info, info.quirks.build_options, count)
         try:
             yield
         finally:

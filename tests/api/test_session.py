@@ -191,3 +191,10 @@ def test_a_large_output_owns_its_data_unless_pinned_memory_is_asked_for(options,
             if not options:
                 y.resize(301, 200)
                 np.testing.assert_array_equal(y[:300], -x)
+
+
+def test_onnxruntimes_own_options_cannot_bring_initializers_in(site):
+    options, weight = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(3, "f"))
+    options.add_initializer("weight", weight)
+    with pytest.raises(clinfer.ClinferError, match="takes no initializers"):
+        clinfer.InferenceSession(site.model, options)

@@ -79,7 +79,7 @@ def test_a_process_that_cannot_start_leaves_the_work_here(device, built_here, mo
 
 
 def test_a_process_that_finds_another_device_ends(device):
-    others = Compilers(replace(device, info=replace(device.info, name="another")), b"", 1)
+    others = Compilers(device.handle, replace(device.info, name="another"), b"", 1)
     wait_until(lambda: others._processes[0].returncode is not None)
     assert others._processes[0].returncode == 1 and list(others.share(["a", "b"])) == [(0, None), (1, None)]
 
@@ -97,7 +97,7 @@ def test_among_gpus_only_a_roomy_one_of_nvidias_starts_processes(device, monkeyp
         info = replace(
             device.info, kind="gpu", name="", platform=f"{vendor} CUDA", global_memory=memory << 30
         )
-        return useful_processes(replace(device, info=info))
+        return useful_processes(info)
 
     monkeypatch.setattr(compilers, "usable_cores", lambda: 16)
     assert [count("NVIDIA", 80), count("NVIDIA", 8), count("NVIDIA", 2), count("AMD", 80)] == [4, 2, 0, 0]

@@ -79,7 +79,7 @@ def test_wide_layers(profile, op, size, batch, attributes, monkeypatch):
     real, describe = engine.device.info, device_info.capabilities_of
     natives = real.capabilities.accurate_natives
     monkeypatch.setattr(
-        device_info, "capabilities_of", lambda x: replace(describe(x), accurate_natives=natives)
+        device_info, "capabilities_of", lambda *x: replace(describe(*x), accurate_natives=natives)
     )
     monkeypatch.setattr(device_info, "quirks_of", lambda _, quirks=real.quirks: quirks)
     if profile == "teams" and "PoCL 7" in engine.device.info.platform_version:

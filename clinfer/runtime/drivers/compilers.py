@@ -8,17 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import TYPE_CHECKING
 
 import pyopencl as cl
 
+from clinfer.plan.device_info import DeviceInfo
 from clinfer.runtime.drivers.compiler_process import compile_sources
 from clinfer.runtime.drivers.direct import entry_point, loader_path
 from clinfer.runtime.helpers import HelperProcess
 from clinfer.runtime.process import can_start_python, usable_cores
-
-if TYPE_CHECKING:
-    from clinfer.runtime.devices import Device
 
 _MOST_PROCESSES = 4
 _MEMORY_A_PROCESS = 4 << 30  # each opens a context, which takes some hundred MiB of the device's memory
@@ -27,8 +24,7 @@ Answer = tuple[int, bytes | None]
 _Job = tuple[int, str, SimpleQueue[Answer]]
 
 
-def useful_processes(device: "Device") -> int:
-    info = device.info
+def useful_processes(info: DeviceInfo) -> int:
     if not (info.quirks.compiles_in_parallel and can_start_python()) or entry_point("clBuildProgram") is None:
         return 0
     room = info.compute_units - 1 if info.is_cpu else info.global_memory // _MEMORY_A_PROCESS
@@ -38,14 +34,14 @@ def useful_processes(device: "Device") -> int:
 class Compilers:
     """Call `close` when there is no more to compile."""
 
-    def __init__(self, device: "Device", options: bytes, count: int) -> None:
+    def __init__(self, handle: cl.Device, info: DeviceInfo, options: bytes, count: int) -> None:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._processes: list[HelperProcess] = []
         self.count = count
-        version = device.info.version if device.info.quirks.is_embedded else ""
-        platform = device.handle.platform
-        place = (cl.get_platforms().index(platform), platform.get_devices().index(device.handle))
-        arguments = loader_path(), *place, device.info.name, options, version
+        version = info.version if info.quirks.is_embedded else ""
+        platform = handle.platform
+        place = (cl.get_platforms().index(platform), platform.get_devices().index(handle))
+        arguments = loader_path(), *place, info.name, options, version
         with suppress(OSError, RuntimeError):  # the system may allow no more processes or threads
             for _ in range(count):
                 process = HelperProcess(compile_sources, *arguments, is_bare=True, stderr=subprocess.DEVNULL)
