@@ -160,7 +160,7 @@ def main() -> None:
         try:
             for name in options.names or zoo.NAMES:
                 path, start = zoo.onnx_path(name, seeded=options.seeded), time.perf_counter()
-                setup = Setup(path, options.device, precision=options.precision, cache_dir=Path(cache))
+                setup = Setup(path, device=options.device, precision=options.precision, cache_dir=Path(cache))
                 if not measure(name, setup, options, rows):
                     failed.append(name)
                 print(f"{name} took {time.perf_counter() - start:.0f} s", file=sys.stderr)

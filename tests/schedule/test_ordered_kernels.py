@@ -107,7 +107,7 @@ def test_a_cpu_falls_back_on_the_kernels_of_gpus():
     network = network_of(net, [*outputs, *net.op("TopK", x, [3], outputs=2)])
     serial = ("sort_serial", "scatter_serial")
     assert kernels_of(engine_for("cpu").schedule(network).plan) == set(serial)
-    plan = engine_for("cpu", {"avoided": serial}).schedule(network).plan
+    plan = engine_for("cpu", {"failed_kernels": serial}).schedule(network).plan
     assert kernels_of(plan) == {"merge_runs", "scatter", "last_index"}
 
 

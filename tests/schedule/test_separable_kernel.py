@@ -90,7 +90,7 @@ def test_random_blocks(seed):
 def test_the_parts_run_apart_where_the_kernel_cannot(mem, avoided):
     net, rng = Net(), np.random.default_rng(1)
     value = block(net, rng, (1, 5, 9, 13), 20, 8, pads=[1, 1, 1, 1])
-    assert separable_kernels(net, [value], changes={"avoided": avoided}, mem=mem) == ["panel"]
+    assert separable_kernels(net, [value], changes={"failed_kernels": avoided}, mem=mem) == ["panel"]
 
 
 def _twice_read(net, rng, wide, rest):

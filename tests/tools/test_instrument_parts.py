@@ -79,7 +79,7 @@ def test_tunings_are_merged_removed_and_kept_apart_by_device(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["{", "[]", '{"version": 2, "records": {}}', '{"version": 1, "records": {"a": 1}}']
+    "text", ["{", "[]", '{"version": 99, "records": {}}', '{"version": 1, "records": {"a": 1}}']
 )
 def test_unreadable_tunings_are_ignored_and_not_lost(tmp_path, text):
     path = tunings_path(tmp_path, DEVICE)
@@ -88,7 +88,7 @@ def test_unreadable_tunings_are_ignored_and_not_lost(tmp_path, text):
     with pytest.warns(UserWarning, match="ignoring the tunings"):
         assert load_tunings(tmp_path, DEVICE) == {}
     save_tunings(tmp_path, DEVICE, {"a": {}})
-    assert json.loads(path.read_text())["version"] == 1
+    assert json.loads(path.read_text())["version"] == 2
     path.write_text("later")
     save_tunings(tmp_path, DEVICE, {})
     assert [spare.read_text() for spare in sorted(path.parent.glob("*.unreadable*"))] == [text, "later"]
