@@ -1,7 +1,7 @@
 """All that scheduling may know of a device: its facts, and what follows from them."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,6 @@ def failure_entry(variant: str, mem: str, precision: str) -> str:
     return f"{variant}/{mem}/{precision}"
 
 
-@dataclass(frozen=True)
 class DeviceInfo(DeviceFacts):
     def under(self, mem: str, precision: str) -> "DeviceInfo":
         """With the variants that failed under this storage and precision listed by their plain names."""
