@@ -159,3 +159,8 @@ def test_a_damaged_record_is_not_ignored(text, tmp_path):
 def test_this_device_passes_every_check(tmp_path):
     report = json.loads(succeed("devices", "--check", "--json", "--cache-dir", tmp_path).out)
     assert len(report["checks"]) > 40 and {check["state"] for check in report["checks"]} == {"ok"}
+
+
+@pytest.mark.parametrize("variant", ["attention_tiled", "attention_register"])
+def test_a_substitute_is_tried_on_a_device_that_prefers_the_other(variant):
+    assert run_trial(choose_device(), Trial(variant, "buffer", "fp32")).state == "ok"

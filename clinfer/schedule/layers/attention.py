@@ -23,7 +23,7 @@ _many = partial(Variant, work="Attention", sample="attention", serves="Any numbe
 PANEL = _many("attention_panel", rank=3, on="cpu", stage_in=("layers",))
 TENSOR = _many("attention_tensor", rank=4, needs=("tensor_cores",), takes_images=False, stage_in=("layers",))
 TILED = _many("attention_tiled", rank=5, needs=("local",), serves="Any number, where local memory is fast")
-REGISTER = _many("attention_register", rank=6)
+REGISTER = _many("attention_register", rank=TILED.rank)  # either may stand in for the other
 _FEW_QUERIES = 3
 _MOST_CPU_HEADS = 32
 _LEAST_CPU_SCORES = 1024  # that are worth waking another core for
