@@ -59,6 +59,9 @@ INLINE WEIGHTS centred_at(WORDS words, const uint place, WEIGHTS zeros, const fl
 #else
     return (float16)(LOOK_UP(0, 1, 2, 3), LOOK_UP(4, 5, 6, 7), LOOK_UP(8, 9, a, b), LOOK_UP(c, d, e, f));
 #endif
+#elif B_LANES == 4 && !defined(__NV_CL_C_VERSION)
+    // Intel's optimiser gets the form below wrong for four lanes of 2-bit codes.
+    return (WITH_LANES(convert_float, B_LANES)(words >> place & ((1u << BITS) - 1)) - zeros) * unit;
 #else
     // In the mantissa of `raise`, a code reads as raise + code. That needs no conversion.
     const float raise = unit * (1 << (23 - place));
