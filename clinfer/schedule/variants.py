@@ -27,7 +27,7 @@ class Variant:
     work: str  # variants of the same work stand in for each other
     serves: str  # which of that work, for the docs
     sample: str  # the model in tools/selftest/samples.py that reaches it; none if another's trial does
-    rank: int = 0  # of those that fit a layer, the lowest is taken; among equals, a cost model chooses
+    rank: int = 0  # the lowest that fits is taken, then the first declared; products have a cost model
     on: Literal["cpu", "gpu", "any"] = "any"
     needs: tuple[str, ...] = ()  # members of `Capabilities`
     takes_images: bool = True

@@ -206,10 +206,8 @@ def _check_agreement(result: Result, own: _Contestant, first: _Contestant) -> No
 def _add_rivalry(result: Result, own: _Contestant, peer: "Peer", samples: Samples) -> None:
     from clinfer.tools.bench.peer import Rivalry
 
-    advice, (ratio, _) = (
-        "tells a fault from a quantised model's rounding",
-        time_ratio(result.samples, samples),
-    )
+    advice = "tells a fault from a quantised model's rounding"
+    ratio, _ = time_ratio(result.samples, samples)
     agreement = _largest_error(result, own, peer.outputs, False, peer.name, advice)
     result.against = Rivalry(peer.name, peer.provider, 1e3 * samples.median, ratio, *agreement)
 
