@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from clinfer.errors import ModelError, NoModelError
+from clinfer.loader.exporting import export_advice
 
 _LARGEST_MESSAGE = 2**31 - 1
 _OTHER_FORMATS = {
@@ -16,16 +17,20 @@ _OTHER_FORMATS = {
     b"\x1f\x8b": "compressed with gzip: unpack it",
     b"\x93NUMPY": "a NumPy array",
     b"\x89HDF": "an HDF5 file: export it to ONNX",
-    b"GGUF": "a GGUF file, the format of llama.cpp: fetch an ONNX export of the model, or export one",
+    b"GGUF": f"a GGUF file, the format of llama.cpp: {export_advice()}",
     b"<": "a web page or XML",
 }
 _ORT_MARK = b"ORTM"  # a FlatBuffer's identifier, which follows a four-byte offset
 
 
-def _parse(content: bytes | memoryview, subject: str) -> onnx.ModelProto:
+def _parse(content: bytes | memoryview, subject: str, path: Path | None = None) -> onnx.ModelProto:
     head = bytes(content[:32])
     if not head:
         raise NoModelError(f"{subject} is empty")
+    if head[4:10] == b'\0\0\0\0{"':  # the length of a JSON header, then that
+        raise NoModelError(
+            f"{subject} is not an ONNX model, but safetensors: {export_advice(path and path.parent)}"
+        )
     for mark, description in _OTHER_FORMATS.items():
         if head.startswith(mark):
             raise NoModelError(f"{subject} is not an ONNX model, but {description}")
@@ -68,7 +73,7 @@ def read_model(source: Path | bytes) -> onnx.ModelProto:
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
             memoryview(mapped) as content,
         ):
-            return _parse(content, subject)
+            return _parse(content, subject, source)
     except FileNotFoundError:
         raise ModelError(f"{subject} does not exist") from None
     except (OSError, ValueError) as error:

@@ -1,5 +1,6 @@
 """Reads stored tensors: inline, sparse, or from files beside the model."""
 
+import os
 import stat
 from math import prod
 from pathlib import Path
@@ -13,6 +14,7 @@ from clinfer.errors import ModelError, UnsupportedError
 from clinfer.ir.tensor import Array, DType, ceil_div
 
 MOST_AXES = 32  # NumPy broadcasts no more
+_SHARED_BLOBS = "blobs/.huggingface-shared-blobs"  # marks a hub's cache that spreads files over many folders
 _PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 _UNPACKED_AT_ONCE = 1 << 16  # bytes; the temporaries stay in the processor's cache
 
@@ -119,7 +121,8 @@ class TensorReader:
             raise ModelError(f"{subject} is in the file {location!r}: pass the model's path, not its bytes")
         folder = self._model.parent
         # A hub's cache links both the model and its data into one other folder.
-        homes = (folder.resolve(), self._model.resolve().parent)
+        homes = [folder.resolve(), self._model.resolve().parent]
+        homes += [cache for cache in homes[0].parents if os.path.exists(cache / _SHARED_BLOBS)]
         path = (folder / location).resolve()
         if (
             Path(location).is_absolute()

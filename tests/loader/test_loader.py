@@ -35,7 +35,7 @@ def main(body, rest=""):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
         (b"PK\x03\x04" + bytes(50), "zip archive"),
         (b"<!DOCTYPE html>", "web page"),
-        (b"GGUF\x03\0\0\0" + bytes(50), "a GGUF file.*ONNX export"),
+        (b"GGUF\x03\0\0\0" + bytes(50), "(?s)a GGUF file.*optimum-cli export onnx"),
         (b"just some words\n", "not an ONNX model"),
         (numpy_helper.from_array(X).SerializeToString(), "truncated or damaged|not an ONNX model"),
     ],
