@@ -76,6 +76,10 @@ class InferenceSession:
             cache_dir=cache_dir,
             **options,
         )
+        if isinstance(path_or_bytes, str) and path_or_bytes.startswith("hf:"):
+            from clinfer.files.hub import fetch_model
+
+            path_or_bytes = fetch_model(path_or_bytes)
         model = Model(path_or_bytes, **vars(config), may_fork=True)
         self._sess = OpenSession(model)  # ONNX Runtime takes this name too, so subclasses leave it alone
 

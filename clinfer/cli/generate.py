@@ -23,7 +23,12 @@ if TYPE_CHECKING:
 _sampling = partial(Option, rich_help_panel="Sampling; the defaults are the folder's")
 
 Folder = Annotated[
-    Path, Argument(metavar="FOLDER", help="A decoder with its tokenizer, or one .onnx file in such a folder.")
+    Path,
+    Argument(
+        metavar="FOLDER",
+        parser=options.folder,
+        help="A language model with its tokenizer, one .onnx file in such a folder, or hf:OWNER/NAME.",
+    ),
 ]
 Prompt = Annotated[
     str | None, Argument(metavar="[PROMPT]", help="Default: a conversation, a turn for each line of input.")

@@ -64,7 +64,11 @@ def with_session_flags(
 
 
 def model_file(given: str) -> str:
-    """A folder stands for the model in it."""
+    """A folder stands for the model in it, and a name on the hub for its file in the hub's cache."""
+    if given.startswith("hf:"):
+        from clinfer.files.hub import fetch_model
+
+        return str(fetch_model(given))
     if not os.path.isdir(given):
         return given
     from clinfer.engine.builtin import NAMES
@@ -73,10 +77,19 @@ def model_file(given: str) -> str:
     return given if given in NAMES else str(find_model(Path(given)))
 
 
+def folder(given: str) -> Path:
+    """The parser of a FOLDER argument. A `Path` would drop the ./ that keeps ./hf:name from the hub."""
+    from clinfer.files.hub import local_path
+
+    return local_path(given)
+
+
 Model = Annotated[
     str,
     Argument(
-        metavar="MODEL", callback=model_file, help="An ONNX file, its folder, or a built-in model's name."
+        metavar="MODEL",
+        callback=model_file,
+        help="An ONNX file, its folder, hf:OWNER/NAME, or a built-in model's name.",
     ),
 ]
 Inputs = Annotated[

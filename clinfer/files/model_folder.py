@@ -15,6 +15,13 @@ def models_in(folder: Path) -> list[Path]:
     return [path for path in found if not path.name.startswith(".")]
 
 
+def _how_to_export(folder: Path) -> str:
+    from clinfer.loader.exporting import export_advice, weights_format
+
+    kind = weights_format(os.listdir(folder))
+    return f", only weights in {kind}: {export_advice(None if kind == 'GGUF' else folder)}" if kind else ""
+
+
 def find_model(given: Path) -> Path:
     """A file stands for itself. Links are not followed, since the model's other files lie beside the link."""
     if not os.path.isdir(given):
@@ -28,7 +35,7 @@ def find_model(given: Path) -> Path:
     if usual := [path for path in found if path.name == "model.onnx"]:
         return usual[0]
     if not found:
-        raise ModelError(f"the model {str(given)!r} is a folder with no .onnx file")
+        raise ModelError(f"the model {str(given)!r} is a folder with no .onnx file{_how_to_export(given)}")
     if len(found) > 1:
         raise ModelError("\n  ".join([f"{given} holds several models; name one of them:", *map(str, found)]))
     return found[0]
