@@ -108,6 +108,10 @@ bench-decoders: $(OPTIMUM)/.ready smollm2-4bit ## Prompt and decoding rates of S
 bench-decoders-gpu: $(VENV)/.bench ## Seeded Llamas on an NVIDIA GPU, beside PyTorch
 	$(BIN)/python -m benchmarks.decoders_gpu $(ARGS)
 
+bench-portable: $(VENV)/.bench ## The portable kernels beside llama.cpp on Vulkan and ONNX Runtime on WebGPU; needs llama-bench
+	$(BIN)/pip install -q gguf onnxruntime-ep-webgpu
+	$(BIN)/python -m benchmarks.portable_rivals $(ARGS)
+
 bench-quantised: $(VENV)/.bench ## ResNet-50 in 8 bits, beside its fp16 self or ONNX Runtime
 	$(BIN)/python -m benchmarks.quantised $(ARGS)
 

@@ -55,8 +55,8 @@ class Side:
 class Timed(Side):
     LONG_CONTEXT_TITLES = ("Weights over file", f"Time at {LONG_CONTEXT:,} tokens", "Bytes to read")
 
-    def __init__(self, path: Path, device: str, precision: str = "fp32") -> None:
-        self.path, self.model = path, Model(path, device, precision=precision)
+    def __init__(self, path: Path, device: str, precision: str = "fp32", **options: object) -> None:
+        self.path, self.model = path, Model(path, device, precision=precision, **options)
         self.decoder = find_decoder(self.model.outline)
         self.generator = Generator(self.model, self.decoder)
 

@@ -1,56 +1,100 @@
-"""llama.cpp's rates for SmolLM2-135M in 4 bits. `llama-quantize` and `llama-bench` must be on the PATH."""
+"""llama.cpp's rates in 4 bits. `llama-bench` must be on the PATH, and for SmolLM2 `llama-quantize`."""
 
 import json
+import os
 import statistics
 import subprocess
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import zoo
+from benchmarks.decoder_graphs import BLOCK, SHAPES, Llama
 from benchmarks.field_files import SMOLLM2
 
+WITHOUT_MATRIX_UNITS = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+_Q4_0 = np.dtype([("scale", np.float16), ("codes", np.uint8, BLOCK // 2)])
 
-def _convert(path: Path) -> None:
-    """It serves for timing only: it has no tokenizer, and its rotations pair other elements."""
+
+def _writer(path: Path, shape: Llama):
+    """Its file serves for timing only: it has no tokenizer, and its rotations pair other elements."""
     import gguf
-    from transformers import AutoModelForCausalLM
 
-    model, floats = AutoModelForCausalLM.from_pretrained(SMOLLM2).float(), path.with_suffix(".f32")
-    config, writer = model.config, gguf.GGUFWriter(floats, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(shape.layers)
+    writer.add_context_length(shape.context)
+    writer.add_embedding_length(shape.width)
+    writer.add_feed_forward_length(shape.hidden)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(shape.head_size)
+    writer.add_value_length(shape.head_size)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_vocab_size(shape.vocabulary)
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.detach().numpy())
+    return writer
+
+
+def _finish(writer) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _convert(path: Path) -> None:
+    import gguf
+    from transformers import AutoModelForCausalLM
+
+    model, floats = AutoModelForCausalLM.from_pretrained(SMOLLM2).float(), path.with_suffix(".f32")
+    writer = _writer(floats, shape := SHAPES["135m"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.layers)
+    for name, weight in model.named_parameters():
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.detach().numpy())
+    _finish(writer)
     subprocess.run(["llama-quantize", "--pure", floats, path, "Q4_0"], check=True, capture_output=True)
     floats.unlink()
 
 
+def save_seeded(path: Path, shape: Llama) -> None:
+    """Random Q4_0 blocks, scaled as in `decoder_graphs`. The embedding is also the last product's weight."""
+    import gguf
+
+    writer, rng = _writer(path, shape), np.random.default_rng(0)
+
+    def add_matrix(name: str, depth: int, cols: int) -> None:
+        count = cols * depth // BLOCK
+        blocks = np.frombuffer(bytearray(rng.bytes(count * _Q4_0.itemsize)), _Q4_0)
+        blocks["scale"] = rng.standard_normal(count, np.float32) * (3.5 / 16 * depth**-0.5)
+        rows = blocks.view(np.uint8).reshape(cols, -1)
+        writer.add_tensor(f"{name}.weight", rows, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+
+    gain = np.ones(shape.width, np.float32)
+    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    add_matrix("token_embd", shape.width, shape.vocabulary)
+    writer.add_tensor("output_norm.weight", gain)
+    for layer in (f"blk.{index}" for index in range(shape.layers)):
+        for name, cols in ("attn_q", queries), ("attn_k", keys), ("attn_v", keys):
+            add_matrix(f"{layer}.{name}", shape.width, cols)
+        add_matrix(f"{layer}.attn_output", queries, shape.width)
+        for name in "ffn_gate", "ffn_up":
+            add_matrix(f"{layer}.{name}", shape.width, shape.hidden)
+        add_matrix(f"{layer}.ffn_down", shape.hidden, shape.width)
+        for name in "attn_norm", "ffn_norm":
+            writer.add_tensor(f"{layer}.{name}.weight", gain)
+    _finish(writer)
+
+
+def bench(path: Path, *options: object, environment: dict[str, str] | None = None) -> list[dict]:
+    """`llama-bench`'s rows, each with its median "rate" in tokens a second."""
+    command = ["llama-bench", "-m", path.resolve(), "-o", "json", *map(str, options)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (environment or {}))
+    if done.returncode:
+        raise RuntimeError(f"llama-bench failed:\n{done.stderr[-2000:]}")
+    return [row | {"rate": statistics.median(row["samples_ts"])} for row in json.loads(done.stdout)]
+
+
 def rates(prompt: int, tokens: int, threads: int) -> list[float]:
-    """Tokens a second: decoding, and reading a prompt."""
-    path = zoo.made_once("smollm2-q4_0.gguf", _convert)
-    command = [
-        "llama-bench",
-        "-m",
-        path,
-        "-p",
-        str(prompt),
-        "-n",
-        str(tokens),
-        "-t",
-        str(threads),
-        "-o",
-        "json",
-    ]
-    tests = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    return [statistics.median(test["samples_ts"]) for test in reversed(tests)]
+    """SmolLM2-135M's tokens a second: decoding, and reading a prompt."""
+    rows = bench(zoo.made_once("smollm2-q4_0.gguf", _convert), "-p", prompt, "-n", tokens, "-t", threads)
+    return [row["rate"] for row in reversed(rows)]
