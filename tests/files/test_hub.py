@@ -157,9 +157,9 @@ def test_external_data_is_found_in_a_cache_with_shared_blobs(tmp_path):
         (blob := tmp_path / "hub/blobs" / prefix / name).parent.mkdir(parents=True)
         blob.write_bytes(content)
         os.symlink(blob, snapshot / name)
-    assert_refused(clinfer("run", snapshot, DIGIT), "outside the model's folder")
+    assert_refused(clinfer("inspect", snapshot, "--no-cache"), "outside the model's folder")
     (tmp_path / "hub/blobs/.huggingface-shared-blobs").touch()
-    succeed("run", snapshot, DIGIT)
+    succeed("inspect", snapshot, "--no-cache")
 
 
 def test_weights_in_another_format_get_the_export_command(tmp_path):
