@@ -18,12 +18,12 @@ LENGTH, SETTINGS, SEED, TOKEN = (f"generation:{name}" for name in ("past", "sett
 TEXT, RULES, FILTERED, LONGER_TEXT = (
     f"generation:{name}" for name in ("text", "rules", "filtered", "longer")
 )
-_TOTAL, _LAST, _LOGITS = (f"generation:{name}" for name in ("total", "last", "logits"))
+TOTAL, _LAST, LOGITS = (f"generation:{name}" for name in ("total", "last", "logits"))
 _HEADS = ("MatMul", "MatMulNBits", "MatMulBnb4")
 _ROW_BY_ROW = ("Identity", "Cast", "Tanh", "Add", "Sub", "Mul", "Div")
 
 
-def _node(op: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: object) -> Node:
+def added_node(op: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: object) -> Node:
     return Node(op, f"generation:{op}", tuple(inputs), tuple(outputs), 1, attributes, ENGINE_DOMAIN)
 
 
@@ -40,7 +40,7 @@ def _with_last_logits_only(graph: Graph, logits: str) -> list[Node]:
         if node.op in _HEADS:
             at = next(index for index, other in enumerate(nodes) if other is node)
             head = replace(node, inputs=(_LAST, *node.inputs[1:]))
-            return [*nodes[:at], _node("LastRow", node.inputs[:1], [_LAST]), head, *nodes[at + 1 :]]
+            return [*nodes[:at], added_node("LastRow", node.inputs[:1], [_LAST]), head, *nodes[at + 1 :]]
         varying = [read for read in node.inputs if read not in same_in_each_row]
         if node.op not in _ROW_BY_ROW or node.domain or len(varying) != 1:
             break
@@ -69,22 +69,24 @@ def stepping_graph(graph: Graph, decoder: Decoder, in_place: Sequence[Cache]) ->
 
     lengths = (decoder.tokens.name, LENGTH)
     made = {"Mask": decoder.mask, "Positions": decoder.positions, "CachePositions": decoder.cache_positions}
-    nodes = [_node("Total", lengths, [_TOTAL])]
-    nodes += [_node(op, lengths, [port.name], dtype=typed(port)) for op, port in made.items() if port]
+    nodes = [added_node("Total", lengths, [TOTAL])]
+    nodes += [added_node(op, lengths, [port.name], dtype=typed(port)) for op, port in made.items() if port]
     if decoder.branch:
-        nodes.append(_node("HasPast", [LENGTH], [decoder.branch.name], rank=len(decoder.branch.shape or ())))
+        nodes.append(
+            added_node("HasPast", [LENGTH], [decoder.branch.name], rank=len(decoder.branch.shape or ()))
+        )
     for cache in in_place:
         past = cache.past
         form = {"shape": cache.empty_shape, "axis": cache.axis, "dtype": typed(past)}
-        nodes.append(_node("Past", [LENGTH], [past.name], slot=past.name, **form))
+        nodes.append(added_node("Past", [LENGTH], [past.name], slot=past.name, **form))
     own = _with_last_logits_only(graph, decoder.logits)
-    nodes += decoder.long_rope.added_to(own, _TOTAL) if decoder.long_rope else own
+    nodes += decoder.long_rope.added_to(own, TOTAL) if decoder.long_rope else own
     presents, slots = [cache.present for cache in in_place], tuple(cache.past.name for cache in in_place)
-    nodes.append(_node("Present", [decoder.logits, _TOTAL, *presents], [_LOGITS], slots=slots))
+    nodes.append(added_node("Present", [decoder.logits, TOTAL, *presents], [LOGITS], slots=slots))
     for token, filters in ((TOKEN, ()), (FILTERED, (TEXT, RULES))):
-        inputs = [_LOGITS, SETTINGS, SEED, _TOTAL, *filters]
-        nodes.append(_node("Sample", inputs, [token], dtype=typed(decoder.tokens)))
-    nodes.append(_node("Append", [TEXT, FILTERED], [LONGER_TEXT]))
+        inputs = [LOGITS, SETTINGS, SEED, TOTAL, *filters]
+        nodes.append(added_node("Sample", inputs, [token], dtype=typed(decoder.tokens)))
+    nodes.append(added_node("Append", [TEXT, FILTERED], [LONGER_TEXT]))
     passed = {cache.present for cache in decoder.caches if cache not in in_place}
     outputs = (
         *(Port(token, decoder.tokens.dtype, (1, 1)) for token in (TOKEN, FILTERED)),

@@ -1,8 +1,8 @@
 """Generates tokens with a decoder. Its cache and each new token stay on the device."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import pairwise
 
@@ -28,7 +28,7 @@ from clinfer.generation.decode_step import (
 from clinfer.generation.decoder import Cache, Decoder
 from clinfer.generation.filters import Filters
 from clinfer.generation.length_switches import LengthSwitches, find_length_switches
-from clinfer.ir.graph import Graph
+from clinfer.ir.graph import Graph, Port
 from clinfer.ir.tensor import Array
 from clinfer.plan.plan import STATE
 from clinfer.runtime.executable import ResidentPlan
@@ -67,20 +67,32 @@ class Sampling:
         }
 
 
-def _graph(source: ModelSource, decoder: Decoder, in_place: Sequence[Cache]) -> Graph:
-    return stepping_graph(source.graph, decoder, in_place)
+Rewrite = Callable[[Graph], Graph]
+
+
+def next_burst(tokens: int, started: float) -> int:
+    """How many tokens to enqueue at once, after a burst of so many."""
+    return min(max(int(_BURST_SECONDS * tokens / (time.perf_counter() - started)), 1), _LONGEST_BURST)
+
+
+def _graph(source: ModelSource, rewrite: Rewrite, decoder: Decoder, in_place: Sequence[Cache]) -> Graph:
+    return stepping_graph(rewrite(source.graph), decoder, in_place)
 
 
 class Generator:
     """Holds one text's cache, so it serves one caller at a time."""
 
-    def __init__(self, model: Model, decoder: Decoder) -> None:
-        self._model, self._decoder = model, decoder
+    def __init__(
+        self, model: Model, decoder: Decoder, rewrite: Rewrite = replace, further: Sequence[Port] = ()
+    ) -> None:
+        """`rewrite` makes the decoder of the model's graph. It may read `further` inputs: see `condition`."""
+        self._model, self._decoder, self._rewrite, self._further = model, decoder, rewrite, further
+        self._conditions: Mapping[str, RunTensor] = {}
         shape = decoder.tokens.shape
         self._piece = 1 if shape and shape[-1] == 1 else PIECE
         # A merged export's first branch knows no past, and its second may assume one token.
         self._takes_whole_prompts = decoder.branch is not None or not decoder.caches
-        self.switches = find_length_switches(model.outline, decoder)
+        self.switches = find_length_switches(rewrite(model.outline), decoder)
         self._marks: dict[str, Array] = {}  # inputs that nothing reads, whose names keep cached plans apart
         if rope := decoder.long_rope:
             self.switches, self._marks = LengthSwitches((rope.limit,)), {repr(rope): np.zeros(())}
@@ -90,8 +102,8 @@ class Generator:
 
     def _open(self, in_place: Sequence[Cache]) -> None:
         model, decoder = self._model, self._decoder
-        graph = cache(partial(_graph, model.source, decoder, in_place))
-        self._runner = model.runner_of(graph, stepping_inputs(decoder, in_place))
+        graph = cache(partial(_graph, model.source, self._rewrite, decoder, in_place))
+        self._runner = model.runner_of(graph, (*stepping_inputs(decoder, in_place), *self._further))
         self._passed = [cache for cache in decoder.caches if cache not in in_place]
         self._presents = [cache.present for cache in self._passed]
         self._state, self.is_in_place = StateSlots(model.engine.device), bool(in_place)
@@ -102,6 +114,11 @@ class Generator:
         self._pasts: dict[str, object] = {
             c.past.name: np.zeros(c.empty_shape, c.past.dtype) for c in self._passed
         }
+
+    def condition(self, tensors: Mapping[str, RunTensor]) -> None:
+        """Gives the further inputs, which every later token depends on."""
+        self._conditions = tensors
+        self._forget()
 
     @property
     def plans(self) -> int:
@@ -179,6 +196,7 @@ class Generator:
         if not len(tokens):
             raise InputError("the prompt has no tokens")
         settings = {name: on_host(array) for name, array in sampling.feeds(len(tokens)).items()}
+        settings |= self._conditions
         text, end, burst, longest = [*map(int, tokens)], len(tokens) + most, 1, _LONGEST_BURST
         forced = sampling.filters.forced(end)
         while len(text) < end:
@@ -205,8 +223,7 @@ class Generator:
                 burst = longest = 1  # the fault may lie after a stop token, where the reply never gets
                 continue
             if not self._passed:  # their tensors cannot be taken back to a stop token
-                burst = int(_BURST_SECONDS * len(new) / (time.perf_counter() - started))
-                burst = min(max(burst, 1), longest)
+                burst = min(next_burst(len(new), started), longest)
             text += new
             yield from new
 

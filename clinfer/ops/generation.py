@@ -43,7 +43,7 @@ def cache_positions(g: Builder, tokens: Tensor, length: Tensor, *, dtype: str) -
 
 @_added("Positions")
 def positions(g: Builder, tokens: Tensor, length: Tensor, *, dtype: str) -> Tensor:
-    return cache_positions(g, tokens, length, dtype=dtype).viewed(tokens.shape)
+    return cache_positions(g, tokens, length, dtype=dtype).expand(tokens.shape)
 
 
 @_added("HasPast")
