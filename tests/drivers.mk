@@ -49,17 +49,25 @@ $(POCL7)/.installed:
 	micromamba create -q -y -p $(POCL7) -c conda-forge pocl-cpu=7
 	touch $@
 
-test-rusticl: $(VENV)/.dev $(UNSTABLE)/.installed ## The same on Mesa's Rusticl, posing as a GPU
+test-rusticl: $(VENV)/.dev $(UNSTABLE)/.ready ## The same on Mesa's Rusticl, posing as a GPU
 	RUSTICL_ENABLE=llvmpipe RUSTICL_DEVICE_TYPE=gpu tests/systems/unstable.sh run $(UNSTABLE) $(MAKE) on-rusticl
 
 on-rusticl:
 	$(call ON_DRIVER,rusticl,libRusticlOpenCL.so.1) && $(WHOLE_DRIVER)
 
-test-vendors: $(VENV)/.dev $(UNSTABLE)/.installed ## Compile plans for nine Intel and AMD GPUs, and count spills and waves
+test-vendors: $(VENV)/.dev $(UNSTABLE)/.ready $(UNSTABLE)-arm64/.ready ## Compile plans for 13 GPUs of five makers, and count spills, waves and cycles
 	tests/systems/unstable.sh run $(UNSTABLE) $(BIN)/python -m tests.systems.vendor_plans $(ARGS)
 
-$(UNSTABLE)/.installed:
-	tests/systems/unstable.sh fetch $(UNSTABLE) mesa-opencl-icd intel-ocloc libigc2 libigdfcl2 clang-21 rocm-device-libs-21
+kernel-statistics: $(VENV)/.dev $(UNSTABLE)/.ready $(UNSTABLE)-arm64/.ready ## The same of one file, as in ARGS='mali kernel.cl'
+	tests/systems/unstable.sh run $(UNSTABLE) $(BIN)/python -m tests.systems.offline_compilers $(ARGS)
+
+$(UNSTABLE)/.ready:
+	tests/systems/unstable.sh fetch $(UNSTABLE) mesa-opencl-icd mesa-drm-shim qemu-user intel-ocloc libigc2 libigdfcl2 clang-21 rocm-device-libs-21
+	touch $@
+
+$(UNSTABLE)-arm64/.ready:
+	ARCHITECTURE=arm64 tests/systems/unstable.sh fetch $(@D) mesa-opencl-icd mesa-drm-shim ocl-icd-libopencl1 python3
+	ln -sfn usr/lib $(@D)/lib
 	touch $@
 
 # Generating needs a later tokenizers than Wine 8 can load.
