@@ -35,3 +35,4 @@ NODES = Limit("CLINFER_MAX_NODES", 1_000_000, "nodes")
 NESTING = Limit("CLINFER_MAX_NESTING", 24, "levels of subgraphs and functions")
 LOOP_TRIPS = Limit("CLINFER_MAX_LOOP_TRIPS", 200_000, "loop trips")  # of all loops in one run
 PICTURE_PIXELS = Limit("CLINFER_MAX_PICTURE_PIXELS", 150_000_000, "pixels")
+LINE_LENGTH = Limit("CLINFER_MAX_LINE_LENGTH", 1 << 24, "characters")  # of a table, or of texts to embed

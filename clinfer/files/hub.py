@@ -22,7 +22,7 @@ _MOST_LISTED = 30  # files in a message
 _COMPANION = re.compile(
     r"(genai_|generation_|tokenizer_|preprocessor_|processor_|sentence_bert_|\d+_\w+/)?config\.json"
     r"|(tokenizer|special_tokens_map|chat_template|modules|config_sentence_transformers)\.json"
-    r"|chat_template\.jinja|\d+_Dense/model\.safetensors"
+    r"|chat_template\.jinja|\d+_(Dense|LayerNorm)/model\.safetensors"
 )
 _HALF = re.compile(r"(?:encoder_model|decoder_model_merged|decoder_model|decoder_with_past_model)(.*\.onnx)")
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")  # a key, then a length

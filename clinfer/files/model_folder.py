@@ -65,14 +65,17 @@ def read_text(path: Path) -> str | None:
     return text
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+def read_json_value(path: Path, default: Any) -> Any:
     text = read_text(path)
     try:
-        content = {} if text is None else json.loads(text)
+        return default if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is damaged: {error}") from None
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    if not isinstance(content := read_json_value(path, {}), dict):
         raise ModelError(f"{path} is damaged: it holds no JSON object")
     return content
 

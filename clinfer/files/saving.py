@@ -44,6 +44,33 @@ def _write_npy(file: IO[bytes], array: Array) -> None:
     np.lib.format.write_array(cast(IO[bytes], SimpleNamespace(write=file.write)), array, allow_pickle=False)
 
 
+class NpyRows:
+    """Writes an .npy file in blocks of rows. NumPy leaves room in the header for the count to grow."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._rows = file, 0
+        self._form: tuple[np.dtype[Any], tuple[int, ...]] | None = None
+
+    def add(self, block: Array) -> None:
+        is_first, self._form = self._form is None, self._form or (block.dtype, block.shape[1:])
+        if self._form != (block.dtype, block.shape[1:]):
+            raise ClinferError("the rows differ in shape, so no .npy file can hold them")
+        if is_first:
+            self._write_header()
+        self._file.write(block.tobytes())
+        self._rows += len(block)
+
+    def finish(self) -> None:
+        self._file.seek(0)
+        self._write_header()
+
+    def _write_header(self) -> None:
+        assert self._form is not None
+        dtype, row = self._form
+        header = {"descr": dtype.str, "fortran_order": False, "shape": (self._rows, *row)}
+        np.lib.format.write_array_header_1_0(self._file, header)
+
+
 def write_npz(file: IO[bytes], arrays: Mapping[str, Array], comment: bytes = b"") -> None:
     """Unlike `numpy.savez`, this takes any name, `file` and `allow_pickle` among them."""
     if sum(array.nbytes for array in arrays.values()) > _SMALL:
@@ -79,6 +106,16 @@ def refuse_overwriting(flag: str, path: Path, sources: Iterable[Path]) -> None:
     for source in sources if os.path.exists(path) else ():
         if os.path.exists(source) and os.path.samefile(path, source):
             raise ClinferError(f"{flag}: {path} would overwrite {source}, which this command reads")
+
+
+def check_file(path: Path, suffixes: Sequence[str], sources: Iterable[Path]) -> None:
+    """For a command whose -o is one file with one of these suffixes, and which reads the `sources`."""
+    refuse_link_loop("-o", path)
+    if path.is_dir() or path.suffix.lower() not in suffixes:
+        raise ClinferError(f"-o: {path} must be a file that ends in {' or '.join(suffixes)}")
+    if not path.parent.is_dir():
+        raise ClinferError(f"-o: the folder {path.parent} does not exist")
+    refuse_overwriting("-o", path, sources)
 
 
 def check_destination(path: Path, names: Sequence[str]) -> None:

@@ -91,6 +91,13 @@ class Tokenizer:
         except Exception as error:
             raise InputError(f"the tokenizer {self._path} cannot encode the text: {error}") from None
 
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each is framed. The library works on several at once."""
+        try:
+            return [encoding.ids for encoding in self._plain.encode_batch(list(texts))]
+        except Exception:
+            return [self.encode(text, is_framed=True) for text in texts]  # which explains the fault
+
     def _renamed(self, spellings: frozenset[str]) -> Any:
         if spellings not in self._renamings:
             spec = read_json(self._path)
