@@ -15,6 +15,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # On a GPU, each test with a cache of its own would otherwise measure.
 os.environ.setdefault("CLINFER_CALIBRATE", "0")
 
+# Which kernels run, and what is printed, would otherwise depend on the clock.
+os.environ.setdefault("CLINFER_BACKGROUND", "0")
+os.environ.setdefault("CLINFER_AWAIT_MEGAKERNELS", "1")
+
 # Set on import, before any test starts a driver. Workers and child processes inherit it.
 if not os.environ.get("CLINFER_CACHE_DIR"):
     os.environ["CLINFER_CACHE_DIR"] = tempfile.mkdtemp(prefix="clinfer-tests-")

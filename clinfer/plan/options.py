@@ -79,6 +79,15 @@ class SessionConfig(Options):
     )
     use_cache: bool = option(True, "--no-cache", "Read and write no cache.")
     require_cache: bool = option(False, "--require-cache", "Fail instead of compiling.")
+    background: bool = option(
+        True,
+        "--no-background",
+        "Wait for the final kernels before the first answer, and leave no process behind.",
+        variable="CLINFER_BACKGROUND",
+    )
+    awaits_megakernels: bool = option(
+        False, "", "For timing: a repeated run waits for them.", variable="CLINFER_AWAIT_MEGAKERNELS"
+    )
     no_host: bool = option(False, "--no-host", "Fail instead of computing a node on the host.")
     pinned_outputs: bool = option(
         False, "", "Return large outputs in memory that the device writes directly."
