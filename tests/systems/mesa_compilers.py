@@ -2,9 +2,11 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +16,8 @@ from tests.support.mesa_devices import MESA_DEVICES
 from tests.systems.compiled import Compiled, special_instructions
 
 _ARM64 = Path("build/unstable-arm64").absolute()  # Debian builds Panfrost for Arm alone
-_SHADER_CACHE = Path("build/mesa-cache").absolute()  # saves translating libclc at each start
+# Mesa's caches with only libclc, which is slow to translate. Of a cached kernel it would print nothing.
+_SEEDS, _SEEDING = Path("build/mesa-seeds").absolute(), threading.Lock()
 _BUILDER = Path(__file__).with_name("rusticl_build.py")
 
 
@@ -112,17 +115,22 @@ def compile_all(name: str, sources: Sequence[str]) -> Iterator[tuple[Compiled, s
         for path, source in zip(paths, sources):
             path.write_text(source)
         (icd := Path(folder, "rusticl.icd")).write_text("libRusticlOpenCL.so.1")
-        variables = {
-            "RUSTICL_ENABLE": driver.name,
-            "OCL_ICD_VENDORS": icd,
-            "MESA_SHADER_CACHE_DIR": _SHADER_CACHE,
-        }
-        done = subprocess.run(
-            [*driver.command(), _BUILDER, options, *paths],
-            env={"PATH": os.environ["PATH"]} | variables | driver.variables,
-            capture_output=True,
-            text=True,
-        )
+
+        def build(cache: Path, *files: Path) -> subprocess.CompletedProcess:
+            variables = {
+                "RUSTICL_ENABLE": driver.name,
+                "OCL_ICD_VENDORS": icd,
+                "MESA_SHADER_CACHE_DIR": cache,
+            }
+            variables |= {"PATH": os.environ["PATH"]} | driver.variables
+            command = [*driver.command(), _BUILDER, options, *files]
+            return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+        with _SEEDING:
+            if not (seed := _SEEDS / name).exists():
+                seed.mkdir(parents=True)
+                build(seed)
+        done = build(shutil.copytree(seed, Path(folder, "cache")), *paths)
         for path in paths:
             printed = path.with_suffix(".cl.log")
             log = printed.read_text(errors="replace") if printed.exists() else done.stderr

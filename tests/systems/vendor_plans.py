@@ -103,8 +103,8 @@ def cases(is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Graph, dict]]
         yield from (case for case in _decoder_cases() if is_wanted(case[0]))
 
 
-def plan_of(graph: Graph, feeds: dict, device: DeviceInfo, precision: str) -> Plan:
-    target = Planning(device, Options(precision=precision))
+def plan_of(graph: Graph, feeds: dict, device: DeviceInfo, precision: str, **more: bool) -> Plan:
+    target = Planning(device, Options(precision=precision, **more))
     runner = Runner(lambda: graph, graph.inputs, SegmentSupplier(target))
     runner.start(feeds, [port.name for port in graph.outputs], None).outputs()
     assert runner.planned == 1
@@ -136,7 +136,9 @@ def _plans(device: DeviceInfo, models: list, options: argparse.Namespace) -> dic
     equipped = replace(device, winners=tuple((winners | dict(options.winner)).items()))
     infos = {"": device, ", own instructions": equipped}
     return {
-        f"{title}, {precision}{kind}": plan_of(graph, feeds, info, precision)
+        f"{title}, {precision}{kind}": plan_of(
+            graph, feeds, info, precision, **dict.fromkeys(options.on, True)
+        )
         for (title, graph, feeds), precision, (kind, info) in product(
             models, options.precision, infos.items()
         )
@@ -208,6 +210,7 @@ def main() -> None:
     parser.add_argument("--main", action="store_true", help="only the main kernels")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--winner", nargs=2, action="append", default=[], metavar=("CALIBRATION", "NAME"))
+    parser.add_argument("--on", nargs="+", default=[], metavar="OPTION", help="a session's switches")
     parser.add_argument("--verbose", action="store_true", help="list every kernel, not only those that spill")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write the kernels' sources there")
     options = parser.parse_args()
