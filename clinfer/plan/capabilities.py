@@ -44,6 +44,8 @@ class Family:
 
 
 _AMD = "amd radeon"
+# AMD's driver gives a chip's number, and Mesa often its code name.
+_RDNA_NAME = r"gfx1\d{3}|\b(navi\d|vangogh|rembrandt|raphael|phoenix|strix(\d|_halo)|krackan)"
 # The first that matches is taken.
 _FAMILIES = (
     Family("nvidia", "nvidia", core_items=2048, least_gflops=30, lanes=128),
@@ -51,7 +53,7 @@ _FAMILIES = (
     Family("adreno", "adreno|qualcomm", has_fast_local_memory=False, default_mem="image", lanes=128),
     Family("mali", "mali|immortalis", least_gflops=2, has_fast_local_memory=False),
     Family(
-        "rdna", r"gfx1\d{3}|navi\d", 128 << 10, 2048, least_gflops=20, item_queries=2, lanes=128, brand=_AMD
+        "rdna", _RDNA_NAME, 128 << 10, core_items=2048, least_gflops=20, item_queries=2, lanes=128, brand=_AMD
     ),
     Family(
         "cdna", r"gfx9(08|0a|4\w|5\w)", core_items=2048, least_gflops=20, item_queries=1, lanes=64, brand=_AMD

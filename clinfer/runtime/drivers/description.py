@@ -71,11 +71,13 @@ def _with_gpu_facts(info: DeviceInfo, device: cl.Device, extensions: list[str]) 
         return device_fact(device, name) if extension in extensions else b""
 
     units = int.from_bytes(fact("cl_intel_device_attribute_query", _INTEL_UNITS_PER_SUBSLICE), sys.byteorder)
+    if info.platform == "rusticl":  # Mesa counts cores, but on RDNA their halves
+        units = 2 if info.traits.name == "rdna" else 1
     offers = " ".join([info.name, *sorted(extensions, reverse=True)])
     return replace(
         info,
         board=fact("cl_amd_device_attribute_query", _AMD_BOARD_NAME).rstrip(b"\0").decode(errors="replace"),
-        units_per_core=1 if info.platform == "rusticl" else units,  # Mesa counts cores
+        units_per_core=units,
         has_watchdog=not info.compute_capability or bool(device.kernel_exec_timeout_nv),
         instructions=tuple(name for name, (_, pattern) in INSTRUCTIONS.items() if re.search(pattern, offers)),
     )
