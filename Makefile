@@ -123,6 +123,9 @@ bench-startup: $(VENV)/.bench ## Warm and cold starts, and the power modes
 	$(BIN)/pip install -q 'tinygrad==0.14.*'
 	$(BIN)/python -m benchmarks.startup $(ARGS)
 
+bench-memory: $(VENV)/.dev ## Peak memory of cold and warm starts of 2.6 GB models
+	$(BIN)/python -m benchmarks.peak_memory $(ARGS)
+
 bench-scaling: $(VENV)/.dev ## How time and memory grow with the work
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from clinfer import paging
 from clinfer.resources import PACKAGE, resource_folder
 
 Result = TypeVar("Result")
@@ -24,10 +25,15 @@ def key_of(*parts: object) -> str:
 
 def _by_parts(digest: Callable[[memoryview], Result], data: memoryview) -> list[Result]:
     parts = [data[start : start + _PART] for start in range(0, len(data), _PART)]
+
+    def read(part: memoryview) -> Result:
+        paging.before_reading(len(part))
+        return digest(part)
+
     if len(parts) < 2:
-        return list(map(digest, parts))
+        return list(map(read, parts))
     with ThreadPoolExecutor(8, "clinfer-digest") as pool:
-        return list(pool.map(digest, parts))
+        return list(pool.map(read, parts))
 
 
 def checksums(data: memoryview) -> list[int]:
@@ -45,7 +51,9 @@ def file_key(path: Path) -> str:
         raise OSError(f"{path} is not a regular file")
     with path.open("rb") as file:
         empty = os.fstat(file.fileno()).st_size == 0
-        return content_key(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        content = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    paging.watch(content)
+    return content_key(content)
 
 
 def _sources(top: Path) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from clinfer import paging
 from clinfer.atomic_file import replacing
 from clinfer.cache import entry
 from clinfer.cache.entry import DamagedEntryError, Entry, Piece
@@ -73,7 +74,9 @@ def make_way(path: Path) -> None:
 
 def write_private(path: Path, pieces: Iterable[Piece]) -> None:
     with replacing(path, draft_in(path.parent), durable=False, private=True) as file:
-        file.writelines(pieces)
+        for piece in pieces:
+            paging.before_reading(len(piece))
+            file.write(piece)
         make_way(path)
 
 

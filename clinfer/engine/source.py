@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import clinfer.ir.graph
+from clinfer import paging
 from clinfer.cache.digests import code_is_unchanged, code_key, content_key, file_key, key_of
 from clinfer.cache.entry import Entry
 from clinfer.cache.store import Store
@@ -104,9 +105,7 @@ class ModelSource:
         if self._store and key and (found := self._store.peek("graphs", key)):
             self._store.touch("graphs", key)
             self.key, self._unchecked = key, found
-            if found.payload:
-                self._mapping = weakref.ref(found.payload.obj)
-            self._graph = serial.decode(found.header["graph"], found.payload, clinfer.ir.graph)
+            self._map(found)
             return self.outline
         on_miss()
         parsed = self._parsing.pop().result() if self._parsing else None
@@ -115,7 +114,13 @@ class ModelSource:
         if own and (keys := self._settled_keys(self._graph)) and keys == (own, key or keys[1]):
             self._save(self._graph, *keys)
         self._forget_bytes()
-        return self._graph
+        return self.outline
+
+    def _map(self, stored: Entry) -> None:
+        if stored.payload:
+            self._mapping = weakref.ref(stored.payload.obj)
+            paging.watch(stored.payload.obj)
+        self._graph = serial.decode(stored.header["graph"], stored.payload, clinfer.ir.graph)
 
     @property
     def outline(self) -> Graph:
@@ -128,7 +133,7 @@ class ModelSource:
         """A start with a cached plan never asks, and so never reads the raw weights."""
         with self._timings.phase("load"):
             if self._unchecked and not self._unchecked.is_intact():
-                self._graph = self._reload()
+                self._reload()
         self._unchecked = None
         self._forget_bytes()
         return self.outline
@@ -156,14 +161,14 @@ class ModelSource:
         require_supported(graph)
         return graph
 
-    def _reload(self) -> Graph:
+    def _reload(self) -> None:
         self._started = time.time_ns()
         graph = self._load(self._timings)
         keys = self._settled_keys(graph)
         if keys is None or keys[1] != self.key:
             raise ModelError(f"{self.name} has changed since the session opened it: open a new session")
+        self._graph = graph
         self._save(graph, *keys)
-        return graph
 
     def _settled_keys(self, graph: Graph) -> tuple[str, str] | None:
         """Both keys, taken after loading; None if a file was written meanwhile."""
@@ -181,6 +186,10 @@ class ModelSource:
             self._store.write("graphs", key, {"model": self.name, "graph": stored}, arrays)
             self._store.write("notes", own, graph.external_files)
             self.key = key
+            # The entry frees the spool. After a fault it may be an older one, and damaged.
+            is_worth_mapping = sum(map(len, arrays)) >= paging.LARGE and not self._store.fault
+            if is_worth_mapping and (written := self._store.peek("graphs", key)):
+                self._map(written)
 
 
 def model_files(model: str | Path, external: tuple[str, ...]) -> list[Path]:

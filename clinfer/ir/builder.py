@@ -30,6 +30,7 @@ from clinfer.ir.tensor import (
     empty,
     round_up,
 )
+from clinfer.spool import spooled
 
 MAX_ELEMENTS = 2**31 - 2**16  # kernels index with int32, and round their grids up
 _MOST_FOLDED_TERMS = 2**25
@@ -174,7 +175,7 @@ class Builder:
         if self.folds and all(value.data is not None or value.from_sizes for value in sources):
             if all(value.data is not None for value in sources) and not layer.has_extents:
                 if _is_light(layer):
-                    output.data = evaluate(layer, {})
+                    output.data = spooled(evaluate(layer, {}))
             else:
                 output.from_sizes = True
                 _follow_sizes(layer)

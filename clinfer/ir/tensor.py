@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from clinfer import paging
 from clinfer.errors import ModelError
 from clinfer.ir.extent import all_same, divides, is_free, plain, same, settled
 
@@ -126,6 +127,7 @@ class Value:
     def extremes(self) -> Array:
         """The least and greatest element of a constant."""
         assert self.data is not None
+        paging.before_reading(self.data.nbytes)
         return np.array([self.data.min(), self.data.max()], np.float64)
 
     def whole(self) -> Tensor:
@@ -181,6 +183,7 @@ class Tensor:
         if 0 in shape:
             return np.empty(shape, self.dtype if flat is None else flat.dtype)
         assert flat is not None
+        paging.before_reading(min(prod(shape), flat.size) * flat.itemsize)
         strides = [int(stride) * flat.itemsize for stride in self.strides]
         raw = flat.view(np.uint8) if flat.itemsize == 1 else flat  # NumPy cannot stride float8e5m2
         view = np.lib.stride_tricks.as_strided(raw[self.offset :], shape, strides, writeable=False)

@@ -7,8 +7,10 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+from clinfer import paging
 from clinfer.errors import ModelError, NoModelError
 from clinfer.loader.exporting import export_advice
+from clinfer.loader.wire import Taken, without_weights
 
 _LARGEST_MESSAGE = 2**31 - 1
 _OTHER_FORMATS = {
@@ -23,7 +25,16 @@ _OTHER_FORMATS = {
 _ORT_MARK = b"ORTM"  # a FlatBuffer's identifier, which follows a four-byte offset
 
 
-def _parse(content: bytes | memoryview, subject: str, path: Path | None = None) -> onnx.ModelProto:
+def mapped(path: Path) -> memoryview:
+    """Of a file that is not empty. Copy what must outlast the loading."""
+    with path.open("rb") as file:
+        paging.watch(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return memoryview(mapping)
+
+
+def _parse(
+    content: memoryview, subject: str, leaves_weights: bool, path: Path | None = None
+) -> tuple[onnx.ModelProto, Taken]:
     head = bytes(content[:32])
     if not head:
         raise NoModelError(f"{subject} is empty")
@@ -44,8 +55,9 @@ def _parse(content: bytes | memoryview, subject: str, path: Path | None = None) 
     # Every exporter writes the IR version first.
     starts_well = head[0] == 0x08
     model = onnx.ModelProto()
+    message, taken = without_weights(content) if leaves_weights else (content, {})
     try:
-        model.ParseFromString(content)  # type: ignore[arg-type, unused-ignore]
+        model.ParseFromString(message)  # type: ignore[arg-type, unused-ignore]
     except (DecodeError, UnicodeDecodeError):
         is_whole = False
     else:
@@ -54,12 +66,12 @@ def _parse(content: bytes | memoryview, subject: str, path: Path | None = None) 
         raise NoModelError(f"{subject} is {'truncated or damaged' if starts_well else 'not an ONNX model'}")
     if not model.opset_import:
         raise NoModelError(f"{subject} names no opset: it is truncated, or older than opset 7")
-    return model
+    return model, taken
 
 
-def read_model(source: Path | bytes) -> onnx.ModelProto:
+def _read(source: Path | bytes, leaves_weights: bool) -> tuple[onnx.ModelProto, Taken]:
     if isinstance(source, bytes):
-        return _parse(source, "the model")
+        return _parse(memoryview(source), "the model", leaves_weights)
     subject = f"the model {str(source)!r}"
     try:
         status = source.stat()
@@ -67,14 +79,17 @@ def read_model(source: Path | bytes) -> onnx.ModelProto:
             raise ModelError(f"{subject} is {'a folder' if source.is_dir() else 'not a regular file'}")
         if status.st_size == 0:
             raise ModelError(f"{subject} is empty")
-        # Mapped, because the parser makes its own copy of the weights.
-        with (
-            source.open("rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-            memoryview(mapped) as content,
-        ):
-            return _parse(content, subject, source)
+        return _parse(mapped(source), subject, leaves_weights, source)
     except FileNotFoundError:
         raise ModelError(f"{subject} does not exist") from None
     except (OSError, ValueError) as error:
         raise ModelError(f"{subject} cannot be read: {getattr(error, 'strerror', error)}") from None
+
+
+def read_model(source: Path | bytes) -> onnx.ModelProto:
+    return _read(source, False)[0]
+
+
+def read_model_apart(source: Path | bytes) -> tuple[onnx.ModelProto, Taken]:
+    """Large tensors hold a token, and their bytes are left where they lie."""
+    return _read(source, True)

@@ -16,7 +16,7 @@ from clinfer.ir.graph import Graph, Node, Port
 from clinfer.ir.tensor import Array
 from clinfer.loader import schemas
 from clinfer.loader.classical import restate_classical
-from clinfer.loader.file import read_model
+from clinfer.loader.file import read_model_apart
 from clinfer.loader.order import in_dependency_order
 from clinfer.loader.tensors import TensorReader, are_identical, element_type
 
@@ -26,8 +26,8 @@ FunctionKey = tuple[str, str, str]
 
 def load_graph(source: Path | bytes, has_lowering: HasLowering | None = None) -> Graph:
     """A standard operator that fails `has_lowering` gives way to its function body, if it has one."""
-    model = read_model(source)
-    tensors = TensorReader(None if isinstance(source, bytes) else source)
+    model, taken = read_model_apart(source)
+    tensors = TensorReader(None if isinstance(source, bytes) else source, taken)
     reader = _Reader(model, tensors, has_lowering)
     reader.count(model.graph.node, 0)
     graph = reader.graph(model.graph, _Scope(ChainMap(), _opsets(model.opset_import)))

@@ -9,9 +9,12 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from clinfer import limits
+from clinfer import limits, paging
 from clinfer.errors import ModelError, UnsupportedError
 from clinfer.ir.tensor import Array, DType, ceil_div
+from clinfer.loader.file import mapped
+from clinfer.loader.wire import Taken
+from clinfer.spool import spooled
 
 MOST_AXES = 32  # NumPy broadcasts no more
 _SHARED_BLOBS = "blobs/.huggingface-shared-blobs"  # marks a hub's cache that spreads files over many folders
@@ -63,22 +66,24 @@ def _unpacked(packed: Array, bits: int) -> Array:
     return words.view(np.uint8)
 
 
-def _decoded(raw: bytes | Array, dtype: DType, size: int, bits: int) -> Array:
+def _decoded(raw: bytes | memoryview, dtype: DType, size: int, bits: int) -> Array:
     stored = np.frombuffer(raw, np.uint8)
     if stored.size != ceil_div(size * bits, 8):
         raise ValueError
+    paging.before_reading(stored.size)
     if bits < 8:
-        return _unpacked(stored, bits)[:size].view(dtype)
+        return spooled(_unpacked(stored, bits)[:size].view(dtype))
     if dtype.kind == "b":
-        return stored.astype(bool)
-    return stored.view(f"<u{dtype.itemsize}").astype(f"=u{dtype.itemsize}", copy=False).view(dtype)
+        return spooled(stored.astype(bool))
+    native = stored.view(f"<u{dtype.itemsize}").astype(f"=u{dtype.itemsize}", copy=False).view(dtype)
+    return spooled(native, is_borrowed=isinstance(raw, memoryview))
 
 
 class TensorReader:
     """`model` is the model's path, or None when it came as bytes."""
 
-    def __init__(self, model: Path | None) -> None:
-        self._model = model
+    def __init__(self, model: Path | None, taken: Taken | None = None) -> None:
+        self._model, self._taken = model, taken or {}
         self.external_files: dict[str, Path] = {}
 
     def dense(self, proto: onnx.TensorProto) -> Array:
@@ -86,12 +91,12 @@ class TensorReader:
         dtype, shape = element_type(proto.data_type, subject), tuple(proto.dims)
         _check_shape(shape, dtype, subject)
         size, bits = prod(shape), _stored_bits(dtype)
-        raw: bytes | Array | None = None
+        raw: bytes | memoryview | None = None
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             most = ceil_div(size * (bits or 8 * dtype.itemsize), 8)
             raw = self._external(proto, most, bits is not None, subject)
         elif proto.HasField("raw_data"):
-            raw = proto.raw_data
+            raw = self._taken.get(raw := proto.raw_data, raw)
         try:
             if raw is not None and bits:
                 return _decoded(raw, dtype, size, bits).reshape(shape)
@@ -134,7 +139,9 @@ class TensorReader:
             raise ModelError(f"the external data {location!r} is not a regular file")
         return path
 
-    def _external(self, proto: onnx.TensorProto, most: int, is_exact: bool, subject: str) -> Array:
+    def _external(
+        self, proto: onnx.TensorProto, most: int, is_exact: bool, subject: str
+    ) -> bytes | memoryview:
         """`most` is in bytes."""
         fields = {entry.key: entry.value for entry in proto.external_data}
         location = fields.get("location")
@@ -159,7 +166,7 @@ class TensorReader:
                     f"the external data {location!r} is {fault}: "
                     f"it has {size:,} bytes, and {subject} ends at byte {offset + length:,}"
                 )
-            return np.fromfile(path, np.uint8, length, offset=offset)
+            return mapped(path)[offset : offset + length] if length else b""
         except FileNotFoundError:
             raise ModelError(f"the external data {location!r} is missing from the model's folder") from None
         except (OSError, RuntimeError) as error:  # the second is a loop of links

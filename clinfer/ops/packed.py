@@ -13,6 +13,7 @@ from clinfer.ir.integer import Blocks
 from clinfer.ir.packed import PackedMatMul, PackedWeights, pack_codes
 from clinfer.ir.tensor import Array, Tensor, allocate, ceil_div, constant, round_up
 from clinfer.ops.operands import float_type, require, require_rank
+from clinfer.spool import spooled
 
 Reader = Callable[[Sequence[Expr | int]], Expr]  # the element at these indices
 _BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "int8": 8, "uint8": 8}
@@ -52,7 +53,7 @@ def narrow_reader(x: Tensor) -> Reader:
     """Reads integers of up to 8 bits as int32. Narrower ones are constants, and stay packed."""
     if (bits := _BITS[x.dtype.name]) == 8:
         return lambda i: ex.cast(ex.at(x, *i), ex.INT32)
-    packed = constant(_unsigned_codes(x), label=x.value.label and f"packed {identity_of(x)}")
+    packed = constant(spooled(_unsigned_codes(x)), label=x.value.label and f"packed {identity_of(x)}")
     return lambda i: code_at(packed, bits, i) - _sign_bit(x)
 
 

@@ -15,6 +15,7 @@ from clinfer.ir.tensor import Array, Tensor, Value, allocate, coalesce, constant
 from clinfer.passes.exactness import may_be_exact, watched_layers
 from clinfer.passes.uses import Uses, joined_origins
 from clinfer.passes.views import compose
+from clinfer.spool import spooled
 
 _COARSE_BIAS = 256  # adding it rounds to multiples of 3e-5
 _FLOAT = np.finfo(np.float32)
@@ -135,7 +136,7 @@ def _join_weights(parts: list[Tensor]) -> Tensor:
     label = repr([(part.value.key, part.shape, part.strides, part.offset) for part in parts])
     known = _joined.setdefault(parts[0].value, {})
     if label not in known:
-        known[label] = constant(np.concatenate([part.array() for part in parts], axis=1), label=label)
+        known[label] = constant(spooled(np.concatenate([x.array() for x in parts], axis=1)), label=label)
     return known[label]
 
 

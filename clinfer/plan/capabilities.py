@@ -102,7 +102,7 @@ class Capabilities:
     dot4: str  # the dot product of four bytes
     local: bool  # whether products and attention may pass their tiles through local memory
     megakernel: bool
-    zero_copy: bool  # mapping a buffer gives the very memory that kernels use
+    zero_copy: bool  # the device works on the host's memory
     exact_division: bool
     ptx: int  # the compute capability that inline assembly may assume, as 90 for 9.0; 0 where there is none
     warpgroups: bool  # `wgmma` is Hopper's alone: later chips lack it too
@@ -177,7 +177,7 @@ def capabilities_of(device: DeviceFacts, family: Family, quirks: Quirks) -> Capa
         dot4=unless_disabled("dot4", "vnni" if device.is_cpu and device.has_vnni else won("bytes")),
         local=local,
         megakernel=may_meet and device.has_int64 and (device.is_cpu or has_large_local),
-        zero_copy=quirks.runs_on_host_threads and "zero-copy" not in device.disabled,
+        zero_copy=(device.is_cpu or device.unified_memory) and "zero-copy" not in device.disabled,
         exact_division=device.exact_division,
         ptx=ptx,
         warpgroups=matrix == PTX and ptx == 90 and WARPGROUPS not in device.failed_kernels,

@@ -24,9 +24,9 @@ def _is_fixed(port: Port) -> bool:
 def _infer(source: Path | bytes, inputs: tuple[Port, ...]) -> _Shapes:
     import onnx
 
-    from clinfer.loader.file import read_model
+    from clinfer.loader.file import read_model_apart
 
-    model = read_model(source)
+    model, _ = read_model_apart(source)
     graph = model.graph
     sizes = {(port.name, axis): size for port in inputs for axis, size in enumerate(port.shape or ())}
     for tensor in graph.initializer:

@@ -46,6 +46,8 @@ class BoundPlan:
     def map_memory(self, feeds: Mapping[str, Array]) -> None:
         """For a device with `zero_copy`: `repeat` then reaches ports and the flag where they lie."""
         stream, queue, can_fail = self.stream, self.stream.queue, self.executable.plan.can_fail
+        if not stream.device.info.quirks.runs_on_host_threads:
+            return
         with driver_errors("mapping memory"):
             stream.drain()  # mapping would wait too, deaf to Ctrl-C
             outputs = ((memory, np.empty(shape, dtype)) for memory, shape, dtype in self._outputs)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pyopencl as cl
 
+from clinfer import paging
 from clinfer.plan.plan import Allocation
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.memory import Array, Memory
@@ -13,13 +14,28 @@ Contents = Mapping[str, Callable[[], Array]]
 _PAGE = 4096
 
 
+def _sent_in_parts(device: Device, content: Array) -> cl.Buffer:
+    """So that the host never holds a large block beside the device's copy. Nor does the driver."""
+    buffer = cl.Buffer(device.context, cl.mem_flags.READ_ONLY, content.nbytes)
+    with cl.CommandQueue(device.context) as queue:
+        for start in range(0, len(content), paging.LARGE):
+            cl.enqueue_copy(queue, buffer, content[start : start + paging.LARGE], dst_offset=start)
+            paging.drop_pages(content)
+    return buffer
+
+
 class WeightBlock:
-    def __init__(self, device: Device, key: str, offsets: Mapping[str, int], content: Array) -> None:
+    def __init__(
+        self, device: Device, key: str, offsets: Mapping[str, int], content: Array, in_place: bool = False
+    ) -> None:
+        """`in_place` is for a device that reads the block where it lies: in a mapped file, no copy at all."""
         self.key, self.offsets = key, offsets
-        # A CPU reads the block where it lies, which for a mapped file means no copy at all.
-        source = cl.mem_flags.USE_HOST_PTR if device.info.is_cpu else cl.mem_flags.COPY_HOST_PTR
+        source = cl.mem_flags.USE_HOST_PTR if in_place else cl.mem_flags.COPY_HOST_PTR
         with driver_errors("uploading weights"):
-            buffer = cl.Buffer(device.context, cl.mem_flags.READ_ONLY | source, hostbuf=content)
+            if in_place or content.nbytes <= paging.LARGE:
+                buffer = cl.Buffer(device.context, cl.mem_flags.READ_ONLY | source, hostbuf=content)
+            else:
+                buffer = _sent_in_parts(device, content)
         self.memory = Memory(buffer, content.nbytes)
 
 
@@ -37,13 +53,20 @@ def group_into_blocks(weights: Sequence[Allocation], limit: int) -> list[list[Al
     return blocks
 
 
+def _copy(content: Array, place: Array) -> None:
+    for start in range(0, len(content), paging.LARGE):
+        paging.before_reading(len(part := content[start : start + paging.LARGE]))
+        place[start : start + len(part)] = part
+
+
 def pack_block(weights: Sequence[Allocation], contents: Contents) -> tuple[dict[str, int], Array]:
     """Each weight's offset, and the bytes. Page alignment lets a CPU driver use them without a copy."""
-    nbytes = sum(weight.nbytes for weight in weights)
-    raw = np.zeros(nbytes + _PAGE, np.uint8)
-    block, offsets, end = raw[-raw.ctypes.data % _PAGE :][:nbytes], {}, 0
+    offsets, end = {}, 0
     for weight in weights:
-        content = contents[weight.key]().view(np.uint8)
-        block[end : end + content.size], offsets[weight.key] = content, end
-        end += weight.nbytes
+        offsets[weight.key], end = end, end + weight.nbytes
+    raw = np.zeros(end + _PAGE, np.uint8)
+    block = raw[-raw.ctypes.data % _PAGE :][:end]
+    # The largest need the most room to be packed, and zeros take none until they are written.
+    for weight in sorted(weights, key=lambda weight: -weight.nbytes):
+        _copy(contents[weight.key]().view(np.uint8), block[offsets[weight.key] :])
     return offsets, block

@@ -66,7 +66,7 @@ class Engine(KeptInChild):
         self._probe: Future[tuple[str, ...] | None] | None = None
         # One run uploads, one computes and one downloads; on shared memory the first and last are short.
         self.most_streams = 2 if device.info.unified_memory else 3
-        zero_copy = device.info.without(options.disabled).capabilities.zero_copy
+        self._zero_copy = zero_copy = device.info.without(options.disabled).capabilities.zero_copy
         self._new_stream = partial(
             Stream, device, power=power, pinned_outputs=pinned_outputs, zero_copy=zero_copy
         )
@@ -138,7 +138,7 @@ class Engine(KeptInChild):
             packing = pool.submit(self.weights.gather, absent, contents, stored, largest) if absent else None
             self.programs.prepare(plan.first_kernels, self.timings.phase("compile"))
         with self.timings.phase("upload"):
-            uploaded = self.weights.upload(self.device, packing.result()) if packing else {}
+            uploaded = self.weights.upload(self.device, packing.result(), self._zero_copy) if packing else {}
             blocks |= {key: uploaded[key] for key in absent}
         with self.timings.phase("load"):
             resident = ResidentPlan(plan, self.programs, blocks)

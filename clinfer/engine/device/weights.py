@@ -1,15 +1,18 @@
 """A model's weights on a device: each block once, whichever plans use it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 from weakref import WeakValueDictionary
 
+from clinfer import paging
 from clinfer.cache.digests import key_of
 from clinfer.plan.plan import LARGEST_SHARED, Allocation
 from clinfer.runtime.devices import Device
 from clinfer.runtime.memory import Array
 from clinfer.runtime.weights import Contents, WeightBlock, group_into_blocks, pack_block
+
+_LEAST_PAGED = 256 << 20  # bytes of a block that is worth reading from its file once more
 
 
 class MissingWeightsError(Exception):
@@ -26,15 +29,35 @@ class PackedBlock:
 class BlockCache(Protocol):
     def blocks_with(self, weights: set[str]) -> list[str]: ...
 
-    def read_block(self, key: str) -> PackedBlock | None: ...
+    def read_block(self, key: str, is_known_intact: bool = False) -> PackedBlock | None: ...
 
-    def write_block(self, block: PackedBlock) -> None: ...
+    def write_block(self, block: PackedBlock) -> bool:
+        """Returns whether it was kept."""
 
 
 class Weights(WeakValueDictionary[str, WeightBlock]):
     """The block of each weight, for as long as a plan needs it."""
 
     cache: BlockCache | None = None
+
+    def _cached(self, key: str) -> PackedBlock | None:
+        """Checking it has read all its pages, and a run may need few of an embedding table's."""
+        if (block := self.cache.read_block(key) if self.cache else None) and len(
+            block.content
+        ) >= _LEAST_PAGED:
+            paging.drop_pages(block.content)
+        return block
+
+    def _packed(self, key: str, weights: Sequence[Allocation], contents: Contents) -> PackedBlock:
+        """A large one moves to a file, so that it takes no memory while others are packed or uploaded."""
+        from clinfer.spool import in_own_file
+
+        cache, block = self.cache, PackedBlock(key, *pack_block(weights, contents))
+        is_kept = cache is not None and cache.write_block(block)
+        if len(block.content) < _LEAST_PAGED:
+            return block
+        stored = cache.read_block(key, is_known_intact=True) if cache and is_kept else None
+        return stored or replace(block, content=in_own_file(block.content))
 
     def gather(
         self, absent: dict[str, Allocation], contents: Contents | None, stored: Sequence[str], largest: int
@@ -43,21 +66,26 @@ class Weights(WeakValueDictionary[str, WeightBlock]):
         cache, blocks = self.cache, []
         resident = {block.key for block in self.values()} if stored else ()
         for key in (stored or cache.blocks_with(set(absent))) if cache and absent else ():
-            if cache and absent and key not in resident and (block := cache.read_block(key)):
+            # One that was packed while the driver reported more memory may be too large.
+            if (
+                absent
+                and key not in resident
+                and (block := self._cached(key))
+                and len(block.content) <= largest
+            ):
                 blocks.append(block)
                 absent = {name: weight for name, weight in absent.items() if name not in block.offsets}
         if absent and contents is None:
             raise MissingWeightsError
         for weights in group_into_blocks(list(absent.values()), min(largest, LARGEST_SHARED)):
             key = key_of([weight.key for weight in weights])
-            if not (block := cache.read_block(key) if cache else None):
-                block = PackedBlock(key, *pack_block(weights, contents or {}))
-                if cache:
-                    cache.write_block(block)
-            blocks.append(block)
+            blocks.append(self._cached(key) or self._packed(key, weights, contents or {}))
         return blocks
 
-    def upload(self, device: Device, packed: Iterable[PackedBlock]) -> dict[str, WeightBlock]:
+    def upload(
+        self, device: Device, packed: Iterable[PackedBlock], zero_copy: bool
+    ) -> dict[str, WeightBlock]:
         """The block of each of their weights. One that is on the device already stays where it is."""
-        blocks = (WeightBlock(device, x.key, x.offsets, x.content) for x in packed)
+        in_place = zero_copy and device.info.is_cpu
+        blocks = (WeightBlock(device, x.key, x.offsets, x.content, in_place) for x in packed)
         return {key: self.setdefault(key, block) for block in blocks for key in block.offsets}

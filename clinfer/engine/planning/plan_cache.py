@@ -137,13 +137,15 @@ class PlanCache:
             key for key, held in self._index(key_of(self._family, "weights")) if not weights.isdisjoint(held)
         ]
 
-    def read_block(self, key: str) -> PackedBlock | None:
-        if (found := self._store.read("weights", key_of(self._family, key))) is None:
+    def read_block(self, key: str, is_known_intact: bool = False) -> PackedBlock | None:
+        read = self._store.peek if is_known_intact else self._store.read
+        if (found := read("weights", key_of(self._family, key))) is None:
             return None
         return PackedBlock(key, found.header["offsets"], np.frombuffer(found.payload, np.uint8))
 
-    def write_block(self, block: PackedBlock) -> None:
+    def write_block(self, block: PackedBlock) -> bool:
         header: Mapping[str, Any] = {**self._owner, "offsets": block.offsets}
         self._write("weights", key_of(self._family, block.key), header, [block.content.data])
         if block.content.nbytes >= _SMALLEST_INDEXED_BLOCK:
             self._add_to_index(key_of(self._family, "weights"), [block.key, list(block.offsets)])
+        return self._may_write and self._store.fault is None

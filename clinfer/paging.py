@@ -1,0 +1,39 @@
+"""Keeps files that are mapped, and read only in passing, from staying in the process's memory.
+
+A page that is dropped comes back from its file when it is next read, so dropping is safe at any moment.
+"""
+
+import mmap
+import weakref
+from contextlib import suppress
+
+LARGE = 64 << 20  # bytes of weights that are not worth any of this trouble
+
+_watched: list[weakref.ref[mmap.mmap]] = []
+_read = 0  # bytes, since their pages were last dropped
+
+
+def drop_pages(content: object) -> None:
+    """Of all the mapping beneath an array or a view, if there is one. Nothing may have been written to it."""
+    while content is not None and not isinstance(content, mmap.mmap):
+        content = content.obj if isinstance(content, memoryview) else getattr(content, "base", None)
+    if content is not None and hasattr(mmap, "MADV_DONTNEED"):  # Windows trims a process by itself
+        with suppress(ValueError, OSError):  # it is closed, or locked in memory
+            content.madvise(mmap.MADV_DONTNEED)
+
+
+def watch(mapping: object) -> None:
+    """From now on, `before_reading` drops its pages."""
+    global _watched
+    if isinstance(mapping, mmap.mmap) and len(mapping) >= LARGE:
+        _watched = [*(known for known in _watched if known() is not None), weakref.ref(mapping)]
+
+
+def before_reading(nbytes: int) -> None:
+    """Call it for what may lie in a watched file. It makes room, once enough has been read."""
+    global _read
+    _read += nbytes
+    if _read > LARGE:
+        _read = nbytes
+        for known in _watched:
+            drop_pages(known())
