@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from clinfer.api.compat import get_available_providers
     from clinfer.api.options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
     from clinfer.api.session import InferenceSession
+    from clinfer.api.text_generator import TextGenerator
     from clinfer.api.values import OrtValue
     from clinfer.replacement.install import replace_onnxruntime
 
@@ -23,6 +24,7 @@ __all__ = [
     "OrtValue",
     "RunOptions",
     "SessionOptions",
+    "TextGenerator",
     "__version__",
     "get_available_providers",
     "replace_onnxruntime",
@@ -31,6 +33,7 @@ _HOMES = {
     "InferenceSession": "api.session",
     "IOBinding": "api.binding",
     "OrtValue": "api.values",
+    "TextGenerator": "api.text_generator",
     "get_available_providers": "api.compat",
     "replace_onnxruntime": "replacement.install",
 }

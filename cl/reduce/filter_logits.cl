@@ -17,7 +17,14 @@ KERNEL(filter_logits) {
     const int me = LOCAL_ID, first = GROUP_ID * SPAN;
     const int ngram = LOAD_RULE(1), rules = LOAD_RULE(2);
     const float penalty = as_float(LOAD_RULE(0));
-    for (int at = me; at < SPAN; at += GROUP_SIZE) biases[at] = 0.0f, is_seen[at] = is_banned[at] = 0;
+    const int has_mask = rules > 0 && RULE(0, TOKEN) == MASK;
+    const int mask = has_mask ? HEAD + rules * RECORD + RULE(0, PREFIX_START) : 0;
+    const int words = has_mask ? RULE(0, PREFIX_SIZE) : 0;
+    for (int at = me; at < SPAN; at += GROUP_SIZE) {
+        const int word = (first + at) / 32;
+        biases[at] = 0.0f, is_seen[at] = 0;
+        is_banned[at] = word < words ? !(LOAD_RULE(mask + word) >> (first + at) % 32 & 1) : has_mask;
+    }
     barrier(CLK_LOCAL_MEM_FENCE);
 
     for (int rule = me; rule < rules; rule += GROUP_SIZE) {

@@ -54,6 +54,7 @@ Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply befo
 Ignore = Annotated[
     list[str] | None, _sampling(metavar="KEY", help="Do without this setting of the folder. Repeatable.")
 ]
+JsonSchema = Annotated[Path | None, Option(metavar="FILE", help="Reply with JSON that follows this schema.")]
 Seed = Annotated[int | None, _sampling(metavar="N", help="Default: another one each time.")]
 
 
@@ -97,6 +98,7 @@ def generate(
     prompt: Prompt = None,
     max_tokens: MaxTokens = None,
     stop: Stop = None,
+    json_schema: JsonSchema = None,
     system: System = None,
     raw: Raw = False,
     temperature: Temperature = None,
@@ -119,6 +121,7 @@ def generate(
         raise ClinferError(f"generating needs {' and '.join(missing)}: pip install 'clinfer[generate]'")
     from clinfer.engine.model import Model
     from clinfer.files.model_folder import find_model
+    from clinfer.generation.json_schema import read_schema
     from clinfer.generation.search import Choices, Search
     from clinfer.generation.settings import Settings
     from clinfer.tasks.conversation import Conversation
@@ -127,6 +130,7 @@ def generate(
     choices = Choices(
         temperature, top_k, top_p, min_p, repetition_penalty, seed, max_tokens, stop or (), ignore or ()
     )
+    schema = read_schema(json_schema) if json_schema else None
     model = find_model(folder)
     settings = Settings(model)
     search = Search(settings, choices)
@@ -138,21 +142,16 @@ def generate(
         conversation = Conversation(session, model, settings, system, raw)
 
         def answer(text: str) -> "Reply":
-            reply = conversation.reply(text, search, (lambda _: None) if json else show_text)
+            reply = conversation.reply(text, search, (lambda _: None) if json else show_text, schema)
             remember_model(session)
-            notes = []
-            if reply.stop_reason == "context":
-                notes.append(f"{conversation.context} is full")
-            elif reply.stop_reason == "max_tokens" and max_tokens is None:
-                notes.append(f"stopped after {len(reply.tokens):,} tokens; --max-tokens allows more")
             if json:
                 report = session.report()
                 report["timings_ms"]["total"] = round(1000 * (time.perf_counter() - started), 3)
-                about = {"model": str(model), "sampling": in_use, "notes": notes}
+                about = {"model": str(model), "sampling": in_use}
                 show_json({**asdict(reply), **report, **about}, is_one_line=prompt is None)
             else:
                 show_text("\n")
-            tell_notes(notes)
+            tell_notes(reply.notes)
             return reply
 
         if prompt is None:

@@ -9,6 +9,7 @@ import numpy as np
 from clinfer.ir.tensor import Array
 
 Tokens = tuple[int, ...]
+_MASK = -1  # as in ir/filtering.py, which a warm start does not import
 _ENDLESS = 2**31 - 1
 
 
@@ -25,6 +26,7 @@ class Filters:
     min_new_tokens: int = 0
     forced_bos_token_id: int | None = None
     forced_eos_token_id: int | None = None
+    allowed: bytes | None = None  # a bit for each token, in words of 32
 
     def forced(self, end: int) -> dict[int, int]:
         """By their places in a text that stops at `end` tokens."""
@@ -48,14 +50,17 @@ class Filters:
     def rules(self, prompt: int) -> Array | None:
         """For the FilterLogits layer, after a prompt of this length. None if it would change nothing."""
         biases = sorted(self._biases(prompt), key=lambda entry: entry[0][-1])
-        if not biases and self.repetition_penalty == 1 and not self.no_repeat_ngram_size:
+        if not (biases or self.repetition_penalty != 1 or self.no_repeat_ngram_size or self.allowed):
             return None
-        words = [_bits(self.repetition_penalty), min(self.no_repeat_ngram_size, _ENDLESS), len(biases)]
+        mask = np.frombuffer(self.allowed or b"", "<i4")
+        count = len(biases) + bool(self.allowed)
+        words = [_bits(self.repetition_penalty), min(self.no_repeat_ngram_size, _ENDLESS), count]
+        words += [_MASK, 0, 0, 0, 0, len(mask)] if self.allowed else []
         prefixes: list[int] = []
         for (*prefix, token), bias, since, until in biases:
-            words += [token, _bits(bias), since, until, len(prefixes), len(prefix)]
+            words += [token, _bits(bias), since, until, len(mask) + len(prefixes), len(prefix)]
             prefixes += prefix
-        return np.array(words + prefixes, np.int32)
+        return np.concatenate([np.array(words, np.int32), mask, np.array(prefixes, np.int32)])
 
 
 def _bits(number: float) -> int:

@@ -1,6 +1,7 @@
 """The tokens that a model is given for each turn of a conversation."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from clinfer.errors import InputError
 from clinfer.generation.template import ChatTemplate
@@ -28,10 +29,22 @@ class Chat:
         hidden = self._ending if role == "assistant" else self._guarded
         return {"role": role, "content": self._tokenizer.quote(text, hidden)}
 
+    def _quoted(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self._quoted(key): self._quoted(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [*map(self._quoted, value)]
+        return self._tokenizer.quote(value, self._guarded) if isinstance(value, str) else value
+
     def tokens_for(self, prompt: str) -> list[int]:
+        return self.tokens_for_messages([{"role": "user", "content": prompt}])
+
+    def tokens_for_messages(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The template writes the first token itself, if the model has one."""
-        text = self._template.render([*self._messages, self._message("user", prompt)])
-        return self._tokenizer.encode(text, guarded=self._guarded)
+        new = [
+            self._quoted(x) | {"content": self._message(x["role"], x["content"])["content"]} for x in messages
+        ]
+        return self._tokenizer.encode(self._template.render([*self._messages, *new]), guarded=self._guarded)
 
     def remember(self, prompt: str, reply: str) -> None:
         self._messages += [self._message("user", prompt), self._message("assistant", reply)]

@@ -11,6 +11,7 @@ from clinfer.ir.reference import Memory, evaluate_expr, fetch, own_result
 from clinfer.ir.tensor import Array, Tensor
 
 HEAD = 3
+MASK = -1  # in the place of a token
 FIELDS = ("TOKEN", "BIAS", "SINCE", "UNTIL", "PREFIX_START", "PREFIX_SIZE")
 
 
@@ -20,7 +21,8 @@ class FilterLogits(Layer):
 
     `rules` starts with the penalty, the n-grams' size or 0, and the number of records. The records follow in
     the order of their tokens, and then their prefixes. A record adds its bias if the text ends with its
-    prefix, and has from SINCE to below UNTIL tokens.
+    prefix, and has from SINCE to below UNTIL tokens. The first record's token may be MASK: its prefix
+    then has a bit for each token that is allowed at all.
 
     Floats in `rules` and in the output are int32 with their bits, which no precision rounds to halves.
     """
@@ -40,7 +42,10 @@ def _filter_logits(layer: FilterLogits, memory: Memory) -> Array:
     records, prefixes = np.split(rules[HEAD:], [count * len(FIELDS)])
     for token, bias, since, until, start, size in records.reshape(-1, len(FIELDS)):
         prefix = prefixes[start : start + size].tolist()
-        if token < logits.size and since <= length < until and text[length - size :] == prefix:
+        if token == MASK:
+            bits = np.unpackbits(np.array(prefix, "<i4").view(np.uint8), count=logits.size, bitorder="little")
+            biases[bits == 0] = -np.inf
+        elif token < logits.size and since <= length < until and text[length - size :] == prefix:
             biases[token] += bias.view(np.float32)
     scores, tokens = logits + biases, np.arange(logits.size)
     scores = np.where(np.isin(tokens, text), np.where(scores < 0, scores * penalty, scores / penalty), scores)

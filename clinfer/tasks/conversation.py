@@ -1,15 +1,19 @@
 """Prompts in, replies out."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Generator as Yielding
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from clinfer.engine.model import Model
 from clinfer.errors import InputError, ModelError
 from clinfer.files.model_folder import beside
 from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.json_schema import Schema, SchemaGuide, guided
 from clinfer.generation.length_switches import LengthSwitches
 from clinfer.generation.prompts import Chat, RunningText
 from clinfer.generation.search import Search
@@ -19,6 +23,9 @@ from clinfer.generation.tables import longest_text, vocabulary
 from clinfer.generation.template import ChatTemplate
 from clinfer.generation.tokenizer import TextStream, Tokenizer
 from clinfer.tasks.rates import Rates
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 _MOST_WITHOUT_CONTEXT = 4096  # new tokens, when nothing else would end a reply that rambles
 
@@ -31,6 +38,25 @@ class Reply:
     prompt_tokens: int  # of the whole conversation so far
     prompt_tokens_per_s: float | None
     tokens_per_s: float | None
+    notes: list[str] = field(default_factory=list)  # on an end that the user did not ask for
+
+
+Pieces = Yielding[str, None, Reply]  # a reply's text as it comes, and then the whole
+
+
+def written(pieces: Pieces, write: Callable[[str], None]) -> Reply:
+    """Ctrl-C during `write` ends the reply, as it does while the model runs."""
+    step: Callable[[], str] = pieces.__next__
+    try:
+        while True:
+            piece, step = step(), pieces.__next__
+            try:
+                write(piece)
+            except KeyboardInterrupt as interruption:
+                step = partial(pieces.throw, interruption)
+    except StopIteration as end:
+        reply: Reply = end.value
+        return reply
 
 
 class Conversation:
@@ -44,11 +70,8 @@ class Conversation:
         named = settings.named_tokens
         spelled = (tokenizer.id_of(named.get(key)) for key in ("eos_token", "eot_token"))
         self._stops = settings.stop_ids | {number for number in spelled if number is not None}
-        self._prompts: Chat | RunningText
-        if found := (not raw and settings.chat_template()):
-            self._prompts = Chat(tokenizer, ChatTemplate(*found, named), self._stops, system)
-        else:
-            self._prompts = RunningText(tokenizer, system)
+        self._settings, self._guide = settings, SchemaGuide(beside(model, "tokenizer.json"), self._stops)
+        self._prompts = (not raw and self._chat(system)) or RunningText(tokenizer, system)
         self.context_length = longest_text(graph, decoder, settings.context_length)
         self._vocabulary, self._has_cache = vocabulary(graph, decoder), bool(decoder.caches)
         self._generator = Generator(session, decoder)
@@ -60,14 +83,21 @@ class Conversation:
         self._read: list[int] = []  # the tokens in the model's cache
         self._turns = 0
 
+    @cached_property
+    def _template(self) -> ChatTemplate | None:
+        found = self._settings.chat_template()
+        return ChatTemplate(*found, self._settings.named_tokens) if found else None
+
+    def _chat(self, system: str | None = None) -> Chat | None:
+        return self._template and Chat(self._tokenizer, self._template, self._stops, system)
+
     @property
     def context(self) -> str:
         """In words."""
         reason = " (the export lacks the rotary tables for longer texts)" if self._lacks_long_form else ""
         return f"the model's context of {self.context_length:,} tokens{reason}"
 
-    def _tokens_for(self, prompt: str) -> list[int]:
-        tokens = self._prompts.tokens_for(prompt) if prompt.strip() else []
+    def _checked(self, tokens: list[int]) -> list[int]:
         if not tokens:
             raise InputError("the prompt is empty")
         if self._vocabulary and max(tokens) >= self._vocabulary:
@@ -99,7 +129,7 @@ class Conversation:
         is_cut = bool(room and room <= most and room != search.choices.max_tokens)
         return min(most, room or most), "context" if is_cut else "max_tokens"
 
-    def _sampling(self, search: Search) -> Sampling:
+    def _sampling(self, search: Search, turn: int) -> Sampling:
         sampling, stops = search.sampling, tuple(n for n in sorted(self._stops) if 0 <= n < 2**31)
         for key in ("forced_bos_token_id", "forced_eos_token_id"):
             if self._vocabulary and (token := getattr(sampling.filters, key) or 0) >= self._vocabulary:
@@ -108,36 +138,77 @@ class Conversation:
                     f"{self._vocabulary:,} tokens; --ignore {key} does without it"
                 )
         filters = replace(sampling.filters, eos_token_ids=stops)
-        return replace(sampling, seed=sampling.seed + self._turns, filters=filters)
+        return replace(sampling, seed=sampling.seed + turn, filters=filters)
 
-    def reply(self, prompt: str, search: Search, write: Callable[[str], None]) -> Reply:
-        """Gives `write` the text as it comes. Ctrl-C ends the reply where it is."""
-        tokens, sampling = self._tokens_for(prompt), self._sampling(search)
-        most, reason = self._most(len(tokens), search)
-        stream = TextStream(self._tokenizer, tokens if self._prompts.continues_text else ())
+    def _pieces(
+        self, tokens: list[int], search: Search, matcher: "LLMatcher | None", continues_text: bool, turn: int
+    ) -> Pieces:
+        """Ctrl-C ends the reply where it is."""
+        sampling, (most, reason) = self._sampling(search, turn), self._most(len(tokens), search)
+        stream = TextStream(self._tokenizer, tokens if continues_text else ())
         # The folder's are as in transformers: they may start in the prompt, and they stay in the text.
         are_folders = bool(search.stop_strings and not search.choices.stop)
         before = self._tokenizer.decode(tokens, keeps_special=True) if are_folders else ""
         stops = StopStrings(search.stop_strings, are_shown=are_folders, before=before)
         rates = Rates(self._session.timings, self._unread(tokens))
+        generate = partial(guided, matcher, self._generator.generate) if matcher else self._generator.generate
         new, pieces = [], []
         try:
-            for token in rates.timed(self._generator.generate(tokens, sampling, most)):
+            for token in rates.timed(generate(tokens, sampling, most)):
                 if token in self._stops:
                     reason = "stop_token"
                     break
                 new.append(token)
                 pieces.append(stops.add(stream.add(token), self._tokenizer.special_spelling(token)))
-                write(pieces[-1])
+                yield pieces[-1]
                 if stops.is_met:
                     break
         except KeyboardInterrupt:
             reason = "interrupted"
         pieces.append(stops.finish("" if reason == "interrupted" else stream.finish()))
-        write(pieces[-1])
-        reason = "stop_string" if stops.is_met and reason != "interrupted" else reason
-        text = "".join(pieces)
-        self._prompts.remember(prompt, text)
+        yield pieces[-1]
         self._read = [] if reason == "interrupted" else tokens + (new if reason == "stop_token" else new[:-1])
+        if reason != "interrupted":
+            reason = (
+                "stop_string"
+                if stops.is_met
+                else "stop_token"
+                if matcher and matcher.is_stopped()
+                else reason
+            )
+        notes = []
+        if reason == "context":
+            notes.append(f"{self.context} is full")
+        elif reason == "max_tokens" and search.choices.max_tokens is None:
+            notes.append(f"stopped after {len(new):,} tokens; --max-tokens allows more")
+        if matcher and reason not in ("stop_token", "interrupted"):
+            notes.append("the reply ended before its JSON did")
+        speeds = rates.prompt_tokens_per_s, rates.tokens_per_s
+        return Reply("".join(pieces), new, reason, len(tokens), *speeds, notes)
+
+    def answer(
+        self, messages: Sequence[Mapping[str, Any]], search: Search, schema: Schema | None, raw: bool
+    ) -> Pieces:
+        """To messages that stand alone, and of which nothing is remembered."""
+        if chat := (not raw and self._chat()):
+            tokens = chat.tokens_for_messages(messages)
+        elif [message["role"] for message in messages] == ["user"]:
+            tokens = RunningText(self._tokenizer, None).tokens_for(messages[0]["content"])
+        else:
+            raise InputError("messages need a chat template: the model's folder has none, or raw was given")
+        tokens = self._checked(tokens if any(message["content"].strip() for message in messages) else [])
+        matcher = None if schema is None else self._guide.matcher(schema)
+        return self._pieces(tokens, search, matcher, not chat, 0)
+
+    def reply(
+        self, prompt: str, search: Search, write: Callable[[str], None], schema: Schema | None = None
+    ) -> Reply:
+        """The next turn. Gives `write` the text as it comes."""
+        tokens = self._checked(self._prompts.tokens_for(prompt) if prompt.strip() else [])
+        matcher = None if schema is None else self._guide.matcher(schema)
+        reply = written(
+            self._pieces(tokens, search, matcher, self._prompts.continues_text, self._turns), write
+        )
+        self._prompts.remember(prompt, reply.text)
         self._turns += 1
-        return Reply(text, new, reason, len(tokens), rates.prompt_tokens_per_s, rates.tokens_per_s)
+        return reply

@@ -38,6 +38,9 @@ def filtered(logits, text, prompt, f):
     banned = [word[-1] for word in words if follows(word)] + list(f.suppress_tokens)
     banned += f.eos_token_ids * (len(text) < f.min_length or len(text) - prompt < f.min_new_tokens)
     banned += f.begin_suppress_tokens * (len(text) == prompt)
+    if f.allowed:
+        bits = int.from_bytes(f.allowed, "little")
+        banned += [token for token in range(len(scores)) if not bits >> token & 1]
     scores[banned] = -np.inf
     return scores
 
@@ -71,6 +74,7 @@ def test_every_logit(profile):
         executable = engine.replay(engine.compile(network))
         for _ in range(25):
             filters, text = random_filters(rng, common), rng.choice(common, length).tolist()
+            filters = replace(filters, allowed=rng.bytes(rng.choice([0, 600, 628])))  # one is short
             logits, prompt = normal(rng, count) * 4, max(length - int(rng.integers(3)), 1)
             logits[rng.choice(common, 2)] = 1e30, -np.inf
             rules = np.resize(filters.rules(prompt), 4000)

@@ -1,7 +1,7 @@
 """Plans FilterLogits and Sample layers."""
 
 from clinfer.errors import UnsupportedError
-from clinfer.ir.filtering import FIELDS, HEAD, FilterLogits
+from clinfer.ir.filtering import FIELDS, HEAD, MASK, FilterLogits
 from clinfer.ir.sampling import UNDEFINED_LOGITS, Sample
 from clinfer.ir.tensor import ceil_div
 from clinfer.schedule.codegen.context import Context
@@ -23,7 +23,7 @@ def plan_filter_logits(layer: FilterLogits, context: Context) -> None:
         builder.reader(name, context.storage(tensor.value), 1)
     builder.pointer("RESULT", context.place_output(layer.output), writes=True)
     builder.sizes(count=count, length=layer.text.size)
-    builder.define(SPAN=_FILTERED_SPAN, HEAD=HEAD, RECORD=len(FIELDS))
+    builder.define(SPAN=_FILTERED_SPAN, HEAD=HEAD, MASK=MASK, RECORD=len(FIELDS))
     builder.define(**{name: index for index, name in enumerate(FIELDS)})
     builder.grid(ceil_div(count, _FILTERED_SPAN), context.group_size(256))
 
