@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     min_p: float | None
     repetition_penalty: float | None
     seed: int | None
+    beams: int | None
     stop: str | Sequence[str] | None
     ignore: str | Sequence[str] | None
     json_schema: Mapping[str, Any] | None
@@ -46,7 +47,7 @@ def _texts(name: str, given: Any) -> tuple[str, ...]:
 def _choices(options: Mapping[str, Any]) -> Choices:
     numbers: dict[str, Any] = {}
     for name, value in options.items():
-        is_whole = name in ("max_tokens", "top_k", "seed")
+        is_whole = name in ("max_tokens", "top_k", "seed", "beams")
         if name not in Options.__annotations__:
             raise TypeError(f"there is no option {name!r}; there are {', '.join(Options.__annotations__)}")
         if value is not None and (
@@ -89,16 +90,15 @@ class TextGenerator:
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         if missing := [name for name in ("tokenizers", "jinja2") if not find_spec(name)]:
             raise ClinferError(f"generating needs {' and '.join(missing)}: pip install 'clinfer[generate]'")
-        from clinfer.engine.model import Model
-        from clinfer.files.model_folder import find_model
+        from clinfer.generation.opening import find_language_model, open_language_model
         from clinfer.generation.settings import Settings
         from clinfer.plan.options import SessionConfig
         from clinfer.tasks.conversation import Conversation
 
-        config, path = SessionConfig.of(**keywords), find_model(local_path(model))
+        config, path = SessionConfig.of(**keywords), find_language_model(local_path(model))
         self._settings, self._lock, self._is_closed = Settings(path), threading.RLock(), False
         with ExitStack() as stack:
-            session = stack.enter_context(Model(path, **vars(config)))
+            session = stack.enter_context(open_language_model(path, **vars(config)))
             self._conversation = Conversation(session, path, self._settings, None, raw=True)
             self._resources = stack.pop_all()
 

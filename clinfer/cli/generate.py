@@ -55,6 +55,9 @@ Ignore = Annotated[
     list[str] | None, _sampling(metavar="KEY", help="Do without this setting of the folder. Repeatable.")
 ]
 JsonSchema = Annotated[Path | None, Option(metavar="FILE", help="Reply with JSON that follows this schema.")]
+Beams = Annotated[
+    int | None, _sampling(metavar="N", help="For an encoder-decoder model: search with N beams.")
+]
 Seed = Annotated[int | None, _sampling(metavar="N", help="Default: another one each time.")]
 
 
@@ -107,6 +110,7 @@ def generate(
     min_p: MinP = None,
     repetition_penalty: RepetitionPenalty = None,
     seed: Seed = None,
+    beams: Beams = None,
     ignore: Ignore = None,
     json: options.Json = False,
     *,
@@ -120,30 +124,41 @@ def generate(
     if missing := [name for name in ("tokenizers", "jinja2") if not find_spec(name)]:
         raise ClinferError(f"generating needs {' and '.join(missing)}: pip install 'clinfer[generate]'")
     from clinfer.engine.model import Model
-    from clinfer.files.model_folder import find_model
     from clinfer.generation.json_schema import read_schema
+    from clinfer.generation.opening import find_language_model, open_language_model
     from clinfer.generation.search import Choices, Search
     from clinfer.generation.settings import Settings
     from clinfer.tasks.conversation import Conversation
     from clinfer.tools.cache.warm import remember_model
 
     choices = Choices(
-        temperature, top_k, top_p, min_p, repetition_penalty, seed, max_tokens, stop or (), ignore or ()
+        temperature,
+        top_k,
+        top_p,
+        min_p,
+        repetition_penalty,
+        seed,
+        max_tokens,
+        stop or (),
+        ignore or (),
+        beams,
     )
     schema = read_schema(json_schema) if json_schema else None
-    model = find_model(folder)
+    model = find_language_model(folder)
     settings = Settings(model)
     search = Search(settings, choices)
     in_use = {
         key: getattr(search.sampling, key) for key in ("temperature", "top_k", "top_p", "min_p", "seed")
     }
     in_use["repetition_penalty"] = search.sampling.filters.repetition_penalty
-    with Model(model, **keywords) as session:
+    in_use["beams"] = search.sampling.beams.count
+    with open_language_model(model, **keywords) as session:
         conversation = Conversation(session, model, settings, system, raw)
 
         def answer(text: str) -> "Reply":
             reply = conversation.reply(text, search, (lambda _: None) if json else show_text, schema)
-            remember_model(session)
+            if isinstance(session, Model):
+                remember_model(session)
             if json:
                 report = session.report()
                 report["timings_ms"]["total"] = round(1000 * (time.perf_counter() - started), 3)

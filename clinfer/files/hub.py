@@ -24,6 +24,7 @@ _COMPANION = re.compile(
     r"|(tokenizer|special_tokens_map|chat_template|modules|config_sentence_transformers)\.json"
     r"|chat_template\.jinja|\d+_(Dense|LayerNorm)/model\.safetensors"
 )
+_MARIAN_TOKENIZER = ("source.spm", "target.spm", "vocab.json", "target_vocab.json")
 _HALF = re.compile(r"(?:encoder_model|decoder_model_merged|decoder_model|decoder_with_past_model)(.*\.onnx)")
 _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")  # a key, then a length
 
@@ -190,7 +191,8 @@ def _fetch(given: str, *, is_one_file: bool) -> Path:
     folder = models[0].parent
     for home in (folder, folder.parent) if folder.name == "onnx" else (folder,):
         for path in sorted(path for path in files if path.is_relative_to(home)):
-            if _COMPANION.fullmatch(str(path.relative_to(home))):
+            is_marians = path.name in _MARIAN_TOKENIZER and path.with_name("source.spm") in files
+            if is_marians or _COMPANION.fullmatch(str(path.relative_to(home))):
                 repository.fetch(str(path))
     for model in models:
         for location in sorted(_external_data(repository.fetch(str(model)))):

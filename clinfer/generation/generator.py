@@ -13,6 +13,7 @@ from clinfer.engine.running.runner import START
 from clinfer.engine.running.values import on_host
 from clinfer.engine.source import ModelSource
 from clinfer.errors import InputError, NotInPlaceError
+from clinfer.generation.beams import Beams
 from clinfer.generation.decode_step import (
     FILTERED,
     LENGTH,
@@ -50,6 +51,9 @@ class Sampling:
     seed: int = 0
     min_p: float = 0.0
     filters: Filters = field(default_factory=Filters)
+    # Only encoder-decoder models take these two.
+    beams: Beams = field(default_factory=Beams)
+    source_ngram_size: int = 0  # so many of the source's tokens may not follow each other in the reply
 
     def feeds(self, prompt: int) -> dict[str, Array]:
         if not (
@@ -85,9 +89,9 @@ class Generator:
     def __init__(
         self, model: Model, decoder: Decoder, rewrite: Rewrite = replace, further: Sequence[Port] = ()
     ) -> None:
-        """`rewrite` makes the decoder of the model's graph. It may read `further` inputs: see `condition`."""
+        """`rewrite` makes the decoder of the model's graph. It may read `further` inputs, the `conditions`."""
         self._model, self._decoder, self._rewrite, self._further = model, decoder, rewrite, further
-        self._conditions: Mapping[str, RunTensor] = {}
+        self._conditions: Mapping[str, RunTensor] | None = None  # that the cache was computed under
         shape = decoder.tokens.shape
         self._piece = 1 if shape and shape[-1] == 1 else PIECE
         # A merged export's first branch knows no past, and its second may assume one token.
@@ -114,11 +118,6 @@ class Generator:
         self._pasts: dict[str, object] = {
             c.past.name: np.zeros(c.empty_shape, c.past.dtype) for c in self._passed
         }
-
-    def condition(self, tensors: Mapping[str, RunTensor]) -> None:
-        """Gives the further inputs, which every later token depends on."""
-        self._conditions = tensors
-        self._forget()
 
     @property
     def plans(self) -> int:
@@ -191,12 +190,18 @@ class Generator:
         self._held = held + text[past:] + new[:-1]
         return new
 
-    def generate(self, tokens: Sequence[int], sampling: Sampling, most: int) -> Iterator[int]:
+    def generate(
+        self,
+        tokens: Sequence[int],
+        sampling: Sampling,
+        most: int,
+        conditions: Mapping[str, RunTensor] | None = None,
+    ) -> Iterator[int]:
         """Up to `most` tokens after the whole text `tokens`. What the last call read is not read again."""
         if not len(tokens):
             raise InputError("the prompt has no tokens")
         settings = {name: on_host(array) for name, array in sampling.feeds(len(tokens)).items()}
-        settings |= self._conditions
+        settings |= conditions or {}
         text, end, burst, longest = [*map(int, tokens)], len(tokens) + most, 1, _LONGEST_BURST
         forced = sampling.filters.forced(end)
         while len(text) < end:
@@ -206,9 +211,9 @@ class Generator:
                 continue
             # Where every length has its own way, transformers keeps the cache throughout a reply.
             reach = self.switches.reach(len(tokens if self.switches.is_gradual else text))
-            if reach != self._reach:
+            if reach != self._reach or conditions is not self._conditions:
                 self._forget()
-                self._reach = reach
+                self._reach, self._conditions = reach, conditions
             stops = [end, *forced, *(limit + 1 for limit in self.switches.limits)]
             count = min(burst, *(stop - len(text) for stop in stops if stop > len(text)))
             started = time.perf_counter()

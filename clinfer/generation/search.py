@@ -3,10 +3,11 @@
 import math
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from clinfer.errors import InputError, ModelError
+from clinfer.generation.beams import MOST_BEAMS, Beams
 from clinfer.generation.filters import Filters
 from clinfer.generation.generator import Sampling
 from clinfer.generation.settings import Settings
@@ -14,7 +15,7 @@ from clinfer.generation.settings import Settings
 _USUAL_TOP_K = 50  # in transformers and in onnxruntime-genai
 _LARGEST_FLOAT = 1e38
 # The keys that are not applied, each with its values that change nothing. Other keys of the two libraries
-# say how the same tokens are computed or returned, or count only in a beam search.
+# say how the same tokens are computed or returned.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "constraints": ([],),
     "dola_layers": (),
@@ -30,6 +31,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "watermarking_config": (),
 }
 _NEUTRAL_IN_SAMPLING = {"epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": (1,), "typical_p": (1,)}
+_NEUTRAL_WITH_BEAMS = {"num_beam_groups": (1,)}
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Choices:
     max_tokens: int | None = None
     stop: Sequence[str] = ()
     ignored: Sequence[str] = ()  # keys of the folder
+    beams: int | None = None
 
     def __post_init__(self) -> None:
         if (temperature := self.temperature) is not None and not 0 <= temperature < math.inf:
@@ -63,6 +66,16 @@ class Choices:
             raise InputError(f"--max-tokens must be at least 1, not {self.max_tokens}")
         if "" in self.stop:
             raise InputError("--stop must not be empty")
+        if self.beams is not None and not 1 <= self.beams <= MOST_BEAMS:
+            raise InputError(f"--beams must lie from 1 to {MOST_BEAMS}, not {self.beams}")
+        if (self.beams or 1) > 1 and self.shapes_draw and temperature != 0:
+            raise InputError(
+                "--beams searches for the likeliest text, so it cannot be combined with sampling"
+            )
+
+    @property
+    def shapes_draw(self) -> bool:
+        return any(x is not None for x in (self.temperature, self.top_k, self.top_p, self.min_p))
 
 
 def _is_number(value: Any) -> bool:
@@ -104,19 +117,25 @@ def _list_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 _COUNT, _SHARE, _IDS = (_is_count, "a count"), (_is_share, "from 0 to 1"), (_list_of(_is_id), "a list of ids")
+_FLAG = (lambda value: value in (True, False), "true or false")
 _APPLIED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "bad_words_ids": (_list_of(_is_word), "a list of lists of ids"),
     "begin_suppress_tokens": _IDS,
-    "do_sample": (lambda value: value in (True, False), "true or false"),
+    "do_sample": _FLAG,
+    "early_stopping": (lambda value: value in (True, False, "never"), 'true, false or "never"'),
+    "encoder_no_repeat_ngram_size": _COUNT,
     "forced_bos_token_id": (_is_id, "an id"),
     "forced_eos_token_id": (lambda value: _is_id(value) or _is_word(value), "an id or a list of them"),
+    "length_penalty": (lambda value: type(value) in (int, float) and _is_number(abs(value)), "a number"),
     "max_length": _COUNT,
     "max_new_tokens": _COUNT,
     "min_length": _COUNT,
     "min_new_tokens": _COUNT,
     "min_p": _SHARE,
     "no_repeat_ngram_size": _COUNT,
+    "num_beams": (lambda value: _is_count(value) and 1 <= value <= MOST_BEAMS, f"from 1 to {MOST_BEAMS}"),
     "random_seed": (lambda value: type(value) is int, "a whole number"),
+    "renormalize_logits": _FLAG,
     "repetition_penalty": (_is_penalty, "a number above 0"),
     "sequence_bias": (_list_of(_is_bias), "a list of pairs of a list of ids and a number"),
     "stop_strings": (lambda value: _is_text(value) or _list_of(_is_text)(value), "a text or a list of them"),
@@ -125,7 +144,7 @@ _APPLIED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "top_k": _COUNT,
     "top_p": _SHARE,
 }
-_KEYS = {*_APPLIED, *_NEUTRAL, *_NEUTRAL_IN_SAMPLING, "num_beams", "penalty_alpha"}
+_KEYS = {*_APPLIED, *_NEUTRAL, *_NEUTRAL_IN_SAMPLING, *_NEUTRAL_WITH_BEAMS, "penalty_alpha"}
 
 
 class Search:
@@ -135,7 +154,10 @@ class Search:
         if unknown := sorted(set(choices.ignored) - _KEYS):
             raise InputError(f"--ignore takes one of {', '.join(sorted(_KEYS))}; not {unknown[0]!r}")
         self._settings, self.choices = settings, choices
+        self._has_encoder = settings.has_encoder
         self.sampling = self._sampling()
+        copied = int(self._value("encoder_no_repeat_ngram_size", 0))
+        self.sampling = replace(self.sampling, beams=self._beams(), source_ngram_size=copied)
         self.max_new_tokens: int = int(self._value("max_new_tokens", 0, choices.max_tokens))  # 0 is no limit
         self.max_length: int = 0 if self.max_new_tokens else int(self._value("max_length", 0))
         stops = self._value("stop_strings", (), choices.stop or None)
@@ -164,13 +186,24 @@ class Search:
         given, filters = self.choices, self._filters()
         seed = self._value("random_seed", -1) if given.seed is None else given.seed
         seed = secrets.randbits(32) if seed < 0 and given.seed is None else seed
-        is_asked = any(x is not None for x in (given.temperature, given.top_k, given.top_p, given.min_p))
-        is_sampled = is_asked or self._value("do_sample", False)
+        is_sampled = given.shapes_draw or ((given.beams or 1) == 1 and self._value("do_sample", False))
         if not is_sampled or not (temperature := self._value("temperature", 1.0, given.temperature)):
             return Sampling(seed=seed, filters=filters)
         top_k = int(self._value("top_k", _USUAL_TOP_K, given.top_k))
         top_p = self._value("top_p", 1.0, given.top_p) or 1.0  # onnxruntime-genai writes 0 for "off"
         return Sampling(temperature, top_k, top_p, seed, self._value("min_p", 0.0, given.min_p), filters)
+
+    def _beams(self) -> Beams:
+        """An option of the draw asks for a single text, whatever the folder says."""
+        given = self.choices
+        if not self._has_encoder and (given.beams or 1) > 1:
+            raise InputError("--beams needs an encoder-decoder model")
+        is_single = given.beams is None and (given.shapes_draw or self.sampling.temperature)
+        if not self._has_encoder or is_single or (count := self._value("num_beams", 1, given.beams)) == 1:
+            return Beams()
+        penalty, early = self._value("length_penalty", 1.0), self._value("early_stopping", False)
+        renormalizes = bool(self._value("renormalize_logits", False))
+        return Beams(int(count), penalty, early if early == "never" else bool(early), renormalizes)
 
     def _filters(self) -> Filters:
         last, least_new = self._value("forced_eos_token_id", None), self._value("min_new_tokens", None)
@@ -189,13 +222,19 @@ class Search:
 
     def _refuse_the_rest(self) -> None:
         greedy_spares: dict[str, tuple[Any, ...]] = {}
-        if self.choices.temperature != 0:
-            greedy_spares["num_beams"] = (1,)
+        given, always = self.choices, dict(_NEUTRAL)
+        if self._has_encoder:
+            del always["encoder_no_repeat_ngram_size"]
+        if self.sampling.beams.count > 1:
+            always |= _NEUTRAL_WITH_BEAMS
+        elif given.temperature != 0:
+            if given.beams is None and not (self._has_encoder and given.shapes_draw):
+                greedy_spares["num_beams"] = (1,)
             if self.sampling.temperature:
                 greedy_spares |= _NEUTRAL_IN_SAMPLING
             elif self._value("top_k", _USUAL_TOP_K) > 1:
                 greedy_spares["penalty_alpha"] = (0,)
-        for key, neutral in (_NEUTRAL | greedy_spares).items():
+        for key, neutral in (always | greedy_spares).items():
             if self._stated(key) not in (None, *neutral):
                 other_way = "--temperature 0 decodes greedily, and " if key in greedy_spares else ""
                 raise self._refusal(key, "would change the text, and clinfer does not apply it", other_way)

@@ -7,6 +7,7 @@ from typing import Any
 
 from clinfer.errors import ModelError
 from clinfer.files.model_folder import beside, read_json, read_text, setting
+from clinfer.files.model_parts import find_parts
 from clinfer.generation import long_rope
 from clinfer.generation.decoder import Decoder, find_decoder
 from clinfer.generation.length_switches import LengthSwitches, find_length_switches
@@ -50,6 +51,10 @@ class Settings:
         return None if name == _MODEL and value == _OLD_DEFAULTS.get(key) else value, beside(
             self._model, name
         )
+
+    @property
+    def has_encoder(self) -> bool:
+        return find_parts(self._model) is not None
 
     def decoder(self, graph: Graph) -> Decoder:
         decoder, rope = find_decoder(graph), self._rope

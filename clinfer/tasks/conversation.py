@@ -9,19 +9,23 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from clinfer.engine.model import Model
 from clinfer.errors import InputError, ModelError
 from clinfer.files.model_folder import beside
+from clinfer.generation.beams import Beams
+from clinfer.generation.encoder_decoder import EncoderDecoder
 from clinfer.generation.generator import Generator, Sampling
-from clinfer.generation.json_schema import Schema, SchemaGuide, guided
+from clinfer.generation.json_schema import Generate, Schema, SchemaGuide, guided
 from clinfer.generation.length_switches import LengthSwitches
+from clinfer.generation.opening import LanguageModel
 from clinfer.generation.prompts import Chat, RunningText
 from clinfer.generation.search import Search
 from clinfer.generation.settings import Settings
+from clinfer.generation.source_generator import SourceGenerator
+from clinfer.generation.source_text import SourceText, TidyStream, open_tokenizer, tidies_spaces
 from clinfer.generation.stop_strings import StopStrings
 from clinfer.generation.tables import longest_text, vocabulary
 from clinfer.generation.template import ChatTemplate
-from clinfer.generation.tokenizer import TextStream, Tokenizer
+from clinfer.generation.tokenizer import TextStream
 from clinfer.tasks.rates import Rates
 
 if TYPE_CHECKING:
@@ -61,20 +65,26 @@ def written(pieces: Pieces, write: Callable[[str], None]) -> Reply:
 
 class Conversation:
     def __init__(
-        self, session: Model, model: Path, settings: Settings, system: str | None, raw: bool
+        self, session: LanguageModel, model: Path, settings: Settings, system: str | None, raw: bool
     ) -> None:
-        graph = session.outline
-        decoder = settings.decoder(graph)
+        graph, self._has_encoder = session.outline, isinstance(session, EncoderDecoder)
+        decoder = session.decoder if isinstance(session, EncoderDecoder) else settings.decoder(graph)
+        self._stream = TidyStream if self._has_encoder and tidies_spaces(model) else TextStream
         self._session = session
-        self._tokenizer = tokenizer = Tokenizer(beside(model, "tokenizer.json"))
+        self._tokenizer = tokenizer = open_tokenizer(model)
         named = settings.named_tokens
         spelled = (tokenizer.id_of(named.get(key)) for key in ("eos_token", "eot_token"))
         self._stops = settings.stop_ids | {number for number in spelled if number is not None}
         self._settings, self._guide = settings, SchemaGuide(beside(model, "tokenizer.json"), self._stops)
-        self._prompts = (not raw and self._chat(system)) or RunningText(tokenizer, system)
+        self._plain = SourceText if self._has_encoder else RunningText
+        self._prompts = (not raw and self._chat(system)) or self._plain(tokenizer, system)
         self.context_length = longest_text(graph, decoder, settings.context_length)
         self._vocabulary, self._has_cache = vocabulary(graph, decoder), bool(decoder.caches)
-        self._generator = Generator(session, decoder)
+        self._generator: Generator | SourceGenerator
+        if isinstance(session, EncoderDecoder):  # the prompt is then the encoder's, and is always read whole
+            self._generator, self._has_cache = SourceGenerator(session, model, settings, self._stops), False
+        else:
+            self._generator = Generator(session, decoder)
         # An export that was traced on a short text has lost the branch for long ones.
         unscaled = None if self._generator.switches != LengthSwitches() else settings.unscaled_length
         self._lacks_long_form = bool(unscaled and unscaled < (self.context_length or math.inf))
@@ -105,7 +115,7 @@ class Conversation:
                 f"the tokenizer gives the id {max(tokens)}, and the model has only {self._vocabulary:,} "
                 "tokens: they do not belong together"
             )
-        if self.context_length and len(tokens) >= self.context_length:
+        if self.context_length and len(tokens) >= self.context_length and not self._has_encoder:
             raise InputError(
                 f"the {'conversation' if self._turns else 'prompt'} has {len(tokens):,} tokens, "
                 f"which leaves no room for a reply in {self.context}"
@@ -140,21 +150,31 @@ class Conversation:
         filters = replace(sampling.filters, eos_token_ids=stops)
         return replace(sampling, seed=sampling.seed + turn, filters=filters)
 
+    def _decoding(self, tokens: list[int]) -> tuple[Generate, list[int]]:
+        """With the text that the decoder continues."""
+        if isinstance(self._generator, SourceGenerator):
+            return self._generator.answering(tokens), [self._generator.start]
+        return self._generator.generate, tokens
+
     def _pieces(
         self, tokens: list[int], search: Search, matcher: "LLMatcher | None", continues_text: bool, turn: int
     ) -> Pieces:
         """Ctrl-C ends the reply where it is."""
-        sampling, (most, reason) = self._sampling(search, turn), self._most(len(tokens), search)
-        stream = TextStream(self._tokenizer, tokens if continues_text else ())
+        generate, start = self._decoding(tokens)
+        sampling, (most, reason) = self._sampling(search, turn), self._most(len(start), search)
+        if matcher:
+            if (search.choices.beams or 1) > 1:
+                raise InputError("--beams cannot be combined with a JSON schema")
+            generate, sampling = partial(guided, matcher, generate), replace(sampling, beams=Beams())
+        stream = self._stream(self._tokenizer, tokens if continues_text else ())
         # The folder's are as in transformers: they may start in the prompt, and they stay in the text.
         are_folders = bool(search.stop_strings and not search.choices.stop)
-        before = self._tokenizer.decode(tokens, keeps_special=True) if are_folders else ""
+        before = self._tokenizer.decode(start, keeps_special=True) if are_folders else ""
         stops = StopStrings(search.stop_strings, are_shown=are_folders, before=before)
         rates = Rates(self._session.timings, self._unread(tokens))
-        generate = partial(guided, matcher, self._generator.generate) if matcher else self._generator.generate
         new, pieces = [], []
         try:
-            for token in rates.timed(generate(tokens, sampling, most)):
+            for token in rates.timed(generate(start, sampling, most)):
                 if token in self._stops:
                     reason = "stop_token"
                     break
@@ -183,7 +203,10 @@ class Conversation:
             notes.append(f"stopped after {len(new):,} tokens; --max-tokens allows more")
         if matcher and reason not in ("stop_token", "interrupted"):
             notes.append("the reply ended before its JSON did")
-        speeds = rates.prompt_tokens_per_s, rates.tokens_per_s
+        # The tokens of a beam search all come at its end.
+        speeds = (
+            (rates.prompt_tokens_per_s, rates.tokens_per_s) if sampling.beams.count == 1 else (None, None)
+        )
         return Reply("".join(pieces), new, reason, len(tokens), *speeds, notes)
 
     def answer(
@@ -193,12 +216,12 @@ class Conversation:
         if chat := (not raw and self._chat()):
             tokens = chat.tokens_for_messages(messages)
         elif [message["role"] for message in messages] == ["user"]:
-            tokens = RunningText(self._tokenizer, None).tokens_for(messages[0]["content"])
+            tokens = self._plain(self._tokenizer, None).tokens_for(messages[0]["content"])
         else:
             raise InputError("messages need a chat template: the model's folder has none, or raw was given")
         tokens = self._checked(tokens if any(message["content"].strip() for message in messages) else [])
         matcher = None if schema is None else self._guide.matcher(schema)
-        return self._pieces(tokens, search, matcher, not chat, 0)
+        return self._pieces(tokens, search, matcher, not (chat or self._has_encoder), 0)
 
     def reply(
         self, prompt: str, search: Search, write: Callable[[str], None], schema: Schema | None = None
