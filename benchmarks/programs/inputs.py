@@ -29,7 +29,7 @@ WORDS = (
 )
 
 
-def _exported(name: str, task: str) -> str:
+def exported(name: str, task: str) -> str:
     command = [sys.executable, "-m", "optimum.exporters.onnx", "--model", name, "--task", task]
     return str(made_once(f"optimum-{Path(name).name}", lambda x: subprocess.run([*command, x], check=True)))
 
@@ -41,8 +41,8 @@ def models() -> dict[str, str]:
     return {
         "voice": voice,
         "encoder": str(Path(config).parent),
-        "whisper": _exported("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
-        "decoder": _exported("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
+        "whisper": exported("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
+        "decoder": exported("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
     }
 
 

@@ -1,5 +1,8 @@
-"""Decodes a sound file into the samples that a model's input takes."""
+"""Decodes a sound file: into the samples that a model's input takes, or block by block."""
 
+import mmap as mapping
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
@@ -11,11 +14,13 @@ import soxr  # type: ignore[import-untyped]
 from clinfer.dtypes import is_float
 from clinfer.engine.feeds import shape_text
 from clinfer.errors import InputError
-from clinfer.files.arrays import Array, refuse_impostors
+from clinfer.files.arrays import Array, reading, refuse_impostors
 from clinfer.files.containers import streams_in
 from clinfer.files.containers.stream import Stream, StreamFile
 from clinfer.ir.graph import Port
 from clinfer.limits import TENSOR_BYTES
+
+_BLOCK_SAMPLES = 1 << 19  # before and after resampling, of all channels
 
 
 class _Decoder(soundfile.SoundFile):  # type: ignore[misc]
@@ -30,31 +35,85 @@ def _mapped(path: Path) -> mmap:
         return mmap(file.fileno(), 0, access=ACCESS_READ)
 
 
+@contextmanager
+def _decoding(path: Path) -> Iterator[mmap]:
+    try:
+        with _mapped(path) as data:
+            yield data
+    except soundfile.LibsndfileError as error:
+        raise InputError(
+            f"this is no sound of a known kind, or it is damaged ({error.error_string})"
+        ) from None
+
+
+def _truncated(found: int, length: int) -> InputError:
+    return InputError(f"the file is truncated: it has {found} of its {length} samples")
+
+
 def _read(data: mmap, stream: Stream) -> tuple[Array, int]:
     with _Decoder(StreamFile(data, stream)) as sound:
         frames = sound.read(length := stream.samples or sound.frames, "float32", always_2d=True)
     if len(frames) < length:
-        raise InputError(f"the file is truncated: it has {len(frames)} of its {length} samples")
+        raise _truncated(len(frames), length)
     return frames, sound.samplerate
 
 
 def _decode(path: Path) -> list[tuple[Array, int]]:
     """For each of its streams: frames by channels, from -1 to 1, and their rate."""
     streams, size = [], 0
-    try:
-        with _mapped(path) as data:
+    with _decoding(path) as data:
+        for stream in streams_in(data):
+            with _Decoder(StreamFile(data, stream)) as sound:
+                size += 4 * (stream.samples or sound.frames) * sound.channels
+                streams += [stream] if sound.frames else []
+            TENSOR_BYTES.check(size, "decoding it", InputError)
+        if not streams:
+            raise InputError("it holds no samples")
+        return [_read(data, stream) for stream in streams]
+
+
+class Recording:
+    """A file of any length. Making one checks its headers."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.seconds = path, 0.0
+        self._streams: list[tuple[int, Stream]] = []  # each with its rate
+        with reading(path), _decoding(path) as data:
             for stream in streams_in(data):
                 with _Decoder(StreamFile(data, stream)) as sound:
-                    size += 4 * (stream.samples or sound.frames) * sound.channels
-                    streams += [stream] if sound.frames else []
-                TENSOR_BYTES.check(size, "decoding it", InputError)
-            if not streams:
+                    self.seconds += (stream.samples or sound.frames) / sound.samplerate
+                    self._streams += [(sound.samplerate, stream)] if sound.frames else []
+            if not self._streams:
                 raise InputError("it holds no samples")
-            return [_read(data, stream) for stream in streams]
-    except soundfile.LibsndfileError as error:
-        raise InputError(
-            f"this is no sound of a known kind, or it is damaged ({error.error_string})"
-        ) from None
+
+    def blocks(self, wanted_rate: int) -> Iterator[Array]:
+        """Its channels mixed into one, at this rate."""
+        with reading(self.path), _decoding(self.path) as data:
+            for rate, alike in groupby(self._streams, lambda pair: pair[0]):
+                size = max(min(_BLOCK_SAMPLES, _BLOCK_SAMPLES * rate // wanted_rate), 1)
+                blocks = (block for _, stream in alike for block in _mixed_blocks(data, stream, size))
+                yield from blocks if rate == wanted_rate else _resampled(blocks, rate, wanted_rate)
+
+
+def _mixed_blocks(data: mmap, stream: Stream, size: int) -> Iterator[Array]:
+    with _Decoder(StreamFile(data, stream)) as sound:
+        length, done = stream.samples or sound.frames, 0
+        while done < length:
+            frames = sound.read(min(max(size // sound.channels, 1), length - done), "float32", always_2d=True)
+            if not len(frames):
+                raise _truncated(done, length)
+            if not np.isfinite(frames).all():
+                raise InputError(f"it holds NaN or infinity after {done / sound.samplerate:.0f} seconds")
+            if hasattr(mapping, "MADV_DONTNEED"):  # or all that was read would count as the process's memory
+                data.madvise(mapping.MADV_DONTNEED)
+            done += len(frames)
+            yield sum(frames.T[1:], frames[:, 0]) / sound.channels
+
+
+def _resampled(blocks: Iterable[Array], rate: int, wanted_rate: int) -> Iterator[Array]:
+    resampler = soxr.ResampleStream(rate, wanted_rate, 1)
+    yield from map(resampler.resample_chunk, blocks)
+    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 def was_misread(path: Path) -> bool:

@@ -89,7 +89,7 @@ class Generator:
     def __init__(
         self, model: Model, decoder: Decoder, rewrite: Rewrite = replace, further: Sequence[Port] = ()
     ) -> None:
-        """`rewrite` makes the decoder of the model's graph. It may read `further` inputs, the `conditions`."""
+        """`rewrite` makes the decoder of the model's graph. Its `further` inputs are the conditions."""
         self._model, self._decoder, self._rewrite, self._further = model, decoder, rewrite, further
         self._conditions: Mapping[str, RunTensor] | None = None  # that the cache was computed under
         shape = decoder.tokens.shape
