@@ -6,6 +6,7 @@ ICDS := $(abspath build/icd)
 INTEL := $(abspath build/intel)
 POCL7 := $(abspath build/pocl7)
 UNSTABLE := $(abspath build/unstable)
+ARM := $(abspath build/arm)
 WINE := $(abspath build/wine)
 APT_INSTALL = dpkg -s $(1) >/dev/null 2>&1 || (apt-get update && apt-get install -y --no-install-recommends $(1))
 # The embedded PoCL is always listed, after the system's drivers, so it is device 0 if ours fails to load.
@@ -69,6 +70,24 @@ $(UNSTABLE)-arm64/.ready:
 	ARCHITECTURE=arm64 tests/systems/unstable.sh fetch $(@D) mesa-opencl-icd mesa-drm-shim ocl-icd-libopencl1 python3
 	ln -sfn usr/lib $(@D)/lib
 	touch $@
+
+ON_ARM = tests/systems/arm.sh $(UNSTABLE)/usr/bin/qemu-aarch64 $(ARM)/root
+test-arm: $(ARM)/.ready ## The README's first commands and the CPU's kernels on aarch64, under qemu-user
+	$(ON_ARM) $(ARM)/venv/bin/clinfer devices
+	$(ON_ARM) $(ARM)/venv/bin/clinfer run digits models/digit.npy --top 3
+	$(ON_ARM) $(ARM)/venv/bin/pytest -q -p no:cacheprovider -m '' tests/systems/on_arm.py tests/schedule/test_short_vectors.py -k 'not sse' $(ARGS)
+
+$(ARM)/.ready: pyproject.toml | $(ARM)/root/.ready $(UNSTABLE)/.ready
+	$(ON_ARM) /usr/bin/python3 -m venv $(ARM)/venv
+	$(ON_ARM) $(ARM)/venv/bin/pip install -q --no-compile -e '.[generate]' onnxruntime pytest
+	touch $@
+
+$(ARM)/root/.ready:
+	SUITE=trixie ARCHITECTURE=arm64 tests/systems/unstable.sh fetch $(@D) python3-venv pocl-opencl-icd
+	touch $@
+
+test-cpu-loops: $(VENV)/.dev $(UNSTABLE)/.ready ## Compile the CPU's kernels for NEON and SSE, and count spills
+	tests/systems/unstable.sh run $(UNSTABLE) $(BIN)/python -m tests.systems.cpu_loops $(ARGS)
 
 # Generating needs a later tokenizers than Wine 8 can load.
 test-wine: $(WINE)/.installed ## The command-line, cache and job tests on Windows's Python, under Wine

@@ -1,8 +1,7 @@
 // Attention for CPUs. Each vector lane is a query, so the softmax needs no sums across lanes, and keys
 // and values are broadcast. A work-item takes VECTORS x 16 queries of one head.
 // A tile of sums is AT_ONCE of those vectors by TILE keys, or by TILE or four of a value's elements.
-#define TILE (AT_ONCE == 1 ? 6 : 4)
-#define BLOCK (AT_ONCE == 1 ? 66 : 64)  // keys between updates of the maximum
+#define BLOCK (TILE == 6 ? 66 : 64)  // keys between updates of the maximum
 #define IN_TURN (VECTORS / AT_ONCE)
 #define IN_LANE(array, at, lane) ((float *)array[(lane) / (16 * AT_ONCE)][at])[(lane) % (16 * AT_ONCE)]
 #define EACH_SUM(count) UNROLL for (int i = 0; i < (count); i++) UNROLL for (int j = 0; j < AT_ONCE; j++)
@@ -73,7 +72,7 @@ KERNEL(attention_panel) {
             float16 (*own_sums)[AT_ONCE] = sums[turn];
             int at = 0;
             NO_UNROLL for (; TILE > 4 && at < VALUE_SIZE / 12 * 12; at += TILE) ADD_VALUES(TILE)
-            NO_UNROLL for (; at < VALUE_SIZE; at += 4) ADD_VALUES(4)
+            NO_UNROLL for (; at < VALUE_SIZE; at += LEAST(TILE, 4)) ADD_VALUES(LEAST(TILE, 4))
         }
     }
     for (int lane = 0; lane < count_of_queries; lane++)

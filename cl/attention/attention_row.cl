@@ -51,14 +51,23 @@ KERNEL(attention_row) {
                 float16 highest = top[h];
                 NO_UNROLL for (int key = 0; key < count; key += 16) {
                     float16 products[16];
+#if SHORT_VECTORS  // Registers hold few products, so each is at once cut to a quarter, which spares two folds.
+                    NO_UNROLL for (int i = 0; i < 16; i++) {
+#else
                     UNROLL for (int i = 0; i < 16; i++) {
+#endif
                         const long k_at = k_start + LEAST(key + i, count - 1) * k_token_stride;
                         // The heads that share a row take turns to fetch its successor in the next block.
                         PREFETCH_K(k_at + BLOCK * k_token_stride + LEAST(r * PARTS, HEAD_VECTORS - PARTS) * 16, PARTS);
-                        products[i] = q[h][0] * LOAD_K(k_at);
-                        UNROLL for (int at = 1; at < HEAD_VECTORS; at++) products[i] += q[h][at] * LOAD_K(k_at + at * 16);
+                        float16 product = q[h][0] * LOAD_K(k_at);
+                        UNROLL for (int at = 1; at < HEAD_VECTORS; at++) product += q[h][at] * LOAD_K(k_at + at * 16);
+#if SHORT_VECTORS
+                        TO_ARRAY(4, (float *)products + 4 * i, (product.lo.lo + product.lo.hi) + (product.hi.lo + product.hi.hi));
+#else
+                        products[i] = product;
+#endif
                     }
-                    UNROLL for (int width = 8; width > 0; width /= 2)
+                    UNROLL for (int width = SHORT_VECTORS ? 2 : 8; width > 0; width /= 2)
                         UNROLL for (int i = 0; i < 8; i++)
                             if (i < width) products[i] = folded(products[2 * i], products[2 * i + 1]);
                     const float16 scores = score(ARGUMENTS, first_head + h, query, first + key, products[0]);

@@ -17,7 +17,7 @@
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 
-#if DEVICE_IS_CPU && defined(__clang__) && defined(__x86_64__)
+#if DEVICE_IS_CPU && defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 // Without the attribute, 512-bit vectors are split in two.
 #define IN_GROUPS_OF(size) __kernel __attribute__((reqd_work_group_size(size, 1, 1), min_vector_width(512)))
 #define OUTLINED static __attribute__((noinline, min_vector_width(512)))

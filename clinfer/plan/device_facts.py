@@ -31,6 +31,7 @@ class DeviceFacts:
     failed_kernels: tuple[str, ...] = ()  # in the self-test: plain names, or `failure_entry`
     has_avx2: bool = False  # and FMA, which its compiler can reach
     has_vnni: bool = False  # a processor's dot product of bytes, in 512 bits, which its compiler can reach
+    has_neon: bool = False  # in 64-bit Arm's form: 32 registers of 128 bits, where SSE has 16
     board: str = ""  # the name that it is sold under, where the driver gives that apart
     units_per_core: int = 0  # where the driver tells
     has_watchdog: bool = False
@@ -45,3 +46,8 @@ class DeviceFacts:
     @property
     def is_cpu(self) -> bool:
         return self.kind == "cpu"
+
+    @property
+    def tile_vectors(self) -> int:
+        """How many sums of 16 floats a processor's registers hold, beside the operands of a product."""
+        return 24 if self.vector_width >= 16 else 6 if self.vector_width >= 8 else 5 if self.has_neon else 2

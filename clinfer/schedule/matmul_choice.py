@@ -293,7 +293,7 @@ def _cpu_shapes(cols: int, device: DeviceInfo) -> list[tuple[int, int]]:
     shapes = (
         [(6, 64), (8, 48), (12, 32), (12, 16), (5, 64), (7, 48)]
         if device.vector_width >= 16
-        else [(6, 16), (4, 16)]
+        else [(device.tile_vectors, 16), (min(device.tile_vectors - 1, 4), 16)]
     )
     # The width is chosen without the rows, so that one packing serves every input shape.
     return sorted(shapes, key=lambda shape: round_up(cols, shape[1]) * (1 + 2 / shape[1]))

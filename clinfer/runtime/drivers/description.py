@@ -1,6 +1,7 @@
 """Asks a driver about a device, also through the queries that only one vendor has."""
 
 import os
+import platform
 import re
 import sys
 from dataclasses import replace
@@ -63,6 +64,7 @@ def describe(device: cl.Device) -> DeviceInfo:
         info,
         has_avx2=info.vector_width >= 8 and {"avx2", "fma"} <= flags,
         has_vnni=info.vector_width >= 16 and "avx512_vnni" in flags,
+        has_neon=platform.machine().lower() in ("aarch64", "arm64"),
     )
 
 

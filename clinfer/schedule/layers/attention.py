@@ -143,7 +143,8 @@ def _plan_row(layer: Attention, context: Context) -> None:
     splits = least(ceil_div(keys * together, _LEAST_CPU_SCORES), most)
     builder = _start(layer, context, "attention_row", 16, 16, "key")
     use_vector_math(builder, 16)
-    in_registers = context.device.vector_width**2 // layer.v.shape[3]
+    builder.define(SHORT_VECTORS=context.device.vector_width < 8)
+    in_registers = (64 if context.device.has_neon else context.device.vector_width**2) // layer.v.shape[3]
     builder.define(
         HEADS=together, SHARING=_largest_divisor(gcd(_common_sharing(layer), together), in_registers)
     )
@@ -189,7 +190,8 @@ def _plan_panel(layer: Attention, context: Context) -> None:
     vectors = 1 if context.typical(queries) <= 16 else 4
     builder = _start(layer, context, "attention_panel", 16, _cpu_lanes(layer))
     use_vector_math(builder, 16)
-    builder.define(VECTORS=vectors, AT_ONCE=vectors if context.device.vector_width >= 16 else 1)
+    at_once, room = vectors if context.device.vector_width >= 16 else 1, context.device.tile_vectors
+    builder.define(VECTORS=vectors, AT_ONCE=at_once, TILE=min(room // 2 * 2, 6) if at_once == 1 else 4)
     builder.grid(batch * heads * ceil_div(queries, 16 * vectors), 1)
 
 

@@ -23,7 +23,7 @@ GROUPED = product_variant(
     takes_halves=False,
     stage_in=("layers",),
 )
-_PANEL, _ITEM_ROWS, _BLOCK_ROWS = 16, 5, 50
+_PANEL, _BLOCK_ROWS = 16, 50
 _MOST_TAPS = 25
 _WIDEST_GROUP = 32  # in filters; more repay a product's copy of the windows
 
@@ -52,10 +52,11 @@ def plan_grouped(layer: Conv, context: Context) -> None:
 
     blocks, panels = ceil_div(rows, _BLOCK_ROWS), ceil_div(cols, _PANEL)
     block_cols = _PANEL * ceil_div(panels, ceil_div(4 * context.device.cores, blocks))
+    item_rows = min(context.device.tile_vectors, 5)
     builder = context.start_kernel("conv_grouped")
-    context.report.kernel = f"grouped by {_ITEM_ROWS}x{_PANEL}"
+    context.report.kernel = f"grouped by {item_rows}x{_PANEL}"
     builder.define(
-        PART=gcd(group_cols, _PANEL), ITEM_ROWS=_ITEM_ROWS, BLOCK_ROWS=_BLOCK_ROWS, MOST_TAPS=_MOST_TAPS
+        PART=gcd(group_cols, _PANEL), ITEM_ROWS=item_rows, BLOCK_ROWS=_BLOCK_ROWS, MOST_TAPS=_MOST_TAPS
     )
     builder.sizes(
         rows=rows, cols=cols, block_cols=block_cols, group_cols=group_cols, group_channels=group_channels

@@ -74,8 +74,10 @@ def _describe_parts(builder: KernelBuilder, layer: MatVec, parts: list[_Part], t
 
 
 def _plan_panels(context: Context, builder: KernelBuilder, layer: MatVec, parts: list[_Part]) -> None:
-    is_packed, is_wide = isinstance(layer.parts[0], PackedWeights), context.device.vector_width >= 16
-    tiles = _describe_parts(builder, layer, parts, 64 if is_wide or not is_packed else 32)
+    is_packed = isinstance(layer.parts[0], PackedWeights)
+    room = context.device.tile_vectors  # unpacking takes three vectors for each sum
+    vectors = min(max(room // 3, 1) if is_packed else room, 4)
+    tiles = _describe_parts(builder, layer, parts, 16 * vectors)
     if isinstance(weights := layer.parts[0], PackedWeights):
         builder.define(STEP=gcd(weights.block, 32))
     else:

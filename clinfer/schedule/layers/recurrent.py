@@ -78,7 +78,7 @@ def _form_teams(context: Context, builder: KernelBuilder, teams: int) -> None:
 def _plan_cpu(layer: Recurrent, context: Context) -> None:
     directions, _, batch, gates, _ = layer.x.shape
     size, device = int(layer.x.shape[4]), context.device
-    registers = 24 if device.vector_width >= 16 else 6  # for sums of 16 floats
+    registers = device.tile_vectors
     rows = max(min(registers // layer.phase_gates, 4, context.typical(batch)), 1)
     builder = _start(context, layer, "recurrent_panel", 16, rows, Layout(16, size, FLOAT32, channel_step=1))
     builder.define(PARTS=max(min(registers, 8) // (rows * layer.phase_gates), 1))

@@ -75,7 +75,8 @@ def plan_separable(layer: SeparableConv, context: Context) -> None:
     if context.device.vector_width >= 16:
         pixels = window_pixels = 8 if is_free(width) else min((8, 7), key=lambda n: round_up(width, n))
     else:
-        pixels, window_pixels = 6, 3
+        window_pixels = context.device.tile_vectors // 2
+        pixels = 2 * window_pixels
 
     builder = context.start_kernel("conv_separable")
     context.report.kernel = f"separable by {pixels}"

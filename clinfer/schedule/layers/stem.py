@@ -40,7 +40,8 @@ def plan_stem(layer: Conv, context: Context) -> None:
     x, window, output = layer.x, layer.window, layer.output
     cols, *_, channels = layer.weight.shape
     is_wide = context.device.vector_width >= 16
-    item_rows, panel = (8, 32 if (cols - 1) % 32 >= 16 else 16) if is_wide else (6, 16)
+    narrow_rows = context.device.tile_vectors // 2 * 2  # so that a block is whole tiles
+    item_rows, panel = (8, 32 if (cols - 1) % 32 >= 16 else 16) if is_wide else (narrow_rows, 16)
     layout = Layout(panel, window.taps * channels, FLOAT32, channel_step=1)
     weights = pack(context, Filters(layer.weight, layer.scale), layout)
     lines = x.shape[0] * window.output[0]

@@ -65,6 +65,8 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
         device.is_cpu or context.typical(lines * window.output[1] * pixel_items) > 2048 * device.cores
     )
     pixels = 4 if is_small and is_large_grid and context.typical(window.output[1]) >= 4 else 1
+    if device.is_cpu and device.vector_width < 8 and lanes == 16:
+        pixels = min(pixels, device.tile_vectors // 2)
     if is_small and not device.is_cpu and window.size[1] >= 5:  # wide windows overlap more
         pixels = 2 if pixels == 1 else 7 if window.strides[1] == 1 else pixels
     is_tight = device.traits.has_few_registers

@@ -67,7 +67,7 @@ def _suits_floats(layer: Conv, context: Context) -> bool:
 def suits_winograd(layer: Conv | IntegerConv, context: Context) -> bool:
     window, device = layer.window, context.device
     return (
-        device.vector_width >= 8
+        device.tile_vectors >= 5
         and (window.size, window.strides, window.dilations, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
         and int(layer.x.shape[3]) in _CHANNELS[type(layer)]
         and layer.weight.shape[0] >= 16
