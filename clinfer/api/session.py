@@ -23,9 +23,8 @@ _Function = TypeVar("_Function", bound=Callable[..., None])
 def describe(port: Port) -> NodeArg:
     text = tensor_type(port.dtype)
     if port.keys:
-        return NodeArg(
-            port.name, [], f"seq(map({'string' if isinstance(port.keys[0], str) else 'int64'},{text}))"
-        )
+        text = f"map({'string' if isinstance(port.keys[0], str) else 'int64'},{text})"
+        return NodeArg(port.name, [], text if port.is_map else f"seq({text})")
     for container in reversed(port.containers):
         text = f"{container.replace('sequence', 'seq')}({text})"
     return NodeArg(port.name, [] if "sequence" in port.containers else list(port.shape or ()), text)

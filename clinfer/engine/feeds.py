@@ -39,6 +39,10 @@ def _as_array(port: Port, given: Any) -> Any:
 
 def _as_value(port: Port, given: Any) -> Any:
     """A sequence is a list of arrays, and an empty optional is None."""
+    if port.is_map and not hasattr(given, "dtype"):
+        from clinfer.engine.dictionaries import as_rows
+
+        given = as_rows(port, given)
     if not port.containers:
         return _as_array(port, given)
     if port.containers[0] == "optional":

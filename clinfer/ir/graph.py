@@ -28,6 +28,7 @@ class Port:
     shape: tuple[int | str | None, ...] | None
     containers: tuple[str, ...] = ()  # what holds the tensors, outermost first: optional, sequence or map
     keys: tuple[int | str, ...] = ()  # of a ZipMap's output, which is a matrix here: each column's class
+    is_map: bool = False  # an input that is given as a dictionary, and fed as a row in the order of `keys`
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Restates what scikit-learn's exporters write so that a device can run it.
 
 Strings become their places in one table: they are coded where they enter, and spelled where they leave.
-A ZipMap at an output becomes that port's `keys`.
+Work on their letters is the host's. A ZipMap at an output, or a DictVectorizer at an input, becomes that
+port's `keys`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +18,15 @@ from clinfer.ir.tensor import Array
 _OWN = "\0"  # ends the names of the values that are added here
 _STRING = 8  # in TensorProto.DataType
 _LONG_LIST = 64  # numbers; as an array they are mapped from the cache, not parsed
-# They move the elements of their first input, or Concat of all, without looking at them.
-_MOVERS = {"ArrayFeatureExtractor", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice"}
-_MOVERS |= {"Squeeze", "Transpose", "Unsqueeze"}
+_RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+# They move the elements of these inputs without looking at them.
+_MOVERS = dict.fromkeys(
+    [*_RESHAPES, "ArrayFeatureExtractor", "Compress", "Expand", "Gather", "GatherElements", "GatherND"],
+    slice(1),
+)
+_MOVERS |= dict.fromkeys(["Slice", "Split", "Tile", "Transpose"], slice(1))
+_MOVERS |= {"Concat": slice(None), "Where": slice(1, None)}
+_MAKING_STRINGS = {"StringConcat", "StringNormalizer", "StringSplit", "Tokenizer"}  # as their first output
 # For each attribute of strings: that of integers, and whether they are compared with the input.
 _AS_INTEGERS = {
     "classlabels_strings": ("classlabels_int64s", False),
@@ -31,6 +38,13 @@ _AS_INTEGERS = {
 
 def _is_text(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.hasobject
+
+
+def _constant_text(node: Node) -> Array | None:
+    for name, value in node.attributes.items():
+        if name in ("value_string", "value_strings") or _is_text(value):
+            return np.array(value, object)
+    return None
 
 
 def _as_label_encoder(node: Node, takes_strings: bool) -> Node:
@@ -53,24 +67,30 @@ class _Coder:
     def __init__(self, graph: Graph) -> None:
         self.initializers = dict(graph.initializers)
         self._table: dict[str, int] = {}
-        self._fed = {port.name for port in graph.inputs if port.dtype == np.dtype(object)}
-        self._given = set(self._fed)  # these may hold strings that the table lacks, so they keep their nodes
-        self._codes = {name: name + _OWN for name in self._fed}
+        self._fed = {
+            port.name for port in graph.inputs if port.dtype == np.dtype(object) and not port.containers
+        }
+        self._given: set[str] = set()  # these may hold strings that the table lacks, so they keep their nodes
+        self._codes: dict[str, str] = {}
         self._unspelled: dict[str, str] = {}  # with the name of the node that makes each
         for name, array in graph.initializers.items():
             if _is_text(array) and name not in self._fed:
-                self._codes[name] = name + _OWN
-                self.initializers[self._codes[name]] = self._coded(array)
+                self._add_constant(name, array)
+
+    def _add_constant(self, name: str, strings: Array) -> None:
+        self._codes[name] = name + _OWN
+        self.initializers |= {name: strings, self._codes[name]: self._coded(strings)}
 
     def _coded(self, strings: Any) -> Array:
         array = np.asarray(strings, object)
         codes = [self._table.setdefault(text, len(self._table)) for text in array.flat]
         return np.array(codes, np.int64).reshape(array.shape)
 
-    def _giving_codes(self, node: Node) -> Node:
-        name, *others = node.outputs
-        self._codes[name], self._unspelled[name] = name + _OWN, node.name
-        return replace(node, outputs=(self._codes[name], *others))
+    def _giving_codes(self, node: Node, count: int = 1) -> Node:
+        """For its first `count` outputs."""
+        for name in filter(None, node.outputs[:count]):
+            self._codes[name], self._unspelled[name] = name + _OWN, node.name
+        return replace(node, outputs=tuple(self._codes.get(name, name) for name in node.outputs))
 
     def _spelled(self, names: list[str]) -> Iterator[Node]:
         for name in names:
@@ -100,30 +120,53 @@ class _Coder:
         for name, value in given.items():
             if isinstance(value, tuple) and len(value) > _LONG_LIST and not isinstance(value[0], str):
                 given[name] = np.array(value)
-        return replace(node, inputs=tuple(self._codes.get(x, x) for x in node.inputs), attributes=given)
+        return replace(self._on_codes(node), attributes=given)
+
+    def _coding(self, name: str) -> Node:
+        """For strings that the table may lack."""
+        self._given.add(name)
+        self._codes[name] = name + _OWN
+        return Node("CodeStrings", name, (name,), (self._codes[name],), 1, {}, ENGINE_DOMAIN)
+
+    def _on_codes(self, node: Node) -> Node:
+        return replace(node, inputs=tuple(self._codes.get(name, name) for name in node.inputs))
+
+    def _moved(self, node: Node, data: Sequence[str]) -> Iterator[Node]:
+        """The device moves codes. The host moves strings that the table may lack, if a node reads them."""
+        yield self._giving_codes(self._on_codes(node), len(node.outputs))
+        if self._given.isdisjoint(data):
+            return
+        for name in filter(None, node.outputs):
+            self._given.add(name)
+            del self._unspelled[name]
+        yield from self._spelled(list(node.reads))
+        inner = {"op": node.op, "domain": node.domain, "opset": node.opset}
+        given = inner | {"names": (*node.attributes,), "values": (*node.attributes.values(),)}
+        on_host = Node("MoveStrings", node.name, node.inputs, node.outputs, 1, given, ENGINE_DOMAIN)
+        yield node if node.op in _RESHAPES else on_host
 
     def _restated(self, node: Node) -> Iterator[Node]:
-        is_copy = (node.op, node.attributes.get("to")) == ("Cast", _STRING)
-        data = node.inputs if node.op == "Concat" else node.inputs[:1]
-        if (node.op in _MOVERS or is_copy) and data and all(name in self._codes for name in data):
-            mover = replace(node, op="Identity", attributes={}) if is_copy else node
-            inputs = (*map(self._codes.__getitem__, data), *node.inputs[len(data) :])
-            yield self._giving_codes(replace(mover, inputs=inputs))
-            if self._given.isdisjoint(data):
-                return
-            self._given.add(node.outputs[0])
-            del self._unspelled[node.outputs[0]]
-            node = mover
+        data = node.inputs[_MOVERS.get(node.op, slice(None))]
+        has_strings = bool(data) and all(name in self._codes for name in data)
+        if has_strings and (node.op, node.attributes.get("to")) == ("Cast", _STRING):
+            node = replace(node, op="Identity", attributes={})
+        if has_strings and node.op in _MOVERS:
+            yield from self._moved(node, data)
+        elif has_strings and node.op == "Equal" and not self._given.issuperset(data):
+            yield self._on_codes(node)
+        elif node.op == "Constant" and (text := _constant_text(node)) is not None:
+            self._add_constant(node.outputs[0], text)
         elif node.domain == ML_DOMAIN and node.op not in ("ZipMap", *_MOVERS):
             yield from _with_coupling_apart(self._with_integers(node))
-            return
-        yield from self._spelled(list(node.reads))
-        yield node
+        else:
+            yield from self._spelled(list(node.reads))
+            is_comparison = has_strings and node.op == "Equal"
+            yield replace(node, op="EqualStrings", opset=1, domain=ENGINE_DOMAIN) if is_comparison else node
+            if node.op in _MAKING_STRINGS and node.outputs and node.outputs[0]:
+                yield self._coding(node.outputs[0])
 
     def nodes(self, graph: Graph) -> tuple[Node, ...]:
-        nodes = [
-            Node("CodeStrings", x, (x,), (self._codes[x],), 1, {}, ENGINE_DOMAIN) for x in sorted(self._fed)
-        ]
+        nodes = [*map(self._coding, sorted(self._fed))]
         nodes += [restated for node in graph.nodes for restated in self._restated(node)]
         nodes += self._spelled([port.name for port in graph.outputs])
         table = {"table": tuple(self._table)}
@@ -161,8 +204,30 @@ def _with_keyed_outputs(graph: Graph) -> Graph:
     return replace(graph, outputs=tuple(outputs))
 
 
+def _with_keyed_inputs(graph: Graph) -> Graph:
+    """A dictionary is fed as a row with a column for each key, and a DictVectorizer picks its own."""
+    nodes, inputs, places = list(graph.nodes), list(graph.inputs), dict[str, Array]()
+    for number, port in enumerate(graph.inputs):
+        readers = {at: node for at, node in enumerate(graph.nodes) if port.name in node.reads}
+        if port.containers != ("map",) or {node.op for node in readers.values()} != {"DictVectorizer"}:
+            continue
+        keys: dict[int | str, int] = {}
+        for at, node in readers.items():
+            if len(node.attributes) != 1:
+                raise ModelError(f"node {node.name!r} (DictVectorizer) needs exactly one vocabulary")
+            (vocabulary,) = node.attributes.values()
+            places[name := node.outputs[0] + _OWN * 2] = np.array(
+                [keys.setdefault(key, len(keys)) for key in vocabulary], np.int64
+            )
+            nodes[at] = Node("Gather", node.name, (port.name, name), node.outputs, 13, {"axis": 1})
+        inputs[number] = replace(port, shape=(None, len(keys)), containers=(), keys=(*keys,), is_map=True)
+    return replace(graph, nodes=tuple(nodes), inputs=tuple(inputs), initializers=graph.initializers | places)
+
+
 def restate_classical(graph: Graph) -> Graph:
-    if not any(node.domain == ML_DOMAIN for node in graph.nodes):
+    has_strings = any(port.dtype == np.dtype(object) for port in graph.inputs)
+    if not has_strings and not any(node.domain == ML_DOMAIN for node in graph.nodes):
         return graph
+    graph = _with_keyed_inputs(graph)
     coder = _Coder(graph)
     return replace(_with_keyed_outputs(graph), nodes=coder.nodes(graph), initializers=coder.initializers)

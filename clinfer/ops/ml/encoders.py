@@ -1,9 +1,12 @@
 """Categories. The loader has turned strings into codes, which two nodes on the host make and spell."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import repeat
 
 import numpy as np
 
+from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.expr import Expr
@@ -11,18 +14,31 @@ from clinfer.ir.graph import ENGINE_DOMAIN, ML_DOMAIN
 from clinfer.ir.tensor import Array, Tensor, constant
 from clinfer.ops.operands import NUMBERS, require, require_kind, require_rank
 from clinfer.ops.registry import operator
+from clinfer.ops.strings import texts_of
+
+
+@lru_cache(maxsize=16)
+def _codes(table: tuple[str, ...]) -> dict[str, int]:
+    return {text: code for code, text in enumerate(table)}
 
 
 @operator("CodeStrings", domain=ENGINE_DOMAIN, role="host")
 def code_strings(g: Builder, x: Tensor, *, table: Sequence[str]) -> Tensor:
-    codes, strings = {text: code for code, text in enumerate(table)}, g.value(x)
-    texts = (text.decode() if isinstance(text, bytes) else str(text) for text in strings.flat)
-    return constant(np.reshape([codes.get(text, -1) for text in texts], strings.shape), np.int64)
+    codes = np.fromiter(map(_codes(tuple(table)).get, texts_of(g, x), repeat(-1)), np.int64)
+    return constant(codes.reshape(x.shape))
 
 
 @operator("SpellStrings", domain=ENGINE_DOMAIN, role="host")
 def spell_strings(g: Builder, codes: Tensor, *, table: Sequence[str]) -> Tensor:
     return constant(np.array(table, object)[g.value(codes)], object)
+
+
+@operator("DictVectorizer", domain=ML_DOMAIN)
+def dict_vectorizer(
+    g: Builder, x: Tensor, *, string_vocabulary: Sequence[str] = (), int64_vocabulary: Sequence[int] = ()
+) -> Tensor:
+    """The loader has replaced each one that is valid."""
+    raise ModelError("it must read a map that is an input of the model")
 
 
 @operator("ZipMap", domain=ML_DOMAIN)

@@ -64,6 +64,16 @@ def _pin(graph: onnx.GraphProto, pinned: Mapping[str, Any]) -> None:
         )
 
 
+def _dictionaries(model: onnx.ModelProto, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """The row that clinfer feeds for a map, as ONNX Runtime takes it."""
+    found = {}
+    for name in (port.name for port in model.graph.input if port.type.HasField("map_type")):
+        lists = (node.attribute[0] for node in model.graph.node if name in node.input)
+        keys = dict.fromkeys(key for x in lists for key in (*x.ints, *map(bytes.decode, x.strings)))
+        found[name] = dict(zip(keys, feeds[name][0].tolist()))
+    return found
+
+
 def _run_onnxruntime(
     source: Path | bytes, feeds: Mapping[str, Any], wanted: Sequence[str], pinned: Mapping[str, Any]
 ) -> list[Any]:
@@ -83,7 +93,7 @@ def _run_onnxruntime(
     outputs = {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted if name not in outputs)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return list(session.run(list(wanted), dict(feeds)))
+    return list(session.run(list(wanted), dict(feeds) | _dictionaries(model, feeds)))
 
 
 def _run_onnx(
