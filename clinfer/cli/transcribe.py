@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.util import find_spec
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -115,8 +114,6 @@ def transcribe(
     Example: clinfer transcribe whisper-tiny/ talk.mp3 -o talk.srt
     """
     started = time.perf_counter()
-    if not find_spec("tokenizers"):
-        raise ClinferError("transcribing needs tokenizers: pip install 'clinfer[generate]'")
     from clinfer.atomic_file import replacing
     from clinfer.files.sounds import Recording
     from clinfer.files.subtitles import subtitles

@@ -20,6 +20,7 @@ from clinfer.errors import ClinferError, ModelError
 from clinfer.files.model_parts import Parts
 from clinfer.generation.decode_step import added_node
 from clinfer.generation.decoder import Decoder, find_decoder
+from clinfer.generation.narrowing import narrowed
 from clinfer.ir.graph import Graph, Node, Port, all_nodes
 from clinfer.runtime.memory import RunTensor
 
@@ -126,9 +127,14 @@ class EncoderDecoder:
 
     @property
     def outline(self) -> Graph:
-        return self.step_graph(self.later.outline)
+        return self._plain(self.later.outline, 1)
 
     def step_graph(self, graph: Graph, rows: int = 1) -> Graph:
+        config = self.later.config  # under fp16 products read halves anyway
+        with_products = bool(self.decoder.caches) and config.precision == "fp32"
+        return narrowed(self._plain(graph, rows), with_products)
+
+    def _plain(self, graph: Graph, rows: int) -> Graph:
         """The later decoder as a plain one, which reads `source_ports` besides its own inputs."""
         graph = _branch(graph, True)
         spread = (added_node("Rows", [_ONCE + port.name], [port.name], count=rows) for port in self._given)

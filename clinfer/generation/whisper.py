@@ -1,20 +1,22 @@
 """What a Whisper export's files say about its sound and its prompt."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from clinfer.errors import InputError, ModelError
-from clinfer.files.model_folder import beside, read_json
+from clinfer.files.model_folder import beside, read_json, setting
 from clinfer.generation.decode_step import added_node
 from clinfer.generation.scorer import Timestamps
 from clinfer.generation.settings import Settings
-from clinfer.generation.tokenizer import Tokenizer
 from clinfer.ir.graph import Node, Port
 
 SPECTROGRAM = "LogMel"
 _FRAMES_PER_TIMESTAMP = 2
 _LEAST_MULTILINGUAL = 51865  # tokens
+# A token spells the bytes that cannot be printed with the letters from 256 on.
+_HIDDEN_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 _NAMES = """
 af afrikaans am amharic ar arabic as assamese az azerbaijani ba bashkir be belarusian bg bulgarian bn bengali
 bo tibetan br breton bs bosnian ca catalan cs czech cy welsh da danish de german el greek en english
@@ -81,11 +83,27 @@ class Features:
         return added_node(SPECTROGRAM, [samples], [self.port.name], dtype=str(self.port.dtype), **form)
 
 
-class Vocabulary:
-    """The tokens that steer the decoder."""
+def _read_tokenizer(path: Path) -> tuple[dict[str, int], dict[int, str]]:
+    """The added tokens by their bare names, and the others by id.
 
-    def __init__(self, model: Path, settings: Settings, tokenizer: Tokenizer) -> None:
-        ids = {spelling[2:-2]: number for number, spelling in tokenizer.added.items()}
+    Nothing is encoded, and the library would take a fifth of a short clip's time to prepare for that.
+    """
+    if not (spec := read_json(path)):
+        raise ModelError(f"the tokenizer {path} is missing: copy it from the model that was exported")
+    if setting(spec, "decoder", "type") != "ByteLevel":
+        raise ModelError(f"the tokenizer {path} is not Whisper's: its tokens are not made of bytes")
+    try:
+        added = {token["content"][2:-2]: int(token["id"]) for token in spec["added_tokens"]}
+        return added, {number: piece for piece, number in spec["model"]["vocab"].items()}
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise ModelError(f"the tokenizer {path} is damaged: it lacks its lists of tokens") from None
+
+
+class Vocabulary:
+    """The tokens that steer the decoder, and the bytes of the others."""
+
+    def __init__(self, model: Path, settings: Settings) -> None:
+        ids, self._pieces = _read_tokenizer(beside(model, "tokenizer.json"))
         needed = ("startoftranscript", "endoftext", "notimestamps", "translate", "transcribe")
         if lacking := [name for name in needed if name not in ids]:
             raise ModelError(f"the tokenizer beside {model} is not Whisper's: it has no <|{lacking[0]}|>")
@@ -109,6 +127,11 @@ class Vocabulary:
             min(1 << 20, 1 << 20 if slack is None else slack),
         )
         self._settings = settings
+
+    def spelled(self, tokens: Iterable[int]) -> bytes:
+        """In UTF-8. Special tokens and timestamps have no text."""
+        letters = "".join(self._pieces.get(token, "") for token in tokens if token < self.end)
+        return letters.translate(_HIDDEN_BYTES).encode("latin-1", "replace")
 
     def _forced(self) -> list[object]:
         pairs = self._settings.search("forced_decoder_ids")[0]

@@ -3,6 +3,7 @@
 Whisper hears one window at a time. Each ends in a pause, and the next starts where the model stopped.
 """
 
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from clinfer.errors import InputError, ModelError
-from clinfer.files.model_folder import beside, find_model
+from clinfer.files.model_folder import find_model
 from clinfer.files.model_parts import find_parts
 from clinfer.files.subtitles import Segment
 from clinfer.generation.beams import Beams, Hypothesis
@@ -22,7 +23,6 @@ from clinfer.generation.generator import Sampling
 from clinfer.generation.scorer import Scorer
 from clinfer.generation.search import Choices, Search
 from clinfer.generation.settings import Settings
-from clinfer.generation.tokenizer import Tokenizer
 from clinfer.generation.whisper import SPECTROGRAM, Features, Vocabulary
 from clinfer.ir.graph import Port
 from clinfer.ir.sampling import UNDEFINED_LOGITS
@@ -35,8 +35,9 @@ _LIKELY_NO_SPEECH, _UNSURE_LOG_CHANCE, _LOOPING_COMPRESSION = 0.6, -1.0, 2.4
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 # In ticks, of 20 ms.
 _LEAD = 25  # of silence, that stays before a sound
-_TIMESTAMP_ERROR = 50
-_LEAST_WORD, _LEAST_SENTENCE = 10, 40
+_ROUGH_ERROR, _FINE_ERROR = 30, 4  # of a timestamp
+_SHORT_PAUSE, _LONG_PAUSE = (5, 0.2), (15, 0.01)  # each with the pull of `pause_near`
+_LEAST_WORD, _LEAST_SENTENCE = 10, 25
 
 
 @dataclass
@@ -91,8 +92,7 @@ class Transcriber:
         self.model = EncoderDecoder(parts, [SPECTROGRAM], **keywords)
         try:
             self._features = Features.of(parts.encoder, self.model.encoder.inputs)
-            self._tokenizer = Tokenizer(beside(parts.later, "tokenizer.json"))
-            self._vocabulary = Vocabulary(parts.later, self._settings, self._tokenizer)
+            self._vocabulary = Vocabulary(parts.later, self._settings)
         except BaseException:
             self.close()
             raise
@@ -138,7 +138,7 @@ class Transcriber:
             spans, ticks = self._window(held[:window], len(held) <= window, hear)
             taken = min(ticks * tick, len(held))
             for span in spans:
-                text = self._tokenizer.decode(span.tokens)
+                text = self._vocabulary.spelled(span.tokens).decode(errors="replace")
                 first, last = (
                     round((start + min(at * tick, taken)) / rate, 3) for at in (span.start, span.end or 0)
                 )
@@ -158,13 +158,15 @@ class Transcriber:
         if (onset := int(loudness.is_audible.argmax())) > 2 * _LEAD:
             return [], onset - _LEAD
         if not is_last:
-            end = loudness.pause_near(end, end * 3 // 4, end, pull=0.01)
+            end = loudness.pause_near(end, end * 3 // 4, end - _FINE_ERROR, *_LONG_PAUSE)
         spans = hear(samples[: end * self._features.tick])
         closed = [span for span in spans if span.end is not None and span.start < end]
         if closed and (heard := closed[-1].end or 0) < end:
-            resumed = loudness.pause_near(
-                heard, max(heard - _TIMESTAMP_ERROR, closed[-1].start + 1), heard + _TIMESTAMP_ERROR
-            )
+            # Timestamps after punctuation are often rounded, and there a pause shows the true place.
+            last = self._vocabulary.spelled(closed[-1].tokens).decode(errors="replace")[-1:]
+            error = _ROUGH_ERROR if unicodedata.category(last or "a")[0] == "P" else _FINE_ERROR
+            earliest = max(heard - error, min(closed[-1].start + 1, heard), 1)
+            resumed = loudness.pause_near(heard, earliest, min(heard + error, end), *_SHORT_PAUSE)
             goes_on = spans[-1].end is None
             if loudness.is_sounding[resumed:end].sum() >= (_LEAST_WORD if goes_on else _LEAST_SENTENCE):
                 spans, end = closed, resumed
@@ -175,7 +177,7 @@ class Transcriber:
         fitted: list[_Span] = []
         for span in spans:
             first, last = min(span.start, end - 1), end if span.end is None else min(span.end, end)
-            if not loudness.is_audible[max(first - _TIMESTAMP_ERROR, 0) : last + _TIMESTAMP_ERROR].any():
+            if not loudness.is_audible[max(first - _ROUGH_ERROR, 0) : last + _ROUGH_ERROR].any():
                 continue
             if len(audible := first + np.flatnonzero(loudness.is_audible[first:last])):
                 first, last = max(first, int(audible[0]) - _LEAD), min(last, int(audible[-1]) + _LEAD)
@@ -223,9 +225,7 @@ class Transcriber:
             source, prompt, replace(search.sampling, filters=filters), most, check
         )
         for temperature in _TEMPERATURES:
-            text = self._tokenizer.decode(
-                [token for token in best.tokens if token < self._vocabulary.end]
-            ).encode()
+            text = self._vocabulary.spelled(best.tokens)
             if best.tokens[-1] == self._vocabulary.end or len(text) <= _LOOPING_COMPRESSION * len(
                 zlib.compress(text)
             ):
