@@ -9,10 +9,12 @@ from clinfer.passes.halves import widen_halves
 from clinfer.passes.matmuls import fold_affine, merge_siblings, prepare_matmuls
 from clinfer.passes.matvecs import find_matvecs, fuse_prologues
 from clinfer.passes.reciprocals import multiply_by_reciprocals
+from clinfer.passes.routing import shorten_routing
 from clinfer.passes.sharing import share_equal_maps
 from clinfer.passes.uses import drop_dead
 
 _PASSES = (
+    shorten_routing,
     drop_dead,
     find_matvecs,
     fuse_quantising,

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from clinfer.ir import expr as ex
+from clinfer.ir.experts import Experts
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import is_free, same
 from clinfer.ir.layers import Layer, Map, MatMul, Network, Normalize
@@ -76,9 +77,11 @@ def find_matvecs(network: Network) -> list[Layer]:
 def _with_prologue(layer: MatVec, uses: Uses) -> MatVec:
     value = ex.source(layer.row)
     writer = uses.writer.get(value) if value else None
+    # A router need not wait for the row that its experts read.
+    is_router = value and any(isinstance(reader, Experts) for reader in uses.readers[value])
     if (
         not isinstance(writer, Map | Normalize)
-        or uses.only_reader(writer.output) is not layer
+        or not (is_router or uses.only_reader(writer.output) is layer)
         or layer.row.op != "load"
         or not layer.row.payload.is_whole
         or any(ex.source(node) is value for node in ex.walk([layer.expr]))

@@ -31,6 +31,7 @@ from clinfer.ops.packed import Reader, code_at, identity_of, is_narrow, narrow_r
 from clinfer.ops.registry import normal_axis, operator
 
 _FP4 = tuple(sign * size for sign in (1, -1) for size in (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4))
+E2M1 = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 # Quantiles of the normal distribution, as QLoRA defines them.
 _NF4 = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),

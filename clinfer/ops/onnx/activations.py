@@ -28,7 +28,7 @@ def elu(v: Expr, alpha: float) -> Expr:
     return ex.where(v < 0, ex.call("expm1", v) * alpha, v)
 
 
-def _gelu(v: Expr, approximate: str) -> Expr:
+def gelu_of(v: Expr, approximate: str) -> Expr:
     require_choice("approximate", approximate, "none", "tanh")
     if approximate == "none":
         return v * 0.5 * (1 + ex.call("erf", v * math.sqrt(0.5)))
@@ -90,7 +90,7 @@ def shrink(g: Builder, x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> T
 @operator("Gelu")
 def gelu(g: Builder, x: Tensor, *, approximate: str = "none") -> Tensor:
     require_kind(FLOATS, x)
-    return g.map(lambda v: _gelu(v, approximate), x)
+    return g.map(lambda v: gelu_of(v, approximate), x)
 
 
 @operator("Swish")
@@ -108,7 +108,7 @@ def _require_gate(gate: Tensor, x: Tensor) -> None:
 @operator("GeGLU")
 def gelu_gated(g: Builder, gate: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
     _require_gate(gate, x)
-    return g.map(lambda a, v: _gelu(a, approximate) * v, gate, x)
+    return g.map(lambda a, v: gelu_of(a, approximate) * v, gate, x)
 
 
 @operator("SwiGLU")

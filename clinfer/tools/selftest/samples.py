@@ -202,6 +202,15 @@ def _recurrence(m: Sample) -> None:
     )
 
 
+def _experts(m: Sample, token_counts: tuple[int, ...] = (1, 45)) -> None:
+    first = [m.constant(m.random_bytes(5, 72, 48)), m.weight(5, 72, 3), m.weight(5, 72)]
+    second = [m.constant(m.random_bytes(5, 96, 18)), m.weight(5, 96, 2), m.weight(5, 96)]
+    form: dict[str, Any] = {"activation_type": "swiglu", "swiglu_fusion": 1, "block_size": 32, "k": 2}
+    for tokens in token_counts:
+        x, logits = m.op("Tanh", m.normal(tokens, 96)), m.normal(tokens, 5)
+        m.output(m.op("QMoE", x, logits, *first, *second, domain="com.microsoft", **form))
+
+
 def _prefix(m: Sample) -> None:
     m.output(m.op("CumSum", m.normal(5, 77), m.constant(np.array(1))))
 
@@ -254,6 +263,8 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "first convolution": _first_convolution,
     "separable convolution": _separable_convolution,
     "recurrence": _recurrence,
+    "routing": partial(_experts, token_counts=(1,)),
+    "experts": _experts,
     "few queries": partial(_attention, queries=2, keys=700),
     "attention": _attention,
     "sampling": _sampling,
