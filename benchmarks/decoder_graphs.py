@@ -1,4 +1,4 @@
-"""Llama decoders with seeded weights, spelled as each exporter does."""
+"""Llama decoders with seeded weights, spelled as each exporter does; and the builder's later kinds."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,14 @@ class Llama:
     hidden: int
     vocabulary: int
     context: int = 8192
+    # The rest are for the builder's style.
+    mixers: tuple[str, ...] = ("full",)  # which the layers take in turn: full, window, conv or delta
+    window: int = 128
+    has_sinks: bool = False
+    has_byte_cache: bool = False
+    experts: int = 0  # of which a token takes `chosen`, each as wide as `hidden`
+    chosen: int = 4
+    chooses_itself: bool = False  # with nodes before the experts', as LFM2 does
 
 
 SHAPES = {"135m": Llama(30, 576, 9, 3, 64, 1536, 49152), "1b": Llama(16, 2048, 32, 8, 64, 8192, 128256)}
@@ -54,14 +62,18 @@ class _Writer:
         numbers = self._pool[start:][: np.prod(shape)] * np.float32(deviation)
         return np.resize(numbers.astype(self.dtype), shape)
 
+    def _packed(self, depth: int, *cols: int) -> list[np.ndarray]:
+        blocks = -(-depth // BLOCK)
+        count = np.prod(cols) * blocks * BLOCK * self.bits // 8
+        codes = np.resize(np.frombuffer(self.rng.bytes(min(count, 4 * _POOL)), np.uint8), count)
+        return [codes.reshape(*cols, -1), self.normal(3.5 / 2**self.bits * depth**-0.5, *cols, blocks)]
+
     def linear(self, x: str, depth: int, cols: int, **names: list[str]) -> str:
         if not self.bits:
             return self.op("MatMul", x, self.normal(depth**-0.5, depth, cols), **names)
-        blocks = -(-depth // BLOCK)
-        codes = np.frombuffer(self.rng.bytes(cols * blocks * BLOCK * self.bits // 8), np.uint8)
-        scales = self.normal(3.5 / 2**self.bits * depth**-0.5, cols, blocks)
+        codes, scales = self._packed(depth, cols)
         sizes = {"K": depth, "N": cols, "bits": self.bits, "block_size": BLOCK}
-        return self.microsoft("MatMulNBits", x, codes.reshape(cols, blocks, -1), scales, **sizes, **names)
+        return self.microsoft("MatMulNBits", x, codes.reshape(*scales.shape, -1), scales, **sizes, **names)
 
     def norm(self, x: str, style: str) -> str:
         gain = 1 + self.normal(0.1, self.shape.width)
@@ -72,6 +84,42 @@ class _Writer:
         return self.op(
             "Mul", self.op("Div", x, self.op("Sqrt", self.op("Add", mean, self.dtype.type(1e-5)))), gain
         )
+
+    def feed_forward(self, x: str) -> str:
+        s = self.shape
+        gate, up = (self.linear(x, s.width, s.hidden) for _ in range(2))
+        gated = self.op("Mul", self.op("Mul", gate, self.op("Sigmoid", gate)), up)
+        return self.linear(gated, s.hidden, s.width)
+
+    def mixture(self, x: str) -> str:
+        s, inputs = self.shape, []
+        logits = self.op("Reshape", self.linear(x, s.width, s.experts), [-1, s.experts])
+        if s.chooses_itself:
+            scores = self.op("Sigmoid", logits)
+            _, chosen = self.op(
+                "TopK", self.op("Add", scores, self.normal(0.1, s.experts)), [s.chosen], outputs=2
+            )
+            picked = self.op("GatherElements", scores, chosen, axis=1)
+            total = self.op("ReduceSum", picked, [-1])
+            factor = self.op("Div", total, self.op("Add", total, self.dtype.type(1e-6)))
+            never = numpy_helper.from_array(np.array([-1e4], self.dtype))
+            background = self.op("ConstantOfShape", self.op("Shape", scores), value=never)
+            logits = self.op("ScatterElements", background, chosen, self.op("Log", picked), axis=1)
+        for depth, cols in ((s.width, 2 * s.hidden), (s.hidden, s.width)):
+            sizes = (s.experts, cols)
+            inputs += [
+                *(self._packed(depth, *sizes) if self.bits else [self.normal(depth**-0.5, *sizes, depth)]),
+                "",
+            ]
+        form = {
+            "activation_type": "swiglu",
+            "swiglu_fusion": 1,
+            "normalize_routing_weights": 1,
+            "k": s.chosen,
+        }
+        form |= {"expert_weight_bits": self.bits, "block_size": BLOCK} if self.bits else {}
+        y = self.microsoft("QMoE" if self.bits else "MoE", x, logits, *inputs, **form)
+        return self.op("Mul", y, factor) if s.chooses_itself else y
 
 
 class _Attention:
@@ -94,12 +142,43 @@ class _Attention:
         halves = [w.op("Unsqueeze", w.op("Gather", table, "position_ids"), [1]) for table in self.tables]
         self.cos, self.sin = (w.op("Concat", half, half, axis=3) for half in halves)
 
-    def builder(self, x: str, pasts: list[str], presents: list[str]) -> str:
+    def builder(self, x: str, pasts: list[str], presents: list[str], **form: int) -> str:
         w, s = self.w, self.w.shape
         packed = w.linear(x, s.width, (s.heads + 2 * s.kv_heads) * s.head_size)
         inputs, outputs = [packed, "", "", *pasts, *self.lengths, *self.tables], [f"{x}.heads", *presents]
-        heads = {"num_heads": s.heads, "kv_num_heads": s.kv_heads}
-        return w.microsoft("GroupQueryAttention", *inputs, outputs=outputs, do_rotary=1, **heads)[0]
+        inputs += ["", "", w.normal(2, s.heads) if s.has_sinks else ""] * (s.has_sinks or s.has_byte_cache)
+        form |= {"num_heads": s.heads, "kv_num_heads": s.kv_heads}
+        if s.has_byte_cache:
+            inputs += [*w.rng.uniform(0.02, 0.04, (2, s.kv_heads * s.head_size)).astype(np.float32)]
+            form |= {"k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL", "kv_cache_bit_width": 8}
+        return w.microsoft("GroupQueryAttention", *inputs, outputs=outputs, do_rotary=1, **form)[0]
+
+    def window(self, x: str, pasts: list[str], presents: list[str]) -> str:
+        return self.builder(x, pasts, presents, local_window_size=self.w.shape.window, sliding_window_cache=1)
+
+    def conv(self, x: str, pasts: list[str], presents: list[str], parts: int = 1) -> str:
+        w, s = self.w, self.w.shape
+        channels = parts * s.heads * s.head_size
+        signal = w.op("Transpose", w.linear(x, s.width, channels), perm=[0, 2, 1])
+        inputs, outputs = (
+            [signal, w.normal(0.5, channels, 1, 4), "", pasts[0]],
+            [f"{x}.filtered", presents[0]],
+        )
+        y, _ = w.microsoft("CausalConvWithState", *inputs, outputs=outputs, activation="silu")
+        return w.op("Transpose", y, perm=[0, 2, 1])
+
+    def delta(self, x: str, pasts: list[str], presents: list[str]) -> str:
+        w, s = self.w, self.w.shape
+        *keys, v = w.op("Split", self.conv(x, pasts, presents, 3), outputs=3, axis=2, num_outputs=3)
+        units = (w.op("LpNormalization", w.op("Reshape", y, [0, 0, s.heads, -1])) for y in keys)
+        q, k = (w.op("Reshape", y, [0, 0, -1]) for y in units)
+        a, b = (w.linear(x, s.width, s.heads) for _ in range(2))
+        bias, scale = np.float32([[0], [-0.1]]).repeat(s.heads, 1)
+        gates = w.microsoft("LinearAttentionGate", a, bias, scale, b, outputs=2)
+        form = {"q_num_heads": s.heads, "kv_num_heads": s.heads, "outputs": [f"{x}.heads", presents[1]]}
+        y, _ = w.microsoft("LinearAttention", q, k, v, pasts[1], *gates, **form)
+        gain, gate = 1 + w.normal(0.1, s.head_size), w.linear(x, s.width, s.heads * s.head_size)
+        return w.microsoft("GatedRMSNorm", y, gain, gate)
 
     def _heads(self, x: str) -> list[str]:
         w, s = self.w, self.w.shape
@@ -140,10 +219,21 @@ class _Attention:
         return self._merged(w.op("MatMul", w.op("Softmax", scores), v))
 
 
+def _states(shape: Llama, mixer: str, length: str) -> dict[str, list[int | str]]:
+    """The shapes of what a layer carries from run to run, less the batch."""
+    channels = shape.heads * shape.head_size
+    if mixer == "conv":
+        return {"conv": [channels, 3]}
+    if mixer == "delta":
+        return {"conv": [3 * channels, 3], "recurrent": [shape.heads, shape.head_size, shape.head_size]}
+    tokens = f"{length}_{'sliding' if mixer == 'window' else 'sequence'}_length"
+    return {name: [shape.kv_heads, tokens, shape.head_size] for name in ("key", "value")}
+
+
 def save_decoder(path: Path, shape: Llama, style: str, dtype: type = np.float32, bits: int = 0) -> Path:
     """Large weights go in a file beside it."""
     w = _Writer(shape, dtype, bits)
-    attend, floats = getattr(_Attention(w, style), style), helper.np_dtype_to_tensor_dtype(w.dtype)
+    attention, floats = _Attention(w, style), helper.np_dtype_to_tensor_dtype(w.dtype)
     port = helper.make_tensor_value_info
     lengths = {"input_ids": "sequence_length", "attention_mask": "total_sequence_length"}
     lengths |= {"position_ids": "sequence_length"} if style != "builder" else {}
@@ -151,16 +241,17 @@ def save_decoder(path: Path, shape: Llama, style: str, dtype: type = np.float32,
     outputs = [port("logits", floats, ["batch_size", "sequence_length", shape.vocabulary])]
     x = w.op("Gather", w.normal(1, shape.vocabulary, shape.width), "input_ids")
     for layer in range(shape.layers):
-        pasts, presents = ([f"{n}.{layer}.key", f"{n}.{layer}.value"] for n in ("past_key_values", "present"))
-        for ports, names, length in ((inputs, pasts, "past"), (outputs, presents, "total")):
-            sizes = ["batch_size", shape.kv_heads, f"{length}_sequence_length", shape.head_size]
-            ports += [port(name, floats, sizes) for name in names]
-        heads = attend(w.norm(x, style), pasts, presents)
+        mixer, names = shape.mixers[layer % len(shape.mixers)], []
+        for ports, prefix, length in ((inputs, "past_key_values", "past"), (outputs, "present", "total")):
+            states = _states(shape, mixer, length)
+            kind = TensorProto.INT8 if shape.has_byte_cache and "key" in states else floats
+            names.append([f"{prefix}.{layer}.{name}" for name in states])
+            ports += [
+                port(name, kind, ["batch_size", *sizes]) for name, sizes in zip(names[-1], states.values())
+            ]
+        heads = getattr(attention, style if mixer == "full" else mixer)(w.norm(x, style), *names)
         x = w.op("Add", x, w.linear(heads, shape.heads * shape.head_size, shape.width))
-        normalised = w.norm(x, style)
-        gate, up = (w.linear(normalised, shape.width, shape.hidden) for _ in range(2))
-        gated = w.op("Mul", w.op("Mul", gate, w.op("Sigmoid", gate)), up)
-        x = w.op("Add", x, w.linear(gated, shape.hidden, shape.width))
+        x = w.op("Add", x, (w.mixture if shape.experts else w.feed_forward)(w.norm(x, style)))
     w.linear(w.norm(x, style), shape.width, shape.vocabulary, outputs=["logits"])
 
     tensors = []

@@ -11,6 +11,27 @@ typedef struct { int direction, first_sample, step, phase; } Moment;
     (WEIGHT_POINTER + ((moment).direction * ALL_GATES + LEAST((moment).phase * GATES + (gate), ALL_GATES - 1)) * \
                       gate_stride + (tile) * packed_depth * (panel))
 
+#if ROUNDS_VECTOR
+// The vector is rounded to 256 steps over the range of the whole batch's, so one team takes all of a direction's
+// traversals, which are every `directions`th.
+#define BLOCKS ((batch + ITEM_ROWS - 1) / ITEM_ROWS)
+#define VECTOR_OF(direction, sample, tick) STATE((sample) / ITEM_ROWS * directions + (direction), (sample) % ITEM_ROWS, (tick) & 1)
+typedef struct { float step, lowest; } Steps;
+
+INLINE Steps steps_of(float low, float high) {
+    const float step = high == low ? 1.0f : (high - low) / 255.0f;
+    const Steps result = {step, -rint(-low / step)};
+    return result;
+}
+
+INLINE RESULT rounded(RESULT x, Steps grid) {
+    const RESULT whole = (x / grid.step + 12582912.0f) - 12582912.0f;
+    return (whole < grid.lowest ? (RESULT)grid.lowest : whole > grid.lowest + 255.0f ? (RESULT)(grid.lowest + 255.0f) : whole) * grid.step;
+}
+#else
+#define BLOCKS 1
+#endif
+
 INLINE Moment moment_of(PARAMETERS, int traversal, int tick) {
     const int direction = traversal % directions, taken = (tick - 1) / PHASES;
     const Moment result = {

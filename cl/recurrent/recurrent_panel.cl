@@ -9,8 +9,13 @@
 #define DONE(share) (CLAIMED(share) + 1)
 #define LEFT (counters + 2)
 #define PATIENCE (1L << 36)
+#if ROUNDS_VECTOR
+#define VECTOR_SPACE __private
+#else
+#define VECTOR_SPACE __global
+#endif
 
-INLINE void compute_share(PARAMETERS, int traversal, int tick, int share) {
+INLINE void compute_share(PARAMETERS, int traversal, int tick, int share, VECTOR_SPACE const float *vector, int pitch) {
     const int panels = (size + 15) / 16, first = share * panels / members, count = (share + 1) * panels / members - first;
     const Moment now = moment_of(ARGUMENTS, traversal, tick);
     for (int turn = 0; turn < count; turn++) {
@@ -20,7 +25,7 @@ INLINE void compute_share(PARAMETERS, int traversal, int tick, int share) {
             for (int row = 0; row < ITEM_ROWS; row++) set_state(ARGUMENTS, traversal, row, panel * 16);
             continue;
         }
-        __global const float *weights[GATES], *vector = STATE(traversal, 0, tick & 1);
+        __global const float *weights[GATES];
         float16 sums[PARTS][ITEM_ROWS][GATES], kept[ITEM_ROWS][GATES];
         UNROLL for (int gate = 0; gate < GATES; gate++) {
             weights[gate] = WEIGHTS_OF(now, gate, panel, 16);
@@ -29,7 +34,7 @@ INLINE void compute_share(PARAMETERS, int traversal, int tick, int share) {
 #define ADD_LEVEL(level, into) \
     UNROLL for (int gate = 0; gate < GATES; gate++) { \
         const float16 weight = LOAD_FLOATS(16, __global, weights[gate] + (level) * 16); \
-        UNROLL for (int row = 0; row < ITEM_ROWS; row++) sums[into][row][gate] += vector[row * 4 * state_pitch + (level)] * weight; \
+        UNROLL for (int row = 0; row < ITEM_ROWS; row++) sums[into][row][gate] += vector[row * pitch + (level)] * weight; \
     }
         long level = 0;
         NO_UNROLL for (; level + PARTS <= size; level += PARTS)
@@ -49,6 +54,24 @@ INLINE void compute_share(PARAMETERS, int traversal, int tick, int share) {
     }
 }
 
+#if ROUNDS_VECTOR
+INLINE void compute_rounded_share(PARAMETERS, int direction, int tick, int share) {
+    float low = 0.0f, high = 0.0f, vectors[ITEM_ROWS][PITCH];
+    for (int sample = 0; tick && sample < batch; sample++)
+        for (int unit = 0; unit < size; unit++) {
+            const float x = VECTOR_OF(direction, sample, tick)[unit];
+            low = LEAST(x, low), high = MOST(x, high);
+        }
+    const Steps grid = steps_of(low, high);
+    for (int traversal = direction; traversal < BLOCKS * directions; traversal += directions) {
+        for (int row = 0; tick && row < ITEM_ROWS; row++)
+            for (int unit = 0; unit < PITCH; unit += 16)
+                TO_ARRAY(16, vectors[row] + unit, rounded(LOAD_STATE(STATE(traversal, row, tick & 1) + unit), grid));
+        compute_share(ARGUMENTS, traversal, tick, share, vectors[0], PITCH);
+    }
+}
+#endif
+
 KERNEL(recurrent_panel) {
     UNPACK_ARGUMENTS();
     const int traversal = GLOBAL_ID / members, me = GLOBAL_ID % members;
@@ -61,7 +84,11 @@ KERNEL(recurrent_panel) {
 #if TEAM
             if (*CLAIMED(share) != tick || atomic_cmpxchg(CLAIMED(share), tick, tick + 1) != tick) continue;
 #endif
-            compute_share(ARGUMENTS, traversal, tick, share);
+#if ROUNDS_VECTOR
+            compute_rounded_share(ARGUMENTS, traversal, tick, share);
+#else
+            compute_share(ARGUMENTS, traversal, tick, share, STATE(traversal, 0, tick & 1), 4 * state_pitch);
+#endif
 #if TEAM
             GLOBAL_FENCE();
             *DONE(share) = tick + 1;

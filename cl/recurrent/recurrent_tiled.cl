@@ -24,11 +24,14 @@ KERNEL(recurrent_tiled) {
     UNPACK_ARGUMENTS();
     __local float4 vectors[ITEM_ROWS][CHUNK_DEPTH / 4];
     __local float shares[SLICES][ITEM_ROWS][COLUMNS];
-    const int traversal = GROUP_ID / groups, me = LOCAL_ID, tiles = (size + UNITS - 1) / UNITS;
+#if ROUNDS_VECTOR
+    __local int ends[2];
+#endif
+    const int first_traversal = GROUP_ID / groups, me = LOCAL_ID, tiles = (size + UNITS - 1) / UNITS;
     const int column = me % COLUMNS, slice = me / COLUMNS, my_row = me / UNITS;
 #if TEAM
     __local int team[2];
-    volatile __global int *counters = COUNTER_POINTER + traversal * 32;
+    volatile __global int *counters = COUNTER_POINTER + first_traversal * 32;
     if (me == 0) {
         team[0] = atomic_inc(ARRIVED);
         if (team[0] == 0) {
@@ -49,8 +52,25 @@ KERNEL(recurrent_tiled) {
     float4 weights[CHUNK / 4];
     int held = -1;
     for (int tick = first_tick; tick < (member < members ? end_tick : 0); tick++) {
-        const Moment now = moment_of(ARGUMENTS, traversal, tick);
-        for (int tile = member; tile < tiles; tile += members) {
+#if ROUNDS_VECTOR
+        float2 range = 0.0f;
+        for (int at = me; tick > 0 && at < batch * size; at += GROUP_SIZE) {
+            const float x = LOAD_STATE(VECTOR_OF(first_traversal, at / size, tick) + at % size);
+            range = (float2)(LEAST(x, range.x), MOST(x, range.y));
+        }
+        // Neither end is on the other side of zero, so their bits are in the order of their sizes.
+        if (me == 0) ends[0] = ends[1] = 0;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        atomic_max(ends, as_int(fabs(range.x))), atomic_max(ends + 1, as_int(fabs(range.y)));
+        barrier(CLK_LOCAL_MEM_FENCE);
+        const Steps grid = steps_of(-as_float(ends[0]), as_float(ends[1]));
+#define LOAD_VECTOR_AT(at) rounded(LOAD_STATE(at), grid)
+#else
+#define LOAD_VECTOR_AT(at) LOAD_STATE(at)
+#endif
+        for (int task = member; task < BLOCKS * tiles; task += members) {
+            const int tile = ROUNDS_VECTOR ? task % tiles : task, traversal = first_traversal + (ROUNDS_VECTOR ? task / tiles * directions : 0);
+            const Moment now = moment_of(ARGUMENTS, traversal, tick);
             const int unit = tile * UNITS + me % UNITS, has_unit = my_row < ITEM_ROWS && unit < size;
             float operands[OPERANDS], sums[ITEM_ROWS];
             if (has_unit && tick == 0) set_state(ARGUMENTS, traversal, my_row, unit);
@@ -69,7 +89,7 @@ KERNEL(recurrent_tiled) {
                 UNROLL for (int turn = 0; turn < (ITEM_ROWS * CHUNK_DEPTH + GROUP_SIZE - 1) / GROUP_SIZE; turn++) {
                     const int at = turn * GROUP_SIZE + me, row = at / CHUNK_DEPTH, level = first + at % CHUNK_DEPTH;
                     if (row < ITEM_ROWS)
-                        ((__local float *)vectors)[at] = level < size ? LOAD_STATE(STATE(traversal, row, tick & 1) + level) : 0.0f;
+                        ((__local float *)vectors)[at] = level < size ? LOAD_VECTOR_AT(STATE(traversal, row, tick & 1) + level) : 0.0f;
                 }
                 barrier(CLK_LOCAL_MEM_FENCE);
                 UNROLL for (int row = 0; row < ITEM_ROWS; row++) {

@@ -18,6 +18,7 @@ LENGTH, SETTINGS, SEED, TOKEN = (f"generation:{name}" for name in ("past", "sett
 TEXT, RULES, FILTERED, LONGER_TEXT = (
     f"generation:{name}" for name in ("text", "rules", "filtered", "longer")
 )
+VERSIONS = "generation:versions"  # of the states of fixed size: that which is read, and that which is written
 TOTAL, _LAST, LOGITS = (f"generation:{name}" for name in ("total", "last", "logits"))
 _HEADS = ("MatMul", "MatMulNBits", "MatMulBnb4")
 _ROW_BY_ROW = ("Identity", "Cast", "Tanh", "Add", "Sub", "Mul", "Div")
@@ -56,6 +57,7 @@ def stepping_inputs(decoder: Decoder, in_place: Sequence[Cache]) -> tuple[Port, 
         Port(SEED, np.dtype(np.int32), (2,)),
         Port(TEXT, np.dtype(np.int32), ("text",)),
         Port(RULES, np.dtype(np.int32), ("rules",)),
+        *[Port(VERSIONS, np.dtype(np.int32), (2,))] * any(cache.axis is None for cache in in_place),
         *(cache.past for cache in decoder.caches if cache not in in_place),
     )
 
@@ -70,15 +72,22 @@ def stepping_graph(graph: Graph, decoder: Decoder, in_place: Sequence[Cache]) ->
     lengths = (decoder.tokens.name, LENGTH)
     made = {"Mask": decoder.mask, "Positions": decoder.positions, "CachePositions": decoder.cache_positions}
     nodes = [added_node("Total", lengths, [TOTAL])]
-    nodes += [added_node(op, lengths, [port.name], dtype=typed(port)) for op, port in made.items() if port]
+    for op, port in made.items():
+        if port:
+            streams = {"streams": decoder.position_streams} if port is decoder.positions else {}
+            nodes.append(added_node(op, lengths, [port.name], dtype=typed(port), **streams))
     if decoder.branch:
         nodes.append(
             added_node("HasPast", [LENGTH], [decoder.branch.name], rank=len(decoder.branch.shape or ()))
         )
     for cache in in_place:
         past = cache.past
-        form = {"shape": cache.empty_shape, "axis": cache.axis, "dtype": typed(past)}
-        nodes.append(added_node("Past", [LENGTH], [past.name], slot=past.name, **form))
+        form = {"slot": past.name, "shape": cache.empty_shape, "dtype": typed(past)}
+        if cache.axis is None:
+            nodes.append(added_node("FixedPast", [LENGTH, VERSIONS], [past.name], **form))
+        else:
+            ring = {} if cache.ring is None else {"ring": cache.ring}
+            nodes.append(added_node("Past", [LENGTH], [past.name], axis=cache.axis, **form, **ring))
     own = _with_last_logits_only(graph, decoder.logits)
     nodes += decoder.long_rope.added_to(own, TOTAL) if decoder.long_rope else own
     presents, slots = [cache.present for cache in in_place], tuple(cache.past.name for cache in in_place)

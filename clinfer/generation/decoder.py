@@ -1,11 +1,13 @@
 """Finds the parts of a model that predicts the next token, from names and shapes alone."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from clinfer.engine.feeds import shape_text
 from clinfer.errors import ModelError
+from clinfer.generation.head_sizes import HeadSizes
 from clinfer.generation.long_rope import LongRope
 from clinfer.ir.graph import Graph, Node, Port, all_nodes
 
@@ -14,6 +16,7 @@ _PRESENT_SPELLINGS = (("past_key_values", "present"), ("past", "present"), ("pas
 _WORDS_FOR_LENGTH = ("seq", "past", "len", "token")
 _ATTENTIONS = ("Softmax", "Attention", "QAttention", "MultiHeadAttention")
 _ORDERINGS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+SPARE_ROWS = 32  # in a ring beyond its window, so that it can go back to a stop token
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,9 @@ class Cache:
 
     past: Port
     present: str
-    empty_shape: tuple[int, ...]  # for a batch of 1, with 0 on the token axis
+    empty_shape: tuple[int, ...]  # for a batch of 1, with 0 on the token axis, or a sliding buffer's rows
     axis: int | None  # of the tokens; None for a state of fixed size, which starts as zeros
+    ring: int | None = None  # if its attention may lay it out as it likes: the rows to keep, or 0 for all
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,12 @@ class Decoder:
     logits: str  # [batch, new tokens, vocabulary]; with a cache, perhaps of the last token only
     caches: tuple[Cache, ...]  # with none, each run takes the whole text
     long_rope: LongRope | None = None  # what the graph lacks, and only its folder tells
+
+    @property
+    def position_streams(self) -> int:
+        """The size of a first axis of `positions`, as for time, height and width; else 0."""
+        shape = self.positions.shape if self.positions else None
+        return shape[0] if shape and len(shape) == 3 and isinstance(shape[0], int) else 0
 
 
 def find_decoder(graph: Graph) -> Decoder:
@@ -57,6 +67,7 @@ def find_decoder(graph: Graph) -> Decoder:
     logits = _logits(graph, bool(pairs))
     if not pairs and _looks_ahead(graph):
         raise _refusal("its attention has no causal mask, as in an encoder or a masked language model")
+    heads, rings = HeadSizes(graph), _rings(graph)
     decoder = Decoder(
         tokens,
         waiting.pop("attention_mask", None),
@@ -64,7 +75,10 @@ def find_decoder(graph: Graph) -> Decoder:
         waiting.pop("cache_position", None),
         waiting.pop("use_cache_branch", None),
         logits,
-        tuple(_cache(graph, tokens, past, present) for past, present in pairs),
+        tuple(
+            replace(_cache(graph, heads, tokens, past, present), ring=rings.get(past.name))
+            for past, present in pairs
+        ),
     )
     if unknown := next((port for port in waiting.values() if port.containers[:1] != ("optional",)), None):
         raise _refusal(f"clinfer does not know what to give its input {unknown.name!r}")
@@ -102,16 +116,16 @@ def _check_ports(decoder: Decoder) -> None:
         if port.shape is None:
             continue
         shape = f"{port.name!r} has the shape {shape_text(port.shape)}"
-        if len(port.shape) != rank:
+        if len(port.shape) != rank + (port is decoder.positions and decoder.position_streams > 0):
             raise _refusal(f"{shape}, and should have {rank} axes")
-        if rank == 2 and isinstance(port.shape[0], int) and port.shape[0] != 1:
+        if rank == 2 and isinstance(port.shape[-2], int) and port.shape[-2] != 1:
             raise _refusal(f"{shape}: export it for a batch of 1, or of any size")
         takes_one_token = port.shape[-1] == 1 and decoder.caches and port is not decoder.mask
         if isinstance(port.shape[-1], int) and not takes_one_token:
             raise _refusal(f"{shape}: export it for text of any length")
 
 
-def _cache(graph: Graph, tokens: Port, past: Port, present: Port) -> Cache:
+def _cache(graph: Graph, heads: HeadSizes, tokens: Port, past: Port, present: Port) -> Cache:
     if past.shape is None or past.dtype is None or past.containers:
         raise _refusal(f"it gives its input {past.name!r} no tensor shape, so an empty cache cannot be made")
     sizes = dict(enumerate(past.shape))
@@ -132,40 +146,33 @@ def _cache(graph: Graph, tokens: Port, past: Port, present: Port) -> Cache:
     axis = max(free, key=likeness_to_tokens, default=None)
     if axis is not None:
         free.remove(axis)
-        sizes[axis] = 0
+        readers = (
+            n for n in graph.nodes if n.attributes.get("sliding_window_cache") and past.name in n.inputs
+        )
+        sizes[axis] = max((n.attributes.get("local_window_size", 0) for n in readers), default=0)
     elif any(isinstance(size, int) and size != sizes[at] for at, size in enumerate(later)):
         raise _refusal(f"{past.name!r} has a fixed length: export it for a past of any length")
     for unknown in free:
-        sizes[unknown] = _head_sizes(graph, past.name).get(unknown) if len(sizes) == 4 else None
+        sizes[unknown] = heads.of(past.name).get(unknown) if len(sizes) == 4 else None
     shape = tuple(size for size in sizes.values() if isinstance(size, int))
     if len(shape) < len(sizes):
         raise _refusal(f"the heads of {past.name!r}, of shape {shape_text(past.shape)}, have no known size")
     return Cache(past, present.name, shape, axis)
 
 
-def _head_sizes(graph: Graph, past: str) -> dict[int, int]:
-    """By axis of the cache, the number and the size of its heads, as far as its attention node tells."""
-    node = next((n for n in graph.nodes if n.op == "GroupQueryAttention" and past in n.inputs), None)
-    if node is None:
-        return {}
-    heads, shared = node.attributes.get("num_heads", 0), node.attributes.get("kv_num_heads", 0)
-    value = node.inputs[2]  # if it is omitted, the first input holds the queries, keys and values
-    width = _width(graph, value or node.inputs[0])
-    count = shared if value else heads + 2 * shared
-    return {1: shared, 3: width // count} if width and count else {1: shared}
-
-
-def _width(graph: Graph, name: str) -> int | None:
-    """The last size of a value, if a projection makes it."""
-    node = next((node for node in graph.nodes if name in node.outputs), None)
-    if node is None:
-        return None
-    if node.op in ("MatMulNBits", "MatMulBnb4"):
-        return node.attributes.get("N")
-    if node.op in ("MatMul", "Add"):
-        weights = (graph.initializers[n] for n in node.inputs if n in graph.initializers)
-        return next((array.shape[-1] for array in weights if array.ndim), None)
-    return None
+def _rings(graph: Graph) -> dict[str, int]:
+    """`Cache.ring` of the pasts that gain by it: those of an attention with a window or a sink."""
+    readers, rings = Counter(name for node in graph.nodes for name in node.reads), {}
+    for node in (node for node in graph.nodes if node.op == "GroupQueryAttention"):
+        inputs, window = dict(enumerate(node.inputs)), max(node.attributes.get("local_window_size", 0), 0)
+        is_private = all(readers[x] == 1 for x in node.inputs[3:5]) and not any(
+            readers[x] for x in node.outputs[1:]
+        )
+        counts_keys = inputs.get(10) or any(node.outputs[3:])  # a bias or the scores, with a column for each
+        has_sink = inputs.get(11) or node.attributes.get("smooth_softmax") == 1
+        if is_private and not counts_keys and (window or has_sink):
+            rings |= dict.fromkeys(node.inputs[3:5], window + SPARE_ROWS if 0 < window < 2**24 else 0)
+    return rings
 
 
 def _looks_ahead(graph: Graph) -> bool:

@@ -14,6 +14,7 @@ from clinfer.engine.running.values import on_host
 from clinfer.engine.source import ModelSource
 from clinfer.errors import InputError, NotInPlaceError
 from clinfer.generation.beams import Beams
+from clinfer.generation.checkpoints import Checkpoints
 from clinfer.generation.decode_step import (
     FILTERED,
     LENGTH,
@@ -102,7 +103,7 @@ class Generator:
             self.switches, self._marks = LengthSwitches((rope.limit,)), {repr(rope): np.zeros(())}
         self._has_wide_state = STATE in model.widened.names
         self._reach = 0  # of the text that the cache was computed for
-        self._open([c for c in decoder.caches if c.axis is not None and decoder.branch is None])
+        self._open(decoder.caches if decoder.branch is None else [])
 
     def _open(self, in_place: Sequence[Cache]) -> None:
         model, decoder = self._model, self._decoder
@@ -111,6 +112,7 @@ class Generator:
         self._passed = [cache for cache in decoder.caches if cache not in in_place]
         self._presents = [cache.present for cache in self._passed]
         self._state, self.is_in_place = StateSlots(model.engine.device), bool(in_place)
+        self._checkpoints = Checkpoints(in_place)
         self._forget()
 
     def _forget(self) -> None:
@@ -129,7 +131,9 @@ class Generator:
         work = max(self._runner.segments, key=lambda loaded: loaded.last_used).work
         return len(work.linked.plan.launches) if isinstance(work, ResidentPlan) else 0
 
-    def _step(self, stream: Stream, tokens: object, past: int, settings: dict[str, RunTensor]) -> RunTensor:
+    def _step(
+        self, stream: Stream, tokens: Array | RunTensor, past: int, settings: dict[str, RunTensor]
+    ) -> RunTensor:
         """Only enqueues. A text among the `settings` grows by the token."""
         feeds = {
             self._decoder.tokens.name: tokens,
@@ -137,6 +141,7 @@ class Generator:
             **settings,
             **self._marks,
             **self._pasts,
+            **self._checkpoints.advance(past, tokens.shape[1]),
         }
         wanted = [FILTERED, LONGER_TEXT] if RULES in settings else [TOKEN]
         run = self._runner.start(feeds, wanted + self._presents, stream)
@@ -153,6 +158,7 @@ class Generator:
         shared = min(len(self._held), len(text) - 1)
         if self._held[:shared] != text[:shared]:
             shared = next(at for at, (old, new) in enumerate(zip(self._held, text)) if old != new)
+        shared = self._checkpoints.go_back(len(self._held), shared)
         can_go_on = len(text) - shared == 1 or not self._takes_whole_prompts
         if (self._passed and shared < len(self._held)) or not can_go_on or not self._decoder.caches:
             self._forget()

@@ -13,6 +13,7 @@ from clinfer.errors import ModelError, UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import Extent, all_same, divides, is_free, same, settled
+from clinfer.ir.fixed_state import FixedState
 from clinfer.ir.integer import Blocks, Quantized
 from clinfer.ir.layers import Conv, Layer, Map, MatMul, Normalize, Origin, Pool, Reduce, ReduceOp, Window
 from clinfer.ir.reference import evaluate, identity
@@ -141,6 +142,8 @@ class Builder:
         self.counts: set[Value] = set()  # ranges of a free length, with no negative element
         self.uneven_spectra: set[Value | None] = set()  # of real signals whose length is no power of two
         self.states: dict[str, tuple[Tensor, int]] = {}  # by slot: all that it holds, and the axis that grows
+        self.private_slots: dict[str, int] = {}  # that one node lays out: the rows of its ring, or else 0
+        self.fixed_states: dict[str, FixedState] = {}  # by slot
 
     def value(self, tensor: Tensor) -> Array:
         """The content of a tensor that steers lowering, such as a shape or a list of axes."""

@@ -166,6 +166,7 @@ def load(tensor: Tensor) -> Expr:
         and tensor.size
         and not any(s for _, s in tensor.dims)
         and not is_free(tensor.offset)
+        and not value.dtype.name.startswith("float8")  # no argument has such a type
     ):
         return argument(content[tensor.offset], tensor.dtype)
     return Expr("load", tensor.dtype, payload=tensor)

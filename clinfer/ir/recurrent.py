@@ -33,6 +33,7 @@ class Recurrent(Layer):
     updates: tuple[Expr, ...]
     phase_gates: int
     reverse: bool  # of the first direction; a second always is
+    rounds_vector: bool = False  # before each product, as DynamicQuantizeLinear would the whole batch's
     takes_epilogue: ClassVar[bool] = False
 
     @property
@@ -42,6 +43,13 @@ class Recurrent(Layer):
     @property
     def flops(self) -> int:
         return 2 * self.x.size * self.x.shape[4]
+
+
+def _rounded(x: Array) -> Array:
+    low, high = np.minimum(x.min(), 0), np.maximum(x.max(), 0)
+    step = (high - low) / 255 if high != low else np.float32(1)
+    zero = np.rint(-low / step)
+    return np.asarray(np.clip(np.rint(x / step), -zero, 255 - zero) * step)
 
 
 @own_result.register
@@ -60,10 +68,11 @@ def _recurrent(layer: Recurrent, memory: Memory) -> Array:
                 x[way, step, :, gate].ravel() for gate in range(gates)
             ]
             for phase in range(layer.phases):
+                vector = _rounded(state[0]) if layer.rounds_vector else state[0]
                 for index, matrix in enumerate(
                     weights[way, phase * layer.phase_gates :][: layer.phase_gates]
                 ):
-                    operands[FIRST_PRODUCT + index] = (state[0] @ matrix.T).ravel()
+                    operands[FIRST_PRODUCT + index] = (vector @ matrix.T).ravel()
                 operands[FIRST_STATE:FIRST_PARAMETER] = [part.ravel() for part in state]
                 new = (
                     evaluate_expr(u, batch * size, {}, None, operands)

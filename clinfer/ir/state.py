@@ -39,14 +39,23 @@ def is_state(g: Builder, x: Tensor, axis: int) -> bool:
     return latest is x and own_axis == axis
 
 
+def rows_of(past: Tensor, count: int, axis: int, first: int = 0) -> Tensor:
+    """Of the slot that `past` lies in, whatever they hold."""
+    assert past.value.state is not None
+    shape = (*past.shape[:axis], count, *past.shape[axis + 1 :])
+    return _view(past.value.state.slot, shape, axis, past.dtype, first * past.strides[axis])
+
+
+def write_rows(g: Builder, past: Tensor, first: int, new: Tensor, axis: int) -> None:
+    if new.size:
+        fresh = rows_of(past, new.shape[axis], axis, first).value
+        g.layers.append(Map(output=fresh, expr=ex.load(new.move_axis(axis, 0)), origins=g.origins))
+
+
 def append(g: Builder, past: Tensor, new: Tensor, axis: int) -> Tensor:
     """`past` must pass `is_state`. Views of it stay valid, since only rows after it are written."""
     assert past.value.state is not None
-    slot, length = past.value.state.slot, past.shape[axis]
-    if new.size:
-        fresh = _view(slot, new.shape, axis, past.dtype, length * past.strides[axis]).value
-        g.layers.append(Map(output=fresh, expr=ex.load(new.move_axis(axis, 0)), origins=g.origins))
-    shape = (*past.shape[:axis], length + new.shape[axis], *past.shape[axis + 1 :])
-    present = _view(slot, shape, axis, past.dtype)
-    g.states[slot] = present, axis
+    write_rows(g, past, past.shape[axis], new, axis)
+    present = rows_of(past, past.shape[axis] + new.shape[axis], axis)
+    g.states[past.value.state.slot] = present, axis
     return present

@@ -80,6 +80,7 @@ class State:
 
     slot: str
     start: int
+    is_fixed: bool = False  # in size. It feeds on itself, so it is never narrowed to halves.
 
 
 @dataclass(eq=False)

@@ -5,16 +5,18 @@ from functools import partial
 
 import numpy as np
 
+from clinfer.dtypes import dtype_named
 from clinfer.errors import NotInPlaceError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, sizes_tensor
 from clinfer.ir.filtering import FilterLogits
+from clinfer.ir.fixed_state import open_fixed
 from clinfer.ir.graph import ENGINE_DOMAIN
 from clinfer.ir.sampling import Sample
 from clinfer.ir.state import open_state
 from clinfer.ir.tensor import Tensor, allocate, constant
 from clinfer.ops import bfloat16
-from clinfer.ops.operands import float_type, integer, require, resized, scalar
+from clinfer.ops.operands import float_type, integer, integers, require, resized, scalar
 from clinfer.ops.registry import operator
 
 _added = partial(operator, domain=ENGINE_DOMAIN)
@@ -42,8 +44,11 @@ def cache_positions(g: Builder, tokens: Tensor, length: Tensor, *, dtype: str) -
 
 
 @_added("Positions")
-def positions(g: Builder, tokens: Tensor, length: Tensor, *, dtype: str) -> Tensor:
-    return cache_positions(g, tokens, length, dtype=dtype).expand(tokens.shape)
+def positions(g: Builder, tokens: Tensor, length: Tensor, *, dtype: str, streams: int = 0) -> Tensor:
+    """A text's tokens have the same position in all the `streams` of a model that also takes pictures."""
+    return cache_positions(g, tokens, length, dtype=dtype).expand(
+        (streams, *tokens.shape) if streams else tokens.shape
+    )
 
 
 @_added("HasPast")
@@ -52,11 +57,33 @@ def has_past(g: Builder, length: Tensor, *, rank: int) -> Tensor:
 
 
 @_added("Past")
-def past(g: Builder, length: Tensor, *, slot: str, shape: Sequence[int], axis: int, dtype: str) -> Tensor:
+def past(
+    g: Builder,
+    length: Tensor,
+    *,
+    slot: str,
+    shape: Sequence[int],
+    axis: int,
+    dtype: str,
+    ring: int | None = None,
+) -> Tensor:
     sizes = resized(tuple(shape), axis, _length(g, length))
+    if ring is not None:
+        g.private_slots[slot] = ring
     if dtype == "bfloat16":
         return bfloat16.standing_for(g, open_state(g, slot, sizes, axis, ex.FLOAT32))
-    return open_state(g, slot, sizes, axis, np.dtype(dtype))
+    return open_state(g, slot, sizes, axis, dtype_named(dtype))
+
+
+@_added("FixedPast")
+def fixed_past(
+    g: Builder, length: Tensor, versions: Tensor, *, slot: str, shape: Sequence[int], dtype: str
+) -> Tensor:
+    wide = ex.FLOAT32 if dtype == "bfloat16" else np.dtype(dtype)
+    places = integers(g, versions)
+    require(all(0 <= place < 16 for place in places), "a state has no such version")
+    state = open_fixed(g, slot, shape, wide, places, _length(g, length))
+    return bfloat16.standing_for(g, state) if dtype == "bfloat16" else state
 
 
 @_added("LastRow")
@@ -69,6 +96,12 @@ def present(g: Builder, logits: Tensor, length: Tensor, *caches: Tensor, slots: 
     """Passes the logits on, if each slot holds just what the model gives as its new cache."""
     tokens = integer(g, length)
     for slot, cache in zip(slots, caches):
+        if fixed := g.fixed_states.get(slot):
+            if fixed.present is None and cache.shape == fixed.past.shape:
+                fixed.write(g, cache)
+            if fixed.present != cache:
+                raise NotInPlaceError(f"its new state does not take the place of {slot!r}")
+            continue
         latest, axis = g.states.get(slot, (None, 0))
         if cache is not latest or cache.shape[axis] != tokens:
             raise NotInPlaceError(f"its new cache is not {slot!r} with the new tokens appended")

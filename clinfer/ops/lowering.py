@@ -12,12 +12,12 @@ from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, NotStaticError, check_size
 from clinfer.ir.cursor import Block, BranchResult, Cursor
 from clinfer.ir.extent import is_free
-from clinfer.ir.graph import Graph, Node, all_nodes
+from clinfer.ir.graph import ENGINE_DOMAIN, Graph, Node, all_nodes
 from clinfer.ir.layers import Layer, Map, Network, Origin
 from clinfer.ir.size_arithmetic import MOST_ELEMENTS, addresses
 from clinfer.ir.tensor import DType, Shape, Tensor, Value, allocate, constant
 from clinfer.ir.values import Held, Item, is_known
-from clinfer.ops import bfloat16
+from clinfer.ops import bfloat16, float8
 from clinfer.ops.folded import Folded, folded_of
 from clinfer.ops.registry import Operator, find, find_version
 from clinfer.ops.widening import Operands, lower_widened, needs_widening
@@ -75,6 +75,15 @@ def _apply(g: Builder, node: Node, inputs: Sequence[Item | None]) -> Results:
     operator = operator_of(node)
     if operator.role not in ("sequence", "loop") and not all(isinstance(x, Tensor | None) for x in inputs):
         raise ModelError("it takes tensors, and is given a sequence or an empty optional")
+    if node.op not in float8.TAKERS and operator.role == "device" and node.domain != ENGINE_DOMAIN:
+        for x in inputs:
+            if (
+                isinstance(x, Tensor)
+                and x.dtype.itemsize == 1
+                and float8.is_float8(x.dtype)
+                and not x.is_constant
+            ):
+                raise UnsupportedError(f"element type {x.dtype} can only be moved, cast and dequantised")
     try:
         operator.signature.bind(g, *inputs, **node.attributes)
     except TypeError as error:

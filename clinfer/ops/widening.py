@@ -30,6 +30,7 @@ TYPED_BY: dict[str, tuple[int | str, ...]] = {
     "Attention": (0, 0, 2, 0),
     "BatchNormalization": (0, 3),
     "CastLike": (1,),
+    "GatedDeltaNet": (0, 6),
     "LayerNormalization": (0, _STASH),
     "LinearAttention": (0, 3),
     "OneHot": (2,),

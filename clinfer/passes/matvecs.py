@@ -77,11 +77,12 @@ def find_matvecs(network: Network) -> list[Layer]:
 def _with_prologue(layer: MatVec, uses: Uses) -> MatVec:
     value = ex.source(layer.row)
     writer = uses.writer.get(value) if value else None
-    # A router need not wait for the row that its experts read.
-    is_router = value and any(isinstance(reader, Experts) for reader in uses.readers[value])
+    readers = uses.readers[value] if value else []
+    # Of several products that share a normalisation, none waits for it. Experts come later, and read it.
+    is_shared = isinstance(writer, Normalize) and all(isinstance(x, MatVec | Experts) for x in readers)
     if (
         not isinstance(writer, Map | Normalize)
-        or not (is_router or uses.only_reader(writer.output) is layer)
+        or not (is_shared or uses.only_reader(writer.output) is layer)
         or layer.row.op != "load"
         or not layer.row.payload.is_whole
         or any(ex.source(node) is value for node in ex.walk([layer.expr]))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from clinfer.dtypes import FLOAT8_NAMES
 from clinfer.ir.expr import FLOAT16
 from clinfer.ir.tensor import Array, DType
 
@@ -13,6 +14,7 @@ _C_TYPES = {
     **{"int8": "char", "int16": "short", "int32": "int", "int64": "long"},
     **{"uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong"},
     "bfloat16": "ushort",  # only loaded, stored and bit-cast
+    **dict.fromkeys(FLOAT8_NAMES.values(), "uchar"),  # likewise
 }
 
 

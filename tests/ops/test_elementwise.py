@@ -242,7 +242,7 @@ X = np.ones((2, 3), np.float32)
         (single("Gelu", X, approximate="fast"), ModelError, "approximate"),
         (single("PRelu", X[0], X), ModelError, "broadcast"),
         (single("BitCast", X, to=7, opset=26), ModelError, "widths"),
-        (single("Cast", X, to=17), UnsupportedError, "float8e4m3fn"),
+        (single("Cast", X, to=23), UnsupportedError, "float4e2m1"),
     ],
 )
 def test_refusals(net, error, words):

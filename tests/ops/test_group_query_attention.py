@@ -2,12 +2,14 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
-from clinfer.errors import InputError, UnsupportedError
-from tests.support.graphs import Const, Net, assert_matches
-from tests.support.kernels import normal
+from clinfer.errors import InputError, ModelError
+from tests.support.graphs import Const, Net, assert_matches, check
+from tests.support.kernels import engine_for, normal, run
 
 OPTIONAL = (
     "position_ids",
@@ -158,9 +160,67 @@ def test_lengths_that_do_not_fit(last, message):
         net.run_numpy()
 
 
-@pytest.mark.parametrize("setting", [{"sliding_window_cache": 1}, {"k_quant_type": "PER_TENSOR"}])
-def test_other_caches_are_refused_by_name(setting):
+@pytest.mark.parametrize("capacity", [4, 7])
+@pytest.mark.parametrize(("tokens", "totals"), [(3, [3]), (9, [9]), (1, [5, 23]), (1, [8]), (6, [17])])
+def test_a_sliding_buffer(tokens, totals, capacity):
+    net, rng, step = Net(), np.random.default_rng(0), capacity - 3
+    form = {"local_window_size": 4, "sliding_window_cache": 1, "turned": 16, "head_sink": normal(rng, 4)}
+    add_gqa(net, rng, tokens, totals, capacity, attention_bias=normal(rng, 1, 4, tokens, max(totals)), **form)
+    held = [total + max(total - capacity, 0) // -step * step for total in totals]
+    assert_matches(*(specified(run(), held, [tokens] * 2) for run in (net.run_numpy, net.run_onnxruntime)))
+
+
+def quantised_cache(tokens, kind, dtype):
+    net, rng, bits = Net(), np.random.default_rng(0), 4 if dtype == np.uint8 else 8
+    shape = (1,) if kind == "PER_TENSOR" else (1, 2, 1, 16)
+    scales = {name: Const(rng.uniform(3, 6, shape) / 2**bits, np.float32) for name in ("k_scale", "v_scale")}
+    add_gqa(net, rng, tokens, [40], k_quant_type=kind, v_quant_type=kind, kv_cache_bit_width=bits, **scales)
+    for name in net.nodes[0].input[3:5]:
+        codes = rng.integers(0, 256, (1, 2, 40 - tokens, 2 * bits), np.uint8)
+        net.feeds[name] = codes.view(dtype) if dtype in (np.int8, np.uint8) else (codes - 128.0).astype(dtype)
+    return net
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("kind", ["PER_TENSOR", "PER_CHANNEL"])
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_quantised_cache(tokens, kind, dtype):
+    check(quantised_cache(tokens, kind, dtype))
+
+
+@pytest.mark.parametrize("profile", ["cpu", pytest.param("desktop", marks=pytest.mark.slow), "nvidia"])
+def test_one_query_reads_the_bytes_as_they_are(profile):
+    net = quantised_cache(1, "PER_CHANNEL", np.int8)
+    results, plan = run(engine_for(profile), net)
+    assert_matches(results, net.run_onnxruntime())
+    assert [layer.place.dtype for layer in plan.layers if layer.rows * layer.cols > 64] == ["int8"] * 2
+
+
+def test_a_cache_of_8_bit_floats():
+    """ONNX Runtime has it only for CUDA, so it gets the rounded keys and values as floats."""
+    net, plain = quantised_cache(3, "PER_TENSOR", ml_dtypes.float8_e4m3fn), Net()
+    query, *new, past_key, past_value, last = net.feeds.values()
+    scales = [numpy_helper.to_array(x) for x in net.initializers[1:]]
+    new = [(x / s).astype(past_key.dtype).astype(np.float32) * s for x, s in zip(new, scales)]
+    pasts = [x.astype(np.float32) * s for x, s in zip((past_key, past_value), scales)]
+    heads = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, "domain": "com.microsoft"}
+    plain.op("GroupQueryAttention", query, *new, *pasts, last, np.int32(40), **heads)
+    y, *presents = net.run_numpy()
+    assert_matches(
+        [y, *(x.astype(np.float32) * s for x, s in zip(presents, scales))], plain.run_onnxruntime()
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"sliding_window_cache": 1}, "needs a local_window_size"),
+        ({"sliding_window_cache": 1, "local_window_size": 9}, "9 rows or more, not 5"),
+        ({"k_quant_type": "PER_TENSOR"}, "both a quant_type and a scale"),
+    ],
+)
+def test_caches_that_make_no_sense_are_refused(setting, message):
     net = Net()
     add_gqa(net, np.random.default_rng(0), 1, [6], **setting)
-    with pytest.raises(UnsupportedError, match=next(iter(setting))):
+    with pytest.raises(ModelError, match=message):
         net.run_numpy()

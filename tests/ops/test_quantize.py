@@ -371,7 +371,7 @@ def test_bad_nodes_are_refused():
         single("QuantizeLinear", x, np.ones(2, np.float32)).run_numpy()
     with pytest.raises(ModelError, match="output_dtype"):
         single("QuantizeLinear", x, one, np.int8(0), output_dtype=type_code(np.uint8)).run_numpy()
-    with pytest.raises(UnsupportedError, match="float8"):
-        single("QuantizeLinear", x, one, output_dtype=onnx.TensorProto.FLOAT8E5M2).run_numpy()
+    with pytest.raises(UnsupportedError, match="float4"):
+        single("QuantizeLinear", x, one, output_dtype=onnx.TensorProto.FLOAT4E2M1).run_numpy()
     with pytest.raises(ModelError, match="int8 or uint8"):
         single("MatMulInteger", x.astype(np.int32), x.T.astype(np.int8)).run_numpy()

@@ -11,7 +11,7 @@ from clinfer.plan import device_info
 from tests.ops.test_attention import RECURRENT, random_recurrent
 from tests.support import kernels
 from tests.support.free_graphs import with_free_axes
-from tests.support.graphs import Const, assert_matches, run_onnxruntime, single
+from tests.support.graphs import Const, assert_matches, microsoft, run_onnxruntime, single
 from tests.support.kernels import STORAGES, assert_close, engine_for, normal
 from tests.support.plans import plan_for
 
@@ -74,6 +74,10 @@ def test_a_cpu_reads_vectors_of_halves_at_any_address(op, seed):
     ],
 )
 def test_wide_layers(profile, op, size, batch, attributes, monkeypatch):
+    check(posing_as(profile, monkeypatch), wide(op, size, batch, **attributes), 1e-5)
+
+
+def posing_as(profile, monkeypatch):
     engine = engine_for(*PROFILES[profile], tensor_cores=False)
     # A device that only poses as NVIDIA's has its own native functions, and Intel's are coarse.
     real, describe = engine.device.info, device_info.capabilities_of
@@ -84,7 +88,33 @@ def test_wide_layers(profile, op, size, batch, attributes, monkeypatch):
     monkeypatch.setattr(device_info, "quirks_of", lambda _, quirks=real.quirks: quirks)
     if profile == "teams" and "PoCL 7" in engine.device.info.platform_version:
         pytest.skip("only NVIDIA gets this plan, and PoCL 7 runs it only with POCL_WORK_GROUP_METHOD=cbs")
-    check(engine, wide(op, size, batch, **attributes), 1e-5)
+    return engine
+
+
+def quantised_lstm(size, batch, ways, steps=5):
+    rng = np.random.default_rng(0)
+    weights = [Const(rng.integers(0, 256, (ways, depth, 4 * size)), np.uint8) for depth in (5, size)]
+    settings = []
+    for depth in (5, size):
+        scales = rng.uniform(0.005, 0.02, (ways, 4 * size)) / depth**0.5
+        settings += [Const(scales, np.float32), Const(np.full(scales.shape, 125), np.uint8)]
+    first = normal(rng, ways, batch, size) / 2
+    first[:, -1, 0] = 3  # which coarsens every sample's steps
+    operands = (normal(rng, steps, batch, 5), *weights, Const(normal(rng, ways, 8 * size)), None, first)
+    form = {"hidden_size": size, "direction": "bidirectional" if ways == 2 else "forward", "outputs": 3}
+    return microsoft("DynamicQuantizeLSTM", *operands, None, None, *settings, **form)
+
+
+@pytest.mark.parametrize(
+    "profile", [x if x == "cpu" else pytest.param(x, marks=pytest.mark.slow) for x in PROFILES]
+)
+@pytest.mark.parametrize(
+    ("size", "batch", "ways"), [(21, 10, 2), pytest.param(140, 1, 1, marks=pytest.mark.slow)]
+)
+def test_a_quantised_lstm_is_one_layer(profile, size, batch, ways, monkeypatch):
+    net = quantised_lstm(size, batch, ways)
+    check(posing_as(profile, monkeypatch), net, 1e-5)
+    assert_close(net.run_numpy(), net.run_onnxruntime(), 1e-5)
 
 
 def test_the_plan_does_not_grow_with_the_sequence():

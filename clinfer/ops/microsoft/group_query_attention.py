@@ -1,15 +1,17 @@
 """The attention of language models from ONNX Runtime's builder."""
 
-from dataclasses import dataclass
+from math import inf
+
+import numpy as np
 
 from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.attention import Score, Span, attend, fits_kernels, within
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
-from clinfer.ir.extent import greatest
-from clinfer.ir.state import append, is_state
-from clinfer.ir.tensor import Tensor
+from clinfer.ir.extent import greatest, same
+from clinfer.ir.tensor import DType, Tensor
+from clinfer.ops.microsoft.key_cache import Kept, Lengths, codec_of, keep
 from clinfer.ops.onnx.attention import merge_heads, repeat_heads, rotated, split_heads
 from clinfer.ops.onnx.elementwise import convert
 from clinfer.ops.onnx.matmul import transposed
@@ -24,45 +26,12 @@ from clinfer.ops.operands import (
     require_kind,
     require_rank,
     require_shape,
-    scalar,
     widened,
 )
 from clinfer.ops.registry import operator
 
 _BEFORE_SOFTMAX, _AFTER_SOFTMAX = 1, 2
-
-
-@dataclass(frozen=True)
-class _Lengths:
-    """Where each sequence of the batch stands. The device reads them, so they do not steer the plan."""
-
-    last: Tensor  # [batch]: the position of its last token
-    valid: Tensor | None  # [batch]: how many of the new tokens are no padding
-    longest: int
-
-    @staticmethod
-    def _of(tensor: Tensor, batch: Expr) -> Expr:
-        return ex.cast(scalar(tensor) if tensor.size == 1 else ex.at(tensor, batch), ex.INT32)
-
-    def total(self, batch: Expr) -> Expr:
-        return self._of(self.last, batch) + 1
-
-    def start(self, batch: Expr, tokens: int) -> Expr:
-        """The position of the first of the new tokens."""
-        total = self.total(batch)
-        return total - (self._of(self.valid, batch) if self.valid else ex.minimum(total, ex.argument(tokens)))
-
-    def checked_start(self, batch: Expr, tokens: int, held: int) -> Expr:
-        total, start = self.total(batch), self.start(batch, tokens)
-        is_within = (total > 0) & (total <= ex.argument(self.longest))
-        checks = {"seqlens_k is negative, or beyond total_sequence_length": is_within}
-        if self.valid:
-            earliest = ex.maximum(total - ex.argument(tokens), 0)
-            checks["query_seqlens is out of range"] = ~is_within | ((start >= earliest) & (start <= total))
-        checks["seqlens_k counts tokens that the past lacks"] = ~is_within | (start <= ex.argument(held))
-        for message, holds in checks.items():
-            start = ex.checked(start, holds, message)
-        return start
+Sink = Tensor | float | None  # one more score for each head, whose value is zero
 
 
 def _split(
@@ -79,45 +48,30 @@ def _split(
     return [q, k, split_heads(value, kv_heads)]
 
 
-def _present(g: Builder, past: Tensor | None, new: Tensor, lengths: _Lengths) -> Tensor:
-    """As long as `past` if that has room, as a shared buffer has. What is not filled holds zeros."""
-    batch, heads, tokens, size = new.shape
-    if past is not None:
-        require_rank(past, "the past", 4, 4)
-        require_shape(past, "the past", (batch, heads, past.shape[2], size))
-        # A text of one token has a fixed length.
-        last = lengths.last.array().ravel().tolist() if lengths.last.is_constant else g.formulas(lengths.last)
-        if is_state(g, past, 2) and last is not None:
-            total = past.shape[2] + tokens
-            if lengths.valid is None and lengths.longest == total and all(end == total - 1 for end in last):
-                return append(g, past, new, 2)
-    held = 0 if past is None else past.shape[2]
+def _sink_of(sink: Sink, head: Expr, dtype: DType) -> Expr:
+    return ex.cast(ex.at(sink, head), dtype) if isinstance(sink, Tensor) else ex.literal(sink, dtype)
 
-    def element(i: Indices) -> Expr:
-        token = i[2] - lengths.checked_start(i[0], tokens, held)
-        fresh = ex.where(token < ex.argument(tokens), ex.at(new, i[0], i[1], token, i[3]), 0)
-        return ex.where(token < 0, ex.literal(0, new.dtype) if past is None else ex.at(past, *i), fresh)
 
-    return g.generate((batch, heads, greatest(held, lengths.longest), size), element)
+def _shared_product(g: Builder, a: Tensor, b: Tensor) -> Tensor:
+    """The heads of `a` that share one of `b` are rows of one product."""
+    batch, heads, tokens, depth = a.shape
+    rows = g.reshape(a, (batch, b.shape[1], heads // b.shape[1] * tokens, depth))
+    return g.reshape(g.matmul(rows, b), (batch, heads, tokens, b.shape[3]))
 
 
 def _spelled_out(
-    g: Builder, q: Tensor, k: Tensor, v: Tensor, score: Score, span: Span, sink: Tensor | float | None
+    g: Builder, q: Tensor, k: Tensor, v: Tensor, score: Score, span: Span, sink: Sink
 ) -> list[Tensor]:
-    """The result, the scores and their softmax. A sink is one more score, whose value is zero."""
-    heads, dtype, wide = q.shape[1], q.dtype, ex.compute_type(q.dtype)
-    q, k, v = (repeat_heads(g, convert(g, x, wide), heads) for x in (q, k, v))
-    products = g.matmul(q, transposed(k))
+    """The result, the scores and their softmax."""
+    heads, wide = q.shape[1], ex.compute_type(q.dtype)
+    q, k, v = (convert(g, x, wide) for x in (q, k, v))
+    products = _shared_product(g, q, transposed(k))
     scores = g.generate(products.shape, lambda i: score(ex.at(products, *i)))
     masked = g.generate(products.shape, lambda i: within(span, ex.at(scores, *i), i))
     if sink is None:
         shares = g.softmax(masked, [3])
     else:
-
-        def sunk(i: Indices) -> Expr:
-            return ex.cast(ex.at(sink, i[1]), wide) if isinstance(sink, Tensor) else ex.literal(sink, wide)
-
-        sinks = g.generate((1, heads, 1, 1), sunk)
+        sinks = g.generate((1, heads, 1, 1), lambda i: _sink_of(sink, i[1], wide))
         top = g.map(ex.maximum, g.reduce("max", masked, [3]), sinks)
         weights = g.map(lambda s, most: ex.call("exp", s - most), masked, top)
         total = g.map(
@@ -125,13 +79,44 @@ def _spelled_out(
         )
         shares = g.map(Expr.__truediv__, weights, total)
     shown = g.generate(products.shape, lambda i: within(span, ex.at(scores, *i), i, 0))
-    return [convert(g, x, dtype) for x in (g.matmul(shares, v), shown, shares)]
+    return [_shared_product(g, shares, v), shown, shares]
 
 
-def _refuse_other_caches(**settings: object) -> None:
-    for name, is_used in settings.items():
-        if is_used:
-            raise UnsupportedError(f"{name} is not supported: the cache must hold every token, as floats")
+def _scaled(g: Builder, x: Tensor, scale: Tensor | None) -> Tensor:
+    """[batch, heads, tokens, size] times the scale of the cache's head that each head reads."""
+    if scale is None:
+        return x
+    by_token = x.move_axis(1, 2)
+    factors = g.reshape(repeat_heads(g, scale.viewed((1, *scale.shape)), x.shape[1]), by_token.shape[2:])
+    return g.map(lambda v, factor: widened(v) * factor, by_token, factors).move_axis(2, 1)
+
+
+def _over_rows(
+    kept: Kept, score: Score, span: Span, sink: Sink, window: int, i: Indices
+) -> tuple[Score, Span]:
+    """Both count positions in the text. The results count the rows that are `kept`, over which `i` ranges."""
+    lead, start = int(kept.has_sink_row), ex.literal(0, ex.INT32)
+
+    def shifted(sequence: Expr, token: Expr) -> tuple[Expr, Expr]:
+        if kept.ring:
+            return start, ex.argument(kept.rows.shape[2])
+        first, end = span(sequence, token)
+        dropped = (kept.first(sequence) if kept.first else start) - lead
+        return first - dropped, end - dropped
+
+    def masked(product: Expr) -> Expr:
+        scored = score(product)
+        if kept.ring:
+            newest, capacity = kept.ring
+            age = ex.argument(newest + lead) - i[3]
+            scored = ex.where(ex.where(age < 0, age + capacity, age) < window, scored, -inf)
+        elif lead and window > 0:
+            scored = ex.where(i[3] < shifted(i[0], i[2])[0], -inf, scored)
+        return ex.where(i[3] < 1, _sink_of(sink, i[1], scored.dtype), scored) if lead else scored
+
+    if lead:
+        return masked, lambda sequence, token: (start, shifted(sequence, token)[1])
+    return masked, shifted if kept.ring or kept.first else span
 
 
 @operator("GroupQueryAttention", domain=MICROSOFT)
@@ -173,16 +158,16 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> list[Tensor]:
-    _refuse_other_caches(
-        sliding_window_cache=sliding_window_cache,
-        k_quant_type=k_quant_type != "NONE",
-        v_quant_type=v_quant_type != "NONE",
-        kv_cache_bit_width=kv_cache_bit_width,
-        k_scale=k_scale,
-        v_scale=v_scale,
+    dtype = float_type(
+        query, key, value, cos_cache, sin_cache, attention_bias, head_sink, q_norm_weight, k_norm_weight
     )
-    given = (key, value, past_key, past_value, cos_cache, sin_cache, attention_bias, head_sink)
-    float_type(query, *given, q_norm_weight, k_norm_weight)
+    require_choice("sliding_window_cache", sliding_window_cache, 0, 1)
+    require(
+        local_window_size > 0 or not sliding_window_cache, "sliding_window_cache needs a local_window_size"
+    )
+    if sliding_window_cache and any(g.wanted[3:]):
+        raise UnsupportedError("qk_output is not supported with sliding_window_cache")
+    require(k_quant_type != "NONE" or not kv_cache_bit_width, "kv_cache_bit_width needs a k_quant_type")
     require_choice("causal", causal, 0, 1)
     require_choice("qk_output", qk_output, 0, _BEFORE_SOFTMAX, _AFTER_SOFTMAX)
     require((past_key is None) == (past_value is None), "past_key and past_value come together")
@@ -202,7 +187,7 @@ def group_query_attention(
         all(x.size == batch for x in counts), "seqlens_k and query_seqlens need one entry for each sequence"
     )
     last, *valid = (g.reshape(x, (batch,)) for x in counts)
-    lengths = _Lengths(last, next(iter(valid), None), integer(g, total_sequence_length))
+    lengths = Lengths(last, next(iter(valid), None), integer(g, total_sequence_length))
     require(lengths.longest >= tokens, "total_sequence_length is less than the number of new tokens")
 
     if q_norm_weight is not None and k_norm_weight is not None:
@@ -229,20 +214,36 @@ def group_query_attention(
             return [ex.checked(position, fits, "a position lies beyond cos_cache, which ends the context")]
 
         q, k = (rotated(g, x, cos_cache, sin_cache, row, bool(rotary_interleaved)) for x in (q, k))
-    present = [_present(g, past, new, lengths) for past, new in ((past_key, k), (past_value, v))]
-    k, v = (x.slice(2, 0, lengths.longest) for x in present)
-    bias = attention_bias
-    if bias is not None:
-        require_rank(bias, "attention_bias", 4, 4)
-        bias = bias.slice(3, 0, lengths.longest).expand((batch, num_heads, tokens, lengths.longest))
     if head_sink is not None:
         require_shape(head_sink, "head_sink", (num_heads,))
+    sink, sliding = (
+        head_sink or (0.0 if smooth_softmax == 1 else None),
+        local_window_size * sliding_window_cache,
+    )
+    key_codec = codec_of(g, k, past_key, k_quant_type, k_scale, kv_cache_bit_width)
+    value_codec = codec_of(g, v, past_value, v_quant_type, v_scale, kv_cache_bit_width)
+    require((k_scale is None) == (v_scale is None), "the keys and values are quantised together")
+    keys, values = (
+        keep(g, past, codec.encoded(g, new), lengths, codec.zero, sliding, sink is not None)
+        for past, new, codec in ((past_key, k, key_codec), (past_value, v, value_codec))
+    )
+    require(keys.rows.shape[2] == values.rows.shape[2], "past_key and past_value must have as many tokens")
+    shape = (batch, num_heads, tokens, keys.rows.shape[2])
+    indices, bias = [ex.position(shape, axis) for axis in range(4)], None
+    if attention_bias is not None:
+        require_rank(attention_bias, "attention_bias", 4, 4)
+        biases = attention_bias.slice(3, 0, lengths.longest).expand((*shape[:3], lengths.longest))
+        bias = (
+            ex.at(biases, *indices[:3], indices[3] + keys.first(indices[0]))
+            if keys.first
+            else ex.load(biases)
+        )
 
     def score(product: Expr) -> Expr:
         scored = product * (scale or size**-0.5)
         if softcap > 0:
             scored = ex.call("tanh", scored / softcap) * softcap
-        return scored if bias is None else scored + widened(ex.load(bias))
+        return scored if bias is None else scored + widened(bias)
 
     def span(sequence: Expr, token: Expr) -> tuple[Expr, Expr]:
         end = lengths.total(sequence)
@@ -252,12 +253,18 @@ def group_query_attention(
             return ex.literal(0, ex.INT32), end
         return ex.maximum(end - ex.argument(local_window_size), 0), end
 
-    sink = head_sink or (0.0 if smooth_softmax == 1 else None)
-    if sink is None and not any(g.wanted[3:]) and fits_kernels(q, v):
-        return [merge_heads(g, attend(g, q, k, v, score, span)), *present]
-    results = _spelled_out(g, q, k, v, score, span, sink)
-    return [
-        merge_heads(g, results[0]),
-        *present,
-        results[qk_output or _BEFORE_SOFTMAX],
-    ]
+    q, scoring = (
+        _scaled(g, q, key_codec.scale),
+        _over_rows(keys, score, span, sink, local_window_size, indices),
+    )
+    sink = None if keys.has_sink_row else sink
+    is_fused = sink is None and not any(g.wanted[3:]) and fits_kernels(q, v)
+    k, v = keys.rows, values.rows
+    if not (
+        is_fused and same(tokens, 1) and k.dtype == v.dtype == np.int8
+    ):  # else the kernels read the bytes
+        k, v = key_codec.steps(g, k), value_codec.steps(g, v)
+    y, *scores = [attend(g, q, k, v, *scoring)] if is_fused else _spelled_out(g, q, k, v, *scoring, sink)
+    y = merge_heads(g, convert(g, _scaled(g, y, value_codec.scale), dtype))
+    shown = [convert(g, scores[qk_output == _AFTER_SOFTMAX], dtype)] if scores else []
+    return [y, keys.present, values.present, *shown]

@@ -5,16 +5,20 @@ from math import gcd
 
 import numpy as np
 
+from clinfer.dtypes import dtype_named
 from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
 from clinfer.ir.packed import PackedWeights, pack_codes, unpack_codes
 from clinfer.ir.tensor import Array, Tensor, ceil_div, constant
-from clinfer.ops.onnx.matmul import with_vectors
+from clinfer.ops import float8
+from clinfer.ops.onnx.elementwise import convert
+from clinfer.ops.onnx.matmul import transposed, with_vectors
 from clinfer.ops.onnx.quantize import MICROSOFT, byte_float_reader
 from clinfer.ops.operands import (
     INTEGERS,
+    as_scalar,
     common_type,
     float_type,
     replaced,
@@ -187,6 +191,73 @@ def matmul_bnb4(
         return level * ex.cast(ex.at(absmax, place / block_size), ex.FLOAT32)
 
     return _expanded_matmul(g, a, (K, N) if transB else (N, K), weight)
+
+
+def _scaled_float_matmul(g: Builder, a: Tensor, b: Tensor, scales: Tensor, block: int) -> Tensor:
+    """With one scale for a column, as the builder writes, the weights are widened once."""
+    if b.is_constant and scales.shape[1] == 1:
+        wide = g.map(widened, a)  # unscaled sums may be too large for a half
+        products = with_vectors(wide, transposed(convert(g, b, wide.dtype)), g.matmul)
+        return g.map(lambda v, s: ex.cast(v * s, a.dtype), products, scales.viewed(b.shape[:1]))
+    return _expanded_matmul(
+        g,
+        a,
+        (b.shape[1], b.shape[0]),
+        lambda k, n: float8.to_float(ex.at(b, n, k)) * ex.at(scales, n, k / block),
+    )
+
+
+@operator("MatMulBlockQuantizedFp8Weight", domain=MICROSOFT)
+def matmul_fp8(
+    g: Builder,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    a_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    block_size: int = 128,
+) -> Tensor:
+    dtype = float_type(a, bias)
+    require_rank(b, "B", 2, 2)
+    require(b.dtype.name == "float8_e4m3fn", f"B must be float8e4m3fn, not {b.dtype}")
+    require(block_size > 0, "block_size must be positive")
+    require(float_type(scales, a_scale) == ex.FLOAT32, "its scales must be float32")
+    require_shape(scales, "b_scale", (b.shape[0], ceil_div(b.shape[1], block_size)))
+    if a_scale is not None:
+        codes = g.map(lambda v, s: float8.from_float(widened(v) / s, b.dtype), a, as_scalar(a_scale))
+        a = g.map(lambda v, s: ex.cast(float8.to_float(v) * s, dtype), codes, as_scalar(a_scale))
+    y = _scaled_float_matmul(g, a, b, scales, block_size)
+    return y if bias is None else g.map(Expr.__add__, y, _shaped(g, bias, "bias", b.shape[0]))
+
+
+# `input_scale` serves only the hardware that rounds the activations too.
+@operator("MatMulBlockQuantizedFp4Weight", domain=MICROSOFT)
+def matmul_fp4(
+    g: Builder,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    factor: Tensor,
+    input_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    block_size: int = 16,
+) -> Tensor:
+    float_type(a, bias)
+    require_rank(b, "B", 2, 2)
+    _require_bytes(b, "B")
+    _require_bytes(scales, "weight_scale")
+    require(block_size > 0, "block_size must be positive")
+    cols, depth = b.shape[0], 2 * b.shape[1]
+    require_shape(scales, "weight_scale", (cols, ceil_div(depth, block_size)))
+    if not all(x.is_constant for x in (b, scales, factor)):
+        raise UnsupportedError("4-bit floats are supported only in initializers")
+    meanings = np.arange(256, dtype=np.uint8).view(dtype_named("float8_e4m3fn")).astype(np.float32)
+    steps = (meanings * as_scalar(factor).array().astype(np.float32))[scales.array()]
+    key = identity_of(b, scales, factor) + str(block_size)
+    y = packed_matmul(g, a, PackedWeights(key, depth, 4, block_size, b.array, steps, np.asarray(0), E2M1))
+    return y if bias is None else g.map(Expr.__add__, y, _shaped(g, bias, "bias", cols))
 
 
 def _code_reader(x: Tensor, bits: int) -> Reader:

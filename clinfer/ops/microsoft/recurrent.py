@@ -6,7 +6,8 @@ from clinfer.ir.builder import Builder
 from clinfer.ir.tensor import Tensor
 from clinfer.ops.microsoft.qlinear import dynamic_quantize_matmul
 from clinfer.ops.onnx.matmul import transposed
-from clinfer.ops.onnx.quantize import MICROSOFT
+from clinfer.ops.onnx.movement import join
+from clinfer.ops.onnx.quantize import MICROSOFT, real
 from clinfer.ops.onnx.recurrence import RECURRING, Product, Recurrence, pick
 from clinfer.ops.onnx.recurrent import lstm_cell
 from clinfer.ops.operands import float_type, require_shape
@@ -41,7 +42,12 @@ def dynamic_quantize_lstm(
     def product(*weights: Tensor) -> Product:
         return lambda way, rows: dynamic_quantize_matmul(g, rows, *(pick(each, way) for each in weights))
 
-    cell, recur = lstm_cell(net, peepholes, input_forget), product(r, r_scale, r_zero)
-    return net.unroll(
-        cell, product(w, w_scale, w_zero), [recur], net.summed_bias(bias, 4), [initial_h, initial_c]
-    )
+    cell, project = lstm_cell(net, peepholes, input_forget), product(w, w_scale, w_zero)
+    bias, initial = net.summed_bias(bias, 4), [initial_h, initial_c]
+    if not net.has_kernel:
+        return net.unroll(cell, project, [product(r, r_scale, r_zero)], bias, initial)
+    rows = g.reshape(net.x, (net.steps * net.batch, net.features))
+    inputs = join(g, [project(way, rows) for way in range(net.directions)], 1)
+    settings = (each.viewed((net.directions, each.size // net.directions, 1)) for each in (r_scale, r_zero))
+    weights = g.map(real, transposed(r), *settings)
+    return net.recur(cell, inputs, weights, bias, initial, rounds_vector=True)

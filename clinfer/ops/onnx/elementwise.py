@@ -10,6 +10,7 @@ from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.expr import Expr
 from clinfer.ir.tensor import DType, Tensor, broadcast_shape, constant
+from clinfer.ops import float8
 from clinfer.ops.operands import (
     BOOLS,
     ELEMENT_TYPES,
@@ -222,25 +223,30 @@ def where(g: Builder, condition: Tensor, if_true: Tensor, if_false: Tensor) -> T
     return y
 
 
-def convert(g: Builder, x: Tensor, dtype: DType) -> Tensor:
+def convert(g: Builder, x: Tensor, dtype: DType, saturates: bool = True) -> Tensor:
     if x.dtype == dtype:
         return x
     if x.is_constant and x.dtype not in ELEMENT_TYPES.values() and np.can_cast(x.dtype, np.float32):
         x = constant(x.array(), np.float32)  # weights stored in a narrow type, such as an 8-bit float
+    if float8.is_float8(x.dtype):
+        x = g.map(float8.to_float, x)
     require_kind(STANDARD, x)
+    if float8.is_float8(dtype):
+        return g.map(lambda v: float8.from_float(v, dtype, saturates), x)
     return g.map(lambda v: ~ex.equal(v, 0) if dtype == ex.BOOL else ex.cast(v, dtype), x)
 
 
-# `saturate` and `round_mode` concern only conversions to 8-bit floats, which are refused.
+# `round_mode` concerns only conversions to float8e8m0, which are refused.
 @operator("Cast", 6)
 def cast(g: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return convert(g, x, element_type(to))
+    return convert(g, x, float8.result_type(to), bool(saturate))
 
 
 @operator("CastLike")
 def cast_like(g: Builder, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    require_kind(STANDARD, like)
-    return convert(g, x, like.dtype)
+    if not float8.is_float8(like.dtype):
+        require_kind(STANDARD, like)
+    return convert(g, x, like.dtype, bool(saturate))
 
 
 @operator("BitCast")

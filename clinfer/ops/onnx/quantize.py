@@ -11,6 +11,7 @@ from clinfer.ir.builder import Builder, Indices, Term
 from clinfer.ir.expr import Expr
 from clinfer.ir.integer import ROUNDER, Blocks, Quantized
 from clinfer.ir.tensor import Array, Tensor, ceil_div, constant
+from clinfer.ops import float8
 from clinfer.ops.onnx.integer_matmul import centred, expanding_on_device
 from clinfer.ops.operands import (
     ELEMENT_TYPES,
@@ -99,7 +100,10 @@ def _standard(x: Tensor) -> Tensor:
     return _recoded(x, lambda data: (data.view(kind) << spare >> spare).view(np.int8))
 
 
-# `saturate` concerns only 8-bit floats, which are refused as results.
+def _float_zero(g: Builder, zero: Tensor) -> Tensor:
+    return _standard(zero) if zero.is_constant else g.map(float8.to_float, zero)
+
+
 @operator("QuantizeLinear", since=10)
 @operator("QuantizeLinear", domain=MICROSOFT)
 def quantize_linear(
@@ -116,15 +120,16 @@ def quantize_linear(
 ) -> Tensor:
     scale = _standard(scale)
     require_kind(NUMBERS, x, scale)
-    stated = element_type(output_dtype) if output_dtype else None
+    stated = float8.result_type(output_dtype) if output_dtype else None
     if zero is None:
-        zero = constant(0, np.uint8 if stated is None else stated).expand(scale.shape)
-    require_kind(INTEGERS, zero)
-    require(
-        stated is None or stated == zero.dtype,
-        f"output_dtype is {stated}, but the zero point is {zero.dtype}",
-    )
-    require(zero.dtype.itemsize <= 2, f"it cannot quantise to {zero.dtype}")
+        zero = constant(np.zeros((), np.uint8 if stated is None else stated)).expand(scale.shape)
+    dtype = zero.dtype
+    require(stated is None or stated == dtype, f"output_dtype is {stated}, but the zero point is {dtype}")
+    if float8.is_float8(dtype):
+        zero = _float_zero(g, zero)
+    else:
+        require_kind(INTEGERS, zero)
+    require(dtype.itemsize <= 2, f"it cannot quantise to {dtype}")
     divide_in = (
         element_type(precision) if precision else scale.dtype if scale.dtype.kind == "f" else ex.FLOAT32
     )
@@ -132,6 +137,9 @@ def quantize_linear(
 
     def element(v: Expr, s: Expr, z: Expr) -> Expr:
         steps = widened(ex.cast(v, divide_in)) / widened(ex.cast(s, divide_in))
+        if float8.is_float8(dtype):
+            steps = ex.cast(ex.cast(steps, divide_in), ex.FLOAT32)
+            return float8.from_float(steps if z.number == 0 else steps + z, dtype, bool(saturate))
         return quantized(ex.cast(steps, divide_in), z)
 
     return _convert(g, element, x, _spread(x, scale, zero, axis, block_size), axis, block_size)
@@ -148,8 +156,8 @@ def byte_float_reader(x: Tensor) -> Reader:
     return lambda i: ex.at(table, ex.at(codes, *i))
 
 
-def _float_decoder(table: Tensor) -> Term:
-    return lambda v, s, z: (ex.at(table, v) - z) * ex.cast(s, ex.FLOAT32)
+def _float_decoder(meaning: Term) -> Term:
+    return lambda v, s, z: (meaning(v) - z) * ex.cast(s, ex.FLOAT32)
 
 
 def _blocks(x: Tensor, zero: Tensor, scale: Tensor, axis: int, block_size: int) -> Blocks:
@@ -179,13 +187,15 @@ def dequantize_linear(
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     require(dtype.kind == "f", f"output_dtype must be a floating type, not {dtype}")
     stored = x, zero or constant(np.zeros((), x.dtype))
-    zero = _standard(stored[1])
+    zero = _float_zero(g, stored[1]) if float8.is_float8(x.dtype) else _standard(stored[1])
     if zero.rank == 0:
         zero = zero.expand(scale.shape)
     decode: Term = real
     if x.is_constant and x.dtype.itemsize == 1 and "float" in x.dtype.name:
         x, table = _byte_floats(x)
-        decode = _float_decoder(table)
+        decode = _float_decoder(lambda v: ex.at(table, v))
+    elif float8.is_float8(x.dtype):
+        decode = _float_decoder(float8.to_float)
     else:
         x = _standard(x)
         require_kind(INTEGERS, x)

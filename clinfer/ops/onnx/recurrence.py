@@ -183,8 +183,8 @@ class Recurrence:
         self, cell: Cell, w: Tensor, r: Tensor, bias: Tensor | None, initial: Sequence[Tensor | None]
     ) -> list[Tensor]:
         """Every step's hidden state, then each last state."""
-        g, dtype, size = self.g, self.x.dtype, self.size
-        if ex.compute_type(dtype) != ex.FLOAT32 or 0 in (self.steps, self.batch, size):
+        g, size = self.g, self.size
+        if not self.has_kernel:
             width = cell.phase_gates * size
 
             def recur(phase: int) -> Product:
@@ -198,8 +198,25 @@ class Recurrence:
         columns = self.directions * cell.gates * size
         rows = g.reshape(self.x, (self.steps * self.batch, self.features))
         inputs = g.matmul(rows, transposed(g.reshape(w, (columns, self.features))))
+        return self.recur(cell, inputs, r, bias, initial)
+
+    @property
+    def has_kernel(self) -> bool:
+        return ex.compute_type(self.x.dtype) == ex.FLOAT32 and 0 not in (self.steps, self.batch, self.size)
+
+    def recur(
+        self,
+        cell: Cell,
+        inputs: Tensor,
+        r: Tensor,
+        bias: Tensor | None,
+        initial: Sequence[Tensor | None],
+        rounds_vector: bool = False,
+    ) -> list[Tensor]:
+        """`run`, given the product with the input: a row for each step and sample."""
+        g, dtype, size = self.g, self.x.dtype, self.size
         if bias is not None:
-            inputs = g.map(lambda v, b: v + b, inputs, g.reshape(bias, [columns]))
+            inputs = g.map(lambda v, b: v + b, inputs, g.reshape(bias, inputs.shape[1:]))
         parameters, updates = self._updates(cell)
         result = allocate((self.steps + 2, self.batch, self.directions, size), dtype)
         layer = Recurrent(
@@ -214,6 +231,7 @@ class Recurrence:
             updates=updates,
             phase_gates=cell.phase_gates,
             reverse=self.direction == "reverse",
+            rounds_vector=rounds_vector,
         )
         result = g.emit(layer, result)
         last = (pick(result, self.steps + index) for index in range(len(initial)))

@@ -193,7 +193,8 @@ class Context:
     def _state(self, value: Value, state: State) -> Storage:
         """Every plan must agree on a slot's type, so all of a model's slots are halves, or none."""
         self.require_type(value.dtype)
-        dtype = FLOAT16 if value.dtype == FLOAT32 and self._has_half_state else value.dtype
+        is_half = value.dtype == FLOAT32 and self._has_half_state and not state.is_fixed
+        dtype = FLOAT16 if is_half else value.dtype
         return self._storages.setdefault(
             value, Storage("state", dtype, value.extent, key=state.slot, start=state.start)
         )

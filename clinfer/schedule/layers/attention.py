@@ -63,6 +63,9 @@ def _start(
         )
         storage = context.storage(tensor.value)
         builder.reader(name.upper(), storage, lanes)
+        if storage.dtype.kind == "i":  # an 8-bit cache, which only a single query reads as it is
+            load = f"LOAD_{name.upper()}(at)"
+            builder.macros[load] = f"convert_float{lanes}({builder.macros[load]})"
         builder.define(**{f"{name}_sharing": _sharing(layer, tensor)})
         if along == "key":
             hint = (

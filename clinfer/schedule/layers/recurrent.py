@@ -39,7 +39,7 @@ def _start(
     builder = context.start_kernel(template, "recurrent_cell")
     context.report.kernel = f"{template} by {rows}x{layout.panel}"
     builder.define(ITEM_ROWS=rows, GATES=layer.phase_gates, ALL_GATES=gates, PHASES=layer.phases)
-    builder.define(PARAMETER_ROWS=layer.parameters.shape[1])
+    builder.define(PARAMETER_ROWS=layer.parameters.shape[1], ROUNDS_VECTOR=layer.rounds_vector)
     builder.define(
         **{n: getattr(recurrent, n) for n in ("FIRST_INPUT", "FIRST_STATE", "FIRST_PARAMETER", "OPERANDS")}
     )
@@ -84,7 +84,9 @@ def _plan_cpu(layer: Recurrent, context: Context) -> None:
     builder.define(PARTS=max(min(registers, 8) // (rows * layer.phase_gates), 1))
     builder.macros["LOAD_STATE(at)"] = "LOAD_FLOATS(16, __global, at)"
     builder.macros["STORE_STATE(at, value)"] = "STORE_VECTOR(float, 16, __global, at, value)"
-    traversals = directions * ceil_div(batch, rows)
+    if layer.rounds_vector:
+        builder.define(PITCH=round_up(size, 16))
+    traversals = directions * (1 if layer.rounds_vector else ceil_div(batch, rows))
     most = min(4 * gates * size * size // _LEAST_SHARE_BYTES, ceil_div(size, 16))
     members = greatest(least(device.cores // traversals, most), 1)
     builder.define(TEAM=(has_team := not same(members, 1)))
@@ -110,7 +112,7 @@ def _plan_gpu(layer: Recurrent, context: Context) -> None:
     chunk = min(round_up(ceil_div(size, slices), 4), longest)
     units = min(places // slices, _power_of_two(size))
     group_size, groups = slices * units * gates, ceil_div(size, units) if has_teams else 1
-    most_rows = min(8, group_size // units, (device.local_memory - 8) // (4 * (slices * chunk + group_size)))
+    most_rows = min(8, group_size // units, (device.local_memory - 16) // (4 * (slices * chunk + group_size)))
     rows, samples = 1, context.typical(batch)
     while (
         2 * rows <= most_rows
@@ -123,13 +125,15 @@ def _plan_gpu(layer: Recurrent, context: Context) -> None:
     builder.define(UNITS=units, SLICES=slices, CHUNK=chunk, TEAM=groups > 1)
     builder.macros["LOAD_STATE(at)"] = "(*(volatile __global float *)(at))"
     builder.macros["STORE_STATE(at, value)"] = "(*(volatile __global float *)(at) = (value))"
-    traversals = directions * ceil_div(batch, rows)
+    traversals, turns = directions * ceil_div(batch, rows), 1
+    if layer.rounds_vector:
+        traversals, turns = directions, ceil_div(batch, rows)
     if groups > 1:
         _form_teams(context, builder, traversals)
     builder.sizes(groups=groups)
     builder.grid(traversals * groups, group_size)
     builder.can_be_cut, ticks = False, 1 + steps * layer.phases
-    waves = ceil_div(traversals * groups, device.cores)
+    waves = turns * ceil_div(traversals * groups, device.cores)
     count = pieces_for(
         ticks * waves * (2 * rows * gates * size * size // groups + _FLOPS_OF_A_TICK), ticks, 1, device
     )

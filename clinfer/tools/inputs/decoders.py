@@ -39,14 +39,14 @@ class _Axis:
 def _layouts(decoder: Decoder) -> dict[Port, Layout]:
     roles: list[tuple[Port | None, Layout]] = [
         (decoder.tokens, ["batch", "new"]),
-        (decoder.positions, ["batch", "new"]),
+        (decoder.positions, [*filter(None, [decoder.position_streams]), "batch", "new"]),
         (decoder.cache_positions, ["new"]),
         (decoder.mask, ["batch", "total"]),
     ]
     for cache in decoder.caches:
         layout: Layout = [*cache.empty_shape]
         free = [at for at, size in enumerate(cache.past.shape or ()) if not isinstance(size, int)]
-        if cache.axis is not None:
+        if cache.axis is not None and not layout[cache.axis]:
             layout[cache.axis] = "past"
         if (batch := next((at for at in free if at < 2 and layout[at] == 1), None)) is not None:
             layout[batch] = "batch"
@@ -153,7 +153,7 @@ def decoder_values(decoder: Decoder, feeds: Mapping[str, Array]) -> dict[str, Ar
     lengths = (
         feeds[c.past.name].shape[c.axis]
         for c in decoder.caches
-        if c.axis is not None and c.past.name in feeds
+        if c.axis is not None and not c.empty_shape[c.axis] and c.past.name in feeds
     )
     mask = feeds.get(decoder.mask.name) if decoder.mask else None
     if mask is None or mask.ndim != 2 or len(mask) != batch or mask.shape[1] < new:

@@ -202,6 +202,15 @@ def _recurrence(m: Sample) -> None:
     )
 
 
+def _linear_attention(m: Sample) -> None:
+    q, k = (m.op("LpNormalization", m.normal(2, 7, 2 * 37)) for _ in range(2))
+    gates = m.op("Neg", m.op("Sigmoid", m.normal(2, 7, 4))), m.op("Sigmoid", m.normal(2, 7, 4))
+    inputs = q, k, m.normal(2, 7, 4 * 42), m.normal(2, 4, 37, 42), *gates
+    m.output(
+        m.op("LinearAttention", *inputs, results=2, domain="com.microsoft", q_num_heads=2, kv_num_heads=4)
+    )
+
+
 def _experts(m: Sample, token_counts: tuple[int, ...] = (1, 45)) -> None:
     first = [m.constant(m.random_bytes(5, 72, 48)), m.weight(5, 72, 3), m.weight(5, 72)]
     second = [m.constant(m.random_bytes(5, 96, 18)), m.weight(5, 96, 2), m.weight(5, 96)]
@@ -263,6 +272,7 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "first convolution": _first_convolution,
     "separable convolution": _separable_convolution,
     "recurrence": _recurrence,
+    "linear attention": _linear_attention,
     "routing": partial(_experts, token_counts=(1,)),
     "experts": _experts,
     "few queries": partial(_attention, queries=2, keys=700),
