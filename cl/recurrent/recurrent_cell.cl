@@ -8,8 +8,8 @@ typedef struct { int direction, first_sample, step, phase; } Moment;
 #define TICKS (1 + steps * PHASES)
 // A phase with fewer than GATES repeats the last gate, and ignores the result.
 #define WEIGHTS_OF(moment, gate, tile, panel) \
-    (WEIGHT_POINTER + ((moment).direction * ALL_GATES + LEAST((moment).phase * GATES + (gate), ALL_GATES - 1)) * \
-                      gate_stride + (tile) * packed_depth * (panel))
+    WEIGHT_AT(((moment).direction * ALL_GATES + LEAST((moment).phase * GATES + (gate), ALL_GATES - 1)) * \
+              gate_stride + (tile) * packed_depth * (panel))
 
 #if ROUNDS_VECTOR
 // The vector is rounded to 256 steps over the range of the whole batch's, so one team takes all of a direction's

@@ -19,13 +19,27 @@ def footprint(nbytes: int, itemsize: int) -> int:
     return -(-(nbytes + OVERREAD * max(itemsize, 4)) // ALIGNMENT) * ALIGNMENT
 
 
+def part_bytes(largest: int) -> int:
+    """What each part but the last holds, of a tensor that exceeds a device's `largest` allocation."""
+    return largest // ALIGNMENT * ALIGNMENT - ALIGNMENT
+
+
+def count_parts(nbytes: int, step: int) -> int:
+    """By comparisons, so that a free size is guarded and not pinned."""
+    count = 1
+    while nbytes > count * step:
+        count += 1
+    return count
+
+
 @dataclass(frozen=True)
 class Allocation:
     """A slot that the engine fills. `role` is one of these:
 
     - weights: one constant in one layout, named `key`; `shared` if no input shape can change it.
     - activations or image: scratch memory, which every plan in a run shares.
-    - input or output: a device tensor.
+    - input or output: a device tensor. If it lies in parts, it stands for the first and has the size of all.
+    - part: a further one, which comes with the first.
     - state: memory named `slot` that outlives the run, and keeps its content when it grows.
     - flags: zeros, which a successful run leaves so. Their first word reports a failed check.
     """
@@ -47,6 +61,7 @@ class Place:
     allocation: int
     offset: int  # bytes
     dtype: str
+    rest: tuple["Place", ...] = ()  # its further parts, if it exceeds one allocation
 
 
 @dataclass(frozen=True)

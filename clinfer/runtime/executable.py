@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import compress
 from math import prod
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -20,7 +21,7 @@ from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.eventless import EventlessLaunches, status_name
 from clinfer.runtime.drivers.private_calls import scalar_setter
 from clinfer.runtime.megakernels import linked
-from clinfer.runtime.memory import Lease, Memory, RunTensor
+from clinfer.runtime.memory import Lease, Memory, RunTensor, SplitMemory
 from clinfer.runtime.programs import BuildError, NotCachedError, Programs
 from clinfer.runtime.stream import Stream, blame
 from clinfer.runtime.weights import WeightBlock
@@ -177,6 +178,8 @@ class Executable(KeptInChild):
             for argument, allocation in enumerate(launch.memories):
                 self._users.setdefault(allocation, []).append((kernel, argument))
         self._serials: dict[int, int] = {}
+        places = (port.place for port in (*plan.inputs, *plan.outputs) if port.place)
+        self._parts = [(x.allocation, at.allocation, n) for at in places for n, x in enumerate(at.rest, 1)]
         self._slots: dict[int, object] = {}  # where each scratch allocation lies in an arena
         self._states = {index: slot.slot for index, slot in enumerate(plan.allocations) if slot.slot}
         counts: Counter[object] = Counter()
@@ -223,6 +226,8 @@ class Executable(KeptInChild):
             if index is not None:
                 output.lease = stream.pool.take(nbytes[index])
                 memories[index] = output.lease.memory
+        for index, whole, number in self._parts:
+            memories[index] = cast(SplitMemory, memories[whole]).parts[number]
         for index, slot in self._slots.items():
             memories[index] = stream.arena.take(slot, self.plan.allocations[index], nbytes[index])
         for index, name in self._states.items():

@@ -1,6 +1,7 @@
 """Device memory that outlives a plan: scratch arenas, and pooled buffers for tensors."""
 
 import itertools
+from collections.abc import Iterable
 from math import prod
 from typing import Any
 
@@ -8,11 +9,12 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from clinfer.plan.plan import Allocation
+from clinfer.plan.plan import ALIGNMENT, Allocation, count_parts, part_bytes
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.after_fork import KeptInChild
 
 Array = NDArray[Any]
+Span = tuple[cl.Buffer | cl.Image, int, slice]  # a buffer, an offset in it, and which bytes of a transfer
 _MOST_IDLE_BYTES = 32 << 20
 _MOST_IDLE_BUFFERS = 8192  # of one size
 _serials = itertools.count()
@@ -25,6 +27,28 @@ class Memory(KeptInChild):
 
     def __init__(self, handle: cl.Buffer | cl.Image, capacity: int) -> None:
         self.handle, self.capacity, self.serial = handle, capacity, next(_serials)
+
+    def spans(self, offset: int, nbytes: int) -> Iterable[Span]:
+        return ((self.handle, offset, slice(0, nbytes)),)
+
+
+class SplitMemory(Memory):
+    """Several buffers, for a tensor that exceeds one allocation. Its own handle is the first's."""
+
+    __slots__ = ("_step", "parts")
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self._step = step = part_bytes(device.info.max_allocation)
+        starts = range(0, count_parts(nbytes - ALIGNMENT, step) * step, step)
+        self.parts = [new_buffer(device, min(nbytes - start, step + ALIGNMENT), 0) for start in starts]
+        super().__init__(self.parts[0].handle, nbytes)
+
+    def spans(self, offset: int, nbytes: int) -> Iterable[Span]:
+        for index, part in enumerate(self.parts):
+            start = index * self._step - offset
+            end = nbytes if part is self.parts[-1] else min(start + self._step, nbytes)
+            if max(start, 0) < end:
+                yield part.handle, max(-start, 0), slice(max(start, 0), end)
 
 
 def size_class(nbytes: int) -> int:
@@ -100,6 +124,8 @@ class Pool:
         self._has_grown = False
 
     def take(self, nbytes: int) -> Lease:
+        if nbytes > self._device.info.max_allocation:
+            return Lease(SplitMemory(self._device, nbytes), [])
         size = size_class(nbytes)
         idle = self._idle.setdefault(size, [])
         self._used.add(size)

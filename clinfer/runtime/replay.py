@@ -9,7 +9,7 @@ import pyopencl as cl
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import Binding, Executable, LinkedPlan
 from clinfer.runtime.in_use import InUse, release_finished
-from clinfer.runtime.memory import Array, Memory
+from clinfer.runtime.memory import Array, Memory, SplitMemory
 from clinfer.runtime.state import StateSlots
 from clinfer.runtime.stream import FLAGS, Stream
 
@@ -46,7 +46,8 @@ class BoundPlan:
     def map_memory(self, feeds: Mapping[str, Array]) -> None:
         """For a device with `zero_copy`: `repeat` then reaches ports and the flag where they lie."""
         stream, queue, can_fail = self.stream, self.stream.queue, self.executable.plan.can_fail
-        if not stream.device.info.quirks.runs_on_host_threads:
+        memories = [*(memory for _, memory in self._inputs), *(memory for memory, _, _ in self._outputs)]
+        if not stream.device.info.quirks.runs_on_host_threads or SplitMemory in map(type, memories):
             return
         with driver_errors("mapping memory"):
             stream.drain()  # mapping would wait too, deaf to Ctrl-C

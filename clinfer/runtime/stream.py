@@ -98,8 +98,12 @@ class Stream(KeptInChild):
             self.upload(source.host, target, offset)
             return
         with driver_errors("copying a tensor"):
-            from_buffer = source.lease.memory.handle
-            self.transfers.last = copy_buffer(self.queue, from_buffer, target.handle, nbytes, skip, offset)
+            for origin, start, read in source.lease.memory.spans(skip, nbytes):
+                for buffer, at, part in target.spans(offset + read.start, read.stop - read.start):
+                    count = part.stop - part.start
+                    self.transfers.last = copy_buffer(
+                        self.queue, origin, buffer, count, start + part.start, at
+                    )
 
     def upload(self, array: Array, target: Memory, offset: int = 0) -> None:
         try:

@@ -17,7 +17,7 @@ from clinfer.runtime.copiers import copy_shared, split
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.private_calls import read_buffer, write_buffer
 from clinfer.runtime.in_use import is_pending
-from clinfer.runtime.memory import Array, Memory, size_class
+from clinfer.runtime.memory import Array, Memory, SplitMemory, size_class
 from clinfer.runtime.pinned import Lender, PinnedBlock
 
 Drain = Callable[[], None]  # waits for every transfer so far, and then calls `deliver`
@@ -73,12 +73,14 @@ class Transfers(KeptInChild):
         self.last: cl.Event | None = None  # of any command on the queue, until it has been waited for
 
     def _write(self, memory: Memory, data: Array, offset: int) -> None:
-        self.last = write_buffer(self._queue, memory.handle, data, offset)
-        self.uploads.append(self.last)
+        for buffer, start, part in memory.spans(offset, len(data)):
+            self.last = write_buffer(self._queue, buffer, data[part], start)
+            self.uploads.append(self.last)
 
     def _read(self, memory: Memory, data: Array, offset: int) -> None:
-        self.last = read_buffer(self._queue, memory.handle, data, offset)
-        self.downloads.append(self.last)
+        for buffer, start, part in memory.spans(offset, len(data)):
+            self.last = read_buffer(self._queue, buffer, data[part], start)
+            self.downloads.append(self.last)
 
     def upload(self, array: Array, memory: Memory, drain: Drain, offset: int = 0) -> None:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -91,7 +93,7 @@ class Transfers(KeptInChild):
             self._stage(piece, self._staging[0].take(len(piece), drain), memory, offset + start)
 
     def _stage(self, data: Array, staged: Array, memory: Memory, offset: int) -> None:
-        if len(data) <= _SHORT:
+        if len(data) <= _SHORT or isinstance(memory, SplitMemory):
             staged[:] = data
             self._write(memory, staged, offset)
             return

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from clinfer.ir.tensor import Array, ceil_div
 from clinfer.plan import plan
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.plan import Allocation, Place
+from clinfer.plan.room import megabytes, no_room
 from clinfer.schedule.storage import Storage
 
 Lifetimes = Mapping[Storage, tuple[int, int]]  # the first and last launch that use it
@@ -22,8 +23,44 @@ def footprint(storage: Storage) -> int:
     return plan.footprint(storage.nbytes, storage.dtype.itemsize)
 
 
-def megabytes(nbytes: int) -> str:
-    return f"{today(nbytes) / 2**20:,.1f} MiB"
+def too_large(nbytes: int, device: DeviceInfo) -> DeviceError:
+    return DeviceError(
+        f"a kernel needs {megabytes(today(nbytes))} in one allocation, and {device.name} allows "
+        f"{megabytes(device.max_allocation)}; try a smaller batch or input, or another --device"
+    )
+
+
+def _sliced(content: Callable[[], Array], start: int, count: int) -> Array:
+    return content()[start : start + count]
+
+
+def parts_of(storage: Storage, device: DeviceInfo, run: int = 1) -> list[Storage]:
+    """Buffers that take its place, if it exceeds one allocation. A constant is cut between runs."""
+    if storage.parts or storage.role in ("image", "flags"):
+        return storage.parts
+    itemsize = storage.dtype.itemsize
+    step = plan.part_bytes(device.max_allocation) // itemsize
+    if storage.role != "state" and today(storage.extent) <= step:
+        return []  # placing it guards that
+    end = storage.start + storage.extent
+    if storage.role == "state":  # every plan must agree on where its slots end
+        count = plan.count_parts(end, step)
+    elif storage.content is None:  # as the runtime counts those of inputs and outputs
+        count = plan.count_parts(footprint(storage) - plan.ALIGNMENT, step * itemsize)
+    else:
+        count = ceil_div(end, step := step // run * run or step)
+    for index in range(count if count > 1 else 0):
+        extent = step if index < count - 1 else end - index * step
+        part = Storage(storage.role, storage.dtype, extent, key=storage.key, whole=None if index else storage)
+        if storage.content is not None:
+            part.key = repr((storage.key, step, index))
+            part.content = partial(_sliced, storage.content, index * step, extent)
+        elif index and storage.role in ("input", "output"):
+            part.role = "part"
+        elif index and storage.role == "state":
+            part.key = f"{storage.key}#{index}"
+        storage.parts.append(part)
+    return storage.parts
 
 
 def _taking_turns(
@@ -54,10 +91,7 @@ class MemoryMap:
 
     def _add(self, allocation: Allocation, pieces: Sequence[tuple[int, Storage]]) -> None:
         if allocation.nbytes > self.device.max_allocation:
-            raise DeviceError(
-                f"one tensor needs {megabytes(allocation.nbytes)}, and {self.device.name} allows "
-                f"{megabytes(self.device.max_allocation)} in one allocation"
-            )
+            raise too_large(allocation.nbytes, self.device)
         for offset, storage in pieces:
             self.places[storage] = Place(len(self.allocations), offset, storage.dtype.name)
         self.allocations.append(allocation)
@@ -73,6 +107,16 @@ class MemoryMap:
             allocation = replace(allocation, role="weights", key=key, shared=storage.role == "weights")
             self.contents[key] = storage.content
         self._add(allocation, [(0, storage)])
+
+    def join_parts(self, whole: Storage) -> None:
+        first, *rest = (self.places[part] for part in whole.parts)
+        self.places[whole] = replace(first, rest=tuple(rest))
+        if whole.role in ("input", "output"):
+            self.allocations[first.allocation] = replace(
+                self.allocations[first.allocation], nbytes=footprint(whole)
+            )
+            for place in rest:
+                self.allocations[place.allocation] = Allocation("part", 0)
 
     def place_state(self, storages: Sequence[Storage]) -> None:
         slots: dict[str, list[Storage]] = {}
@@ -139,7 +183,7 @@ def place(device: DeviceInfo, lifetimes: Lifetimes) -> MemoryMap:
         return [storage for storage in lifetimes if storage.role in roles]
 
     memory, activations = MemoryMap(device), with_role("activations")
-    for storage in with_role("weights", "constants", "input", "output"):
+    for storage in with_role("weights", "constants", "input", "output", "part"):
         memory.place_alone(storage)
     memory.place_state(with_role("state"))
     memory.place_in_order("flags", [[storage] for storage in with_role("flags")])
@@ -149,11 +193,13 @@ def place(device: DeviceInfo, lifetimes: Lifetimes) -> MemoryMap:
         "activations", _taking_turns([s for s in activations if is_free(s.extent)], lifetimes)
     )
     memory.place_images(with_role("image"), lifetimes)
+    for storage in lifetimes:
+        if storage.whole:
+            memory.join_parts(storage.whole)
     needed = sum(allocation.nbytes for allocation in memory.allocations)
     if needed > device.global_memory:
-        raise DeviceError(
-            f"the model needs {megabytes(needed)}, and {device.name} has {megabytes(device.global_memory)}"
-        )
+        weights = sum(allocation.nbytes for allocation in memory.allocations if allocation.key)
+        raise no_room(today(needed), weights, device)
     return memory
 
 

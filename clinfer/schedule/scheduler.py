@@ -13,7 +13,7 @@ from clinfer.ir.tracer import Tracer
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Binding, Launch, LayerInfo, Plan
-from clinfer.schedule.codegen.context import Context, Report, Tuning, plan_layer
+from clinfer.schedule.codegen.context import Context, Report, Tuning
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.formulas import with_registers
 from clinfer.schedule.layers.elementwise import plan_maps
@@ -21,6 +21,7 @@ from clinfer.schedule.layers.side_by_side import sharing_launches
 from clinfer.schedule.matmul_choice import Problem
 from clinfer.schedule.megakernels import Megakernels
 from clinfer.schedule.memory import MemoryMap, live_bytes, place
+from clinfer.schedule.oversized import plan_within_limit
 from clinfer.schedule.storage import Storage
 from clinfer.schedule.variants import VARIANTS as VARIANTS  # whole, once this module is imported
 from clinfer.schedule.watchdog import FLOPS_OF_A_BYTE, cut_by_groups
@@ -102,7 +103,7 @@ def schedule(
             if companions:
                 plan_maps([x for x in (*companions, layer) if isinstance(x, Map)], context)
             else:
-                plan_layer(layer, context)
+                plan_within_limit(layer, context)
             builders = context.builders[len(named) :]
             context.report.traffic = sum(s.nbytes for s in {s for x in builders for s, _ in x.accesses})
             if device.quirks.watchdog:

@@ -1,7 +1,7 @@
 """Where a value is kept, and the kernel text that reads and writes it there."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class Storage:
     key: str = ""  # identifies the content of weights and constants, or names a state's slot
     content: Callable[[], Array] | None = None
     start: int = 0  # elements into a state's slot
+    parts: list["Storage"] = field(default_factory=list)  # see `memory.parts_of`
+    whole: "Storage | None" = None  # of a first part
 
     @property
     def is_image(self) -> bool:

@@ -201,8 +201,10 @@ def test_another_device_or_driver_misses(site, monkeypatch, field):
 
 
 def test_free_memory_matters_only_when_the_plan_does_not_fit(site, monkeypatch):
-    pretend(monkeypatch, global_memory=1 << 28, max_allocation=1 << 26)
+    pretend(monkeypatch, global_memory=1 << 28)
     assert not site.start().planned
+    pretend(monkeypatch, max_allocation=1 << 26)
+    assert (started := site.start()).planned and not started.compiled
     pretend(monkeypatch, global_memory=100)
     with pytest.raises(clinfer.ClinferError, match="needs"):
         site.start()

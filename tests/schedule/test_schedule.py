@@ -112,8 +112,7 @@ def test_only_the_tensor_too_large_for_an_image_falls_back():
 @pytest.mark.parametrize(
     ("changes", "mem", "error", "message"),
     [
-        ({"max_allocation": 50_000}, "buffer", DeviceError, "in one allocation"),
-        ({"global_memory": 200_000}, "buffer", DeviceError, r"needs 0\.\d MiB, and desktop has 0\.2 MiB"),
+        ({"global_memory": 200_000}, "buffer", DeviceError, r"needs 0\.\d MiB, .* has 0\.2 MiB; try"),
         ({"max_parameters": 64}, "buffer", UnsupportedError, "bytes of arguments"),
         ({"image_width": 0}, "image", clinfer.ClinferError, "no images"),
     ],

@@ -92,8 +92,8 @@ def poison_image(queue, image, allocation):
 def poison(executable):
     """Fill every activation with NaN, whether read as half or float."""
     for allocation, memory in zip(executable.plan.allocations, executable.memories):
-        if allocation.role in ("activations", "input", "output"):
-            cl.enqueue_copy(executable.queue, memory, np.full(allocation.nbytes, 0xFF, np.uint8))
+        if allocation.role in ("activations", "input", "output", "part"):
+            cl.enqueue_copy(executable.queue, memory, np.full(memory.size, 0xFF, np.uint8))
         elif allocation.role == "image":
             poison_image(executable.queue, memory, allocation)
 

@@ -134,8 +134,9 @@ class Engine(KeptInChild):
         blocks = {key: block for key in needed if (block := self.weights.get(key))}
         absent = {key: weight for key, weight in needed.items() if key not in blocks}
         with self.timings.phase("load"), ThreadPoolExecutor(1, "clinfer-pack") as pool:
-            largest = self.info.max_allocation
-            packing = pool.submit(self.weights.gather, absent, contents, stored, largest) if absent else None
+            packing = (
+                pool.submit(self.weights.gather, absent, contents, stored, self.info) if absent else None
+            )
             self.programs.prepare(plan.first_kernels, self.timings.phase("compile"))
         with self.timings.phase("upload"):
             uploaded = self.weights.upload(self.device, packing.result(), self._zero_copy) if packing else {}

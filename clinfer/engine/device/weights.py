@@ -7,7 +7,9 @@ from weakref import WeakValueDictionary
 
 from clinfer import paging
 from clinfer.cache.digests import key_of
+from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.plan import LARGEST_SHARED, Allocation
+from clinfer.plan.room import no_room
 from clinfer.runtime.devices import Device
 from clinfer.runtime.memory import Array
 from clinfer.runtime.weights import Contents, WeightBlock, group_into_blocks, pack_block
@@ -60,10 +62,17 @@ class Weights(WeakValueDictionary[str, WeightBlock]):
         return stored or replace(block, content=in_own_file(block.content))
 
     def gather(
-        self, absent: dict[str, Allocation], contents: Contents | None, stored: Sequence[str], largest: int
+        self,
+        absent: dict[str, Allocation],
+        contents: Contents | None,
+        stored: Sequence[str],
+        device: DeviceInfo,
     ) -> list[PackedBlock]:
         """Blocks that hold the absent weights: from the cache if it has them, and else packed now."""
-        cache, blocks = self.cache, []
+        cache, blocks, largest = self.cache, [], device.max_allocation
+        held = sum(block.memory.capacity for block in set(self.values()))
+        if (needed := held + sum(weight.nbytes for weight in absent.values())) > device.global_memory:
+            raise no_room(needed, needed, device)  # such as of a branch that earlier runs did not take
         resident = {block.key for block in self.values()} if stored else ()
         for key in (stored or cache.blocks_with(set(absent))) if cache and absent else ():
             # One that was packed while the driver reported more memory may be too large.

@@ -43,7 +43,7 @@ class PlanCache:
     def __init__(self, store: Store, engine: Engine, model_key: str, model: str | None) -> None:
         self._store, self._engine = store, engine
         self._owner = {"model": model, "device": engine.info.name, "options": asdict(engine.options)}
-        # Some drivers report the memory that is free just now, so `load` checks these two instead.
+        # Some drivers report the memory that is free just now, so only plans depend on the second of these.
         device = asdict(replace(engine.info, global_memory=0, max_allocation=0))
         self._family = key_of(model_key, device, driver_key(engine.device), self._owner["options"])
         self._tuning = key_of({problem: dict(choice) for problem, choice in engine.tuning.items()})
@@ -76,7 +76,8 @@ class PlanCache:
 
     def _index_key(self, run: Run, position: Position) -> str:
         has_wide_state = STATE in self._engine.widened.names  # the plans that share a slot must agree on it
-        return key_of(self._family, self._tuning, has_wide_state, run.route.wanted, run.route.fed, position)
+        largest, route = self._engine.info.max_allocation, run.route  # larger tensors lie in parts
+        return key_of(self._family, self._tuning, has_wide_state, largest, route.wanted, route.fed, position)
 
     def _index(self, key: str) -> list[list[Any]]:
         found = self._store.read("notes", key)
@@ -115,7 +116,7 @@ class PlanCache:
         sizes = resolved(
             [allocation.nbytes for allocation in plan.allocations], plan.formulas.evaluate(variables)
         )
-        if max(sizes) > self._engine.info.max_allocation or sum(sizes) > self._engine.info.global_memory:
+        if sum(sizes) > self._engine.info.global_memory:
             return None
         try:
             return LoadedSegment(segment, self._engine.load(plan, None, found.header["blocks"]))

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from clinfer.engine.device.executor import Engine
 from clinfer.engine.planning.plan_cache import PlanCache
 from clinfer.engine.running.loaded_segment import LoadedSegment, Target
-from clinfer.engine.running.runner import Run
+from clinfer.engine.running.runner import START, Run
 from clinfer.engine.running.values import Scope
 from clinfer.plan.formulas import Register
 from clinfer.plan.segment import Position, Source
@@ -25,9 +26,12 @@ class SegmentSupplier:
                 return loaded
         with timings.phase("import"):
             from clinfer.engine.planning.planner import Planner
+            from clinfer.engine.planning.room import require_room
             from clinfer.engine.planning.symbolic_inputs import Freedom
 
         with timings.phase("compile"):
+            if position == START and isinstance(engine := self.target, Engine):
+                require_room(run.graph, run.root.nodes, run.route.fed, engine.options.precision, engine.info)
             planner = Planner(run.graph, run.root, position, scope, run.read, self.target)
             loaded = planner.plan(Freedom(self._varying(run, position, scope), is_exact=self.is_exact))
             run.runner.planned += 1

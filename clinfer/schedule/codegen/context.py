@@ -1,7 +1,7 @@
 """What the planners of single layers share: the device, the options, storages and the launches so far."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import singledispatch
 from typing import Any
 
@@ -101,6 +101,23 @@ class Context:
             )
             if size in GROUP_SIZES:
                 self._tuned_group_size = min(int(size), self.device.local_memory // 16)
+
+    def checkpoint(self) -> Callable[[], None]:
+        """What it returns takes back all launches that are planned from now on."""
+        launches, report = len(self.builders), replace(self.report, notes=list(self.report.notes))
+        lengths = [(table, len(table)) for table in (self._storages, self.sorted_slots)]
+
+        def undo() -> None:
+            del self.builders[launches:]
+            self.report = report
+            for table, length in lengths:
+                while len(table) > length:
+                    table.popitem()
+
+        return undo
+
+    def placed(self, value: Value) -> Storage | None:
+        return self._storages.get(value)
 
     def start_kernel(self, template: str, *includes: str) -> KernelBuilder:
         """Start the next launch."""
@@ -239,7 +256,8 @@ class Context:
                 "it is a model output": value in self._ports,
                 f"its type is {value.dtype}": value.dtype not in (FLOAT16, FLOAT32),
                 "it is not written in whole texels": not in_texels,
-                "it is too large for an image": needed > widest,
+                "it is too large for an image": needed > widest
+                or today(storage.nbytes) + (16 << needed) > self.device.max_allocation,
                 "its reader takes too many images": value in self._crowded,
             }
             if reason := next((text for text, applies in reasons.items() if applies), None):

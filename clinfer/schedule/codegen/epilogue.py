@@ -8,6 +8,7 @@ from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.expression import add_function, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
+from clinfer.schedule.codegen.split_access import SplitAccess
 from clinfer.schedule.storage import Access, value_type
 
 _MASK_TYPES = {"char": "char", "short": "short", "long": "long", "double": "long"}
@@ -19,7 +20,7 @@ def _quad(dtype: DType, lanes: int, first: int) -> str:
     return "result" if lanes == 4 else f"(({value_type(dtype, 4)})({parts}))"
 
 
-def _store_texels(access: Access, lanes: int, ragged: bool) -> list[str]:
+def _store_texels(access: Access | SplitAccess, lanes: int, ragged: bool) -> list[str]:
     guard = "if (col + {} < pitch) " if ragged else ""
     return [
         guard.format(first)
@@ -28,7 +29,7 @@ def _store_texels(access: Access, lanes: int, ragged: bool) -> list[str]:
     ]
 
 
-def _store_lanes(access: Access, dtype: DType, lanes: int) -> list[str]:
+def _store_lanes(access: Access | SplitAccess, dtype: DType, lanes: int) -> list[str]:
     return [
         f"{value_type(dtype)} results[{lanes}];",
         f"vstore{lanes}(result, 0, results);",

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -15,7 +14,7 @@ from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space, Spread, find_spreads, known_factor
 from clinfer.schedule.codegen.shortcuts import with_shortcuts
-from clinfer.schedule.storage import stored_type, value_type
+from clinfer.schedule.storage import Access, stored_type, value_type
 
 _LONGEST_INLINE = 200  # characters; compilers limit how deeply brackets nest
 _OWN_VECTOR_MATH = ("exp", "bounded_exp", "erf", "tanh")
@@ -200,7 +199,7 @@ class _Body:
         if not all(x.op == "read" and self._lanes(x) > 1 and self._is_whole_read(x) for x in leaves):
             return False
         storages = [self.context.storage(leaf.payload) for leaf in leaves]
-        return all(x.dtype == storages[0].dtype and not x.is_image for x in storages)
+        return all(x.dtype == storages[0].dtype and self.builder.has_pointer(x) for x in storages)
 
     def _chosen_read(self, node: Expr, lanes: int) -> str:
         """A concatenation chooses its address, and then loads once."""
@@ -212,9 +211,9 @@ class _Body:
             name = self.builder.access(self.context.storage(part.payload)).name
             return f"{name} + clamp_address({self.text(part.args[0])}, {last})"
 
-        access = self.builder.access(self.context.storage(self._alternatives(node)[0].payload))
-        name = self._declare(f"__global {stored_type(access.storage.dtype)} *", pointer(node))
-        return replace(access, name=name).load("0", lanes, aligned=True)
+        storage = self.context.storage(self._alternatives(node)[0].payload)
+        name = self._declare(f"__global {stored_type(storage.dtype)} *", pointer(node))
+        return Access(name, storage, self.builder.device.is_cpu).load("0", lanes, aligned=True)
 
     def _read(self, node: Expr, lanes: int) -> str:
         """Addresses are clamped, so that a bad index never reaches another tensor."""

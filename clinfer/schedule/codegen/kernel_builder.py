@@ -10,6 +10,8 @@ from clinfer.ir.extent import exceeds, is_free, plain
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.plan import STAGE_HEAD, vector_widths
 from clinfer.resources import resource_folder
+from clinfer.schedule.codegen.split_access import SplitAccess
+from clinfer.schedule.memory import parts_of
 from clinfer.schedule.storage import Access, Storage, stored_type
 from clinfer.schedule.variants import VARIANTS
 
@@ -52,6 +54,7 @@ class KernelBuilder:
     macros: dict[str, str] = field(default_factory=dict)
     scalars: dict[str, int] = field(default_factory=dict)
     accesses: dict[tuple[Storage, bool], Access] = field(default_factory=dict)  # by (storage, is written)
+    splits: dict[tuple[Storage, bool], SplitAccess] = field(default_factory=dict)  # their parts are above
     groups: int = 0
     group_size: int = 1
     local_bytes: int = 0  # stated only where it may be too much for a megakernel
@@ -78,7 +81,20 @@ class KernelBuilder:
         self.sizes(**{name: value})
         return name
 
-    def access(self, storage: Storage, writes: bool = False) -> Access:
+    def has_pointer(self, storage: Storage) -> bool:
+        """Whether it lies in one buffer, which a kernel may address by itself."""
+        return not storage.is_image and not parts_of(storage, self.device)
+
+    def access(self, storage: Storage, writes: bool = False) -> Access | SplitAccess:
+        if not (parts := parts_of(storage, self.device)):
+            return self._access_whole(storage, writes)
+        if (storage, writes) not in self.splits:
+            accesses = [self._access_whole(part, writes) for part in parts]
+            start, self.can_be_stage = self.scalar_argument(storage.start), False
+            self.splits[storage, writes] = SplitAccess(storage, accesses, start, self.functions)
+        return self.splits[storage, writes]
+
+    def _access_whole(self, storage: Storage, writes: bool) -> Access:
         if storage.is_image:
             self.use_header("image")
         fresh = Access(f"m{len(self.accesses)}", storage, self.device.is_cpu)
@@ -98,10 +114,22 @@ class KernelBuilder:
         assert not storage.is_image
         self.macros[f"{name}_POINTER"] = self.access(storage, writes).name
 
+    def runs(self, name: str, storage: Storage, run: int) -> None:
+        """Define `<name>_AT(at)`: a pointer to `run` elements of a buffer, from a multiple of `run` on."""
+        parts = parts_of(storage, self.device, run)
+        access = self.access(storage)
+        if isinstance(access, SplitAccess) and parts[0].extent % run == 0:
+            self.macros[f"{name}_AT(at)"] = access.address("at")
+        else:
+            self.macros[f"{name}_AT(at)"] = f"({access.name} + (at))"
+
     def prefetcher(self, name: str, storage: Storage, writes: bool = False) -> None:
         """For a buffer, define `PREFETCH_<name>(at)`, and `<name>_is_uncached`: whether that pays."""
         if not storage.is_image:
-            self.macros[f"PREFETCH_{name}(at)"] = f"PREFETCH({self.access(storage, writes).name} + (at))"
+            hint = (
+                f"PREFETCH({self.access(storage, writes).name} + (at))" if self.has_pointer(storage) else ""
+            )
+            self.macros[f"PREFETCH_{name}(at)"] = hint
             self.sizes(**{f"{name.lower()}_is_uncached": exceeds(storage.nbytes, _MOST_CACHED_BYTES)})
 
     def use_header(self, name: str) -> None:

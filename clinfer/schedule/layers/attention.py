@@ -70,7 +70,7 @@ def _start(
         if along == "key":
             hint = (
                 ""
-                if storage.is_image
+                if not builder.has_pointer(storage)
                 else f"PREFETCH({builder.access(storage).name} + (at) + {lanes} * step)"
             )
             builder.macros[f"PREFETCH_{name.upper()}(at, vectors)"] = (

@@ -100,7 +100,7 @@ def _define_reader(
 ) -> None:
     """Define `LOAD_<name>(at)` as `lanes` bytes widened to `kind`. Addresses are multiples of four."""
     access = builder.access(storage)
-    if builder.device.is_cpu:
+    if builder.device.is_cpu or not builder.has_pointer(storage):
         raw = access.load("at", lanes)
     else:
         raw = f"*(__global const {stored_type(storage.dtype)}{lanes} *)({access.name} + (at))"

@@ -243,7 +243,7 @@ class _Launcher:
     def panel(self) -> None:
         builder, problem, choice = self.start("gemm_panel"), self.problem, self.choice
         left = self.operands.left
-        stage_a = left.image is not None or left.storage.is_image or left.storage.is_half
+        stage_a = left.image is not None or not builder.has_pointer(left.storage) or left.storage.is_half
         builder.define(ITEM_ROWS=choice.item_rows, BLOCK_DEPTH=choice.tile_depth, MOST_ROWS=choice.tile_rows)
         builder.define(
             CARRIED_SUMS=choice.tile_rows * choice.tile_cols,

@@ -47,7 +47,7 @@ def _start(
         directions=directions, steps=steps, batch=batch, size=size, state_pitch=pitch, reverse=layer.reverse
     )
     builder.sizes(packed_depth=layout.depth, gate_stride=layout.batch_stride(filters))
-    builder.pointer("WEIGHT", weights)
+    builder.runs("WEIGHT", weights, layout.depth * layout.panel)
     builder.pointer(
         "STATE", context.scratch(FLOAT32, directions * round_up(batch, rows) * 4 * pitch), writes=True
     )

@@ -35,7 +35,7 @@ def _read_pixels(builder: KernelBuilder, storage: Storage, lanes: int, is_max: b
     macros, has_ptx = builder.macros, builder.device.capabilities.ptx >= 80
     if storage.dtype.kind != "f":
         macros["LOAD_X(at)"] = f"convert_float{lanes}({macros['LOAD_X(at)']})"
-    elif has_ptx and not storage.is_image:
+    elif has_ptx and builder.has_pointer(storage):
         function = "halves_or" if storage.is_half else "floats_or"
         neutral = "0" if not is_max else "0xfc00fc00u" if storage.is_half else "-INFINITY"
         macros["LOAD_X_IF(at, exists)"] = (

@@ -1,10 +1,13 @@
 """Reads and writes a tensor where a plan keeps it, in a buffer or an image."""
 
+from collections.abc import Iterator
+from typing import cast
+
 import numpy as np
 import pyopencl as cl
 
 from clinfer.ir.tensor import TEXEL, Array, ceil_div
-from clinfer.plan.plan import Place
+from clinfer.plan.plan import Place, part_bytes
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.replay import Replay
 
@@ -16,6 +19,14 @@ def _texel_rows(executable: Replay, place: Place, count: int) -> tuple[Array, tu
     return np.zeros(height * width * TEXEL, place.dtype), (width, height)
 
 
+def _parts(executable: Replay, place: Place, flat: Array) -> Iterator[tuple[cl.Buffer, int, Array]]:
+    """Each buffer, with an offset in it and the bytes of `flat` that lie there."""
+    step = part_bytes(executable.stream.device.info.max_allocation)
+    parts = np.split(flat.view(np.uint8), step * np.arange(1, len(place.rest) + 1))
+    for at, part in zip((place, *place.rest), parts):
+        yield cast(cl.Buffer, executable.memories[at.allocation]), at.offset, part
+
+
 def read_place(executable: Replay, place: Place, count: int) -> Array:
     """The flat elements, in the type that they are stored in, once the queue has reached this point."""
     memory = executable.memories[place.allocation]
@@ -25,7 +36,8 @@ def read_place(executable: Replay, place: Place, count: int) -> Array:
             cl.enqueue_copy(executable.queue, flat, memory, origin=(0, 0), region=region)
         else:
             flat = np.empty(count, place.dtype)
-            cl.enqueue_copy(executable.queue, flat.view(np.uint8), memory, src_offset=place.offset)
+            for buffer, offset, part in _parts(executable, place, flat):
+                cl.enqueue_copy(executable.queue, part, buffer, src_offset=offset)
     return flat[:count]
 
 
@@ -37,5 +49,5 @@ def write_place(executable: Replay, place: Place, flat: Array) -> None:
             rows[: flat.size] = flat
             cl.enqueue_copy(executable.queue, memory, rows, origin=(0, 0), region=region)
         else:
-            stored = np.ascontiguousarray(flat, place.dtype).view(np.uint8)
-            cl.enqueue_copy(executable.queue, memory, stored, dst_offset=place.offset)
+            for buffer, offset, part in _parts(executable, place, np.ascontiguousarray(flat, place.dtype)):
+                cl.enqueue_copy(executable.queue, buffer, part, dst_offset=offset)
