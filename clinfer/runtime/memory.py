@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from clinfer.runtime.drivers.after_fork import KeptInChild
 
 Array = NDArray[Any]
 Span = tuple[cl.Buffer | cl.Image, int, slice]  # a buffer, an offset in it, and which bytes of a transfer
+LEAST_SHARED = 16 << 20  # bytes of an output that is lent and not copied, on a device with `zero_copy`
 _MOST_IDLE_BYTES = 32 << 20
 _MOST_IDLE_BUFFERS = 8192  # of one size
 _serials = itertools.count()
@@ -57,9 +58,9 @@ def size_class(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
-def new_buffer(device: Device, needed: int, wanted: int) -> Memory:
+def new_buffer(device: Device, needed: int, wanted: int, is_mappable: bool = False) -> Memory:
     nbytes = max(min(wanted, device.info.max_allocation), needed)
-    at_once = cl.mem_flags.ALLOC_HOST_PTR if device.info.quirks.runs_on_host_threads else 0
+    at_once = cl.mem_flags.ALLOC_HOST_PTR if is_mappable or device.info.quirks.runs_on_host_threads else 0
     with driver_errors("allocating memory"):
         return Memory(cl.Buffer(device.context, cl.mem_flags.READ_WRITE | at_once, nbytes), nbytes)
 
@@ -117,8 +118,9 @@ class Lease:
 class Pool:
     """Serves one queue, whose order makes it safe to reuse a buffer that earlier commands still read."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, zero_copy: bool = False) -> None:
         self._device = device
+        self.least_shared = LEAST_SHARED if zero_copy else inf
         self._idle: dict[int, list[Memory]] = {}
         self._used: set[int] = set()
         self._has_grown = False
@@ -132,7 +134,7 @@ class Pool:
         if idle and idle[-1].capacity >= nbytes:
             return Lease(idle.pop(), idle)
         self._has_grown = True
-        return Lease(new_buffer(self._device, nbytes, size), idle)
+        return Lease(new_buffer(self._device, nbytes, size, size >= self.least_shared), idle)
 
     def trim(self) -> None:
         """After a run that allocated, free the sizes that it had no use for."""

@@ -1,7 +1,9 @@
 """A plan at one size that stays bound to its memory, so that each further run only launches it."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyopencl as cl
@@ -12,6 +14,12 @@ from clinfer.runtime.in_use import InUse, release_finished
 from clinfer.runtime.memory import Array, Memory, SplitMemory
 from clinfer.runtime.state import StateSlots
 from clinfer.runtime.stream import FLAGS, Stream
+
+if TYPE_CHECKING:
+    from clinfer.runtime.recording import Race
+
+_COMMAND_BUFFERS = "cl_khr_command_buffer"
+_REPEATS_BEFORE_RECORDING = 4  # so that shapes that come in pairs record nothing
 
 
 def _host_view(queue: cl.CommandQueue, memory: Memory, like: Array) -> Array:
@@ -41,10 +49,15 @@ class BoundPlan:
         wanted = ((outputs[index], shape) for index, shape in results.items())
         self._outputs = [(x.lease.memory if x.lease else None, shape, x.dtype) for x, shape in wanted]
         self._views: tuple[list[tuple[str, Array]], list[Array], Array | None] | None = None
+        self._repeats = 0
+        self._race: Race | None = None
         self.stream.bound = self.token, (leases, outputs)
 
     def map_memory(self, feeds: Mapping[str, Array]) -> None:
-        """For a device with `zero_copy`: `repeat` then reaches ports and the flag where they lie."""
+        """If kernels run on the host's threads, `repeat` then reaches ports and the flag where they lie.
+
+        A GPU's caches need a command for each mapping and for its end, so there a plain transfer is quicker.
+        """
         stream, queue, can_fail = self.stream, self.stream.queue, self.executable.plan.can_fail
         memories = [*(memory for _, memory in self._inputs), *(memory for memory, _, _ in self._outputs)]
         if not stream.device.info.quirks.runs_on_host_threads or SplitMemory in map(type, memories):
@@ -60,14 +73,27 @@ class BoundPlan:
 
     def repeat(self, feeds: Mapping[str, Array]) -> list[Array]:
         """One whole run. The caller owns the arrays."""
-        executable = self.executable
+        self._repeats += 1
+        if self._repeats == _REPEATS_BEFORE_RECORDING and len(self.executable.plan.launches) > 1:
+            self._enter_race()
+        if (race := self._race) is None:
+            return self._run(feeds, self.executable.start)
+        return race.turn(partial(self._run, feeds))
+
+    def _enter_race(self) -> None:
+        if _COMMAND_BUFFERS in self.stream.device.handle.extensions:
+            from clinfer.runtime.recording import Race
+
+            self._race = Race(self.executable, [memory for memory, _, _ in self._outputs if memory])
+
+    def _run(self, feeds: Mapping[str, Array], start: Callable[[], Sequence[cl.Event]]) -> list[Array]:
         if self._views is None:
             self._upload(feeds)
-            return self._download(executable.start())
+            return self._download(start())
         inputs, outputs, code = self._views
         for name, view in inputs:
             view[...] = feeds[name]
-        self.stream.note(executable.plan, executable.start(), executable.waiter, code)
+        self.stream.note(self.executable.plan, start(), self.executable.waiter, code)
         self.stream.finish()
         return [view.copy() for view in outputs]
 

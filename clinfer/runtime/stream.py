@@ -3,7 +3,7 @@
 Commands are only enqueued. The host waits when it needs a value, so streams overlap each other's transfers.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from math import prod
 
@@ -16,7 +16,7 @@ from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.private_calls import copy_buffer
 from clinfer.runtime.in_use import InUse, release_finished
-from clinfer.runtime.memory import Arena, Array, Lease, Memory, Pool, RunTensor
+from clinfer.runtime.memory import Arena, Array, Lease, Memory, Pool, RunTensor, SplitMemory
 from clinfer.runtime.state import StateSlots
 from clinfer.runtime.transfer import Transfers
 from clinfer.runtime.waiting import Check, Waiter
@@ -49,7 +49,7 @@ class Stream(KeptInChild):
     ) -> None:
         self.device, self.queue, self.power, self.zero_copy = device, queue, power, zero_copy
         self._lends = pinned_outputs and device.info.quirks.cached_pinned_memory
-        self.arena, self.pool = Arena(device), Pool(device)
+        self.arena, self.pool = Arena(device), Pool(device, zero_copy)
         self.transfers = self._new_transfers()
         self.state: StateSlots | None = None  # of the run that has the stream now
         self.check: Check | None = None  # of that run too, if it may be stopped
@@ -112,17 +112,38 @@ class Stream(KeptInChild):
         except cl.Error as error:
             raise DeviceError(f"the OpenCL driver failed while sending a tensor: {error}") from None
 
-    def fetch(self, tensors: Iterable[RunTensor]) -> None:
-        """Wait for all work so far, and give each tensor its content on the host."""
-        arrays = {
-            x: self.download(x.lease.memory, x.shape, x.dtype) if x.lease else np.empty(x.shape, x.dtype)
-            for x in dict.fromkeys(tensors)
-            if x.host is None
-        }
+    def fetch(self, tensors: Iterable[RunTensor], in_use: Collection[object] | None = None) -> bool:
+        """Wait for all work so far, and give each tensor its content on the host.
+
+        At the end of a run, `in_use` names the leases that outlive it. A large tensor in any other may then
+        keep its buffer as that content. Returns whether one did.
+        """
+        arrays, kept = dict[RunTensor, Array](), dict[Lease, RunTensor]()
+        for x in dict.fromkeys(tensors):
+            if x.host is not None:
+                continue
+            if x.lease is None:
+                assert not x.nbytes
+                arrays[x] = np.empty(x.shape, x.dtype)
+            elif in_use is not None and self._may_lend(x.lease, x) and x.lease not in (*in_use, *kept):
+                kept[x.lease] = x
+            else:
+                arrays[x] = self.download(x.lease.memory, x.shape, x.dtype)
         self.finish()
+        for lease, x in kept.items():
+            from clinfer.runtime.shared import lend
+
+            arrays[x], x.lease = lend(self.device, lease, x.nbytes).view(x.dtype).reshape(x.shape), None
         for tensor, array in arrays.items():
-            assert tensor.lease or not array.size
             tensor.host, tensor.is_private = array, True
+        return bool(kept)
+
+    def _may_lend(self, lease: Lease, tensor: RunTensor) -> bool:
+        if tensor.nbytes < self.pool.least_shared or isinstance(lease.memory, SplitMemory):
+            return False
+        from clinfer.runtime.shared import may_lend
+
+        return may_lend(self.device, tensor.nbytes)
 
     def download(self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
         """A new array, which is whole after `finish`."""

@@ -178,7 +178,7 @@ class Run:
         self.in_stages = False  # waits after each stage, so as to time them apart
         self.trips = self.segments_taken = 0
         self.depends_on_values = False  # whether the values of the inputs had a say in its segments
-        self._has_added = False
+        self._has_added = self._has_lent = False
 
     @property
     def graph(self) -> Graph:
@@ -238,7 +238,7 @@ class Run:
         self.follow(START, scope := dict(self.feeds))
         results: list[Any] = []
         fetched: list[RunTensor] = []
-        taken = {x.lease for x in self.feeds.values() if isinstance(x, RunTensor)} if on_device else set()
+        taken = {x.lease for x in self.feeds.values() if isinstance(x, RunTensor)}
         for name in self.route.wanted:
             value = scope[name] if name in scope else on_host(self.folded(name).array())
             if name in on_device:
@@ -251,14 +251,14 @@ class Run:
                 fetched += [value] if isinstance(value, RunTensor) else []
         if self.stream is not None:
             with self._phase("download"):
-                self.stream.fetch(fetched)
+                self._has_lent = self.stream.fetch(fetched, taken)
         if self._has_added:
             self.runner.supplier.remember(self)
         return [x if name in on_device else self._owned(x) for name, x in zip(self.route.wanted, results)]
 
     def shortcut(self) -> Shortcut | None:
         """For further runs like this one, which has ended."""
-        if self.segments_taken != 1:
+        if self.segments_taken != 1 or self._has_lent:  # a shortcut keeps its buffers
             return None
         loaded, variables, registers = self.last_taken
         segment, work = loaded.segment, loaded.work

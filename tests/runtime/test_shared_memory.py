@@ -1,0 +1,149 @@
+"""Outputs that are lent in their buffers, and launches that are replayed from a command buffer."""
+
+import gc
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import clinfer
+from clinfer.runtime import devices, memory, recording, replay, shared
+from clinfer.runtime.drivers import command_buffers
+from tests.support.graphs import Const, Net, assert_matches
+from tests.support.kernels import normal
+
+
+@pytest.fixture(autouse=True)
+def small_outputs_are_lent(monkeypatch):
+    monkeypatch.setattr(memory, "LEAST_SHARED", 4096)
+    monkeypatch.setattr(shared, "maps_in_place", lambda device: True)  # which is a matter of timing
+    gc.collect()
+
+
+def described(monkeypatch, **changes):
+    real = devices.choose_device()
+    other = replace(real, info=replace(real.info, **changes))
+    vars(other)["context"] = real.context
+    monkeypatch.setattr(devices, "choose_device", lambda wanted=None: other)
+
+
+def negation(**options):
+    """Its second output is a view of the first, and its third is its input."""
+    net = Net()
+    y = net.op("Neg", x := net.name(np.zeros(6000, np.float32)))
+    outputs = y, net.op("Reshape", y, [2, 3000]), net.op("Identity", x)
+    return clinfer.InferenceSession(net.model(*outputs), **options)
+
+
+def is_lent(array):
+    return array.ctypes.data in shared._on_loan
+
+
+INTEGRATED = {"kind": "gpu", "vendor": "ARM", "name": "Mali", "unified_memory": True, "max_work_group": 256}
+
+
+@pytest.mark.parametrize("changes", [{"unified_memory": True}, INTEGRATED], ids=["as it is", "integrated"])
+def test_lent_outputs_are_the_callers_own(monkeypatch, changes):
+    described(monkeypatch, **changes)
+    feeds = normal(np.random.default_rng(0), 6, 6000)
+    with negation() as session:
+        kept = [session.run(None, {"x0": x}) for x in feeds]
+        assert all([*map(is_lent, outputs)] == [True, False, False] for outputs in kept)
+        kept[0][0][:] = 7
+        del kept[3:]  # their buffers serve again
+        np.testing.assert_array_equal(session.run(None, {"x0": feeds[5]})[0], -feeds[5])
+        assert len(shared._on_loan) == 3
+    gc.collect()
+    assert (kept[0][0] == 7).all()
+    np.testing.assert_array_equal([outputs[0] for outputs in kept[1:]], -feeds[1:3])
+    np.testing.assert_array_equal([outputs[1].ravel() for outputs in kept], -feeds[:3])
+    del kept
+    assert not shared._on_loan
+
+
+@pytest.mark.parametrize("reason", ["disabled", "discrete", "mapping copies"])
+def test_outputs_are_copies_without_zero_copy(monkeypatch, reason):
+    described(monkeypatch, **INTEGRATED | {"unified_memory": reason != "discrete"})
+    monkeypatch.setattr(shared, "maps_in_place", lambda device: reason != "mapping copies")
+    x = normal(np.random.default_rng(0), 6000)
+    y, *_ = negation(disable=["zero-copy"] if reason == "disabled" else []).run(None, {"x0": x})
+    assert not is_lent(y) and (y == -x).all()
+
+
+def test_callers_cannot_hold_all_of_the_devices_memory(monkeypatch):
+    described(monkeypatch, unified_memory=True, global_memory=4 * 50_000)
+    session = negation()
+    kept = [session.run(None, {"x0": np.full(6000, n, np.float32)})[0] for n in range(4)]
+    assert [*map(is_lent, kept)] == [True, True, False, False] and [y[-1] for y in kept] == [0, -1, -2, -3]
+
+
+def test_a_device_value_is_never_lent(monkeypatch):
+    described(monkeypatch, unified_memory=True)
+    session, x = negation(), normal(np.random.default_rng(0), 6000)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x0", x)
+    binding.bind_output(session.get_outputs()[0].name, "opencl")
+    session.run_with_iobinding(binding)
+    (value,) = binding.get_outputs()
+    again, _, passed = session.run(None, {"x0": value})
+    passed[:] = 0
+    assert is_lent(again) and (again == x).all() and (value.numpy() == -x).all()
+
+
+@pytest.mark.posix
+def test_a_forked_child_has_its_own_copy(monkeypatch):
+    described(monkeypatch, **INTEGRATED)
+    y, *_ = negation().run(None, {"x0": np.ones(6000, np.float32)})
+    if not (child := os.fork()):
+        was_right, y[:] = (y == -1).all(), 5
+        del y
+        os._exit(int(not was_right))
+    assert os.waitpid(child, 0)[1] == 0 and is_lent(y) and (y == -1).all()
+
+
+class FakeBuffer:
+    """Stands in for the driver's, on any device."""
+
+    is_whole, skipped, enqueued = True, 0, 0
+
+    def __init__(self, queue, steps):
+        self.queue, self.steps = queue, steps
+
+    def enqueue(self):
+        type(self).enqueued += 1
+        steps = self.steps[: len(self.steps) - self.skipped]
+        return [recording.cl.enqueue_nd_range_kernel(self.queue, *step) for step in steps][-1]
+
+
+def repeat_a_model(runs):
+    net, rng = Net(), np.random.default_rng(0)
+    net.op("Softmax", net.op("MatMul", net.op("Softmax", normal(rng, 3, 20)), Const(normal(rng, 20, 20))))
+    with clinfer.InferenceSession(net.model(), disable=["megakernel"]) as session:
+        for turn in range(runs):
+            net.feeds["x0"] = normal(rng, 3, 20) if turn % 2 else net.feeds["x0"]
+            assert_matches(session.run(None, net.feeds), net.run_numpy())
+
+
+@pytest.mark.parametrize(("gain", "skipped", "enqueued"), [(1e9, 0, 23), (0, 0, 13), (1e9, 1, 1)])
+def test_a_command_buffer_is_kept_if_it_is_right_and_wins(monkeypatch, gain, skipped, enqueued):
+    fake = type("Fake", (FakeBuffer,), {"skipped": skipped})
+    monkeypatch.setattr(recording, "CommandBuffer", fake)
+    monkeypatch.setattr(recording, "_LEAST_GAIN", gain)
+    monkeypatch.setattr(recording, "_LONGEST", np.inf)
+    monkeypatch.setattr(replay, "_COMMAND_BUFFERS", "")
+    repeat_a_model(6 + 2 * recording.TURNS + 10)
+    assert fake.enqueued == enqueued
+
+
+def test_the_drivers_command_buffer_runs_a_plan(monkeypatch):
+    if command_buffers.revision(devices.choose_device().handle) is None:
+        pytest.skip("needs cl_khr_command_buffer, as `make test-pocl7` has")
+    races, end = [], recording.Race._end
+    monkeypatch.setattr(
+        recording.Race, "_end", lambda race, has_won: [races.append(has_won), end(race, has_won)]
+    )
+    monkeypatch.setattr(recording, "_LEAST_GAIN", 1e9)
+    monkeypatch.setattr(recording, "_LONGEST", np.inf)
+    repeat_a_model(60)
+    assert races == [True]
