@@ -40,8 +40,8 @@ def _has_room(folder: str, nbytes: int) -> bool:
     return shutil.disk_usage(folder).free >= 2 * nbytes
 
 
-class _File:
-    """Holds many arrays, since each mapping takes a file descriptor. It lasts as long as any of them."""
+class SpoolFile:
+    """Zeros, until arrays are put in. It lasts as long as any view of it, and takes two file descriptors."""
 
     def __init__(self, nbytes: int) -> None:
         if not _has_room(folder := _folder(), nbytes):
@@ -59,14 +59,18 @@ class _File:
             "typestr": "|u1",
         }
 
-    def add(self, array: NDArray[Any]) -> NDArray[Any]:
-        content, start = np.ascontiguousarray(array).reshape(-1).view(np.uint8), self.used
-        self.used += len(content) + -len(content) % mmap.PAGESIZE
+    def put(self, start: int, content: NDArray[np.uint8]) -> None:
+        """Not through the mapping, where a full disk would end the process."""
         self._file.seek(start)
         for at in range(0, len(content), paging.LARGE):
             paging.before_reading(len(part := content[at : at + paging.LARGE]))
             self._file.write(part.data)
         self._file.flush()
+
+    def add(self, array: NDArray[Any]) -> NDArray[Any]:
+        content, start = np.ascontiguousarray(array).reshape(-1).view(np.uint8), self.used
+        self.used += len(content) + -len(content) % mmap.PAGESIZE
+        self.put(start, content)
         return np.asarray(self)[start : start + len(content)].view(array.dtype).reshape(array.shape)
 
 
@@ -79,11 +83,11 @@ class _Spool:
 
     def _start_anew(self) -> None:
         self._lock = threading.Lock()
-        self._latest: Callable[[], _File | None] = lambda: None
+        self._latest: Callable[[], SpoolFile | None] = lambda: None
 
-    def _file_for(self, nbytes: int) -> _File:
+    def _file_for(self, nbytes: int) -> SpoolFile:
         if (file := self._latest()) is None or file.used + nbytes > file.size:
-            file = _File(max(nbytes, min(2 * file.size, _LARGEST_GROWTH) if file else paging.LARGE))
+            file = SpoolFile(max(nbytes, min(2 * file.size, _LARGEST_GROWTH) if file else paging.LARGE))
             self._latest = weakref.ref(file)
             paging.watch(file.base)
         return file
@@ -101,14 +105,6 @@ class _Spool:
 
 
 _spool = _Spool()
-
-
-def in_own_file(array: NDArray[Any]) -> NDArray[Any]:
-    """An equal array whose pages stay once they have been read; or the same, if the disk has no room."""
-    try:
-        return _File(array.nbytes).add(array)
-    except OSError:
-        return array
 
 
 def spooled(array: NDArray[Any], is_borrowed: bool = False) -> NDArray[Any]:

@@ -60,7 +60,8 @@ class Race:
         if not plain and (seconds > _LONGEST or not self._record(run, outputs)):
             self._end(has_won=False)
         self._seconds[is_recorded].append(seconds)
-        if len(recorded) == TURNS:
+        is_far_behind = len(recorded) > 1 and min(recorded) > 2 * _LEAST_GAIN * median(plain)
+        if is_far_behind or len(recorded) == TURNS:
             self._end(has_won=median(recorded) < _LEAST_GAIN * median(plain))
         return outputs
 

@@ -1,6 +1,7 @@
 """Weights on the device: each layout of a tensor once, side by side with others in few allocations."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyopencl as cl
@@ -11,6 +12,7 @@ from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.memory import Array, Memory
 
 Contents = Mapping[str, Callable[[], Array]]
+LEAST_PAGED = 256 << 20  # bytes of a block that is worth reading from its file once more
 _PAGE = 4096
 
 
@@ -53,20 +55,30 @@ def group_into_blocks(weights: Sequence[Allocation], limit: int) -> list[list[Al
     return blocks
 
 
-def _copy(content: Array, place: Array) -> None:
-    for start in range(0, len(content), paging.LARGE):
-        paging.before_reading(len(part := content[start : start + paging.LARGE]))
-        place[start : start + len(part)] = part
+def _in_file(nbytes: int, offsets: Mapping[str, int], contents: Contents) -> Array:
+    from clinfer.spool import SpoolFile
+
+    file = SpoolFile(nbytes)
+    for key, offset in offsets.items():
+        file.put(offset, contents[key]().view(np.uint8))
+    return np.asarray(file)
 
 
 def pack_block(weights: Sequence[Allocation], contents: Contents) -> tuple[dict[str, int], Array]:
-    """Each weight's offset, and the bytes. Page alignment lets a CPU driver use them without a copy."""
-    offsets, end = {}, 0
+    """Each weight's offset, and the bytes. Page alignment lets a CPU driver use them without a copy.
+
+    A large block is put together in a file, so that it takes no memory while further weights are packed.
+    """
+    offsets, nbytes = {}, 0
     for weight in weights:
-        offsets[weight.key], end = end, end + weight.nbytes
-    raw = np.zeros(end + _PAGE, np.uint8)
-    block = raw[-raw.ctypes.data % _PAGE :][:end]
-    # The largest need the most room to be packed, and zeros take none until they are written.
-    for weight in sorted(weights, key=lambda weight: -weight.nbytes):
-        _copy(contents[weight.key]().view(np.uint8), block[offsets[weight.key] :])
+        offsets[weight.key], nbytes = nbytes, nbytes + weight.nbytes
+    if nbytes >= LEAST_PAGED:
+        with suppress(OSError):
+            return offsets, _in_file(nbytes, offsets, contents)
+    raw = np.zeros(nbytes + _PAGE, np.uint8)
+    block = raw[-raw.ctypes.data % _PAGE :][:nbytes]
+    for key, offset in offsets.items():
+        content = contents[key]().view(np.uint8)
+        paging.before_reading(len(content))
+        block[offset : offset + len(content)] = content
     return offsets, block

@@ -12,7 +12,6 @@ from onnx import helper, numpy_helper
 
 import clinfer
 from clinfer import paging, spool
-from clinfer.engine.device import weights
 from clinfer.errors import ModelError
 from clinfer.loader import load_graph
 from clinfer.loader.file import read_model_apart
@@ -23,7 +22,8 @@ from tests.support.kernels import normal
 @pytest.fixture(autouse=True)
 def small_thresholds(monkeypatch):
     monkeypatch.setattr(paging, "LARGE", 4 * mmap.ALLOCATIONGRANULARITY)
-    monkeypatch.setattr(weights, "_LEAST_PAGED", 1 << 16)
+    for module in ("engine.device", "runtime"):
+        monkeypatch.setattr(f"clinfer.{module}.weights.LEAST_PAGED", 1 << 16)
 
 
 def mapping_of(array):

@@ -125,7 +125,7 @@ def repeat_a_model(runs):
             assert_matches(session.run(None, net.feeds), net.run_numpy())
 
 
-@pytest.mark.parametrize(("gain", "skipped", "enqueued"), [(1e9, 0, 23), (0, 0, 13), (1e9, 1, 1)])
+@pytest.mark.parametrize(("gain", "skipped", "enqueued"), [(1e9, 0, 23), (0, 0, 3), (1e9, 1, 1)])
 def test_a_command_buffer_is_kept_if_it_is_right_and_wins(monkeypatch, gain, skipped, enqueued):
     fake = type("Fake", (FakeBuffer,), {"skipped": skipped})
     monkeypatch.setattr(recording, "CommandBuffer", fake)

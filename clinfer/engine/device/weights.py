@@ -1,7 +1,7 @@
 """A model's weights on a device: each block once, whichever plans use it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakValueDictionary
 
@@ -12,9 +12,7 @@ from clinfer.plan.plan import LARGEST_SHARED, Allocation
 from clinfer.plan.room import no_room
 from clinfer.runtime.devices import Device
 from clinfer.runtime.memory import Array
-from clinfer.runtime.weights import Contents, WeightBlock, group_into_blocks, pack_block
-
-_LEAST_PAGED = 256 << 20  # bytes of a block that is worth reading from its file once more
+from clinfer.runtime.weights import LEAST_PAGED, Contents, WeightBlock, group_into_blocks, pack_block
 
 
 class MissingWeightsError(Exception):
@@ -46,20 +44,17 @@ class Weights(WeakValueDictionary[str, WeightBlock]):
         """Checking it has read all its pages, and a run may need few of an embedding table's."""
         if (block := self.cache.read_block(key) if self.cache else None) and len(
             block.content
-        ) >= _LEAST_PAGED:
+        ) >= LEAST_PAGED:
             paging.drop_pages(block.content)
         return block
 
     def _packed(self, key: str, weights: Sequence[Allocation], contents: Contents) -> PackedBlock:
-        """A large one moves to a file, so that it takes no memory while others are packed or uploaded."""
-        from clinfer.spool import in_own_file
-
+        """The cache's copy of a large one frees its temporary file."""
         cache, block = self.cache, PackedBlock(key, *pack_block(weights, contents))
         is_kept = cache is not None and cache.write_block(block)
-        if len(block.content) < _LEAST_PAGED:
-            return block
-        stored = cache.read_block(key, is_known_intact=True) if cache and is_kept else None
-        return stored or replace(block, content=in_own_file(block.content))
+        if cache and is_kept and len(block.content) >= LEAST_PAGED:
+            return cache.read_block(key, is_known_intact=True) or block
+        return block
 
     def gather(
         self,
