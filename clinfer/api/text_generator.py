@@ -55,7 +55,7 @@ def _choices(options: Mapping[str, Any]) -> Choices:
         ):
             if not isinstance(value, Integral if is_whole else Real):
                 raise InputError(f"{name} must be a {'whole ' if is_whole else ''}number, not {value!r}")
-            numbers[name] = int(value) if is_whole else float(value)
+            numbers[name] = (int if is_whole else float)(options[name])
     stop, ignored = (_texts(name, options.get(name)) for name in ("stop", "ignore"))
     return Choices(**numbers, stop=stop, ignored=ignored)
 
@@ -98,7 +98,8 @@ class TextGenerator:
         config, path = SessionConfig.of(**keywords), find_language_model(local_path(model))
         self._settings, self._lock, self._is_closed = Settings(path), threading.RLock(), False
         with ExitStack() as stack:
-            session = stack.enter_context(open_language_model(path, **vars(config)))
+            session = open_language_model(path, **vars(config))
+            stack.callback(session.close)
             self._conversation = Conversation(session, path, self._settings, None, raw=True)
             self._resources = stack.pop_all()
 

@@ -87,12 +87,12 @@ def embed(
         raise InputError("a TEXT is empty")
     if not find_spec("tokenizers"):
         raise ClinferError("embedding needs tokenizers: pip install 'clinfer[generate]'")
-    from clinfer.atomic_file import replacing
     from clinfer.cli.progress import Status
     from clinfer.engine.model import Model
     from clinfer.engine.source import model_files
     from clinfer.files.model_folder import find_model
-    from clinfer.files.saving import NpyRows, check_file
+    from clinfer.files.saving import check_file
+    from clinfer.files.tables.writing import array_writer
     from clinfer.files.text_files import open_text
     from clinfer.tasks.embedder import Embedder
 
@@ -109,7 +109,7 @@ def embed(
             )
         embedder = Embedder(session, model, pooling, normalize)
         tell_notes(notes := embedder.notes + (file.notes if file else []))
-        saved = NpyRows(stack.enter_context(replacing(output.resolve()))) if output else None
+        save = stack.enter_context(array_writer(output)) if output else None
         status = stack.enter_context(Status()) if lines and output else None
 
         def show_progress(done: int) -> None:
@@ -119,15 +119,13 @@ def embed(
         for part in embedder.stream(_lines(file, later) if file else texts or (), prompt_name, show_progress):
             count, width = count + len(part.vectors), part.vectors.shape[1]
             tokens, cut = tokens + part.tokens, cut + part.cut
-            if saved:
-                saved.add(part.vectors)
+            if save:
+                save({"vectors": part.vectors})
             elif json:
                 vectors += part.vectors.tolist()
             else:
                 for vector in part.vectors:
                     print(" ".join(vector.astype(str)))
-        if saved:
-            saved.finish()
         report = session.report()
     if cut:
         later.append(f"{cut:,} of {count:,} texts had over {embedder.longest:,} tokens, and were cut to that")

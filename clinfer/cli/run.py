@@ -22,13 +22,11 @@ if TYPE_CHECKING:
     from clinfer.ir.graph import Port
 
 _DRAWINGS = ("auto", "picture", "depth", "mask")
-_JOBS = "Folder jobs"
+_JOBS, _TABLES = "Folder jobs", "CSV tables"
 
 Output = Annotated[
     str | None,
-    Option(
-        "-o", "--output", metavar="FILE", help="Save to .npz, .npy or .png, or a job's results to FOLDER/."
-    ),
+    Option("-o", "--output", metavar="FILE", help="Save to .npz, .npy, .csv or .png, or a job's to FOLDER/."),
 ]
 Softmax = Annotated[bool, Option("--softmax", help="Turn the scores into probabilities.")]
 Draw = Annotated[
@@ -50,6 +48,17 @@ Batch = Annotated[
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.", rich_help_panel=_JOBS)
 ]
+Columns = Annotated[
+    str | None,
+    Option(
+        metavar="NAME,...", help="Those for a matrix input, in order. Default: all.", rich_help_panel=_TABLES
+    ),
+]
+Header = Annotated[
+    bool | None,
+    Option("--header/--no-header", help="Whether a row names the columns.", rich_help_panel=_TABLES),
+]
+DecimalMark = Annotated[str | None, Option(metavar=".|,", help="The decimal mark.", rich_help_panel=_TABLES)]
 
 
 def _save(
@@ -113,12 +122,15 @@ def run(
     text: options.Texts = None,
     tokenizer: options.TokenizerFile = None,
     sample_rate: options.SampleRate = None,
+    columns: Columns = None,
+    header: Header = None,
+    decimal: DecimalMark = None,
 ) -> None:
-    """Run a model on arrays, pictures, sound or text, or on a folder; with no input, on random values."""
+    """Run a model on arrays, pictures, sound, text, a table or a folder; with no input, on random values."""
     started = time.perf_counter()
     from clinfer.files.inputs import files_read
     from clinfer.files.labels import load_labels
-    from clinfer.files.preprocessing import parse_preprocessing
+    from clinfer.files.preprocessing import Preprocessing, parse_preprocessing
     from clinfer.files.saving import DRAWN_SUFFIXES, check_destination, flatten, refuse_overwriting
     from clinfer.tools.run import summary
 
@@ -134,6 +146,23 @@ def run(
     tell_notes(notes)
 
     named, destination = named or [], None if output is None else Path(output)
+    if any(path.suffix.lower() in (".csv", ".tsv") and not path.is_dir() for path in paths):
+        from clinfer.cli.run_table import Presentation, run_table
+        from clinfer.files.tables.layout import TableOptions
+
+        if (
+            len(paths) > 1
+            or any((table, scheduler, draw, shape, dim, text))
+            or preprocessing != Preprocessing()
+        ):
+            raise ClinferError(
+                "a table must be the only INPUT, and takes no option of pictures, text or jobs"
+            )
+        reading = TableOptions(columns.split(",") if columns else (), header, decimal)
+        shown = Presentation(softmax, top, class_names, json)
+        return run_table(model, paths[0], named, destination, reading, shown, batch, keywords)
+    if columns or decimal or header is not None:
+        raise ClinferError("--columns, --header and --decimal need a .csv file as INPUT")
     is_to_folder = output is not None and output.endswith(("/", os.sep))
     may_be_job = len(paths) > 1 and not (destination and destination.suffix and not destination.is_dir())
     if (

@@ -46,7 +46,7 @@ class _Repository:
             self._commit, self.files = self._cached(self._failure)
         else:
             self._commit, self.files = str(info.sha), [file.rfilename for file in info.siblings or ()]
-            base = info.card_data and info.card_data.get("base_model")
+            base = info.card_data.get("base_model") if info.card_data else None
             self._base_model = base[0] if base and isinstance(base, list) else base
         self.folder = self._cache / "snapshots" / self._commit
 

@@ -35,40 +35,41 @@ def flatten(outputs: Mapping[str, Any]) -> dict[str, Array]:
     return arrays
 
 
-def _write_npy(file: IO[bytes], array: Array) -> None:
+def _storable(array: Array) -> Array:
     if array.dtype.hasobject:  # ONNX's strings, which would otherwise be pickled
-        array = array.astype(str)
-    elif array.dtype.isbuiltin == 2:  # bfloat16 and the like, which the format cannot name
-        array = array.view(f"V{array.itemsize}")
+        return array.astype(str)
+    if array.dtype.isbuiltin == 2:  # bfloat16 and the like, which the format cannot name
+        return array.view(f"V{array.itemsize}")
+    return array
+
+
+def _write_npy(file: IO[bytes], array: Array) -> None:
+    array = _storable(array)
     # Given a real file, NumPy writes it itself, and drops the reason for a failure.
     np.lib.format.write_array(cast(IO[bytes], SimpleNamespace(write=file.write)), array, allow_pickle=False)
 
 
 class NpyRows:
-    """Writes an .npy file in blocks of rows. NumPy leaves room in the header for the count to grow."""
+    """Gathers blocks of rows in a scratch file, since a header needs their count and the longest string."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._rows = file, 0
-        self._form: tuple[np.dtype[Any], tuple[int, ...]] | None = None
+    def __init__(self, scratch: IO[bytes]) -> None:
+        self._scratch, self._blocks = scratch, list[tuple[np.dtype[Any], int]]()
+        self._shape: tuple[int, ...] = ()
 
     def add(self, block: Array) -> None:
-        is_first, self._form = self._form is None, self._form or (block.dtype, block.shape[1:])
-        if self._form != (block.dtype, block.shape[1:]):
-            raise ClinferError("the rows differ in shape, so no .npy file can hold them")
-        if is_first:
-            self._write_header()
-        self._file.write(block.tobytes())
-        self._rows += len(block)
+        if self._blocks and self._shape[1:] != block.shape[1:]:
+            raise ClinferError("the results' rows differ in shape, so no array can hold them")
+        block, self._shape = _storable(block), (sum(self._shape[:1]) + len(block), *block.shape[1:])
+        self._blocks.append((block.dtype, block.nbytes))
+        self._scratch.write(block.tobytes())
 
-    def finish(self) -> None:
-        self._file.seek(0)
-        self._write_header()
-
-    def _write_header(self) -> None:
-        assert self._form is not None
-        dtype, row = self._form
-        header = {"descr": dtype.str, "fortran_order": False, "shape": (self._rows, *row)}
-        np.lib.format.write_array_header_1_0(self._file, header)
+    def write_to(self, file: IO[bytes]) -> None:
+        widest = max((dtype for dtype, _ in self._blocks), key=lambda dtype: dtype.itemsize)
+        header = {"descr": widest.str, "fortran_order": False, "shape": self._shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        self._scratch.seek(0)
+        for dtype, size in self._blocks:
+            file.write(np.frombuffer(self._scratch.read(size), dtype).astype(widest).tobytes())
 
 
 def write_npz(file: IO[bytes], arrays: Mapping[str, Array], comment: bytes = b"") -> None:
@@ -81,15 +82,19 @@ def write_npz(file: IO[bytes], arrays: Mapping[str, Array], comment: bytes = b""
     file.write(whole.getbuffer())
 
 
+def open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    member = zipfile.ZipInfo("array")
+    member.filename = f"{name}.npy"  # the constructor would turn Windows's backslashes round
+    if "\0" in name or len(member.filename.encode()) > 0xFFFF:
+        raise ClinferError(f"an .npz file cannot hold the output name {name[:80]!r}")
+    return archive.open(member, "w", force_zip64=True)
+
+
 def _write_archive(file: IO[bytes], arrays: Mapping[str, Array], comment: bytes) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = comment
         for name, array in arrays.items():
-            member = zipfile.ZipInfo("array")
-            member.filename = f"{name}.npy"  # the constructor would turn Windows's backslashes round
-            if "\0" in name or len(member.filename.encode()) > 0xFFFF:
-                raise ClinferError(f"an .npz file cannot hold the output name {name[:80]!r}")
-            with archive.open(member, "w", force_zip64=True) as stream:
+            with open_member(archive, name) as stream:
                 _write_npy(stream, array)
 
 

@@ -18,11 +18,11 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 class TextFile:
     """Its lines keep their ends. The path - is standard input."""
 
-    def __init__(self, path: Path, file: io.BufferedReader) -> None:
+    def __init__(self, path: Path, file: "io.BufferedReader[io.FileIO]") -> None:
         self.path = path
         self.notes: list[str] = []
         head = file.peek(_HEAD)
-        self._encoding = json.detect_encoding(head)
+        self._encoding: str = json.detect_encoding(head)
         if self._encoding == "utf-8" and not head.isascii() and (file.seekable() or b"\n" in head):
             from bs4 import UnicodeDammit  # slow to import
 
@@ -43,14 +43,16 @@ class TextFile:
                 if len(line) > longest:
                     limits.LINE_LENGTH.check(len(line), f"{self.path}, line {self.line_number},", InputError)
                 if ("\0" in line or not line.isascii()) and _UNDECODED.search(line):
-                    raise self._undecoded(self.line_number)
+                    raise self._undecoded(self.line_number, ", since it holds a NUL" if "\0" in line else "")
                 yield line.lstrip("\ufeff")  # joined files have a mark each
         except UnicodeError:
             raise self._undecoded(self.line_number + 1) from None
 
-    def _undecoded(self, line: int) -> InputError:
+    def _undecoded(self, line: int, reason: str = "") -> InputError:
         name = self._encoding.removesuffix("-sig").upper()
-        return InputError(f"{self.path}, line {line}: this is not {name} text; save the file as UTF-8")
+        return InputError(
+            f"{self.path}, line {line}: this is not {name} text{reason}; save the file as UTF-8"
+        )
 
 
 @contextmanager

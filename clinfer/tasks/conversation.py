@@ -99,7 +99,7 @@ class Conversation:
         return ChatTemplate(*found, self._settings.named_tokens) if found else None
 
     def _chat(self, system: str | None = None) -> Chat | None:
-        return self._template and Chat(self._tokenizer, self._template, self._stops, system)
+        return Chat(self._tokenizer, self._template, self._stops, system) if self._template else None
 
     @property
     def context(self) -> str:

@@ -87,7 +87,8 @@ def _murmur(keys: Array, seed: int) -> Array:
     state ^= length
     state = (state ^ state >> 16) * 0x85EBCA6B
     state = (state ^ state >> 13) * 0xC2B2AE35
-    return state ^ state >> 16
+    state ^= state >> 16
+    return state
 
 
 @operator("MurmurHash3", domain=_DOMAIN, role="host")

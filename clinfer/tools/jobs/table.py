@@ -9,15 +9,7 @@ from typing import Any
 from clinfer.atomic_file import replacing
 from clinfer.errors import ClinferError, InputError
 from clinfer.files.saving import refuse_link_loop
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet takes these beginnings for a formula, and an apostrophe before them for text."""
-    return (
-        f"'{cell}"
-        if cell.startswith(("\t", "\r")) or cell.lstrip().startswith(tuple("=+-@＝＋－＠"))
-        else cell
-    )
+from clinfer.files.tables.writing import as_text
 
 
 class Table:
@@ -48,6 +40,6 @@ class Table:
         for name, index, row in sorted(self._rows, key=lambda x: x[:2]):
             cells = [name, index] if has_rows else [name]
             cells += [entry[key] for entry in row for key in keys]
-            writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in cells])
+            writer.writerow([as_text(cell) if isinstance(cell, str) else cell for cell in cells])
         with replacing(self.path.resolve()) as file:
             file.write(text.getvalue().encode(errors="backslashreplace"))
