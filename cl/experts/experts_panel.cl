@@ -46,7 +46,7 @@ KERNEL(experts_panel) {
                         }
                     }
                     if (tall == ITEM_ROWS) ADD_TILE(ITEM_ROWS)
-                    else if (tall == 4) ADD_TILE(4)
+                    else if (ITEM_ROWS > 4 && tall == 4) ADD_TILE(4)
                     else ADD_TILE(2)
                 }
             }

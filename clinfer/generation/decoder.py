@@ -162,7 +162,7 @@ def _cache(graph: Graph, heads: HeadSizes, tokens: Port, past: Port, present: Po
 
 def _rings(graph: Graph) -> dict[str, int]:
     """`Cache.ring` of the pasts that gain by it: those of an attention with a window or a sink."""
-    readers, rings = Counter(name for node in graph.nodes for name in node.reads), {}
+    readers, rings = Counter(name for node in graph.nodes for name in node.reads), dict[str, int]()
     for node in (node for node in graph.nodes if node.op == "GroupQueryAttention"):
         inputs, window = dict(enumerate(node.inputs)), max(node.attributes.get("local_window_size", 0), 0)
         is_private = all(readers[x] == 1 for x in node.inputs[3:5]) and not any(

@@ -48,9 +48,14 @@ def _simplest(layer: Layer) -> Layer:
     if isinstance(layer, Sort) and layer.x.size == layer.x.shape[-1] <= _MOST_ELEMENTS:
         key = order_key(ex.load(layer.x))
         if ex.compute_type(layer.x.dtype) == ex.FLOAT32 and layer.descending:
-            sizes = {"count": layer.x.size, "chosen": layer.count}
             return Route(
-                output=output, expr=layer.expr, origins=origins, key=key, prefers_last=False, **sizes
+                output=output,
+                expr=layer.expr,
+                origins=origins,
+                key=key,
+                count=layer.x.size,
+                chosen=layer.count,
+                prefers_last=False,
             )
     if isinstance(layer, LastIndex) and layer.slots.size <= _MOST_UNROLLED:
         last, place = ex.literal(-1, ex.INT32), ex.position((output.size,), 0)

@@ -117,7 +117,7 @@ class _Mixture:
         a = g.reshape(self.x, (self.rows, 1, self.size))
         if self.is_fused(third):
             require(first.cols % 2 == 0, "fc1 must hold as many gates as values")
-            require(self.swiglu_fusion or self.activation_type == "swiglu", "geglu needs swiglu_fusion")
+            require(self.swiglu_fusion > 0 or self.activation_type == "swiglu", "geglu needs swiglu_fusion")
             if self.swiglu_fusion != _JOINED:  # gpt-oss was first exported without the attribute
                 gate = self._gated(*(ex.operand(index, ex.FLOAT32) for index in range(2)))
                 return self._project(a, routes, first, gate=gate, **form)
@@ -189,7 +189,10 @@ def mixture_of_experts(
     require(bias3 is None or w3 is not None, "fc3's bias needs its weights")
     mixture = _Mixture(g, x, logits, bool(normalize_routing_weights), **attributes)
     count, size = mixture.count, mixture.size
-    first, third = float_projection(w1, bias1, count, size), w3 and float_projection(w3, bias3, count, size)
+    first, third = (
+        float_projection(w1, bias1, count, size),
+        float_projection(w3, bias3, count, size) if w3 else None,
+    )
     return mixture.mixed(first, lambda depth: float_projection(w2, bias2, count, depth), third)
 
 
@@ -254,5 +257,5 @@ def quantized_mixture_of_experts(
             return stored.integers(codes, scales, zeros, bias, depth, bits or expert_weight_bits)
         return stored.small_floats(codes, scales, factors, bias, depth)
 
-    first, third = projection(0, mixture.size), w3 and projection(2, mixture.size)
+    first, third = projection(0, mixture.size), projection(2, mixture.size) if w3 else None
     return mixture.mixed(first, lambda depth: projection(1, depth), third, router_weights)

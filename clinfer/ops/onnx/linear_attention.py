@@ -74,8 +74,8 @@ def attend_linearly(
         query=widened(ex.load(q)) if scale == 1 else widened(ex.load(q)) * (scale or depth**-0.5),
         key=widened(ex.load(k)),
         value=widened(ex.load(v)),
-        decay=decay and ex.load(decay),
-        rate=rate and widened(ex.load(rate.expand((batch, tokens, heads)))),
+        decay=ex.load(decay) if decay else None,
+        rate=widened(ex.load(rate.expand((batch, tokens, heads)))) if rate else None,
         past=as_past(ex.load(old)),
         batch=batch,
         tokens=tokens,
@@ -86,7 +86,7 @@ def attend_linearly(
         size=size,
         decays=int(decay.shape[2]) // heads if decay else 1,
         kept=kept,
-        slot=slot and slot.value,
+        slot=slot.value if slot else None,
     )
     g.emit(layer, result)
     states = (slot or result.slice(0, rows, result.shape[0] - rows)).viewed((batch, kept, *shape[1:]))

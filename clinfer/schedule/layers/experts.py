@@ -94,7 +94,7 @@ def _read_routes(context: Context, builder: KernelBuilder, layer: Experts) -> No
 
 def _start_on_cpu(context: Context, layer: Experts, template: str) -> tuple[KernelBuilder, int]:
     """With the number of tiles in a row."""
-    panel = 64 if context.device.vector_width >= 16 else 32
+    panel = 64 if context.device.tile_vectors >= 12 else 32  # a pair of vectors at least, for a gate
     builder, tiles = _start(context, layer, template, panel, 16), ceil_div(layer.cols, panel)
     _read_routes(context, builder, layer)
     builder.define(TILES=tiles)
@@ -115,8 +115,9 @@ def _plan_row(layer: Experts, context: Context) -> None:
 def _plan_panel(layer: Experts, context: Context) -> None:
     (builder, tiles), rows = _start_on_cpu(context, layer, "experts_panel"), layer.a.shape[0]
     builder.reader("WIDE_A", context.storage(layer.a.value), 16)
+    vectors = 4 if context.device.tile_vectors >= 24 else 1
     builder.define(
-        MOST_ROWS=_MOST_ROWS, ITEM_ROWS=6, ITEM_VECTORS=4 if context.device.vector_width >= 16 else 1
+        MOST_ROWS=_MOST_ROWS, ITEM_ROWS=min(context.device.tile_vectors // 2 * 2, 6), ITEM_VECTORS=vectors
     )
     span = ceil_div(tiles * layer.a.shape[1], 8 * context.device.cores)  # few experts may have all the work
     builder.sizes(rows=rows, span=span)
