@@ -9,32 +9,45 @@
 #define QUAD_OF_A(start, level) ((level) < DEPTH ? LOAD_A((start) + (level)) : (float4)0.0f)
 #define SUMMED (IS_SUMMED ? CHOSEN : 1)  // routes in a row of the output
 // Where a column starts, in a section that holds `levels` for each.
-#define COLUMN(expert, col, levels) (((size_t)(expert) * PANELS + (uint)(col) / PANEL) * ((levels) * PANEL) + (uint)(col) % PANEL)
+#define COLUMN(expert, col, levels) (((uint)(expert) * PANELS + (uint)(col) / PANEL) * ((levels) * PANEL) + (uint)(col) % PANEL)
+
+// A GPU holds halves as they are stored, since converting them at once would wait for them.
+#if B_LANES == 4 && (PACKED ? HALF_SCALES : WEIGHT_BYTES == 2)
+#define HELD uint2
+#define FLOATS_HELD(held) halves_of(held)
+#define SCALES_AT(at) (*(__global const uint2 *)(B_POINTER + scales_at + (at) / 2))
+#define WEIGHTS_AT(at) (*(__global const uint2 *)(B_POINTER + (at)))
+#else
+#define HELD VECTOR
+#define FLOATS_HELD(held) (held)
+#define SCALES_AT(at) scales_of(PACKED_B, at)
+#define WEIGHTS_AT(at) LOAD_B(at)
+#endif
 
 #if PACKED
 #define PACKED_B ((Packed){B_POINTER, scales_at, zeros_at})
-typedef struct { WORDS words; VECTOR scales, zeros; } Step;
+typedef struct { WORDS words; HELD scales; VECTOR zeros; } Step;
 
 INLINE Step step_of(PARAMETERS, int expert, int col, uint step) {
     const uint block = COLUMN(expert, col, PACKED_DEPTH / SCALE_BLOCK) + step / (SCALE_BLOCK / STEP) * PANEL;
     const Step result = {
-        WORDS_AT(B_POINTER + COLUMN(expert, col, PACKED_DEPTH / STEP) + step * PANEL), scales_of(PACKED_B, block), zeros_of(PACKED_B, block)};
+        WORDS_AT(B_POINTER + (COLUMN(expert, col, PACKED_DEPTH / STEP) + step * PANEL)), SCALES_AT(block), zeros_of(PACKED_B, block)};
     return result;
 }
 #define UNIT SMALL_UNIT
 #define UNSCALED(step, level, unit) CENTRED((step).words, level, (step).zeros, unit)
-#define SCALES(step) (step).scales
+#define SCALES(step) FLOATS_HELD((step).scales)
 #else
-typedef struct { VECTOR levels[STEP]; } Step;
+typedef struct { HELD levels[STEP]; } Step;
 
 INLINE Step step_of(PARAMETERS, int expert, int col, uint step) {
     Step result;
     UNROLL for (int level = 0; level < STEP; level++)
-        result.levels[level] = LOAD_B(COLUMN(expert, col, PACKED_DEPTH) + (step * STEP + level) * PANEL);
+        result.levels[level] = WEIGHTS_AT(COLUMN(expert, col, PACKED_DEPTH) + (step * STEP + level) * PANEL);
     return result;
 }
 #define UNIT 1.0f
-#define UNSCALED(step, level, unit) (step).levels[level]
+#define UNSCALED(step, level, unit) FLOATS_HELD((step).levels[level])
 #define SCALES(step) 1.0f
 #endif
 

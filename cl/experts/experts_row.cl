@@ -40,7 +40,7 @@ KERNEL(experts_row) {
 #else
                 NO_UNROLL for (long level = run * RUN; level < LEAST((run + 1) * RUN, DEPTH); level++)
                     EACH_VECTOR {
-                        const size_t at = COLUMN(expert, left, PACKED_DEPTH) + level * PANEL + 16 * j;
+                        const long at = COLUMN(expert, left, PACKED_DEPTH) + level * PANEL + 16 * j;
                         PREFETCH(B_POINTER + at + AHEAD / WEIGHT_BYTES);
                         parts[j] += row[slot][level] * LOAD_B(at);
                     }

@@ -11,7 +11,7 @@ from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.experts import COLUMN_STEP
 from clinfer.ir.expr import Expr
 from clinfer.ir.packed import PackedWeights, pack_codes, unpack_codes
-from clinfer.ir.tensor import Array, Tensor, ceil_div, round_up
+from clinfer.ir.tensor import TEXEL, Array, Tensor, ceil_div, round_up
 from clinfer.ops.microsoft.low_bit import E2M1
 from clinfer.ops.operands import float_type, require, require_choice, require_rank, require_shape, widened
 from clinfer.ops.packed import code_at, identity_of
@@ -48,6 +48,8 @@ def float_projection(weights: Tensor, bias: Tensor | None, count: int, depth: in
     require_rank(weights, "the experts' weights", 3, 3)
     cols = int(weights.shape[1])
     require_shape(weights, "the experts' weights", (count, cols, depth))
+    if count * round_up(cols, COLUMN_STEP) * round_up(depth, TEXEL) >= 2**32:  # kernels index with uint
+        raise UnsupportedError(f"a projection of shape {list(weights.shape)} is too large: quantise it")
     return Projection(cols, lambda first, width: weights.slice(1, first, width), _bias(bias, count, cols))
 
 
