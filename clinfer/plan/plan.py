@@ -5,6 +5,7 @@ In a plan for a range of shapes, a `Register` stands for each number that depend
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from clinfer.plan.formulas import Formulas, filled
 
@@ -12,6 +13,7 @@ ALIGNMENT = 128  # a cache line of every device, and a multiple of every vector
 OVERREAD = 16  # elements, of four bytes at least, that a vector load may run past the end
 LARGEST_SHARED = 2**31  # bytes in an allocation of several tensors, whose bases are 32-bit counts
 FIRST_OVERFLOW = 2**30  # the failure flag if the first narrowed layer overflows; one less for the next
+GENERIC = "generic_"  # begins the name of each kernel that is the same for every model
 STATE = "the cache of keys and values"  # narrowed as a whole
 
 
@@ -166,6 +168,14 @@ class Plan:
         used = {launch.kernel for index, launch in enumerate(self.launches) if index not in staged}
         used |= {megakernel.launch.kernel for megakernel in megakernels}
         return {name: source for name, source in self.kernels.items() if name in used}
+
+    @cached_property
+    def tiers(self) -> set[str]:
+        return {"generic" if name.startswith(GENERIC) else "final" for name in self.kernels}
+
+    @property
+    def megakernel_sources(self) -> dict[str, str]:
+        return {x.launch.kernel: self.kernels[x.launch.kernel] for x in self.megakernels}
 
     def at(self, variables: Sequence[int]) -> "Plan":
         """With numbers for registers. It is for reports: a run fills in only what changed."""

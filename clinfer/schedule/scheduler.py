@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import clinfer.schedule.layers
@@ -90,20 +90,36 @@ def schedule(
 ) -> Scheduled:
     """`network` must have been through the passes. Its extents, if it has any, are the `tracer`'s."""
     context = Context(network, device, options, tuning or {}, widened)
+
+    def plan_launches(layers: Sequence[Layer]) -> None:
+        if len(layers) > 1:
+            plan_maps([x for x in layers if isinstance(x, Map)], context)
+        else:
+            plan_within_limit(layers[0], context)
+
+    return assemble(network, context, tracer, sharing_launches(network.layers, context), plan_launches)
+
+
+def assemble(
+    network: Network,
+    context: Context,
+    tracer: Tracer | None,
+    groups: Iterable[Sequence[Layer]],
+    plan_launches: Callable[[Sequence[Layer]], None],
+) -> Scheduled:
+    """`groups` are the network's layers in order, those that share launches together."""
+    device = context.device
     reports: list[Report] = []
     kernels: dict[str, str] = {}
     named: list[tuple[KernelBuilder, str, int]] = []
-    for *companions, layer in sharing_launches(network.layers, context):
+    for *companions, layer in groups:
         reports += [Report("map", notes=[f"in the launch of {layer.name}"]) for _ in companions]
         index = len(reports)
         context.start_layer(layer)
         if tracer:
             tracer.blamed = layer.name
         try:
-            if companions:
-                plan_maps([x for x in (*companions, layer) if isinstance(x, Map)], context)
-            else:
-                plan_within_limit(layer, context)
+            plan_launches([*companions, layer])
             builders = context.builders[len(named) :]
             context.report.traffic = sum(s.nbytes for s in {s for x in builders for s, _ in x.accesses})
             if device.quirks.watchdog:
