@@ -49,6 +49,9 @@ test-networks: $(VENV)/.dev ## Random layers
 test-graphs: $(VENV)/.dev ## Random and damaged graphs
 	$(SLOW) tests/models tests/loader/test_model_mutations.py $(addprefix tests/engine/running/test_,dynamic_random.py repeats.py)
 
+test-generic: $(VENV)/.dev ## Conformance and random graphs on generic kernels and across a swap; killed compilers
+	$(BIN)/pytest -q -m '' tests/engine/background
+
 test-ranges: $(VENV)/.dev ## Random graphs, and every operator, at many shapes
 	$(SLOW) -n 2 tests/engine/planning/test_ranges.py
 

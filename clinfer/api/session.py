@@ -68,6 +68,8 @@ class InferenceSession:
                 "this session takes no initializers from its options: feed them as inputs, use "
                 "clinfer.replace_onnxruntime(), or if there are none, pass a clinfer.SessionOptions"
             )
+        if any(getattr(x, "use_deterministic_compute", False) for x in (device, sess_options)):
+            options["background"] = False
         config = SessionConfig.of(
             device=None if is_session_options(device) else device,
             mem=None if isinstance(mem, list | tuple) else mem,

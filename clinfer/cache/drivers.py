@@ -126,6 +126,11 @@ def _sweep(parent: Path) -> None:
                         shutil.rmtree(folder, ignore_errors=True)
 
 
+def scratch() -> Path | None:
+    """A folder that goes with this process."""
+    return _scratch[1] if _scratch else None
+
+
 def remove_scratch() -> None:
     if _scratch and _scratch[0] == os.getpid():
         release(_scratch[1])  # Windows deletes no file that is open

@@ -21,6 +21,7 @@ from clinfer.cache.settings import cache_root, size_limit, size_text
 from clinfer.cache.sharing import alone_in
 
 KINDS = ("graphs", "plans", "weights", "programs", "kernels", "notes", "requests")
+BACKLOG = "backlog"  # a folder beside theirs
 KEY_PATTERN = "[0-9a-f]{64}"
 _OWN_NAME = re.compile(rf"{KEY_PATTERN}|\.draft-[0-9a-f]{{16}}")
 _DRAFT_LIFE = 3600  # seconds after which an unfinished file's writer is taken to be dead
@@ -199,6 +200,7 @@ class Store:
                 remove(file.path)
             if is_alone:
                 shutil.rmtree(self.drivers, ignore_errors=True)
+        shutil.rmtree(self.folder / BACKLOG, ignore_errors=True)
         emptied = [*(self.folder / kind for kind in KINDS), self.folder]
         for folder in [*emptied, self.tunings] if tunings else emptied:
             with suppress(OSError):

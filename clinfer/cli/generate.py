@@ -152,6 +152,8 @@ def generate(
     }
     in_use["repetition_penalty"] = search.sampling.filters.repetition_penalty
     in_use["beams"] = search.sampling.beams.count
+    if seed is not None:  # a last bit may change a draw
+        keywords["background"] = False
     with open_language_model(model, **keywords) as session:
         conversation = Conversation(session, model, settings, system, raw)
 

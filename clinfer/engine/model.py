@@ -23,11 +23,11 @@ from clinfer.engine.timings import Timings
 from clinfer.errors import ClinferError, HalfOverflowError
 from clinfer.ir.graph import Graph, Port, all_nodes
 from clinfer.plan.options import SessionConfig
-from clinfer.runtime.process import is_forked, may_still_fork, require_unforked
+from clinfer.runtime.process import can_start_python, is_forked, may_still_fork, require_unforked
 
 if TYPE_CHECKING:
     from clinfer.engine.device.executor import Engine
-    from clinfer.engine.planning.plan_cache import PlanCache
+    from clinfer.engine.planning.supplier import SegmentSupplier
     from clinfer.engine.running.runner import Runner, Trace
     from clinfer.engine.running.shortcut import Shortcut
     from clinfer.runtime.state import StateSlots
@@ -40,6 +40,10 @@ _NEEDED_TO_START = (
     "clinfer.engine.profile.calibration.record",
 )
 _NEEDED_TO_RUN = ("clinfer.engine.planning.supplier",)
+
+
+def _title(origin: object) -> str:
+    return repr(os.fspath(origin)) if isinstance(origin, str | os.PathLike) else "a model in memory"
 
 
 class Model:
@@ -69,15 +73,21 @@ class Model:
             device=device, mem=mem, precision=precision, cache_dir=cache_dir, **options
         )
         self._threads, self._seed, self._may_lack_kept = threads, seed, may_lack_kept
+        can_delegate = not config.require_cache and can_start_python()
+        self._awaits_megakernels = config.awaits_megakernels or not can_delegate
+        # Whoever chooses images or a kind of convolution wants to see those kernels.
+        self.has_tiers = (
+            config.background and can_delegate and config.mem != "image" and config.conv == "auto"
+        )
         self._cache_root = cache_root(cache_dir)
         self._wanted_device = "" if config.device is None else str(config.device)
-        self.timings, self.widened = Timings(), Widened()
+        self.timings, self.widened = Timings(_title(origin)), Widened()
         self.store = Store(cache_dir) if config.use_cache else None
         self.source = ModelSource(origin, self.store, self.timings)
         self._engine: Engine | None = None
         self._runner: Runner | None = None
         self._runners: list[Runner] = []  # all that use the cache
-        self._plan_cache: PlanCache | None = None
+        self._supplier: SegmentSupplier | None = None
         self._last: tuple[object, Shortcut | None] = None, None  # the latest run's request
         self._starting = threading.RLock()
         self._has_run = self.is_closed = self._is_new = False
@@ -114,7 +124,7 @@ class Model:
     def _start(self) -> "Engine":
         from clinfer.engine.device.executor import Engine
         from clinfer.engine.device.presence import fitting_device, remember_device
-        from clinfer.engine.profile.calibration.record import calibrated
+        from clinfer.engine.profile.calibration.record import calibrated, is_due
         from clinfer.engine.profile.failed_kernels import with_failed_kernels
         from clinfer.engine.profile.tunings import load_tunings
         from clinfer.runtime.devices import with_threads
@@ -139,8 +149,10 @@ class Model:
         if self.store:
             remember_device(self._wanted_device, config.mem, self.store)
             tunings = load_tunings(self.store.root, device.info)
+            engine.lacks_calibration = self.has_tiers and is_due(engine.info, tunings, self.store)
             with self.timings.phase("device_start"):
-                engine.info, tunings = calibrated(device, engine.info, tunings, self.store, may_compile)
+                measures = may_compile and not self.has_tiers
+                engine.info, tunings = calibrated(device, engine.info, tunings, self.store, measures)
             engine.tuning.update(tunings)
         if self._is_new:
             engine.expect_new_model()
@@ -183,18 +195,34 @@ class Model:
                 self._runner = self._runner or self.runner_of(lambda: source.graph, self.inputs)
         return self._runner
 
+    @property
+    def supplier(self) -> "SegmentSupplier":
+        """Of all runners that use the cache."""
+        from clinfer.engine.planning.plan_cache import PlanCache
+        from clinfer.engine.planning.supplier import SegmentSupplier
+
+        with self._starting:
+            if self._supplier is None:
+                engine, source, cache = self.engine, self.source, None
+                if self.store and source.key:
+                    cache = PlanCache(self.store, engine, source.key, source.name)
+                    engine.weights.cache = weakref.proxy(cache)
+                self._supplier = SegmentSupplier(
+                    engine,
+                    cache,
+                    has_tiers=self.has_tiers,
+                    awaits_megakernels=self._awaits_megakernels,
+                    may_outlive=self.config.background,
+                )
+                weakref.finalize(self, self._supplier.stop, waits=False)
+            return self._supplier
+
     def runner_of(self, graph: Callable[[], Graph], inputs: Sequence[Port]) -> "Runner":
         """For a graph that is made from the model's. Its inputs' and outputs' names tell its plans apart."""
         with self._starting, self.timings.phase("import"):
-            from clinfer.engine.planning.plan_cache import PlanCache
-            from clinfer.engine.planning.supplier import SegmentSupplier
             from clinfer.engine.running.runner import Runner
 
-            if self._plan_cache is None and self.store and self.source.key:
-                self._plan_cache = PlanCache(self.store, self.engine, self.source.key, self.source.name)
-                self.engine.weights.cache = weakref.proxy(self._plan_cache)
-            supplier = SegmentSupplier(self.engine, self._plan_cache)
-            runner = Runner(graph, inputs, supplier, no_host=self.config.no_host, timings=self.timings)
+            runner = Runner(graph, inputs, self.supplier, no_host=self.config.no_host, timings=self.timings)
             runner.seed = self._seed
             self._runners.append(runner)
         return runner
@@ -290,6 +318,8 @@ class Model:
             return
         self.stop()
         self._last = None, None
+        if self._supplier:
+            self._supplier.stop()
         for runner in self._runners:
             runner.release()
         if self._engine:
@@ -302,6 +332,12 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def kernels(self) -> str:
+        """Which computed the latest run: generic, mixed or final."""
+        tiers = {tier for runner in self._runners for tier in runner.tiers.copy()}
+        return "mixed" if len(tiers) > 1 else next(iter(tiers), "final")
+
     def report(self) -> dict[str, Any]:
         """What `run --json` says of this session, besides the outputs."""
         info, options = self.engine.info, self.engine.options
@@ -310,6 +346,7 @@ class Model:
             "mem": next((runner.mem for runner in self._runners if runner.mem), None)
             or (info.default_mem(options.precision) if options.mem == "auto" else options.mem),
             "precision": options.precision,
+            "kernels": self.kernels,
             "programs_compiled": self.engine.programs.compiled,
             "host_nodes": [name for runner in self._runners for name in runner.host_nodes],
             "timings_ms": self.timings.milliseconds(),

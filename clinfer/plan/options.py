@@ -11,6 +11,8 @@ MEMS = ("auto", "image", "buffer")
 PRECISIONS = ("fp32", "fp16")
 CONVS = ("auto", "direct", "im2col")
 CAPABILITIES = ("matrix", "subgroups", "half", "dot4", "local", "megakernel", "zero-copy")
+# The keywords of a session whose every run is as fast as it will get, and gives the same bits.
+FINAL_KERNELS: dict[str, Any] = {"background": False, "awaits_megakernels": True}
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,8 @@ def _open(source: Path | bytes, options: SessionOptions) -> Model:
     settings.setdefault("pinned_outputs", True)  # ONNX Runtime's outputs are views too
     if added.entries.get("session.disable_cpu_ep_fallback") == "1":
         settings["no_host"] = True
+    if options.use_deterministic_compute:
+        settings["background"] = False
     threads = options.intra_op_num_threads if options.use_per_session_threads else functions.shared.threads
     model = Model(
         source, **settings, threads=threads, seed=functions.shared.seed, may_lack_kept=True, may_fork=True

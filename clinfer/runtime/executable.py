@@ -47,6 +47,8 @@ class ResidentPlan:
     def __init__(self, plan: Plan, programs: Programs, blocks: Mapping[str, WeightBlock]) -> None:
         self.plan, self.blocks, self._programs = plan, blocks, programs
         self.has_deferred_megakernels = plan.defers_megakernels and bool(plan.megakernels)
+        self.is_joining = False  # in the background
+        programs.note_use()
         self._runs, self._repeats, self._last_variables = 0, 0, tuple[int, ...]()
         if plan.megakernels and not plan.defers_megakernels:
             self.first = self._with_megakernels()
@@ -69,9 +71,7 @@ class ResidentPlan:
             self._repeats += 1
             is_repeated = self._repeats > _REPEATS_IN_A_PIPELINE
         if self._runs == 2 and not is_repeated:
-            return self._programs.are_cached(
-                {x.launch.kernel: self.plan.kernels[x.launch.kernel] for x in self.plan.megakernels}
-            )
+            return self._programs.are_cached(self.plan.megakernel_sources)
         return is_repeated or self._runs > _MOST_RUNS_APART
 
     def join_launches(self, compiling: AbstractContextManager[None] | None = None) -> None:

@@ -6,6 +6,7 @@ A helper imports this module too, so it needs no more than the standard library.
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -23,10 +24,10 @@ class HelperEndedError(DeviceError):
     """There is no answer, and never will be. The text completes a sentence about the process."""
 
 
-def python_command() -> list[str]:
-    program = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+def python_command(entry: str = "serve") -> list[str]:
+    program = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import {entry}; {entry}()"
     # The package's own folder too, for an installation that only `site` knows how to find.
-    return [sys.executable, "-c", program, *sys.path, __file__.rsplit(os.sep, 3)[0]]
+    return [sys.executable, "-c", program, *map(os.path.abspath, sys.path), __file__.rsplit(os.sep, 3)[0]]
 
 
 class HelperProcess(subprocess.Popen[bytes]):
@@ -127,3 +128,45 @@ def serve() -> None:
         for answer in _answers():
             pipe.write(pickle.dumps(answer))
             pipe.flush()
+
+
+def start_detached(work: Callable[..., Iterator[Any]], *arguments: Any, life: int) -> subprocess.Popen[bytes]:
+    """It takes only idle time, may outlive this process, and ends after `life` seconds at the latest.
+
+    It holds no terminal, no pipe and no working folder of this one's, and nothing that it says is heard.
+    """
+    flags = ("CREATE_NO_WINDOW", "CREATE_NEW_PROCESS_GROUP", "IDLE_PRIORITY_CLASS")
+    process = subprocess.Popen(
+        python_command("serve_detached"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd=os.path.abspath(os.sep),
+        start_new_session=True,
+        creationflags=sum(getattr(subprocess, flag, 0) for flag in flags),
+    )
+    assert process.stdin
+    with suppress(OSError), process.stdin:  # it has died, which its status will say
+        pickle.dump((life, pickle.dumps((work, arguments))), process.stdin)
+    return process
+
+
+def serve_detached() -> None:
+    with open(0, "rb", closefd=False) as pipe, open(os.devnull, "rb") as nowhere:
+        life, request = pickle.load(pipe)
+        os.dup2(nowhere.fileno(), 0)
+    if sys.platform == "win32":
+        timer = threading.Timer(life, os._exit, [1])
+        timer.daemon = True
+        timer.start()
+    else:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+        signal.alarm(life)
+        os.nice(19)
+        # Linux may share the processor among sessions first, and this process has one of its own.
+        with suppress(OSError), open("/proc/self/autogroup", "w") as group:
+            group.write("19")
+    work, arguments = pickle.loads(request)
+    for _ in work(*arguments):
+        pass

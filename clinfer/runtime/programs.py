@@ -27,7 +27,6 @@ from clinfer.runtime.drivers.private_calls import Program, RefusedError, build_p
 _MOST_KERNELS = 16  # in one program, so that progress shows and Ctrl-C is heard
 _SHARED_KERNELS = 2  # in one program, when several processes compile
 _FEWEST_TO_SHARE = 6  # kernels; fewer are done before another process has started
-_LONG_WAIT = 10  # kernels; fewer take a few seconds at most
 _COMPILER_MIB, _EMBEDDED_COMPILER_MIB = 128, 400  # the embedded PoCL's first program takes 345
 _COMPILER_VARIABLES = (
     "POCL_EXTRA_BUILD_FLAGS",
@@ -50,7 +49,7 @@ class NotCachedError(ClinferError):
     """Compiling is needed, and was forbidden."""
 
 
-def _is_megakernel(name: str) -> bool:
+def is_megakernel(name: str) -> bool:
     return name.startswith("chain_")
 
 
@@ -95,9 +94,9 @@ def _has_kernels(program: Program, names: Iterable[str]) -> bool:
 def split_programs(kernels: Mapping[str, str], most: int) -> list[list[str]]:
     """The kernels of each program, `most` at most. Long sources are dealt evenly; megakernels go alone."""
     by_length = sorted(kernels, key=lambda name: (len(kernels[name]), name))
-    names = [name for name in by_length if not _is_megakernel(name)]
+    names = [name for name in by_length if not is_megakernel(name)]
     count = -(-len(names) // most)
-    return [[name] for name in reversed(by_length) if _is_megakernel(name)] + [
+    return [[name] for name in reversed(by_length) if is_megakernel(name)] + [
         names[start::count] for start in range(count)
     ]
 
@@ -105,20 +104,26 @@ def split_programs(kernels: Mapping[str, str], most: int) -> list[list[str]]:
 class Programs(KeptInChild):
     """The compiled kernels of one device, by name."""
 
-    def __init__(self, device: Device, store: Store | None = None, may_compile: bool = True) -> None:
+    def __init__(
+        self, device: Device, store: Store | None = None, may_compile: bool = True, shares_work: bool = True
+    ) -> None:
         self.device, self._store, self._may_compile = device, store, may_compile
+        self._shares_work = shares_work
         self.compiled = 0  # programs built from source
-        self._effort = 0
         self.saves = True  # off while tuning, whose candidates would fill the cache
         self._holding: dict[str, Program] = {}
         self._loaded: dict[str, Program] = {}  # by their keys in the cache
-        self._driver = driver_key(device) if store else ""
+        self._driver = driver_key(device) if store else None
         self._compilers: Compilers | None = None
 
     @contextmanager
     def sharing_work(self) -> Iterator[None]:
         """Meanwhile other processes compile too, on a device where that helps."""
-        if self._compilers or not (count := useful_processes(info := self.device.info)):
+        if (
+            self._compilers
+            or not self._shares_work
+            or not (count := useful_processes(info := self.device.info))
+        ):
             yield
             return
         self._compilers = Compilers(self.device.handle, info, info.quirks.build_options, count)
@@ -132,20 +137,31 @@ class Programs(KeptInChild):
         self, kernels: Mapping[str, str], compiling: AbstractContextManager[None] | None = None
     ) -> None:
         """`compiling` is entered only if something must be built from source."""
-        if not (missing := self._missing(kernels)):
+        if not (missing := self.missing(kernels)):
             return
-        _in_use.add(self)
         if self._store:
             self._load(self._store, missing)
-        if missing := self._missing(missing):
+        if missing := self.missing(missing):
             with compiling or nullcontext():
                 self._compile(missing)
         drivers.seal()
 
+    def load_cached(self, kernels: Mapping[str, str], store: Store | None = None) -> dict[str, str]:
+        """From its own cache, or else from another. Returns those that are still missing."""
+        for each in filter(None, dict.fromkeys([self._store, store])):
+            self._load(each, self.missing(kernels))
+        return self.missing(kernels)
+
     def are_cached(self, kernels: Mapping[str, str]) -> bool:
-        if self._store:
-            self._load(self._store, self._missing(kernels))
-        return not self._missing(kernels)
+        return not self.load_cached(kernels)
+
+    def adopt(self, other: "Programs") -> None:
+        """Use its kernels too. What it has compiled counts here, and only once."""
+        self._holding.update(other._holding)
+        self.compiled, other.compiled = self.compiled + other.compiled, 0
+
+    def note_use(self) -> None:
+        _in_use.add(self)
 
     def kernel(self, name: str) -> cl.Kernel:
         """A new kernel object, so that its arguments need setting only once."""
@@ -161,10 +177,11 @@ class Programs(KeptInChild):
         self._holding.clear()
         self._loaded.clear()
 
-    def _missing(self, kernels: Mapping[str, str]) -> dict[str, str]:
+    def missing(self, kernels: Mapping[str, str]) -> dict[str, str]:
         return {name: source for name, source in kernels.items() if name not in self._holding}
 
     def _kernel_key(self, name: str, source: str) -> str:
+        self._driver = self._driver or driver_key(self.device)
         return key_of(self._driver, name, source)
 
     def _load(self, store: Store, kernels: Mapping[str, str]) -> None:
@@ -191,32 +208,21 @@ class Programs(KeptInChild):
             return None
         return program if _has_kernels(program, names) else None
 
-    def _announce(self, kernels: Collection[str]) -> None:
-        """A long wait is a warning, once, which Python prints even if logging is not set up."""
-        earlier = self._effort
-        self._effort += sum(_LONG_WAIT if _is_megakernel(name) else 1 for name in kernels)
-        if earlier < _LONG_WAIT <= self._effort:
-            advice = "later starts will use the cache" if self._store else "the cache is off"
-            name = self.device.info.name
-            progress.warning("compiling kernels for %s, which takes a while; %s", name, advice)
-        else:
-            progress.info("compiling %d kernels", len(kernels), extra={"kernels": len(kernels)})
-
     def _compile(self, kernels: Mapping[str, str]) -> None:
         if not self._may_compile:
             raise NotCachedError(
                 f"the cache lacks {len(kernels)} of the model's kernels, and --require-cache forbids "
                 "compiling: run `clinfer cache warm` with the same options and shapes"
             )
-        self._announce(kernels)
-        is_much = len(kernels) >= _FEWEST_TO_SHARE or sum(map(_is_megakernel, kernels)) > 1
+        progress.info("compiling %d kernels", len(kernels), extra={"kernels": len(kernels)})
+        is_much = len(kernels) >= _FEWEST_TO_SHARE or sum(map(is_megakernel, kernels)) > 1
         with self.sharing_work() if is_much else nullcontext():
             for names, program in self._build_all(kernels):
                 self.compiled += 1
                 self._holding.update(dict.fromkeys(names, program))
                 if self._store and self.saves:
                     self._save(self._store, {name: kernels[name] for name in names}, program)
-                done = len(kernels) - len(self._missing(kernels))
+                done = len(kernels) - len(self.missing(kernels))
                 progress.info(
                     "compiled %d of %d kernels", done, len(kernels), extra={"kernels": len(kernels)}
                 )

@@ -12,7 +12,7 @@ import sys
 import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from clinfer.engine.model import Model
 from clinfer.errors import UnsupportedError
 from clinfer.ops.operands import ELEMENT_TYPES
 from tests.support.numpy_target import on_numpy
+from tests.support.tiers import MODES, held_back
 
 TARGET = 0.97
 # Why the expected value cannot be met, by the pattern of the case's name.
@@ -122,8 +123,13 @@ def _compare(actual, expected, case):
         OnnxRunner.assert_similar_outputs([expected], [actual], case.rtol, case.atol)
 
 
-def run_case(case, numpy=False, **options):
+def run_case(case, numpy=False, kernels=None, **options):
     """The verdict (passed, host, refused or failed) and a message."""
+    if kernels:
+        with held_back(kernels, case.name):
+            return run_case(
+                replace(case, data_sets=case.data_sets * (4 if kernels == "swapped" else 1)), **options
+            )
     try:
         model = case.model.SerializeToString()
         session = None if numpy else Model(model, use_cache=False, **options)
@@ -168,6 +174,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--numpy", action="store_true", help="evaluate the layers in NumPy, with no device")
     parser.add_argument("--all", action="store_true", help="also sequences, other types and training")
+    parser.add_argument("--kernels", choices=MODES, help="default: the final ones")
     parser.add_argument("--device")
     parser.add_argument("--mem", default="auto")
     options = parser.parse_args()
@@ -178,7 +185,9 @@ def main():
     ]
     if not cases:
         parser.error("no case matches")
-    run = partial(run_case, numpy=options.numpy, device=options.device, mem=options.mem)
+    run = partial(
+        run_case, numpy=options.numpy, kernels=options.kernels, device=options.device, mem=options.mem
+    )
     results = []
     # Spawned, because no OpenCL driver survives a fork.
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:

@@ -116,8 +116,9 @@ def find_all_but_the_real(name, path=None, *others):
     return None if name == "onnxruntime" and spec and "import_path" not in spec.origin else spec
 PathFinder.find_spec = find_all_but_the_real
 clinfer.replace_onnxruntime(precision="fp16", use_cache=False)
-from clinfer.runtime import programs
-programs._LONG_WAIT = 2
+import os; del os.environ["CLINFER_PROGRESS"]
+from clinfer.engine import timings
+timings._PATIENCE = 0
 {ANSWER}
 assert answer() == [2, "fp16"]
 import onnxruntime, onnxruntime.backend
@@ -132,7 +133,7 @@ import onnxruntime_genai
 """
     said = finish([sys.executable, "-c", script], tmp_path).stderr
     assert "onnxruntime_genai cannot run on clinfer" in said.splitlines()[-1], said
-    assert "which takes a while" in said
+    assert f"preparing {str(DIGITS)!r}: " in said
 
 
 def test_the_real_tools_open_their_sessions_here(tmp_path):

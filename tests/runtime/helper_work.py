@@ -18,3 +18,7 @@ def serving():
         elif request == "refuse":
             raise InputError("planted")
         yield request, sys.flags.no_site
+
+
+def sleep(seconds):
+    yield time.sleep(seconds)

@@ -67,8 +67,10 @@ class Site:
     def start(self, x=None, **options):
         """Open a session, run it once and check the answer."""
         with self.session(**options) as session:
-            schedule, calls = session.engine.schedule, []
-            session.engine.schedule = lambda *arguments: calls.append(arguments) or schedule(*arguments)
+            schedule, calls = session.engine.schedule_optimised, []
+            session.engine.schedule_optimised = lambda *arguments: (
+                calls.append(arguments) or schedule(*arguments)
+            )
             (output,) = session.run(None, {"x": self.x if x is None else x})
         self.check(output, x, 1e-2 if options.get("precision") == "fp16" else 1e-4)
         return Start(output, session.report()["programs_compiled"], bool(calls))

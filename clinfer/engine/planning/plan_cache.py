@@ -28,7 +28,7 @@ from clinfer.plan.plan import STATE
 from clinfer.plan.segment import Position, Segment, Signature
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.memory import RunTensor
-from clinfer.runtime.programs import driver_key
+from clinfer.runtime.programs import NotCachedError, driver_key
 
 _CLASSES = (clinfer.plan.formulas, clinfer.plan.plan, clinfer.plan.segment)
 _MOST_INDEXED = 256
@@ -43,11 +43,22 @@ class PlanCache:
     def __init__(self, store: Store, engine: Engine, model_key: str, model: str | None) -> None:
         self._store, self._engine = store, engine
         self._owner = {"model": model, "device": engine.info.name, "options": asdict(engine.options)}
-        # Some drivers report the memory that is free just now, so only plans depend on the second of these.
-        device = asdict(replace(engine.info, global_memory=0, max_allocation=0))
-        self._family = key_of(model_key, device, driver_key(engine.device), self._owner["options"])
+        self._model_key, self._winners, self._key = model_key, engine.info.winners, ""
+        _ = self._family  # before a probe changes the device's record
         self._tuning = key_of({problem: dict(choice) for problem, choice in engine.tuning.items()})
         self._may_write, self._checked_until = False, -math.inf
+
+    @property
+    def _family(self) -> str:
+        """It changes once, if the device is calibrated in the background."""
+        if (info := self._engine.info).winners != self._winners or not self._key:
+            # Some drivers report the memory that is free just now, so only plans depend on the second.
+            device = asdict(replace(info, global_memory=0, max_allocation=0))
+            self._key = key_of(
+                self._model_key, device, driver_key(self._engine.device), self._owner["options"]
+            )
+            self._winners = info.winners
+        return self._key
 
     def _write(self, kind: str, key: str, header: Any, pieces: Sequence[Any] = ()) -> None:
         if time.monotonic() > self._checked_until:  # a run of many segments writes many entries at once
@@ -94,18 +105,30 @@ class PlanCache:
     def signatures(self, run: Run, position: Position) -> list[Signature]:
         return [signature for _, signature in self._indexed(run, position)]
 
-    def load(self, run: Run, position: Position, scope: Scope) -> LoadedSegment | None:
+    def load(
+        self, run: Run, position: Position, scope: Scope, may_compile: bool = True
+    ) -> LoadedSegment | None:
+        """Raises MissingWeightsError if only those are lacking."""
+        lacks_weights = False
         for key, signature in self._indexed(run, position):
             variables = match(signature, scope, run.read)
-            if (
-                variables is not None
-                and signature.guards.hold(variables)
-                and (loaded := self._loaded(key, variables))
-            ):
-                return loaded
+            try:
+                if (
+                    variables is not None
+                    and signature.guards.hold(variables)
+                    and (loaded := self._loaded(key, variables, may_compile))
+                ):
+                    return loaded
+            except MissingWeightsError:
+                lacks_weights = True
+            except NotCachedError:
+                if may_compile:
+                    raise
+        if lacks_weights:
+            raise MissingWeightsError
         return None
 
-    def _loaded(self, key: str, variables: tuple[int, ...]) -> LoadedSegment | None:
+    def _loaded(self, key: str, variables: tuple[int, ...], may_compile: bool) -> LoadedSegment | None:
         if (found := self._store.read("plans", key)) is None:
             return None
         segment: Segment = serial.decode(found.header["segment"], found.payload, *_CLASSES)
@@ -118,10 +141,7 @@ class PlanCache:
         )
         if sum(sizes) > self._engine.info.global_memory:
             return None
-        try:
-            return LoadedSegment(segment, self._engine.load(plan, None, found.header["blocks"]))
-        except MissingWeightsError:
-            return None
+        return LoadedSegment(segment, self._engine.load(plan, None, found.header["blocks"], may_compile))
 
     def save(self, run: Run, position: Position, loaded: LoadedSegment) -> None:
         if loaded.work is not None and not isinstance(loaded.work, ResidentPlan):

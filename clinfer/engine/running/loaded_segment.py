@@ -1,6 +1,6 @@
 """A segment that is ready to run, and what it runs on."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -71,6 +71,7 @@ class LoadedSegment:
     pins: dict[str, str] = field(default_factory=dict)  # the node to blame for each size that is not free
     fixed_sizes: dict[str, int] = field(default_factory=dict)
     last_used: int = 0
+    on_use: Callable[..., None] | None = None  # of a generic one: it gets the run, the position and the scope
     _registers: dict[tuple[int, ...], list[int] | None] = field(default_factory=dict)
 
     def registers(self, variables: tuple[int, ...]) -> list[int] | None:

@@ -86,6 +86,9 @@ class Supplier(Protocol):
     def remember(self, run: "Run") -> None:
         """The run needed a supply, and has ended well."""
 
+    def join_launches(self, resident: ResidentPlan) -> None:
+        """It has earned its megakernels."""
+
 
 def _labels(port: Port) -> Labelled | None:
     if port.shape is None or port.containers:
@@ -110,6 +113,7 @@ class Runner:
         self.host_nodes: dict[str, None] = {}  # of all runs so far, in order
         self.planned = 0  # segments
         self.mem: str | None = None  # of the latest plan
+        self.tiers: set[str] = set()  # of the latest run's kernels
         self.seed: int | None = None  # for the nodes that draw random numbers, and have none of their own
         self.generators: dict[tuple[str, ...], np.random.Generator] = {}
         self.lock = threading.RLock()  # for planning
@@ -138,6 +142,20 @@ class Runner:
                 route = self._routes.setdefault(key, Route(*key))
         scope = {name: _fed(given, self._labels.get(name)) for name, given in feeds.items()}
         return Run(self, route, stream, scope, trace)
+
+    def insert(
+        self,
+        route: Route,
+        position: Position,
+        loaded: LoadedSegment,
+        replaces: Callable[[LoadedSegment], bool] = lambda _: False,
+    ) -> None:
+        """Generic segments come last, so that a run takes one only where no final one serves."""
+        with self.lock:
+            segments = [other for other in route.segments.get(position, ()) if not replaces(other)]
+            if len(segments) >= _MOST_SEGMENTS:
+                segments.remove(min(segments, key=lambda other: other.last_used))
+            route.segments[position] = tuple(sorted((*segments, loaded), key=lambda x: bool(x.on_use)))
 
     def retire(self, is_outdated: Callable[[Plan | None], bool]) -> list[LoadedSegment]:
         with self.lock:
@@ -179,6 +197,7 @@ class Run:
         self.trips = self.segments_taken = 0
         self.depends_on_values = False  # whether the values of the inputs had a say in its segments
         self._has_added = self._has_lent = False
+        self._tiers: set[str] = set()
 
     @property
     def graph(self) -> Graph:
@@ -308,6 +327,8 @@ class Run:
             self.segments_taken += 1
             segment, loaded.last_used = loaded.segment, next(self.runner.clock)
             self.depends_on_values |= segment.depends_on_values
+            if loaded.on_use:
+                loaded.on_use(self, position, scope)
             outputs = self._perform(loaded, variables, scope) if loaded.work else ()
             scope.update(
                 [(name, delivered(result, scope, outputs, registers)) for name, result in segment.results]
@@ -329,11 +350,16 @@ class Run:
             if isinstance(host := loaded.work, OnHost):
                 self.note_host([node.name for node in host.nodes], host.nodes[0].op, host.reason)
             return loaded.work.submit(self.stream, variables, inputs)
-        self.runner.mem = plan.mem
-        if isinstance(work := loaded.work, ResidentPlan) and work.has_deferred_megakernels:
-            with self.runner.lock:
-                if work.earns_megakernels(variables):
-                    work.join_launches(self.runner.timings.phase("compile"))
+        self._tiers |= plan.tiers
+        self.runner.mem, self.runner.tiers = plan.mem, self._tiers
+        work = loaded.work
+        if (
+            isinstance(work, ResidentPlan)
+            and work.has_deferred_megakernels
+            and not work.is_joining
+            and work.earns_megakernels(variables)
+        ):
+            self.runner.supplier.join_launches(work)
         if self._trace is not None:
             if (loaded, variables) not in self._trace.visits:
                 feeds = {port.name: self.read(tensor) for port, tensor in zip(plan.inputs, inputs)}
@@ -364,10 +390,7 @@ class Run:
                 return found
             loaded = runner.supplier.supply(self, position, scope)
             self._has_added = True
-            segments = list(route.segments.get(position, ()))
-            if len(segments) >= _MOST_SEGMENTS:
-                segments.remove(min(segments, key=lambda loaded: loaded.last_used))
-            route.segments[position] = (*segments, loaded)
+            runner.insert(route, position, loaded)
             found = self.find(position, scope)
         assert found is not None, "a plan's guards must hold for the sizes that it was made for"
         return found

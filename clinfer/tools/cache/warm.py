@@ -19,6 +19,7 @@ from clinfer.errors import DeviceError, InputError, ModelError
 from clinfer.generation.generator import Generator
 from clinfer.generation.settings import Settings
 from clinfer.generation.tables import longest_text
+from clinfer.plan.options import FINAL_KERNELS
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.tools.inputs.decoders import decoder_in
 from clinfer.tools.inputs.dims import dim_flags, split_ranges
@@ -149,14 +150,15 @@ def _exercise_generation(session: Model, model: str, notes: list[str]) -> int:
 
 
 def warm(request: Request, store: Store, device: str | None) -> Warmed:
-    with Model(request.model, device, cache_dir=store.root, **request.options) as session:
+    options = {**request.options, **FINAL_KERNELS}
+    with Model(request.model, device, cache_dir=store.root, **options) as session:
         specs, notes = _exercise(session, request)
         generating = _exercise_generation(session, request.model, notes)
         report, fault = session.report(), session.store and session.store.fault
         plans = generating + sum(loaded.work is not None for loaded in session.runner.segments)
     if report["programs_compiled"] and not fault:
         # A driver may compile once more when it first meets the saved binaries.
-        with Model(request.model, device, cache_dir=store.root, **request.options) as session:
+        with Model(request.model, device, cache_dir=store.root, **options) as session:
             _exercise(session, request)
             _exercise_generation(session, request.model, [])
             if session.report()["programs_compiled"]:

@@ -31,7 +31,9 @@ class JobWorker:
         path = job.working_folder / job.model
         model = job.model if job.model in builtin.NAMES and not path.is_file() else path
         self.job = job
-        self.session = Model(model, device, **job.session_options, pinned_outputs=True)
+        self.session = Model(
+            model, device, **{**job.session_options, "background": False}, pinned_outputs=True
+        )
         graph = self.session.outline
         ports, outputs, optional = graph.inputs, graph.outputs, frozenset(self.session.optional)
         shared = Feeder(ports, optional, job.preprocessing)

@@ -11,7 +11,7 @@ from clinfer.cache.store import Store
 from clinfer.engine import builtin
 from clinfer.engine.model import Model
 from clinfer.ir.graph import Graph
-from clinfer.plan.options import SessionConfig
+from clinfer.plan.options import FINAL_KERNELS, SessionConfig
 
 
 @dataclass(frozen=True, init=False)
@@ -21,7 +21,7 @@ class Setup(SessionConfig):
     model: str | Path | bytes = field(kw_only=True)
 
     def __init__(self, model: str | Path | bytes, **keywords: Any) -> None:
-        vars(self).update(asdict(SessionConfig.of(**keywords)), model=model)
+        vars(self).update(asdict(SessionConfig.of(**keywords | FINAL_KERNELS)), model=model)
 
     def session(self) -> Model:
         keywords = asdict(self)

@@ -89,6 +89,10 @@ def _is_wanted(info: DeviceInfo, store: Store) -> bool:
     return os.access(store.tunings, os.W_OK)  # or every start would measure
 
 
+def is_due(info: DeviceInfo, tunings: Records, store: Store) -> bool:
+    return _key(info) not in tunings and _is_wanted(info, store)
+
+
 def with_calibration(info: DeviceInfo, tunings: Records) -> DeviceInfo:
     if (record := tunings.get(_key(info))) is None:
         return info
@@ -108,7 +112,7 @@ def calibrated(
     device: Device, info: DeviceInfo, tunings: Records, store: Store, may_measure: bool
 ) -> tuple[DeviceInfo, Records]:
     """`info` with its winners, and the rest of the tunings."""
-    if _key(info) not in tunings and may_measure and _is_wanted(info, store):
+    if may_measure and is_due(info, tunings, store):
         try:
             tunings = tunings | {_key(info): calibrate(device, store)}
         except DeviceError as error:
