@@ -135,6 +135,12 @@ bench-scaling: $(VENV)/.dev ## How time and memory grow with the work
 bench-tuning: $(VENV)/.bench ## Storage, method and the gains of `clinfer tune`
 	$(BIN)/python -m benchmarks.tuning $(ARGS)
 
+bench-embed: $(PROGRAMS)/.ready ## `clinfer embed` beside fastembed
+	$(PROGRAMS)/bin/python -m benchmarks.embed $(ARGS)
+
+bench-tables: $(VENV)/.dev ## A forest on tables of up to a million rows
+	$(BIN)/python -m benchmarks.tables $(ARGS)
+
 bench-job: $(VENV)/.runtime ## Folder jobs
 	$(BIN)/python -m benchmarks.folder_job $(ARGS)
 

@@ -12,6 +12,9 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
+from skl2onnx import to_onnx
+from sklearn.datasets import load_iris
+from sklearn.ensemble import RandomForestClassifier
 
 from clinfer.engine import builtin
 from tests.support.commands import DIGITS, ROOT, assert_near, digit_pictures, digit_scores
@@ -51,15 +54,24 @@ print(session.run(None, {"pixel_values": numpy.ones((1, 3, 224, 224), "f")})[0].
 
 def follow_the_readme(folder, environment):
     """Runs its examples as they are written, with stand-ins for the files that they download."""
-    for name in ("resnet", "minilm", "photos", "models"):
+    for name in ("resnet", "photos", "models"):
         (folder / name).mkdir()
     shutil.copy(ROOT / "models" / "digit.npy", folder / "models")
     classifier = onnx.load_from_string(builtin.build("resnet18"))
     classifier.graph.input[0].name = classifier.graph.node[0].input[0] = "pixel_values"
     onnx.save(classifier, folder / "resnet" / "model.onnx")
     write_json(folder / "resnet", config={"id2label": {index: f"class {index}" for index in range(1000)}})
-    (folder / "minilm" / "model.onnx").write_bytes(builtin.build("encoder"))
-    write_json(folder / "minilm", tokenizer=byte_tokenizer())
+    cached = folder / "hub" / "models--Xenova--all-MiniLM-L6-v2"
+    for name in ("refs", "snapshots/0"):
+        (cached / name).mkdir(parents=True)
+    (cached / "refs/main").write_text("0")
+    (cached / "snapshots/0/model.onnx").write_bytes(builtin.build("encoder"))
+    write_json(cached / "snapshots/0", tokenizer=byte_tokenizer())
+    environment = environment | {"HF_HUB_CACHE": str(cached.parent), "HF_HUB_OFFLINE": "1"}
+    x, y = load_iris(return_X_y=True)
+    forest = to_onnx(RandomForestClassifier(3).fit(x, y), x[:1].astype("f"))
+    (folder / "forest.onnx").write_bytes(forest.SerializeToString())
+    np.savetxt(folder / "iris.csv", x, "%g", ",")
     (folder / "piper").write_text(PROGRAM)
     for index, name in enumerate(("cat.jpg", "photos/a.jpg", "photos/b.jpg")):
         Image.fromarray(np.random.default_rng(index).integers(0, 256, (300, 400, 3), np.uint8)).save(
@@ -68,7 +80,7 @@ def follow_the_readme(folder, environment):
     decoder_folder(folder / "smollm2")
     readme, away = (ROOT / "README.md").read_text("utf-8"), {"cwd": folder, "env": environment}
     commands = re.findall(r"^clinfer .*", readme, re.M)
-    assert {"run", "generate", "exec"} <= {command.split()[1] for command in commands}
+    assert {"run", "embed", "generate", "exec"} <= {command.split()[1] for command in commands}
     for command in commands:
         call("sh", "-c", command, **away)
     for script in re.findall(r"```python\n(.*?)```", readme, re.S):
@@ -89,7 +101,7 @@ def test_an_installed_copy_works(source, tmp_path):
     call(
         programs / "pip",
         "install",
-        f"clinfer[generate] @ {source(tmp_path)}",
+        f"clinfer[generate,hub] @ {source(tmp_path)}",
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": ""},
     )
