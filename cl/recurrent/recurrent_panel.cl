@@ -45,7 +45,7 @@ INLINE void compute_share(PARAMETERS, int traversal, int tick, int share, VECTOR
                 kept[row][gate] = sums[0][row][gate];
                 UNROLL for (int at = 1; at < PARTS; at++) kept[row][gate] += sums[at][row][gate];
             }
-        NO_UNROLL for (int row = 0; row < LEAST(ITEM_ROWS, batch - now.first_sample); row++) {
+        NO_UNROLL for (int row = 0; row < LEAST(ITEM_ROWS, batch - FIRST_SAMPLE(now)); row++) {
             float16 operands[OPERANDS];
             gather_operands(ARGUMENTS, traversal, tick, now, row, panel * 16, operands);
             UNROLL for (int gate = 0; gate < GATES; gate++) operands[gate] = kept[row][gate];

@@ -77,7 +77,7 @@ KERNEL(recurrent_tiled) {
             if (has_unit && tick > 0) gather_operands(ARGUMENTS, traversal, tick, now, my_row, unit, operands);
             UNROLL for (int row = 0; row < ITEM_ROWS; row++) sums[row] = 0.0f;
             for (int first = 0; first < (tick > 0 ? size : 0); first += CHUNK_DEPTH) {
-                const int wanted = (now.phase * tiles + tile) * packed_depth + first;
+                const int wanted = (PHASE(now) * tiles + tile) * packed_depth + first;
                 if (held != wanted) {
                     __global const float *from = WEIGHTS_OF(now, column / UNITS, tile, UNITS) + column % UNITS;
                     UNROLL for (int at = 0; at < CHUNK / 4; at++) {

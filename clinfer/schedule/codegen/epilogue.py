@@ -30,11 +30,15 @@ def _store_texels(access: Access | SplitAccess, lanes: int, ragged: bool) -> lis
 
 
 def _store_lanes(access: Access | SplitAccess, dtype: DType, lanes: int) -> list[str]:
+    sign = "-" if dtype == BOOL else ""
+    if lanes < 16:  # on a GPU, an array that a loop indexes lies in scratch memory
+        stores = (access.store(f"at + {lane}", f"{sign}result.s{lane}") for lane in range(lanes))
+        return [f"if (col + {lane} < pitch) {store}" for lane, store in enumerate(stores)]
     return [
         f"{value_type(dtype)} results[{lanes}];",
         f"vstore{lanes}(result, 0, results);",
         f"for (int lane = 0; lane < LEAST({lanes}, pitch - col); lane++)",
-        "    " + access.store("at + lane", f"{'-' if dtype == BOOL else ''}results[lane]"),
+        "    " + access.store("at + lane", f"{sign}results[lane]"),
     ]
 
 

@@ -173,15 +173,15 @@ class _Body:
             coordinate = (
                 f"LEAST({coordinate}, {self.builder.scalar_argument(self.space.coordinates[along] - 1)})"
             )
+        # No array, which Mesa's compilers would keep in scratch memory.
+        names = ", ".join(f"{name}_{lane}" for lane in range(lanes))
+        self.lines += [f"{value_type(dtype)} {names};", f"const int {name}_first = {along};"]
+        value = f"{'-' if dtype == BOOL else ''}{element}"
         self.lines += [
-            f"{value_type(dtype)} {name}[{lanes}];",
-            f"const int {name}_first = {along};",
-            f"UNROLL for (int lane = 0; lane < {lanes}; lane++) {{",
-            f"    const int {along} = {coordinate};",
-            f"    {name}[lane] = {'-' if dtype == BOOL else ''}{element};",
-            "}",
+            f"{{ const int lane = {lane}, {along} = {coordinate}; {name}_{lane} = {value}; }}"
+            for lane in range(lanes)
         ]
-        return from_lanes(f"{name}[{{}}]", dtype, lanes)
+        return from_lanes(f"{name}_{{}}", dtype, lanes)
 
     def _is_whole_read(self, node: Expr) -> bool:
         """Whether no vector can straddle the end of its tensor."""
@@ -278,16 +278,24 @@ def write_expression(
     assert not has_operands
     one_lane = Space(space.coordinates, space.along, 1, 1 if statistics is None else lanes)
     write_expression(context, builder, f"{name}_lane", root, one_lane, own, statistics)
-    moved = f"LEAST({space.along} + lane, {builder.scalar_argument(space.coordinates[space.along] - 1)})"
-    arguments = ["ARGUMENTS", *(moved if c == space.along else c for c in space.coordinates)]
+    last = builder.scalar_argument(space.coordinates[space.along] - 1)
+
+    def call(lane: object, own_lane: str) -> str:
+        moved = f"LEAST({space.along} + {lane}, {last})"
+        arguments = ["ARGUMENTS", *(moved if c == space.along else c for c in space.coordinates)]
+        arguments += [] if own is None else [f"{'-' if own == BOOL else ''}{own_lane}"]
+        arguments += [] if statistics is None else ["statistics"]
+        return f"{'-' if root.dtype == BOOL else ''}{name}_lane({', '.join(arguments)})"
+
+    if not context.device.is_cpu:  # where a loop's arrays may lie in scratch memory
+        calls = ", ".join(call(lane, f"own.s{lane:x}") for lane in range(lanes))
+        add_function(builder, head + ")", [f"return ({value_type(root.dtype, lanes)})({calls});"])
+        return
     lines = [f"{value_type(root.dtype)} results[{lanes}];"]
     if own is not None:
         lines += [f"{value_type(own)} owns[{lanes}];", f"vstore{lanes}(own, 0, owns);"]
-        arguments.append(f"{'-' if own == BOOL else ''}owns[lane]")
-    arguments += [] if statistics is None else ["statistics"]
     lines += [
-        f"for (int lane = 0; lane < {lanes}; lane++)",
-        f"    results[lane] = {'-' if root.dtype == BOOL else ''}{name}_lane({', '.join(arguments)});",
+        f"for (int lane = 0; lane < {lanes}; lane++) results[lane] = {call('lane', 'owns[lane]')};",
         f"return vload{lanes}(0, results);",
     ]
     add_function(builder, head + ")", lines)
