@@ -8,8 +8,8 @@ INLINE float16 floats_at(const Buffer *buffers, const int *numbers, int at) {
     return bits == 32 ? FROM_GLOBAL(16, START_OF(const float, b_buffer) + at) : load_loose_halves16(START_OF(const half, b_buffer) + at);
 }
 
-// Sixteen codes that stand for themselves, less their zero point and scaled.
-INLINE float16 codes_at(const Buffer *buffers, const int *numbers, int at, float zero, float scale) {
+// Sixteen codes of four or eight bits. `flip` is 128 if they are signed, and else 0.
+INLINE float16 codes_at(const Buffer *buffers, const int *numbers, int at, int flip) {
     __global const uchar *bytes = START_OF(const uchar, b_buffer);
     uint16 codes;
     if (bits == 8) {
@@ -18,7 +18,7 @@ INLINE float16 codes_at(const Buffer *buffers, const int *numbers, int at, float
     } else {
         codes = as_uint2(LOAD_VECTOR(uchar, 8, __global, bytes + at / 2)).s0000000011111111 >> as_uint16(LANE_NUMBERS16 % 8 * 4) & 15;
     }
-    return (as_float16(codes | 0x4b000000) - 8388608.0f - zero) * scale;
+    return as_float16(codes ^ (0x4b000000u | flip)) - (8388608.0f + flip);
 }
 
 // `count` weights from `at` on: of neighbouring columns if `is_across`, else of neighbouring channels.
@@ -27,12 +27,17 @@ OUTLINED void read_weights(const Buffer *buffers, const int *numbers, int at, in
     int done = 0;
     if (stride == 1 && bits >= 16) {
         ONE_BY_ONE for (; done + 16 <= count; done += 16) TO_ARRAY(16, to + done, floats_at(buffers, numbers, at + done));
-    } else if (has_plain_codes) {
+    } else if (stride == 1 && is_integer) {
+        __global const float *zeros = START_OF(const float, zeros_buffer) + col;
+        const int flip = CODE_VALUES[128] < 0 ? 128 : 0;
+        ONE_BY_ONE for (; done + 16 <= count; done += 16)
+            TO_ARRAY(16, to + done, codes_at(buffers, numbers, at + done, flip) - (is_across ? FROM_GLOBAL(16, zeros + done) : (float16)*zeros));
+    } else if (has_plain_codes && !is_across) {
         int block = (uint)channel / (uint)block_size, left = block_size * (block + 1) - channel;
         __global const float *zeros = START_OF(const float, zeros_buffer) + col * zero_col;
         __global const float *scales = START_OF(const float, scales_buffer) + col * scale_col;
         ONE_BY_ONE for (; done + 16 <= count; done += 16) {
-            TO_ARRAY(16, to + done, codes_at(buffers, numbers, at + done, zeros[block * zero_block], scales[block]));
+            TO_ARRAY(16, to + done, (codes_at(buffers, numbers, at + done, 0) - zeros[block * zero_block]) * scales[block]);
             if (!(left -= 16)) block++, left = block_size;
         }
     }
@@ -106,8 +111,10 @@ INLINE void fill_panel(const Buffer *buffers, const int *numbers, int at, int co
 
 INLINE void add_to_row(const int *numbers, const float *sums, __global float *to, int count, int is_first) {
     int col = 0;
-    if (!is_integer) ONE_BY_ONE for (; col + 16 <= count; col += 16)
-        STORE_VECTOR(float, 16, __global, to + col, is_first ? AT(sums + col) : AT(sums + col) + FROM_GLOBAL(16, to + col));
+    ONE_BY_ONE for (; col + 16 <= count; col += 16) {
+        const float16 before = is_first ? (float16)0.0f : FROM_GLOBAL(16, to + col), own = AT(sums + col);
+        STORE_VECTOR(float, 16, __global, to + col, is_integer ? as_float16(as_uint16(before) + as_uint16(convert_int16(own))) : before + own);
+    }
     ONE_BY_ONE for (; col < count; col++) {
         const float before = is_first ? 0.0f : to[col];
         to[col] = is_integer ? as_float(as_uint(before) + (int)sums[col]) : before + sums[col];

@@ -1,7 +1,10 @@
 """What must hold for the process before and after a driver starts in it."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from clinfer.cache import drivers
@@ -10,6 +13,7 @@ from clinfer.errors import DeviceError
 
 _driver_process: int | None = None
 _forked = False
+_YOUNG_OBJECTS = 50_000
 # Set on a thread whose runs overlap others, while other work fills the cores. It then copies alone, and does
 # not spin: both would cost that work a core, to save a latency that the overlap hides.
 spares_cores = ContextVar("spares_cores", default=False)
@@ -31,6 +35,20 @@ def _note_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
+
+
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Planning makes many objects and little garbage, and each full collection stops every thread."""
+    usual = gc.get_threshold()[0]
+    is_ours = 0 < usual < _YOUNG_OBJECTS  # or another thread has raised it, and will lower it
+    try:
+        if is_ours:
+            gc.set_threshold(_YOUNG_OBJECTS)
+        yield
+    finally:
+        if is_ours:
+            gc.set_threshold(usual)
 
 
 def usable_cores() -> int:

@@ -250,6 +250,7 @@ def test_every_portable_source_has_a_case():
     for case in (*CASES.values(), *(partial(prepare_generating, *case) for case in GENERATING)):
         engine, _, _, network = case()
         sources.update(engine.schedule(network).plan.kernels.values())
+    files = {name: text for name, text in files.items() if not name.startswith("generic_")}
     unused = {name for name, text in files.items() if not any(text in source for source in sources)}
     # One times kernels, and is in no plan; one is PoCL's alone; test_vendor_kernels.py has the others.
     assert unused == NVIDIA_ONLY | {"hold", "trigonometry", "gemm_matrix", "matrix_units"}

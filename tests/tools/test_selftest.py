@@ -64,7 +64,7 @@ def misbehaving(device, trial, failed):
 
 
 def test_every_kernel_has_a_trial():
-    files = resource_folder("cl").glob("*/*.cl")
+    files = (x for x in resource_folder("cl").glob("*/*.cl") if x.parent.name != "generic")  # tried as one
     assert {path.stem for path in files if f"KERNEL({path.stem})" in path.read_text()} == set(VARIANTS)
     assert {variant.sample for variant in VARIANTS.values() if variant.name != "gemm_join"} == set(SAMPLES)
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -31,7 +32,12 @@ def generic_programs(engine: Engine, store: Store | None) -> Future[Programs]:
 
     def build() -> Programs:
         programs = Programs(engine.device, store)
-        programs.prepare(kernels)
+        with (
+            programs.sharing_work()
+            if engine.info.is_cpu and not programs.are_cached(kernels)
+            else nullcontext()
+        ):
+            programs.prepare(kernels)
         return programs
 
     with _lock:

@@ -1,5 +1,6 @@
 """The thread that prepares a model's faster kernels, while its runs go on without them."""
 
+import math
 import os
 import sys
 import threading
@@ -18,12 +19,12 @@ from clinfer.engine.background.workers import Workers, private_store
 from clinfer.engine.timings import in_background
 from clinfer.errors import ClinferError
 from clinfer.runtime.in_use import before_exit
-from clinfer.runtime.process import is_forked
+from clinfer.runtime.process import is_forked, seldom_collecting
 from clinfer.runtime.programs import Programs, driver_key, is_megakernel
 
 Job = Iterator[Callable[[], bool]]  # it goes on once what it yields is true
 _NAP = 0.1  # seconds
-_QUIET, _LONGEST_DELAY = 0.2, 1.5  # seconds; planning would slow a run that is still adding plans
+_QUIET, _LONGEST_DELAY = 0.2, 5.0  # seconds; two threads that plan at once only slow each other
 _SWITCH_INTERVAL = 0.0002  # seconds; a run may give up the interpreter at every launch
 
 _all_workers: dict[tuple[Path, str, bool], Workers] = {}
@@ -48,7 +49,7 @@ before_exit.append(_leave)
 @contextmanager
 def _giving_way() -> Iterator[None]:
     """One job works at a time, and runs get the interpreter back soon."""
-    with _turn:
+    with _turn, seldom_collecting():
         usual = sys.getswitchinterval()
         sys.setswitchinterval(min(usual, _SWITCH_INTERVAL))
         try:
@@ -81,7 +82,7 @@ class Upgrades:
         self._asked: set[str] = set()  # the tasks that it has looked for in the cache
         self._thread: threading.Thread | None = None
         self._lock, self._stopping = threading.Lock(), threading.Event()
-        self._last_added, self._has_warned = 0.0, False
+        self._quiet_from, self._has_warned = 0.0, False
         _of_all_engines.add(self)
 
     @cached_property
@@ -112,10 +113,18 @@ class Upgrades:
         if self._stopping.is_set():
             raise StoppedError
 
+    @contextmanager
+    def held_up(self) -> Iterator[None]:
+        """For a run that is planning, and may well go on to its next segment."""
+        self._quiet_from = math.inf
+        try:
+            yield
+        finally:
+            self._quiet_from = time.monotonic() + _QUIET
+
     def add(self, job: Job) -> None:
         with self._lock:
             self._waiting.append(_Waiting(job))
-            self._last_added = time.monotonic()
             if self._thread is None:
                 self._start()
 
@@ -149,23 +158,22 @@ class Upgrades:
             for waiting in list(self._waiting):
                 if self._advance(waiting):
                     self._waiting.remove(waiting)
+                if self._quiet_from == math.inf and not self._stopping.is_set():
+                    break
         finally:
             in_background.reset(token)
         return bool(self._waiting)
 
     def _work(self) -> None:
-        started = time.monotonic()
-        while not self._stopping.wait(_NAP) and time.monotonic() < min(
-            self._last_added + _QUIET, started + _LONGEST_DELAY
-        ):
-            pass
         while True:
+            latest = time.monotonic() + _LONGEST_DELAY
+            while not self._stopping.wait(_NAP) and time.monotonic() < min(self._quiet_from, latest):
+                pass
             self.step()
             with self._lock:
                 if not self._waiting:
                     self._thread = None
                     return
-            self._stopping.wait(_NAP)
 
     def wait(self) -> None:
         """Until every job is over."""

@@ -16,6 +16,7 @@ from clinfer.plan.formulas import Register
 from clinfer.plan.segment import Position, Source
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.memory import RunTensor
+from clinfer.runtime.process import seldom_collecting
 
 if TYPE_CHECKING:
     from clinfer.engine.background.upgrades import Upgrades
@@ -63,7 +64,7 @@ class SegmentSupplier:
                     return loaded
         except MissingWeightsError:
             has_kernels = True
-        with timings.phase("compile"):
+        with timings.phase("compile"), seldom_collecting():
             if self.has_tiers:
                 loaded = self._tiers.plan(self._plan, self.cache, run, position, scope, has_kernels)
             else:

@@ -151,7 +151,8 @@ class Tiers:
         if not (looks := looks or self._looks_for_final()) and self._works:
             generic_programs(self.engine, self.engine.store)
         target = _First(self.engine, self, looks)
-        loaded = plans(run, position, scope, target)
+        with self.upgrades.held_up():
+            loaded = plans(run, position, scope, target)
         if isinstance(loaded.work, GenericPlan):
             self.engine.start_probe()  # which needs a thread, and none can start once the program ends
             loaded.on_use = _Replacer(self, plans, cache, loaded, target.found[-1])

@@ -1,6 +1,6 @@
 """Runs one kernel variant and compares it with NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -9,15 +9,21 @@ import numpy as np
 from clinfer.engine.device.executor import Engine
 from clinfer.errors import DeviceError, InputError, UnsupportedError
 from clinfer.ir.reference import evaluate_network
+from clinfer.ir.tensor import Array
 from clinfer.plan.device_info import DeviceInfo, failure_entry
 from clinfer.plan.options import Options
+from clinfer.plan.plan import GENERIC
 from clinfer.runtime.devices import Device
 from clinfer.runtime.executable import WorkGroupError
+from clinfer.schedule.generic.kernels import ARGUMENT_BYTES
+from clinfer.schedule.generic.layers import schedule_generic
 from clinfer.schedule.matmul_choice import IM2COL
 from clinfer.schedule.scheduler import VARIANTS
-from clinfer.tools.selftest.samples import SAMPLES, sample_for
+from clinfer.tools.selftest.samples import SAMPLES, Sample, sample_for
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}  # relative L2 error
+_GENERIC_KERNELS = f"{GENERIC}kernels"
+_GENERIC_SAMPLES = ("map", "rows", "columns", "windows", "products", "integers", "one row", "attention")
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Verdict:
 
 def trials_for(device: DeviceInfo) -> list[Trial]:
     """Every variant that a plan for this device may use, as first choice or to replace one that fails."""
-    return [
+    return [Trial(_GENERIC_KERNELS, "buffer", "fp32")] + [
         Trial(variant.name, mem, precision)
         for sample in SAMPLES
         for variant in VARIANTS.values()
@@ -53,8 +59,40 @@ def trials_for(device: DeviceInfo) -> list[Trial]:
     ]
 
 
+def _judge(trial: Trial, results: Mapping[str, Array], expected: Mapping[str, Array]) -> Verdict:
+    with np.errstate(all="ignore"):
+        errors = [np.linalg.norm(results[n] - want) / np.linalg.norm(want) for n, want in expected.items()]
+    worst = float(np.max(errors))
+    is_exact = all(want.dtype.kind != "f" for want in expected.values())
+    is_right = worst <= (0 if is_exact else _TOLERANCES[trial.precision])
+    return Verdict(trial, "ok" if is_right else "failed", f"error {worst:.1e}")
+
+
+def _try_generic(device: Device, trial: Trial) -> Verdict:
+    """They stand or fall together. A device on which they fail waits for its final kernels."""
+    engine = Engine(device, Options())
+    if device.info.max_parameters < ARGUMENT_BYTES:
+        return Verdict(trial, "unused", "they have too many arguments for this driver")
+    for name in _GENERIC_SAMPLES:
+        SAMPLES[name](model := Sample())
+        network = model.network()
+        try:
+            scheduled = schedule_generic(engine.optimised(network), engine.info, engine.options)
+            engine.weights.clear()  # those of the last sample, which have the same names
+            results = engine.replay(engine.load(scheduled.plan, scheduled.contents)).run(model.feeds)
+        except (WorkGroupError, UnsupportedError) as error:
+            return Verdict(trial, "unused", str(error))
+        except (DeviceError, InputError) as error:
+            return Verdict(trial, "failed", str(error))
+        if (verdict := _judge(trial, results, evaluate_network(network, model.feeds))).state != "ok":
+            break
+    return verdict
+
+
 def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdict:
     """`failed` are the entries of earlier trials, whose faults must not be blamed on this variant."""
+    if trial.variant == _GENERIC_KERNELS:
+        return _try_generic(device, trial)
     model, rivals = sample_for(trial.variant), VARIANTS[trial.variant].rivals
     network = model.network()
     expected = evaluate_network(network, model.feeds)
@@ -79,9 +117,4 @@ def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdi
         return Verdict(trial, "unused", f"too large for this driver: {error}")
     except (DeviceError, InputError) as error:
         return Verdict(trial, "failed", str(error))
-    with np.errstate(all="ignore"):
-        errors = [np.linalg.norm(results[n] - want) / np.linalg.norm(want) for n, want in expected.items()]
-    worst = float(np.max(errors))
-    is_exact = all(want.dtype.kind != "f" for want in expected.values())
-    is_right = worst <= (0 if is_exact else _TOLERANCES[trial.precision])
-    return Verdict(trial, "ok" if is_right else "failed", f"error {worst:.1e}")
+    return _judge(trial, results, expected)

@@ -9,11 +9,14 @@ import pytest
 
 from benchmarks.decoder_graphs import save_decoder
 from clinfer.engine.model import Model
+from clinfer.engine.profile.failed_kernels import save_failed_kernels
 from clinfer.errors import InputError
+from clinfer.runtime.devices import choose_device
+from clinfer.tools.selftest.trials import run_trial, trials_for
 from tests.checks.conformance import load_cases, reason, run_case
 from tests.generation.test_generation import GREEDY, PROMPT, TINY, assert_greedy, open_generator
 from tests.models.test_fault_kinds import KINDS
-from tests.support import low_bit
+from tests.support import hostile, low_bit
 from tests.support.free_graphs import free_graph
 from tests.support.graphs import (
     ALL_TYPES,
@@ -24,6 +27,7 @@ from tests.support.graphs import (
     random_array,
     run_onnxruntime,
 )
+from tests.support.kernels import convolve
 from tests.support.tiers import held_back, swap
 
 slow = pytest.mark.slow
@@ -31,6 +35,8 @@ slow = pytest.mark.slow
 
 @pytest.fixture(params=["generic", "generic-gpu"])
 def tier(request):
+    if request.param == "generic-gpu" and not choose_device().info.is_cpu:
+        pytest.skip("the device is a GPU itself")
     with held_back(request.param):
         yield
 
@@ -98,8 +104,34 @@ def test_sums_of_bytes_are_exact(tier):
         rng.integers(200, 256, (1, 300, 5, 6), np.uint8),
         rng.integers(-128, -90, (9, 300, 3, 3), np.int8),
     )
-    net.op("ConvInteger", x, Const(weight), Const(3, np.uint8), Const(100, np.int8), pads=[1] * 4)
-    assert_matches(on_generic(net), net.run_numpy())
+    a, b = rng.integers(0, 256, (3, 600), np.uint8), random_array(rng, (600, 37), np.int8)
+    outputs = [net.op("MatMulInteger", a, Const(x), None, Const(x[0])) for x in (b, b.view(np.uint8))]
+    outputs += [net.op("ConvInteger", x, Const(weight[..., :1, :1]))]
+    outputs.append(
+        net.op("ConvInteger", x, Const(weight), Const(3, np.uint8), Const(100, np.int8), pads=[1] * 4)
+    )
+    assert_matches(on_generic(net, *outputs), net.run_numpy(*outputs))
+
+
+def test_hostile_data_meets_the_standard_for_fp32(tier):
+    for seed, kind in enumerate(hostile.KINDS):
+        rng, net = np.random.default_rng(seed), Net()
+        x, weight = hostile.hostile(rng, kind, (1, 40, 9, 10)), hostile.varied_filters(rng, 21, 40, 3, 3)
+        net.op("Conv", x, Const(weight), pads=[1] * 4)
+        with np.errstate(all="ignore"):
+            exact, sizes = (convolve(f(x), f(weight), pads=(1,) * 4) for f in (np.positive, np.abs))
+        hostile.assert_meets_standard(on_generic(net)[0], exact, sizes, kind)
+
+
+@slow
+def test_the_self_test_tries_them_and_a_failure_turns_them_off(tmp_path):
+    device = choose_device()
+    trial = trials_for(device.info)[0]
+    assert run_trial(device, trial).state == "ok"
+    save_failed_kernels(tmp_path, device.info, [trial.entry])
+    (net := Net()).op("Relu", np.ones(3, np.float32))
+    with held_back(), Model(net.model(), cache_dir=tmp_path) as model:
+        assert model.run(None, net.feeds)[0].tolist() == [1, 1, 1] and model.kernels == "final"
 
 
 def test_an_expression_that_is_too_large_is_divided(tier):
