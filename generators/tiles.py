@@ -7,7 +7,6 @@ python -m generators.tiles fit times.json         rewrites clinfer/schedule/tile
 import argparse
 import json
 import multiprocessing
-import os
 from collections import defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -18,6 +17,7 @@ import pyopencl as cl
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.layers import Network, Window
+from clinfer.ir.packed import PackedMatMul, PackedWeights
 from clinfer.ir.tensor import allocate, constant
 from clinfer.passes.fusion import fuse_into_producers
 from clinfer.plan.device_info import DeviceInfo
@@ -43,9 +43,17 @@ for side in (56, 28, 14):
 MATMULS = [(1, 512, 1000), (1, 2048, 1000)]
 for tokens, width in ((128, 384), (197, 768), (49, 768), (196, 384), (784, 192), (3136, 96)):
     MATMULS += [(tokens, width, n * width) for n in (1, 3, 4)] + [(tokens, 4 * width, width)]
+PACKED_MATMULS = [
+    (tokens, depth, cols)
+    for tokens in (8, 24, 64, 200, 512, 1024)
+    for width in (576, 1024, 2048, 4096)
+    for depth, cols in ((width, width), (width, width // 4), (width, 3 * width), (3 * width, width))
+]
+KINDS = ["tensor fp16", "tensor fp32"]
+KINDS += [f"{form}{arithmetic}" for form in ("tiled", "register") for arithmetic in ("", " half", " byte")]
 
 
-def _network(dtype: type) -> Network:
+def _network(dtype: type, is_packed: bool) -> Network:
     """Every product reads the one input, which stays in cache as a fresh activation would."""
     g, source = Builder(), allocate((40 << 20,), dtype)
     pool = np.random.default_rng(0).standard_normal(4 << 20, np.float32).astype(dtype) / 32
@@ -59,7 +67,18 @@ def _network(dtype: type) -> Network:
         bias = constant(pool[: bias_shape[0]].reshape(bias_shape))
         results[str(len(results))] = g.map(lambda v, b: ex.maximum(v + b, 0), y, bias)
 
-    for batch in BATCHES:
+    for tokens, depth, cols in PACKED_MATMULS if is_packed else ():
+        codes = np.random.default_rng(2).integers(0, 256, (cols, depth // 2), np.uint8)
+        scales = np.full((cols, depth // 32), 0.01, np.float16)
+        weights = PackedWeights(
+            f"{depth}x{cols}", depth, 4, 32, lambda codes=codes: codes, scales, np.array(8.0)
+        )
+        x, y = source.slice(0, 0, tokens * depth).viewed((tokens, depth)), allocate((tokens, cols), dtype)
+        finish(
+            g.emit(PackedMatMul(output=y.value, expr=ex.accumulator(y.dtype), a=x, weights=weights), y),
+            (cols,),
+        )
+    for batch in () if is_packed else BATCHES:
         for side, channels, filters, size, stride in CONVS:
             pad = size // 2 if size % 2 else 0
             x, weight = operands(
@@ -77,9 +96,14 @@ def _measure(kind: str, tiles: list[dict], lock) -> dict:
     from clinfer.engine.device.executor import Engine
     from clinfer.runtime.devices import choose_device
 
-    dtype = np.float16 if kind.endswith("fp16") else np.float32
-    engine = Engine(choose_device("gpu"), Options(tensor_cores=kind != "tiled"), profiling=True)
-    network = _network(dtype)
+    dtype = np.float16 if kind.endswith(("fp16", "half", "byte")) else np.float32
+    options = Options(
+        precision="fp16" if dtype == np.float16 else "fp32",
+        round_activations=True,
+        disable=("megakernel",) if kind.startswith("tensor") else ("matrix", "megakernel"),
+    )
+    engine = Engine(choose_device("gpu"), options, profiling=True)
+    network = _network(dtype, is_packed=kind.endswith("byte"))
     feeds = {"x": np.tile(np.random.default_rng(1).standard_normal(1 << 20).astype(dtype), 40)}
     problems = schedule(network, engine.info, engine.options).problems
     allowed = {key: candidates(problem, engine.info) for key, problem in problems.items()}
@@ -118,11 +142,14 @@ def _measure(kind: str, tiles: list[dict], lock) -> dict:
 def measure(path: Path, kinds: list[str]) -> None:
     table = json.loads(TILE_TABLE.read_text())
     spawn = multiprocessing.get_context("spawn")
-    shares = max((os.cpu_count() or 1) // len(kinds), 1)
     with spawn.Manager() as manager, spawn.Pool() as pool:
         lock = manager.Lock()
-        jobs = [(k, [e["choice"] for e in table[k][i::shares]], lock) for k in kinds for i in range(shares)]
-        parts = pool.starmap(_measure, jobs)
+        jobs = [
+            (k, [e["choice"] for e in table[k][i : i + 2]], lock)
+            for k in kinds
+            for i in range(0, len(table[k]), 2)
+        ]
+        parts = pool.starmap(_measure, jobs, chunksize=1)
     path.write_text(json.dumps({"device": parts[0]["device"], "rows": [r for p in parts for r in p["rows"]]}))
 
 
@@ -136,24 +163,24 @@ def fit(path: Path) -> None:
     measured, table = json.loads(path.read_text()), json.loads(TILE_TABLE.read_text())
     device = DeviceInfo(**measured["device"])
     samples = defaultdict(list)
-    best: dict[Problem, float] = defaultdict(lambda: np.inf)
+    best: dict[tuple[str, Problem], float] = defaultdict(lambda: np.inf)
     for kind, tile, splits, fields, time in measured["rows"]:
         problem, choice = Problem(**fields), replace(Choice(**tile), splits=splits)
-        time += 3 * (choice.variant == "tiled" and splits > 1)  # a second launch costs the host too
+        time += 3 * (not choice.is_on_tensor_cores and splits > 1)  # a second launch costs the host too
         samples[kind, json.dumps(tile)].append((problem, cost_terms(problem, choice, device), time))
-        best[problem] = min(best[problem], time)
+        best[kind, problem] = min(best[kind, problem], time)
     for kind in {kind for kind, _ in samples}:
         picks: dict[Problem, tuple[float, float]] = {}
         for entry in table[kind]:
             problems, terms, times = zip(*samples[kind, json.dumps(entry["choice"])])
             matrix = np.array([list(row.values()) for row in terms], float)
             # A cost must be right where its tile is a contender.
-            weights = np.array([best[problem] / time for problem, time in zip(problems, times)])
+            weights = np.array([best[kind, problem] / time for problem, time in zip(problems, times)])
             cost = _non_negative_fit(matrix, np.array(times), weights)
             entry["cost"] = {name: float(f"{weight:.4g}") for name, weight in zip(terms[0], cost)}
             for problem, estimate, time in zip(problems, matrix @ cost, times):
                 picks[problem] = min(picks.get(problem, (np.inf, 0)), (estimate, time))
-        losses = np.array([time / best[problem] for problem, (_, time) in picks.items()])
+        losses = np.array([time / best[kind, problem] for problem, (_, time) in picks.items()])
         print(f"{kind}: the chosen tile takes {losses.mean():.3f} of the best, at worst {losses.max():.2f}")
     sections = (
         f' "{k}": [\n' + ",\n".join(f"  {json.dumps(e)}" for e in v) + "\n ]" for k, v in table.items()
@@ -170,6 +197,6 @@ if __name__ == "__main__":
     )
     arguments = parser.parse_args()
     if arguments.action == "measure":
-        measure(arguments.times, arguments.kind or ["tensor fp16", "tensor fp32", "tiled"])
+        measure(arguments.times, arguments.kind or KINDS)
     else:
         fit(arguments.times)

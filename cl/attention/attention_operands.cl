@@ -18,6 +18,20 @@
 // While every score so far is minus infinity, subtracting the maximum would give NaN.
 #define SAFE_MAXIMUM(top) ((top) == -INFINITY ? 0.0f : (top))
 
+// Of a score less the maximum, so at most zero.
+INLINE float softmax_exp(float x) {
+#ifdef __NV_CL_C_VERSION
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+    return power;
+#else
+    return exp2(x * 1.44269504f);
+#endif
+}
+
+// A function, so that the score's loads are not put behind a branch.
+INLINE float masked(float value, int exists) { return exists ? value : -INFINITY; }
+
 // A row of masked scores has a total of zero, and a row with a NaN a total of NaN.
 #if ZERO_UNDEFINED
 #define NORMALIZED(sums, total) ((total) > 0.0f ? (sums) * (1.0f / (total)) : 0.0f)

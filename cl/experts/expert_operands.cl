@@ -31,7 +31,7 @@ typedef struct { WORDS words; HELD scales; VECTOR zeros; } Step;
 INLINE Step step_of(PARAMETERS, int expert, int col, uint step) {
     const uint block = COLUMN(expert, col, PACKED_DEPTH / SCALE_BLOCK) + step / (SCALE_BLOCK / STEP) * PANEL;
     const Step result = {
-        WORDS_AT(B_POINTER + (COLUMN(expert, col, PACKED_DEPTH / STEP) + step * PANEL)), SCALES_AT(block), zeros_of(PACKED_B, block)};
+        WORDS_AT(B_POINTER + (COLUMN(expert, col, PACKED_DEPTH / STEP) + step * PANEL)), SCALES_AT(block), zeros_from(B_POINTER + zeros_at, block)};
     return result;
 }
 #define UNIT SMALL_UNIT

@@ -1,4 +1,7 @@
 // Shared by every kernel.
+#if USES_HALF && defined(cl_khr_fp16)
+#define NATIVE_HALVES 1
+#endif
 #ifndef INLINE  // Oclgrind cannot simulate what inlining leaves behind, so its test defines this
 #define INLINE static inline __attribute__((always_inline))
 #endif
@@ -6,6 +9,12 @@
 #define NO_UNROLL _Pragma("unroll 1")
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL_BY(count) PRAGMA(unroll count)
+// Unrolled by the preprocessor, for 1, 2, 4 or 8 turns. Mesa leaves a long body in its loop, and its arrays in scratch memory.
+#define REPEAT(count, index, body) JOINED(REPEAT_, count)(index, 0, body)
+#define REPEAT_1(index, first, body) { const int index = first; body; }
+#define REPEAT_2(index, first, body) REPEAT_1(index, first, body) REPEAT_1(index, first + 1, body)
+#define REPEAT_4(index, first, body) REPEAT_2(index, first, body) REPEAT_2(index, first + 2, body)
+#define REPEAT_8(index, first, body) REPEAT_4(index, first, body) REPEAT_4(index, first + 4, body)
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define MOST(a, b) ((a) < (b) ? (b) : (a))
 // An unrolled loop notes in the bits of a word which turns must be done again, so that the code for that stands only once.
@@ -115,6 +124,15 @@ INLINE float4 halves_or(__global const half *from, int exists, uint otherwise) {
                  : "+r"(near), "+r"(far) : "l"(from), "r"(exists));
     return halves_of((uint2)(near, far));
 }
+#elif NATIVE_HALVES
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+INLINE uint pack_halves(float2 pair) { return as_uint(convert_half2_rte(pair)); }
+INLINE float4 halves_of(uint2 bits) { return convert_float4(as_half4(bits)); }
+#define load_halves4(from) convert_float4(*(__global const half4 *)(from))
+#define round_to_halves4(value) convert_float4(convert_half4_rte(value))
+#define round_to_halves8(value) convert_float8(convert_half8_rte(value))
+#define store_halves4(value, to) (*(__global half4 *)(to) = convert_half4_rte(value))
+#define store_halves8(value, to) (*(__global half8 *)(to) = convert_half8_rte(value))
 #else
 #define load_halves4(from) vloada_half4(0, from)
 INLINE float4 halves_of(uint2 bits) { return vload_half4(0, (const half *)&bits); }
@@ -162,10 +180,15 @@ LOOSE_HALVES(4) LOOSE_HALVES(8) LOOSE_HALVES(16)
 BOUNDED(float) BOUNDED(float4) BOUNDED(float8) BOUNDED(float16)
 #endif
 
+#define LANE_OF(quad, lane) ((lane) == 0 ? (quad).x : (lane) == 1 ? (quad).y : (lane) == 2 ? (quad).z : (quad).w)
 #define LANE_NUMBERS4 ((int4)(0, 1, 2, 3))
 #define LANE_NUMBERS8 ((int8)(0, 1, 2, 3, 4, 5, 6, 7))
 #define LANE_NUMBERS16 ((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15))
 
+#if NATIVE_HALVES
+INLINE ushort half_to_bits(float value) { return as_ushort(convert_half_rte(value)); }
+INLINE float bits_to_half(ushort bits) { return as_half(bits); }
+#else
 // Read back by a call: PoCL 3.0 takes a variable that only a call writes for the same in all work-items,
 // and keeps one copy of it across a barrier.
 INLINE ushort half_to_bits(float value) {
@@ -174,7 +197,23 @@ INLINE ushort half_to_bits(float value) {
     return vload2(0, bits).x;
 }
 INLINE float bits_to_half(ushort bits) { return vload_half(0, (const half *)&bits); }
+#ifndef __NV_CL_C_VERSION
+INLINE uint pack_halves(float2 pair) { return half_to_bits(pair.x) | (uint)half_to_bits(pair.y) << 16; }
+#endif
+#endif
+INLINE uint2 bits_of_halves(float4 v) { return (uint2)(pack_halves((float2)(v.x, v.y)), pack_halves((float2)(v.z, v.w))); }
 INLINE float round_to_half(float value) { return bits_to_half(half_to_bits(value)); }
+
+// Lane by lane, since Oclgrind 21.10 crashes on the shuffle that joins vectors whole.
+INLINE uint4 four_words(uint2 near, uint2 far) { return (uint4)(near.x, near.y, far.x, far.y); }
+INLINE uint4 two_words(uint2 words) { return (uint4)(words.x, words.y, 0, 0); }
+// Two rows of four halves, as four pairs that each have one of both.
+INLINE uint4 interleaved_halves(uint2 even, uint2 odd) {
+    return (uint4)(even.x & 0xffff | odd.x << 16, even.x >> 16 | odd.x & 0xffff0000, even.y & 0xffff | odd.y << 16, even.y >> 16 | odd.y & 0xffff0000);
+}
+// Four floats or halves as they are stored. Converting them at once would wait for them.
+#define STORED(is_half, from) ((is_half) ? two_words(*(__global const uint2 *)(from)) : *(__global const uint4 *)(from))
+#define FLOATS_OF(is_half, bits) ((is_half) ? halves_of((uint2)((bits).x, (bits).y)) : as_float4(bits))
 
 // Keeps the highest code, so that the message does not depend on which work-item came first.
 INLINE void require(int holds, volatile __global int *failure, int code) {

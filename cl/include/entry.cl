@@ -1,10 +1,22 @@
 // How a kernel is entered: `KERNEL(name) { UNPACK_ARGUMENTS();`, and then GROUP_ID, LOCAL_ID and GLOBAL_ID.
 // One that can be a stage of a megakernel keeps its local memory in the struct Shared, and reads nothing that an
 // earlier layer wrote before it awaits its inputs.
+#if DEVICE_IS_CPU
+#define ID size_t
+#else
+#define ID uint  // a GPU divides 64 bits in hundreds of instructions
+#endif
 #if DEVICE_IS_CPU && (IS_STAGE || IS_OUTLINED)
 #define LOCAL_ID 0
 #else
-#define LOCAL_ID get_local_id(0)
+#define LOCAL_ID ((ID)get_local_id(0))
+#endif
+
+// `pointer + at`, for an `at` that is not negative. Mobile GPUs have no arithmetic of 64 bits, and no memory that needs it.
+#if SHORT_OFFSETS
+#define ADDRESS(type, pointer, at) ((__global type *)((__global char *)(pointer) + (uint)(at) * (uint)sizeof(type)))
+#else
+#define ADDRESS(type, pointer, at) ((pointer) + (at))
 #endif
 
 #if IS_STAGE
@@ -32,8 +44,8 @@
 #else
 #define KERNEL(name) IN_GROUPS_OF(GROUP_SIZE) ATTRIBUTES void name(PACKED_PARAMETERS)
 #define UNPACK_ARGUMENTS() UNPACKING
-#define GROUP_ID (get_group_id(0) + GROUPS_BEFORE)
-#define GLOBAL_ID (get_global_id(0) + (size_t)GROUPS_BEFORE * GROUP_SIZE)
-#define GROUP_COUNT get_num_groups(0)
+#define GROUP_ID ((ID)get_group_id(0) + GROUPS_BEFORE)
+#define GLOBAL_ID ((ID)get_global_id(0) + (ID)GROUPS_BEFORE * GROUP_SIZE)
+#define GROUP_COUNT ((ID)get_num_groups(0))
 #endif
 #endif

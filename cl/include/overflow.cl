@@ -8,14 +8,13 @@
     UNROLL for (int lane = 0; lane < lanes; lane++) least = LEAST(least, PAST_HALVES(bits.each[lane])); \
     return least < PAST_HALVES(0x7f800000u); \
 }
+ANY_OVERFLOW(4) ANY_OVERFLOW(8) ANY_OVERFLOW(16)
 #else
 // Adding its product with zero makes an infinity NaN, which fmax drops.
-#define ANY_OVERFLOW(lanes) INLINE int overflows##lanes(float##lanes values) { \
-    const union { float##lanes all; float each[lanes]; } sizes = {fabs(values * 0.0f + values)}; \
-    float largest = sizes.each[0]; \
-    UNROLL for (int lane = 1; lane < lanes; lane++) largest = fmax(largest, sizes.each[lane]); \
-    return largest >= 65520.0f; \
+INLINE int overflows4(float4 values) {
+    const float4 sizes = fabs(values * 0.0f + values);
+    return fmax(fmax(sizes.x, sizes.y), fmax(sizes.z, sizes.w)) >= 65520.0f;
 }
+INLINE int overflows8(float8 v) { return overflows4((float4)(v.s0, v.s1, v.s2, v.s3)) | overflows4((float4)(v.s4, v.s5, v.s6, v.s7)); }
 #endif
-ANY_OVERFLOW(4) ANY_OVERFLOW(8) ANY_OVERFLOW(16)
 INLINE int overflows1(float value) { return overflows4((float4)value); }

@@ -4,22 +4,7 @@
 // With DOT_PRODUCT, an instruction multiplies words of four signed bytes. B is then packed as such, with its
 // zero points off. A keeps its own, so padding holds it, and each column's total makes up for it.
 #define TEAM (GROUP_SIZE / SLICES)
-
-#if DOT_PRODUCT
-INLINE int add_dot(int a, int b, int sum) {
-#if DOT_sdot4
-    return __builtin_amdgcn_sdot4(a, b, sum, false);
-#elif DOT_sudot4
-    return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
-#elif DOT_dp4a
-    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
-    return sum;
-#else
-    return dot(as_char4(a), as_char4(b)) + sum;
-#endif
-}
 #define WORDS_OF_B(at) as_int4(*(__global const float4 *)(B_POINTER + (at)))
-#endif
 
 FOUR_WAVES KERNEL(gemm_integer) {
     UNPACK_ARGUMENTS();
@@ -44,8 +29,7 @@ FOUR_WAVES KERNEL(gemm_integer) {
         UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
             __global const int *word = (__global const int *)(A_POINTER + A_ADDRESS(a_rows[i], position));
             const int a = A_EXISTS(a_rows[i], position) ? *word ^ (int)(A_SHIFT * 0x01010101u) : padding;
-            sums[i] = (int4)(add_dot(a, b.x, sums[i].x), add_dot(a, b.y, sums[i].y),
-                             add_dot(a, b.z, sums[i].z), add_dot(a, b.w, sums[i].w));
+            sums[i] = add_dots(a, b, sums[i]);
         }
     }
 #else

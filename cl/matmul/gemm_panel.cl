@@ -46,9 +46,9 @@ INLINE void stage_row(PARAMETERS, RowOfA row, Depth position, int count, float *
     const int by_lines = dilation_x * x_stride == channels && row.x >= 0 &&
                          row.x + (window_width - 1) * dilation_x < width;
     // A first layer has few channels, so finding each run would take longer than multiplying it.
-    if (by_lines && count == depth && row.y >= 0 && row.y + TAP_Y(((Depth){taps - 1, 0})) < height) {
+    if (by_lines && count == depth && row.y >= 0 && row.y + TAP_Y((Depth)(taps - 1, 0)) < height) {
         const int run = window_width * channels;
-        NO_UNROLL for (int done = 0, from = row.at; done < count; done += run, from += dilation_y * y_stride)
+        NO_UNROLL for (int done = 0, from = ROW_START(row); done < count; done += run, from += dilation_y * y_stride)
             NO_UNROLL for (int at = 0; at < run; at += 16) TO_ARRAY(16, to + done + at, LOAD_A(from + at));
         return;
     }
@@ -56,14 +56,14 @@ INLINE void stage_row(PARAMETERS, RowOfA row, Depth position, int count, float *
     for (int done = 0; done < count;) {
 #if GATHER
         const int run_taps = by_lines ? window_width - TAP_IN_LINE(position) : 1;
-        const int run = LEAST(run_taps * channels - position.channel, count - done);
+        const int run = LEAST(run_taps * channels - CHANNEL(position), count - done);
 #else
         const int run_taps = 0, run = count;
 #endif
         const int from = A_ADDRESS(row, position), exists = A_EXISTS(row, position);
         NO_UNROLL for (int at = 0; at < run; at += 16) TO_ARRAY(16, to + done + at, exists ? LOAD_A(from + at) : A_PADDING);
         done += run;
-        position.tap += run_taps, position.channel = 0;
+        TAP(position) += run_taps, CHANNEL(position) = 0;
     }
 }
 #endif
@@ -110,7 +110,7 @@ KERNEL(gemm_panel) {
         const Depth position = depth_at(ARGUMENTS, k);
 #if GATHER
         RowOfA pixel;
-        for (int row = 0, in_line = 0; row < my_rows; row++, in_line--, pixel.x += stride_x, pixel.at += stride_x * x_stride) {
+        for (int row = 0, in_line = 0; row < my_rows; row++, in_line--, pixel.x += stride_x, ROW_START(pixel) += stride_x * x_stride) {
             if (!in_line) pixel = row_of_a(ARGUMENTS, batch, top + row), in_line = out_width - (first_row + top + row) % out_width;
             stage_row(ARGUMENTS, pixel, position, count, (float *)staged_a + row * BLOCK_DEPTH);
         }
@@ -155,7 +155,7 @@ KERNEL(gemm_panel) {
 #if STAGE_A
                     a[i] = (__private const float *)staged_a + LEAST(row + i, my_rows - 1) * BLOCK_DEPTH;
 #else
-                    a[i] = A_POINTER + row_of_a(ARGUMENTS, batch, top + row + i).at + k;
+                    a[i] = A_POINTER + ROW_START(row_of_a(ARGUMENTS, batch, top + row + i)) + k;
 #endif
                     UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = 0.0f;
                 }

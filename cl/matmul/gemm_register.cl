@@ -1,38 +1,71 @@
-// The product with no local memory and no barriers, for Mali, Adreno and very small devices.
-// A work-item holds ITEM_ROWS x ITEM_COLS sums.
-#define QUADS (ITEM_COLS / 4)
+// The product with no local memory and no barriers, for Mali, Adreno and very small devices. Neighbouring work-items
+// read neighbouring columns of B and the same rows of A, which the cache serves once.
+#define STRETCH MOST(PIECE, RUN)
+#define NOWHERE INT_MIN
+#define PIECE_WORDS (PIECE / WORD_LEVELS)
+
+#if GATHER
+INLINE RowOfA next_row_of_a(PARAMETERS, RowOfA row) {
+    const int ends_line = row.x + pad_left == (out_width - 1) * stride_x;
+    const int ends_image = ends_line & (row.y + pad_top == (out_height - 1) * stride_y);
+    const int x = ends_line ? -pad_left : row.x + stride_x, y = ends_image ? -pad_top : ends_line ? row.y + stride_y : row.y;
+    return (RowOfA)(x, y, ROW_START(row) + (x - row.x) * x_stride + (y - row.y) * y_stride + (ends_image ? image_stride : 0), 0);
+}
+#endif
 
 KERNEL(gemm_register) {
     UNPACK_ARGUMENTS();
-    const uint across = (cols + ITEM_COLS - 1) / ITEM_COLS, down = (rows + ITEM_ROWS - 1) / ITEM_ROWS;
-    const uint item = GLOBAL_ID, band = item / across, batch = band / down;
+    FIND_TILE();
     AWAIT_INPUTS();
-    if (batch >= batches) return;
-    const int top = (band - batch * down) * ITEM_ROWS, left = (item - band * across) * ITEM_COLS;
+    if (ROW(0) >= rows || COL(0) >= cols) return;
 
     RowOfA a_rows[ITEM_ROWS];
-    float4 sums[ITEM_ROWS][QUADS];
-    UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
-        a_rows[i] = row_of_a(ARGUMENTS, batch, top + i);
-        UNROLL for (int j = 0; j < QUADS; j++) sums[i][j] = 0.0f;
+    int b_at[QUADS];
+    EACH_ROW if (!GATHER || i % ROW_RUN == 0) a_rows[i] = row_of_a(ARGUMENTS, batch, ROW(i));
+    EACH_QUAD b_at[j] = START_OF_B(COL(j));
+    Depth position = depth_at(ARGUMENTS, first);
+    DECLARE_SUMS();
+    int k = first;
+    NO_UNROLL while (k < end) {
+        const int stop = LEAST(k + PERIOD, end);
+        START_PERIOD(k);
+        // A leg lies within one tap of a window, so that its rows are found once.
+        NO_UNROLL do {
+#if GATHER
+            const int leg_end = LEAST(stop, k + channels - CHANNEL(position));
+            int starts[ITEM_ROWS];
+            EACH_ROW {
+                if (i % ROW_RUN) a_rows[i] = next_row_of_a(ARGUMENTS, a_rows[i - 1]);
+                starts[i] = A_EXISTS(a_rows[i], position) & (ROW(i) < rows) ? A_ADDRESS(a_rows[i], position) - k : NOWHERE;
+            }
+            position = advance(ARGUMENTS, position, (Depth)(0, leg_end - k));
+#define PIECE_OF_ROW(i, level) (starts[i] != NOWHERE ? PIECE_AT(starts[i] + (level)) : (uint4)0)
+#else
+            const int leg_end = stop;
+#define PIECE_OF_ROW(i, level) (word == 0 || (level) < depth ? PIECE_AT(ROW_START(a_rows[i]) + (level)) : (uint4)0)
+#endif
+            NO_UNROLL for (; k < leg_end; k += STRETCH) {
+                uint4 a[ITEM_ROWS], runs[QUADS][RUN_SIZE];
+                UNROLL for (int word = 0; word < STRETCH / WORD_LEVELS; word++) {
+                    const int level = k + word * WORD_LEVELS;
+                    if (word % PIECE_WORDS == 0) EACH_ROW a[i] = PIECE_OF_ROW(i, level);
+                    EACH_QUAD {
+                        if (word % RUN_WORDS == 0) FETCH_RUN(runs[j], b_at[j] + level * PANEL);
+                        const uint4 b = WORDS_OF_RUN(runs[j], word % RUN_WORDS);
+                        EACH_ROW ADD_WORDS(i, j, LANE_OF(a[i], word % PIECE_WORDS), b);
+                    }
+                }
+            }
+        } while (GATHER && k < stop);
+        END_PERIOD(k >= end);
     }
-    const Depth step = depth_at(ARGUMENTS, 4);
-    Depth position = depth_at(ARGUMENTS, 0);
-    int b_at = COLUMN_OF_B(batch, left);
-    DECLARE_EARLIER();
-    for (int k = 0; k < depth; k += 4, b_at += 4 * PANEL, position = advance(ARGUMENTS, position, step)) {
-        float4 a[ITEM_ROWS];
-        UNROLL for (int i = 0; i < ITEM_ROWS; i++) a[i] = FETCH_A(a_rows[i], position);
-        UNROLL for (int j = 0; j < QUADS; j++) {
-            const float4 b0 = LOAD_B(b_at + 4 * j), b1 = LOAD_B(b_at + 4 * j + PANEL);
-            const float4 b2 = LOAD_B(b_at + 4 * j + 2 * PANEL), b3 = LOAD_B(b_at + 4 * j + 3 * PANEL);
-            UNROLL for (int i = 0; i < ITEM_ROWS; i++)
-                sums[i][j] = sums[i][j] + a[i].x * b0 + a[i].y * b1 + a[i].z * b2 + a[i].w * b3;
-        }
-        SET_ASIDE(k + 4, sums);
+    // Adding a zero that the compiler cannot see stops it from keeping what it derived from these through the loop.
+#define AFRESH(name) const int name##_again = name + ((uint)k >> 31), name = name##_again
+    {
+        AFRESH(own_row); AFRESH(own_col); AFRESH(batch); AFRESH(rows);
+#if GATHER
+        AFRESH(out_width); AFRESH(out_height); AFRESH(channels);
+#endif
+        FINISH_TILE();
     }
-    TAKE_BACK(sums);
-    UNROLL for (int i = 0; i < ITEM_ROWS; i++)
-        UNROLL for (int j = 0; j < QUADS; j++)
-            if (top + i < rows && left + 4 * j < cols) EPILOGUE(batch, top + i, left + 4 * j, sums[i][j]);
 }

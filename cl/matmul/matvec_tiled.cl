@@ -8,88 +8,117 @@
 #define BATCHES ((CHUNK_STEPS + AT_ONCE * SLICES - 1) / (AT_ONCE * SLICES))
 #define EACH_TURN UNROLL for (int turn = 0; turn < AT_ONCE; turn++)
 
-// Four floats or halves as they are stored. Converting them at once would wait for them.
-#define STORED(is_half, from) ((is_half) ? (uint4)(*(__global const uint2 *)(from), 0, 0) : *(__global const uint4 *)(from))
-#define FLOATS_OF(is_half, bits) ((is_half) ? halves_of((bits).xy) : as_float4(bits))
-
 #if PACKED
-#define SOURCE Packed
+#define SOURCE b, own_scales_at, own_zeros_at
 typedef struct { uint4 words[STEP / PER_WORD], scales; float4 zeros; } Fetched;
 
-INLINE Fetched fetch(Packed b, uint col, int last_col, uint step) {
+INLINE Fetched fetch(__global const uint *words, int scales_at, int zeros_at, uint col, int last_col, uint step) {
     Fetched result;
-    const uint block = (col / PANEL * (PACKED_DEPTH / SCALE_BLOCK) + step / (SCALE_BLOCK / STEP)) * PANEL + col % PANEL;
+    const uint first_word = col / PANEL * (PACKED_DEPTH / PER_WORD * PANEL) + col % PANEL;
+    const uint block = col / PANEL * (PACKED_DEPTH / SCALE_BLOCK * PANEL) + col % PANEL + step / (SCALE_BLOCK / STEP) * PANEL;
     UNROLL for (int word = 0; word < STEP / PER_WORD; word++)
-        result.words[word] = WORDS_AT(b.words + (col / PANEL * (PACKED_DEPTH / PER_WORD) + step * (STEP / PER_WORD) + word) * PANEL + col % PANEL);
-    result.scales = STORED(HALF_SCALES, b.words + b.scales_at + (block >> HALF_SCALES));
-    result.zeros = zeros_of(b, block);
+        result.words[word] = WORDS_AT(ADDRESS(uint, words, first_word + (step * (STEP / PER_WORD) + word) * PANEL));
+    result.scales = STORED_SCALES(words, block);
+    result.zeros = zeros_from(words + zeros_at, block);
     return result;
 }
 
-INLINE float4 products(Fetched weights, const float *a) {
-    float4 part = 0.0f;
-    UNROLL for (int level = 0; level < STEP; level++)
-        part += a[level] * CENTRED(weights.words[level / PER_WORD], level % PER_WORD, weights.zeros, SMALL_UNIT);
-    return part * FLOATS_OF(HALF_SCALES, weights.scales);
+#if ROUNDS  // a step's levels of the row are two words of bytes, and what a byte of one stands for
+#define UNIT (1 / BYTE_UNIT)
+INLINE float4 products(Fetched weights, __local const float4 *row) {
+    const float4 a = *row;
+    const int4 near = add_dots(as_int(a.x), BYTES_OF_CODES(weights.words[0], 0, weights.zeros), 0);
+    const int4 both = add_dots(as_int(a.y), BYTES_OF_CODES(weights.words[STEP / PER_WORD - 1], 1, weights.zeros), near);
+    return convert_float4(both) * a.z * FLOATS_OF(HALF_SCALES, weights.scales);
 }
 #else
-#define SOURCE __global const B_TYPE *
+#define UNIT SMALL_UNIT
+INLINE float4 products(Fetched weights, __local const float4 *row) {
+    float4 part = 0.0f;
+    UNROLL for (int level = 0; level < STEP; level++)
+        part += LANE_OF(row[level / 4], level % 4) * CENTRED(weights.words[level / PER_WORD], level % PER_WORD, weights.zeros, UNIT);
+    return part * FLOATS_OF(HALF_SCALES, weights.scales);
+}
+#endif
+#else
+#define SOURCE b
 #define IS_HALF (WEIGHT_BYTES == 2)
 #define PIECES (PANEL == 1 && !IS_HALF ? 8 : 4)
 typedef struct { uint4 pieces[PIECES]; } Fetched;
 
-INLINE Fetched fetch(SOURCE b, uint col, int last_col, uint step) {
+INLINE Fetched fetch(__global const B_TYPE *b, uint col, int last_col, uint step) {
     Fetched result;
     UNROLL for (int at = 0; at < PIECES; at++)
         result.pieces[at] = PANEL == 1 ? STORED(false, b + LEAST(col + at % 4, last_col) * PACKED_DEPTH + step * STEP + at / 4 * 4)
-                                       : STORED(IS_HALF, b + (col / PANEL * PACKED_DEPTH + step * STEP + at) * PANEL + col % PANEL);
+                                       : STORED(IS_HALF, ADDRESS(B_TYPE, b, (col / PANEL * PACKED_DEPTH + step * STEP + at) * PANEL + col % PANEL));
     return result;
 }
 
-INLINE float4 products(Fetched weights, const float *a) {
-    float4 part = 0.0f;
+#define UNIT 1.0f
+INLINE float4 products(Fetched weights, __local const float4 *row) {
+    const float4 a = row[0];
 #if PANEL == 1
+    const float4 b = row[1];
     float columns[4];
     UNROLL for (int at = 0; at < 4; at++) {
         const float4 near = FLOATS_OF(IS_HALF, weights.pieces[at]);
         const float4 far = IS_HALF ? halves_of(weights.pieces[at].zw) : as_float4(weights.pieces[PIECES - 4 + at]);
-        columns[at] = a[0] * near.x + a[1] * near.y + a[2] * near.z + a[3] * near.w + a[4] * far.x + a[5] * far.y + a[6] * far.z + a[7] * far.w;
+        columns[at] = a.x * near.x + a.y * near.y + a.z * near.z + a.w * near.w + b.x * far.x + b.y * far.y + b.z * far.z + b.w * far.w;
     }
-    part = vload4(0, columns);
+    return (float4)(columns[0], columns[1], columns[2], columns[3]);
 #else
-    UNROLL for (int level = 0; level < STEP; level++) part += a[level] * FLOATS_OF(IS_HALF, weights.pieces[level]);
-#endif
+    float4 part = 0.0f;
+    UNROLL for (int level = 0; level < STEP; level++) part += LANE_OF(a, level) * FLOATS_OF(IS_HALF, weights.pieces[level]);
     return part;
+#endif
 }
 #endif
 
-// Sums are joined in two rounds: BAND work-items' first, through a warp's shuffles or else local memory.
-#if WARP_SHUFFLES
-#define BAND 32
+// The row lies in local memory in vectors of ROW_LEVELS levels.
+#if ROUNDS
+#define ROW_LEVELS 8
+INLINE float4 vector_of_row(PARAMETERS, int col, const float *statistics) {
+    const float4 near = row_at(ARGUMENTS, col, statistics), far = row_at(ARGUMENTS, col + 4, statistics);
+    const float step = rounding_step(largest_magnitude(near, largest_magnitude(far, 0.0f)));
+    const int2 words = rounded_levels(near, far, step);
+    return (float4)(as_float(words.x), as_float(words.y), step, 0.0f);
+}
+#else
+#define ROW_LEVELS 4
+#define vector_of_row row_at
+#endif
+#define CHUNK_VECTORS (CHUNK / ROW_LEVELS)
+
+// Sums are joined in two rounds: BAND work-items' first, through shuffles or else local memory.
+#if SUB_GROUP > 1
+#define BAND SUB_GROUP
 #else
 #define BAND LEAST(GROUP_SIZE, 16)
 #endif
 #define TEAM_BAND MOST(LEAST(BAND, TEAM), QUADS)
 
-typedef struct { float4 row[CHUNK / 4], shares[GROUP_SIZE]; float bands[STAGES + 1][GROUP_SIZE / BAND]; } Shared;
+typedef struct { float4 row[CHUNK_VECTORS], shares[GROUP_SIZE]; float bands[STAGES + 1][GROUP_SIZE / BAND]; } Shared;
 
 FOUR_WAVES KERNEL(matvec_tiled) {
     UNPACK_ARGUMENTS();
     LOCAL_MEMORY(shared);
     __local float4 *row = shared->row, *shares = shared->shares;
-    const int me = LOCAL_ID, slice = me % TEAM / QUADS;
+    const uint me = LOCAL_ID;
+    const int slice = me % TEAM / QUADS;
     // Spare teams repeat the last tile, because they must reach the barriers.
     const int wanted = GROUP_ID * (GROUP_SIZE / TEAM) + me / TEAM, tile = LEAST(wanted, tiles - 1);
     const int own_col = (tile - OF_PART(first_tile)) * TILE_COLS + me % QUADS * 4, last_col = OF_PART(cols) - 1;
     const uint col = own_col <= last_col ? own_col : 0;
 #if PACKED
-    const Packed b = {OF_PART(B), OF_PART(scales_at), OF_PART(zeros_at)};
+    __global const uint *b = OF_PART(B);
+    const int own_scales_at = OF_PART(scales_at), own_zeros_at = OF_PART(zeros_at);
 #else
-    SOURCE b = OF_PART(B);
+    __global const B_TYPE *b = OF_PART(B);
 #endif
     // A step past the end reads the last one again and is dropped, so that no load waits for a branch.
+#define AT_MOST(step, last) (DEPTH % CHUNK == 0 && CHUNK_STEPS % (AT_ONCE * SLICES) == 0 ? (step) : LEAST(step, last))
 #define OWN_STEP(batch) (((batch) * AT_ONCE + turn) * SLICES + slice)
-#define FETCH(first, batch) fetch(b, col, last_col, LEAST((first) / STEP + OWN_STEP(batch), STEPS - 1))
+#define FETCH(first, batch) fetch(SOURCE, col, last_col, AT_MOST((uint)(first) / STEP + OWN_STEP(batch), STEPS - 1))
     PREFETCH_CONSTANTS(me)
     Fetched fetched[AT_ONCE];
     EACH_TURN fetched[turn] = FETCH(0, 0);
@@ -99,12 +128,12 @@ FOUR_WAVES KERNEL(matvec_tiled) {
 #if STAGES
     UNROLL for (int round = 0; round < STAGES; round++) {
         float result = share_of_stage(ARGUMENTS, round, me, GROUP_SIZE, statistics);
-#if WARP_SHUFFLES
-        UNROLL for (int mask = 16; mask > 0; mask /= 2) result = combine(round, result, from_lane_xor(result, mask));
+#if SUB_GROUP > 1
+        UNROLL for (int mask = BAND / 2; mask > 0; mask /= 2) result = combine(round, result, from_lane_xor(result, mask));
 #else
         ((__local float *)shares)[me] = result;
         barrier(CLK_LOCAL_MEM_FENCE);
-        for (int other = 1; other < (me % BAND ? 0 : BAND); other++) result = combine(round, result, ((__local float *)shares)[me + other]);
+        if (me % BAND == 0) NO_UNROLL for (int other = 1; other < BAND; other++) result = combine(round, result, ((__local float *)shares)[me + other]);
 #endif
         if (me % BAND == 0) shared->bands[round][me / BAND] = result;
         barrier(CLK_LOCAL_MEM_FENCE);
@@ -117,30 +146,25 @@ FOUR_WAVES KERNEL(matvec_tiled) {
     float4 sums = 0.0f;
     NO_UNROLL for (int first = 0; first < DEPTH; first += CHUNK) {
         if (DEPTH > CHUNK) barrier(CLK_LOCAL_MEM_FENCE);
-        UNROLL_BY(4) for (int pass = 0; pass < (CHUNK / 4 + GROUP_SIZE - 1) / GROUP_SIZE; pass++) {
-            const int quad = pass * GROUP_SIZE + me;
-            if (CHUNK / 4 % GROUP_SIZE == 0 || quad < CHUNK / 4) row[quad] = row_at(ARGUMENTS, first + 4 * quad, statistics);
+        UNROLL_BY(4) for (int pass = 0; pass < (CHUNK_VECTORS + GROUP_SIZE - 1) / GROUP_SIZE; pass++) {
+            const int at = pass * GROUP_SIZE + me;
+            if (CHUNK_VECTORS % GROUP_SIZE == 0 || at < CHUNK_VECTORS) row[at] = vector_of_row(ARGUMENTS, first + ROW_LEVELS * at, statistics);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         NO_UNROLL for (int batch = 0; batch < BATCHES; batch++) {
             const int is_last = batch == BATCHES - 1;
             EACH_TURN {
-                const int within = LEAST(OWN_STEP(batch), CHUNK_STEPS - 1);
-                float a[STEP];
-                UNROLL for (int at = 0; at < STEP; at += 4) vstore4(row[(within * STEP + at) / 4], 0, a + at);
-                const float4 part = products(fetched[turn], a);
+                const int within = AT_MOST(OWN_STEP(batch), CHUNK_STEPS - 1);
+                const float4 part = products(fetched[turn], row + within * (STEP / ROW_LEVELS));
                 sums += CHUNK_STEPS % (AT_ONCE * SLICES) == 0 || OWN_STEP(batch) == within ? part : 0.0f;
                 if (!is_last || first + CHUNK < DEPTH) fetched[turn] = FETCH(is_last ? first + CHUNK : first, is_last ? 0 : batch + 1);
             }
         }
     }
-#if PACKED
-    sums *= 1.0f / SMALL_UNIT;
-#endif
+    sums *= 1.0f / UNIT;
 
-#if WARP_SHUFFLES
-    UNROLL for (int mask = TEAM_BAND / 2; mask >= QUADS; mask /= 2)
-        sums += (float4)(from_lane_xor(sums.x, mask), from_lane_xor(sums.y, mask), from_lane_xor(sums.z, mask), from_lane_xor(sums.w, mask));
+#if SUB_GROUP > 1
+    UNROLL for (int mask = TEAM_BAND / 2; mask >= QUADS; mask /= 2) sums += QUAD_FROM_LANE_XOR(sums, mask);
 #elif SLICES > 1
     shares[me] = sums;
     barrier(CLK_LOCAL_MEM_FENCE);

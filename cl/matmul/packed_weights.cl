@@ -13,26 +13,29 @@ typedef struct { __global const uint *words; int scales_at, zeros_at; } Packed;
 #define WORDS_AT(pointer) (*(__global const WORDS *)(pointer))
 #endif
 
-INLINE WEIGHTS scales_of(Packed b, uint at) {
+INLINE WEIGHTS scales_from(__global const uint *scales, uint at) {
 #if HALF_SCALES && DEVICE_IS_CPU
-    return WITH_LANES(load_loose_halves, B_LANES)((__global const half *)(b.words + b.scales_at) + at);
+    return WITH_LANES(load_loose_halves, B_LANES)((__global const half *)scales + at);
 #elif HALF_SCALES
-    return load_halves4((__global const half *)(b.words + b.scales_at) + at);
+    return load_halves4((__global const half *)scales + at);
 #else
-    return WITH_LANES(as_float, B_LANES)(WORDS_AT(b.words + b.scales_at + at));
+    return WITH_LANES(as_float, B_LANES)(WORDS_AT(scales + at));
 #endif
 }
 
-INLINE WEIGHTS zeros_of(Packed b, uint at) {
+INLINE WEIGHTS zeros_from(__global const uint *zeros, uint at) {
 #if ZERO_BYTES == 1
-    return WITH_LANES(convert_float, B_LANES)(
-        *(__global const WITH_LANES(uchar, B_LANES) *)((__global const uchar *)(b.words + b.zeros_at) + at));
+    return WITH_LANES(convert_float, B_LANES)(*(__global const WITH_LANES(uchar, B_LANES) *)((__global const uchar *)zeros + at));
 #elif ZERO_BYTES == 4
-    return WITH_LANES(as_float, B_LANES)(WORDS_AT(b.words + b.zeros_at + at));
+    return WITH_LANES(as_float, B_LANES)(WORDS_AT(zeros + at));
 #else
     return ZERO;
 #endif
 }
+#define scales_of(b, at) scales_from((b).words + (b).scales_at, at)
+#define zeros_of(b, at) zeros_from((b).words + (b).zeros_at, at)
+// For portable kernels, which have `scales_at` and `zeros_at` in scope: Mesa keeps a struct of pointers in scratch memory.
+#define STORED_SCALES(words, at) STORED(HALF_SCALES, ADDRESS(uint, words, scales_at + ((at) >> HALF_SCALES)))
 
 #ifdef __NV_CL_C_VERSION
 // Left alone, the compiler spends an instruction on each constant.
@@ -60,8 +63,10 @@ INLINE WEIGHTS centred_at(WORDS words, const uint place, WEIGHTS zeros, const fl
     return (float16)(LOOK_UP(0, 1, 2, 3), LOOK_UP(4, 5, 6, 7), LOOK_UP(8, 9, a, b), LOOK_UP(c, d, e, f));
 #endif
 #elif B_LANES == 4 && !defined(__NV_CL_C_VERSION)
-    // Intel's optimiser gets the form below wrong for four lanes of 2-bit codes.
-    return (WITH_LANES(convert_float, B_LANES)(words >> place & ((1u << BITS) - 1)) - zeros) * unit;
+    // Shifts and masks are slow on Mali, so one mask serves the four bytes of a word, which conversions pick.
+    const uint4 bytes = words & (((1u << BITS) - 1) << place % 8) * 0x01010101u;
+#define CODE(lane) (float)LANE_OF(as_uchar4(bytes.lane), place / 8)
+    return (float4)(CODE(x), CODE(y), CODE(z), CODE(w)) * (unit / (1 << place % 8)) - zeros * unit;
 #else
     // In the mantissa of `raise`, a code reads as raise + code. That needs no conversion.
     const float raise = unit * (1 << (23 - place));
@@ -75,14 +80,18 @@ INLINE WEIGHTS centred_at(WORDS words, const uint place, WEIGHTS zeros, const fl
     return WHOLE_ZEROS ? raised - (raise + zeros * unit) : raised - raise - zeros * unit;
 #endif
 }
+#if B_LANES == 4 && !defined(__NV_CL_C_VERSION)
+#define CENTRED(words, index, zeros, unit) centred_at(words, (index) * BITS, zeros, unit)
+#else
 // For a constant index, so that one shift serves half a word.
 #define CENTRED(words, index, zeros, unit) centred_at((words) >> (index) * BITS / 16 * 16, (index) * BITS % 16, zeros, unit)
+#endif
 // For sums that are scaled afterwards: 32 terms in this unit cannot overflow.
 #define SMALL_UNIT (TABLE ? 1.0f : 1.0f / (32 << BITS))
 
-// What a panel of floats would hold at this address.
-INLINE WEIGHTS decoded(Packed b, uint panel, uint at) {
-    const uint level = at / panel, col = at % panel, block = level / SCALE_BLOCK * panel + col;
-    const WORDS words = WORDS_AT(b.words + level / PER_WORD * panel + col) >> level % PER_WORD * BITS;
-    return centred_at(words, 0, zeros_of(b, block), 1.0f) * scales_of(b, block);
-}
+// Where the words and the scales lie of what a panel of floats would hold at this address, and what that is.
+#define WORDS_FOR(words, at) WORDS_AT(ADDRESS(uint, words, (uint)(at) / (PANEL * PER_WORD) * PANEL + (uint)(at) % PANEL))
+#define BLOCK_AT(at) ((uint)(at) / (PANEL * SCALE_BLOCK) * PANEL + (uint)(at) % PANEL)
+#define DECODED(words, at) \
+    (centred_at(WORDS_FOR(words, at) >> (uint)(at) / PANEL % PER_WORD * BITS, 0, zeros_from(words + zeros_at, BLOCK_AT(at)), 1.0f) * \
+     scales_from(words + scales_at, BLOCK_AT(at)))

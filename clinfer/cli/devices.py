@@ -1,6 +1,7 @@
 """`clinfer devices`."""
 
 import platform
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -77,17 +78,24 @@ def _software() -> dict[str, str]:
 
 
 def _check(device: "Device", cache: Path, json: bool) -> None:
+    from clinfer.cache.store import Store
+    from clinfer.engine.profile.calibration.record import calibrated
     from clinfer.engine.profile.failed_kernels import record_path, save_failed_kernels
+    from clinfer.engine.profile.tunings import load_tunings
     from clinfer.tools.selftest import supervisor
     from clinfer.tools.selftest.trials import trials_for
 
-    facts = {"index": device.index, "default": False, **device.info.as_record(), "fault": None}
-    software, trials = _software(), trials_for(device.info)
+    measured, _ = calibrated(device, device.info, load_tunings(cache, device.info), Store(cache), True)
+    equipped = replace(
+        device, info=replace(device.info, winners=measured.winners)
+    )  # with its own instructions
+    facts = {"index": device.index, "default": False, **equipped.info.as_record(), "fault": None}
+    software, trials = _software(), trials_for(equipped.info)
     if not json:
         show(", ".join(f"{name} {version}" for name, version in software.items()))
         _show_device(facts)
     verdicts = []
-    for verdict in supervisor.run_trials(device, trials):
+    for verdict in supervisor.run_trials(equipped, trials):
         verdicts.append(verdict)
         trial, (detail, *log) = verdict.trial, verdict.detail.split("\n")
         line = f"{trial.variant:20}{trial.mem:8}{trial.precision:6}{verdict.state:8}{detail}"

@@ -7,6 +7,7 @@ drive other makers' chips, so instructions and quirks follow from the driver and
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from clinfer.plan.device_facts import DeviceFacts
 
@@ -16,7 +17,7 @@ PTX = "ptx"  # names a matrix unit or a shuffle that is written in NVIDIA's asse
 POCL, _NVIDIA = "Portable Computing Language", "NVIDIA CUDA"
 _LARGE_LOCAL_BYTES = 97 << 10
 _CORE_LOCAL_KIB = {80: 164, 87: 164, 90: 228, 100: 228}  # by compute capability
-_SHUFFLE_WIDTHS = {PTX: 32, "amd_shuffle": 32, "intel_shuffle": 16}
+_SHUFFLE_WIDTHS = {"": 1, PTX: 32, "amd_shuffle": 32, "intel_shuffle": 16}  # else the family's
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class Family:
     units_per_core: int = 1  # compute units, as the driver counts them
     least_gflops: int = 8  # of a core, with room for a kernel that suits it badly
     has_fast_local_memory: bool = True
-    has_few_registers: bool = False  # so that a kernel with many sums spills, or leaves few waves
+    registers: int = 256  # of a work-item, beyond which a kernel spills or leaves few waves
+    has_wide_addresses: bool = True  # if not, adding an index to a pointer takes many instructions
+    least_subgroup: int = 8  # a compiler may choose the width for each kernel, but none below this
     item_queries: int = 4  # that a work-item of attention holds; with one, none lies in local memory
     byte_rows: int = 4  # that a work-item of an 8-bit product holds
     default_mem: str = "buffer"
@@ -50,8 +53,24 @@ _RDNA_NAME = r"gfx1\d{3}|\b(navi\d|vangogh|rembrandt|raphael|phoenix|strix(\d|_h
 _FAMILIES = (
     Family("nvidia", "nvidia", core_items=2048, least_gflops=30, lanes=128),
     # On Mali local memory is ordinary memory, and on Adreno barriers cost more than it saves.
-    Family("adreno", "adreno|qualcomm", has_fast_local_memory=False, default_mem="image", lanes=128),
-    Family("mali", "mali|immortalis", least_gflops=2, has_fast_local_memory=False),
+    Family(
+        "adreno",
+        "adreno|qualcomm",
+        has_fast_local_memory=False,
+        registers=96,
+        has_wide_addresses=False,
+        least_subgroup=32,
+        default_mem="image",
+        lanes=128,
+    ),
+    Family(
+        "mali",
+        "mali|immortalis",
+        least_gflops=2,
+        has_fast_local_memory=False,
+        registers=64,
+        has_wide_addresses=False,
+    ),
     Family(
         "rdna", _RDNA_NAME, 128 << 10, core_items=2048, least_gflops=20, item_queries=2, lanes=128, brand=_AMD
     ),
@@ -62,15 +81,16 @@ _FAMILIES = (
         "amd",
         "advanced micro devices|amd|radeon",
         core_items=2048,
-        has_few_registers=True,
+        registers=64,
+        least_subgroup=32,
         item_queries=1,
         byte_rows=2,
         row_bytes=16,  # Vega has 64 registers for each of four waves
         lanes=64,
         brand=_AMD,
     ),
-    Family("intel", "intel", units_per_core=16, has_few_registers=True, item_queries=2, lanes=8),
-    Family("apple", "apple", core_local_memory=32 << 10, lanes=128),
+    Family("intel", "intel", units_per_core=16, registers=128, item_queries=2, lanes=8),
+    Family("apple", "apple", core_local_memory=32 << 10, registers=128, least_subgroup=32, lanes=128),
     Family("other", "", least_gflops=2),
 )
 _CPU = Family("cpu", "", has_fast_local_memory=False)
@@ -86,9 +106,26 @@ INSTRUCTIONS = {
     "sdot4": ("bytes", r"^gfx(906|908|90a|94\w|95\w|101[12]|103\w)\b"),
     "sudot4": ("bytes", r"^gfx1[12]\w\w\b"),
     "khr_dot": ("bytes", "cl_khr_integer_dot_product"),
-    "dp4a": ("bytes", "cl_nv_device_attribute_query"),
+    "arm_dot": ("bytes", "cl_arm_integer_dot_product_accumulate_int8"),
     "amd_shuffle": ("reduction", r"^gfx(9\w\w|1\w{3})\b"),
     "intel_shuffle": ("reduction", r"cl_intel_subgroups\b.*cl_intel_required_subgroup_size"),
+    "khr_shuffle": ("reduction", r"cl_khr_subgroup_shuffle\b"),
+    "qcom_shuffle": ("reduction", "cl_qcom_subgroup_shuffle"),
+    "half_sums": ("halves", "cl_khr_fp16|cl_nv_device_attribute_query"),
+}
+
+
+class MatrixUnit(NamedTuple):
+    lanes: int  # of the sub-group that multiplies
+    rows: int  # of A, in one instruction
+
+
+MATRIX_UNITS = {
+    "wmma": MatrixUnit(32, 16),
+    "wmma12": MatrixUnit(32, 16),
+    "mfma": MatrixUnit(64, 16),
+    "dpas8": MatrixUnit(8, 8),
+    "dpas16": MatrixUnit(16, 16),
 }
 
 
@@ -98,7 +135,9 @@ class Capabilities:
 
     matrix: str  # the matrix unit: PTX, or one of INSTRUCTIONS
     subgroups: str  # the shuffle, likewise
-    half: bool  # as a type to compute with
+    subgroup_width: int  # work-items that a shuffle is sure to reach; 1 without one
+    half: bool  # as a type to convert and compute with
+    half_sums: bool  # under fp16, products may add short runs of terms in halves
     dot4: str  # the dot product of four bytes
     local: bool  # whether products and attention may pass their tiles through local memory
     megakernel: bool
@@ -108,6 +147,7 @@ class Capabilities:
     warpgroups: bool  # `wgmma` is Hopper's alone: later chips lack it too
     groups_meet: bool  # a GPU's running work-groups see each other's writes, unpromised by OpenCL 1.2
     fast_local: bool
+    short_offsets: bool  # an address is best made from an offset of 32 bits, and every buffer allows that
     pair_dot: bool  # AVX2's dot product of two shorts
     fused_multiply_add: bool  # `a * b + c` is known to round only once
     accurate_natives: bool  # `native_exp2` and `native_recip` are known to be within two ulps
@@ -115,20 +155,12 @@ class Capabilities:
     core_local_memory: int  # bytes that the groups on one core share
 
     @property
-    def subgroup_width(self) -> int:
-        return _SHUFFLE_WIDTHS.get(self.subgroups, 1)
-
-    @property
     def tensor_cores(self) -> bool:
         return self.matrix == PTX
 
     @property
-    def warp_shuffles(self) -> bool:
-        return self.subgroups == PTX and self.ptx >= 80
-
-    @property
     def matrix_units(self) -> bool:
-        return self.matrix in INSTRUCTIONS
+        return self.matrix in MATRIX_UNITS
 
 
 @dataclass(frozen=True)
@@ -165,16 +197,20 @@ def capabilities_of(device: DeviceFacts, family: Family, quirks: Quirks) -> Capa
         return "" if name in device.disabled else offered
 
     ptx = device.compute_capability if device.platform == _NVIDIA else 0
-    half = device.has_fp16 and "half" not in device.disabled
+    half = (device.has_fp16 or ptx >= 53) and "half" not in device.disabled  # NVIDIA does not list it
+    subgroups = unless_disabled("subgroups", PTX if ptx >= 70 else won("reduction"))
+    dot4 = "vnni" if device.is_cpu and device.has_vnni else "dp4a" if ptx >= 61 else won("bytes")
     matrix = unless_disabled("matrix", PTX if ptx >= 80 else won("fp16") if half else "")
     has_large_local = ptx >= 80 and LARGE_LOCAL_MEMORY not in device.failed_kernels
     may_meet, local = "megakernel" not in device.disabled, "local" not in device.disabled
     usual_tiles = "tiled" if family.has_fast_local_memory else "register"
     return Capabilities(
         matrix=matrix,
-        subgroups=unless_disabled("subgroups", PTX if ptx >= 70 else won("reduction")),
+        subgroups=subgroups,
+        subgroup_width=_SHUFFLE_WIDTHS.get(subgroups, family.least_subgroup),
         half=half,
-        dot4=unless_disabled("dot4", "vnni" if device.is_cpu and device.has_vnni else won("bytes")),
+        half_sums=half and device.winner("halves", "half_sums" if ptx == 90 else "") == "half_sums",
+        dot4=unless_disabled("dot4", dot4),
         local=local,
         megakernel=may_meet and device.has_int64 and (device.is_cpu or has_large_local),
         zero_copy=(device.is_cpu or device.unified_memory) and "zero-copy" not in device.disabled,
@@ -183,6 +219,7 @@ def capabilities_of(device: DeviceFacts, family: Family, quirks: Quirks) -> Capa
         warpgroups=matrix == PTX and ptx == 90 and WARPGROUPS not in device.failed_kernels,
         groups_meet=may_meet and ptx > 0,
         fast_local=local and device.winner("portable", usual_tiles) == "tiled",
+        short_offsets=not family.has_wide_addresses and device.max_allocation <= 1 << 32,
         pair_dot=device.has_avx2,
         fused_multiply_add=ptx > 0 or device.has_avx2,
         accurate_natives=ptx > 0,
@@ -194,7 +231,9 @@ def capabilities_of(device: DeviceFacts, family: Family, quirks: Quirks) -> Capa
 def quirks_of(device: DeviceFacts) -> Quirks:
     is_pocl, is_nvidia = device.platform == POCL, device.platform == _NVIDIA
     # Under 1.2, PoCL 7 builds nothing with images. Quantisation rounds quotients, so they must be exact.
-    language = "3.0" if is_pocl and not re.match(r"[0-3]\.", device.driver) else "1.2"
+    is_recent_pocl = is_pocl and not re.match(r"[0-3]\.", device.driver)
+    has_shuffles = "khr_shuffle" in device.instructions and device.version.startswith("OpenCL 3")
+    language = "3.0" if is_recent_pocl or has_shuffles else "1.2"  # which declares no sub-group functions
     division = " -cl-fp32-correctly-rounded-divide-sqrt" if device.exact_division else ""
     return Quirks(
         build_options=f"-cl-std=CL{language} -w{division}".encode(),

@@ -51,6 +51,12 @@ class DeviceInfo(DeviceFacts):
         return max(self.compute_units // (self.units_per_core or self.traits.units_per_core), 1)
 
     @property
+    def bytes_in_flight(self) -> int:
+        """Of weights, for each work-item of a product of one row. Shuffles leave it more registers."""
+        is_roomy = self.capabilities.subgroup_width > 1 and self.traits.registers > 128
+        return self.traits.row_bytes * (2 if is_roomy else 1)
+
+    @property
     def is_covered(self) -> bool:
         """Whether the shipped choices were measured on its kind, so that it need not be calibrated."""
         return self.is_cpu or self.capabilities.ptx == 90

@@ -39,6 +39,9 @@ class Options:
         (), "--keep-fp32", "Under fp16, leave these in fp32.", metavar="NODE_OR_OP"
     )
     conv: str = option("auto", "--conv", "One kernel, or im2col followed by GEMM.", choices=CONVS)
+    round_activations: bool = option(
+        False, "--round-activations", "Let products with packed weights round their activations to 8 bits."
+    )
     tensor_cores: bool = option(True, "--no-tensor-cores", "The same as --disable matrix.")
     disable: tuple[str, ...] = option(
         (),

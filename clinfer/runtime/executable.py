@@ -33,6 +33,13 @@ _REPEATS_IN_A_PIPELINE = 32
 Binding = tuple[list[Lease], list[RunTensor], dict[int, Memory]]
 
 
+def enqueue_launch(
+    queue: cl.CommandQueue, kernel: cl.Kernel, grid: tuple[int, ...], group: tuple[int, ...]
+) -> cl.Event:
+    """At some sizes a launch has no groups, which OpenCL 1.2 takes for an error."""
+    return cl.enqueue_nd_range_kernel(queue, kernel, grid, group) if grid[0] else cl.enqueue_marker(queue)
+
+
 class WorkGroupError(DeviceError):
     """A compiled kernel allows smaller work-groups than the device does. Plan again within `limit`."""
 
@@ -247,12 +254,12 @@ class Executable(KeptInChild):
     def enqueue(self) -> list[cl.Event]:
         """One event for each launch of the plan."""
         events: list[cl.Event] = []
-        queue, launch, flush_every = self.stream.queue, cl.enqueue_nd_range_kernel, self._flush_every
+        queue, flush_every = self.stream.queue, self._flush_every
         check = self.stream.check
         self.stream.in_use.hold(self.needs)
         try:
             for kernel, global_size, local_size in self.steps:
-                events.append(launch(queue, kernel, global_size, local_size))
+                events.append(enqueue_launch(queue, kernel, global_size, local_size))
                 if flush_every and len(events) % flush_every == 0:
                     queue.flush()
                 if check:
@@ -279,6 +286,6 @@ class Executable(KeptInChild):
             raise blame(self.plan, failure[0], status_name(failure[1]))
         grid, group = (self._sized.grids[-1],), self.plan.launches[-1].local_size
         try:
-            return [cl.enqueue_nd_range_kernel(self.stream.queue, self._kernels[-1], grid, group)]
+            return [enqueue_launch(self.stream.queue, self._kernels[-1], grid, group)]
         except cl.Error as error:
             raise blame(self.plan, len(self._kernels) - 1, error) from None

@@ -30,7 +30,12 @@ product_variant("gemm_tiled", serves="MatMul and Conv, where local memory is fas
 product_variant("gemm_join", serves="Adds the split sums of `gemm_tiled`", sample="")
 product_variant("gemm_register", serves="MatMul and Conv, in registers", stage_in=("layers",))
 product_variant("gemm_vector", serves="One or two rows", sample="two rows", stage_in=("layers",))
-product_variant("gemm_matrix", serves="Halves, on AMD's and Intel's matrix units", needs=("matrix_units",))
+product_variant(
+    "gemm_matrix",
+    serves="Halves, on AMD's and Intel's matrix units",
+    needs=("matrix_units",),
+    takes_floats=False,
+)
 GEMM_TENSOR = product_variant(
     "gemm_tensor",
     serves="MatMul and Conv on NVIDIA's tensor cores, in 8 bits too if the weights are symmetric",
@@ -39,6 +44,23 @@ GEMM_TENSOR = product_variant(
     takes_images=False,
     stage_in=("layers",),
 )
+HALF_SUMS = Variant(
+    "half_sums",
+    "Arithmetic",
+    "Short sums in halves, in the portable products and `attention_tiled`",
+    "halves",
+    needs=("half_sums",),
+    takes_floats=False,
+)
+ROUND_ROWS = Variant(
+    "round_rows",
+    "Rounding",
+    "Packed products in bytes, under `--round-activations`",
+    "rounded",
+    on="gpu",
+    needs=("dot4",),
+)
+_WORD_LEVELS = {"": 1, "half": 2, "byte": 4}
 IM2COL = Variant(
     "im2col", "Windows as rows", "Conv, under `--conv im2col`", "convolution", shares_memory=False
 )
@@ -59,6 +81,7 @@ class Problem:
     tensor_cores: bool  # whether they may be used
     bits: int = 0  # of weights that are decoded as they load
     matrix_unit: str = ""  # another vendor's instruction that may be used
+    arithmetic: str = ""  # half or byte, if a portable kernel may use that in place of floats
 
     def sized_by(self, change: Callable[[int], int]) -> "Problem":
         sizes = {name: change(getattr(self, name)) for name in ("batches", "rows", "cols", "depth", "taps")}
@@ -74,6 +97,8 @@ class Problem:
         traits.append("image" if self.image else "tensor" if self.tensor_cores else "buffer")
         if self.bits:
             traits.append(f"{self.bits}bit")
+        if self.arithmetic == "byte":
+            traits.append("rounded")
         return "/".join(traits) + "/", self.batches, "x", self.rows, "x", self.cols, "x", self.depth
 
 
@@ -81,7 +106,7 @@ class Problem:
 class Choice:
     """A variant and its parameters; each variant's source says what they mean, and ignores the rest."""
 
-    variant: str  # panel, tiled, register, vector, tensor, warpgroup or matrix
+    variant: str  # panel, vector, tensor, warpgroup, matrix; or tiled or register, perhaps with an arithmetic
     tile_rows: int = 0
     tile_cols: int = 0
     tile_depth: int = 0
@@ -97,8 +122,18 @@ class Choice:
         return self.variant in ("tensor", "warpgroup")
 
     @property
+    def form(self) -> str:
+        """The variant without its arithmetic."""
+        return self.variant.partition(" ")[0]
+
+    @property
+    def word_levels(self) -> int:
+        """How many levels one instruction multiplies."""
+        return 2 if self.variant == "matrix" else _WORD_LEVELS[self.variant.partition(" ")[2]]
+
+    @property
     def template(self) -> str:
-        return "gemm_tensor" if self.is_on_tensor_cores else f"gemm_{self.variant}"
+        return "gemm_tensor" if self.is_on_tensor_cores else f"gemm_{self.form}"
 
     @property
     def group_size(self) -> int:
@@ -118,8 +153,8 @@ class Choice:
             return (
                 self.stages * (self.tile_rows + self.tile_cols) + self.split_buffers * self.tile_cols
             ) * 128
-        if self.variant == "tiled":
-            tiles = self.stages * self.tile_depth * (self.tile_rows + 4 + self.tile_cols)
+        if self.form == "tiled":
+            tiles = self.stages * self.tile_depth // self.word_levels * (self.tile_rows + 4 + self.tile_cols)
             return 4 * max(tiles, (self.slices - 1) * self.tile_rows * self.tile_cols)
         if self.variant == "matrix":
             return 80 * self.tile_rows + 64 * (self.tile_cols + 4)
@@ -139,7 +174,8 @@ class Choice:
 
 
 _STAGE_VECTOR = Choice("vector", 1, 16, 0, 1, 4, 32)
-_STAGE_REGISTER = Choice("register", 128, 4, 0, 1, 4)
+_STAGE_REGISTER = Choice("register", 32, 16, 32, 1, 4)
+_SMALL_GROUPS = [Choice("register", 16, 16, 32, 4, 4), Choice("register", 4, 4, 32, 4, 4)]  # for tiny devices
 
 
 @cache
@@ -188,7 +224,7 @@ def resident_groups(choice: Choice, device: DeviceInfo) -> int:
     if choice.variant == "warpgroup":
         sums = choice.item_rows * choice.item_cols // 128
         items = _CORE_REGISTERS // (sums * (2 if choice.split_buffers else 1) + _OTHER_REGISTERS)
-    return max(min(room // choice.local_bytes, items // choice.group_size), 1)
+    return max(min(room // max(choice.local_bytes, 1), items // choice.group_size), 1)
 
 
 def cost_terms(problem: Problem, choice: Choice, device: DeviceInfo) -> dict[str, float]:
@@ -221,8 +257,12 @@ def stage_terms(problem: Problem, choice: Choice, device: DeviceInfo, groups: in
     return terms | {"wave": waves, "wave_step": waves * terms["step"]}
 
 
-def tile_kind(problem: Problem) -> str:
-    return ("tensor fp16" if problem.half else "tensor fp32") if problem.tensor_cores else "tiled"
+def tile_kinds(problem: Problem) -> list[str]:
+    """The sections of the table that serve it."""
+    if problem.tensor_cores:
+        return ["tensor fp16" if problem.half else "tensor fp32"]
+    arithmetics = dict.fromkeys((problem.arithmetic, ""))
+    return [f"{form} {arithmetic}".strip() for arithmetic in arithmetics for form in ("tiled", "register")]
 
 
 @lru_cache(maxsize=1024)
@@ -230,7 +270,8 @@ def _estimates(problem: Problem, device: DeviceInfo) -> dict[Choice, float]:
     """Microseconds for each choice in the table, on the GPU that it was fitted on."""
     return {
         choice: sum(weights.get(name, 0) * term for name, term in cost_terms(problem, choice, device).items())
-        for tile, weights in _tiles(tile_kind(problem), device)
+        for kind in tile_kinds(problem)
+        for tile, weights in _tiles(kind, device)
         for choice in _with_splits(problem, tile, device)
     }
 
@@ -274,16 +315,16 @@ def _gpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
         own = _fitting(own, problem, device)
         first, second = (own, portable) if wins else (portable, own)
         return first[:3] + second[:1] + first[3:] + second[1:]  # so that `tune` soon tries the other kind
-    tiled = sorted(estimates := _estimates(problem, device), key=estimates.__getitem__)
     vector = [
         Choice("vector", 1, cols, 0, 1, 4, slices) for cols, slices in ((16, 64), (32, 32), (16, 16), (32, 2))
     ]
-    register = [
-        Choice("register", rows * threads, cols, 0, rows, cols)
-        for threads in (64, 128, 16, 1)
-        for rows, cols in ((4, 4), (4, 8), (2, 8), (1, 4))
-    ]
-    general = tiled + register if device.capabilities.fast_local else register + tiled
+    estimates, best_form = (
+        _estimates(problem, device),
+        "tiled" if device.capabilities.fast_local else "register",
+    )
+    general = (
+        sorted(estimates, key=lambda choice: (choice.form != best_form, estimates[choice])) + _SMALL_GROUPS
+    )
     choices = vector + general if problem.rows <= 2 else general + vector if problem.rows <= 16 else general
     return _fitting(choices, problem, device)
 
@@ -330,7 +371,7 @@ def _untuned(problem: Problem, device: DeviceInfo, allowed: list[Choice], compil
     if allowed[0] not in estimates:
         return allowed[0]
     limit = estimates[allowed[0]] + max(0.05 * estimates[allowed[0]], 1.0)
-    close = (choice for choice in allowed if estimates.get(choice, inf) <= limit)
+    close = (x for x in allowed if x.form == allowed[0].form and estimates.get(x, inf) <= limit)
     return next((choice for choice in close if choice.kernel in compiled), allowed[0])
 
 
@@ -343,7 +384,8 @@ def choose_stage(problem: Problem, device: DeviceInfo, groups: int, compiled: Se
             choice: sum(
                 weights.get(name, 0) * x for name, x in stage_terms(problem, choice, device, groups).items()
             )
-            for tile, weights in _tiles(tile_kind(problem), device)
+            for kind in tile_kinds(problem)
+            for tile, weights in _tiles(kind, device)
             if tile.variant == "tensor" and tile.group_size == _STAGE_REGISTER.group_size
             for choice in _with_splits(problem, tile, device)
         }

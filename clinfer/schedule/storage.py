@@ -66,6 +66,16 @@ class Access:
     name: str
     storage: Storage
     on_cpu: bool
+    has_short_offsets: bool = False
+
+    def address(self, at: str) -> str:
+        if not self.has_short_offsets:
+            return f"{self.name} + ({at})"
+        size = self.storage.dtype.itemsize
+        offset = f"({self.name}_base + (uint)({at})) * {size}u"
+        return (
+            f"(__global {stored_type(self.storage.dtype)} *)((__global char *){self.name}_memory + {offset})"
+        )
 
     @property
     def _has_loose_vectors(self) -> bool:
@@ -80,10 +90,10 @@ class Access:
             )
             return f"{function}({name}, {storage.shift}, {at})"
         if lanes == 1:
-            return f"vload_half(0, {name} + ({at}))" if storage.is_half else f"{name}[{at}]"
-        pointer = f"{name} + ({at})"
+            return f"vload_half(0, {self.address(at)})" if storage.is_half else f"{name}[{at}]"
+        pointer = self.address(at)
         if aligned and not self.on_cpu and storage.dtype != np.bool_:
-            quads = [f"{pointer} + {lane}" for lane in range(0, lanes, 4)]
+            quads = [f"{pointer} + {lane}" if lane else pointer for lane in range(0, lanes, 4)]
             form = (
                 "load_halves4({})"
                 if storage.is_half
@@ -105,7 +115,7 @@ class Access:
             assert lanes == 4 and aligned
             texel = f"nearest_halves({value})" if storage.is_half else value
             return f"write_imagef({name}, texel_of({storage.shift}, {at}), {texel});"
-        pointer = f"{name} + ({at})"
+        pointer = self.address(at)
         if lanes == 1:
             return f"vstore_half({value}, 0, {pointer});" if storage.is_half else f"{name}[{at}] = {value};"
         if storage.is_half:

@@ -32,6 +32,7 @@ class Variant:
     needs: tuple[str, ...] = ()  # members of `Capabilities`
     takes_images: bool = True
     takes_halves: bool = True
+    takes_floats: bool = True
     stage_in: tuple[Stretch, ...] = ()  # the megakernels that may run it
     shares_memory: bool = True  # even in groups of one; those for CPUs never do
 

@@ -43,7 +43,7 @@ def variants_on(device, *disable):
     [
         ((), set(), {"gemm_tensor", "attention_tensor", "attention_split", "shuffles"}),
         (("matrix",), {"gemm_tensor", "attention_tensor"}, {"gemm_tiled", "attention_split", "shuffles"}),
-        (("subgroups",), {"attention_split", "shuffles"}, {"gemm_tensor", "attention_vector"}),
+        (("subgroups",), {"shuffles"}, {"gemm_tensor", "attention_split"}),
         (("matrix", "local"), {"gemm_tiled", "attention_tiled"}, {"gemm_register", "attention_register"}),
     ],
 )

@@ -100,8 +100,7 @@ def test_shared_heads_windows_and_split_keys(profile, mem, precision):
     ]
     plan = check(engine_for(profile, mem=mem, precision=precision), net, outputs)
     first = next(layer.kernel for layer in plan.layers if layer.kind == "Attention")
-    has_split = profile == "nvidia" and not kernels.is_disabled("split")
-    assert first == "attention_" + ("row" if "cpu" in profile else "split" if has_split else "vector")
+    assert first == ("attention_row" if "cpu" in profile else "attention_split")
 
 
 @pytest.mark.slow

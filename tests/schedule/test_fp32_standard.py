@@ -192,7 +192,7 @@ each_attention = pytest.mark.parametrize(
         ("cpu", "panel", 37, 16),
         ("cpu", "row", 2, 32),
         ("desktop", "tiled", 37, 12),
-        ("desktop", "vector", 2, 12),
+        ("desktop", "split", 2, 12),
         ("mobile", "register", 37, 12),
         ("nvidia", "tensor", 75, 32),
         ("nvidia", "split", 2, 40),

@@ -30,7 +30,6 @@ from tests.support.simulation import device_for, keep, run_bare_kernel, simulate
 # An image of floats is read and written by the same code as one of halves.
 STORAGES = [("buffer", "fp32"), ("buffer", "fp16"), ("image", "fp16")]
 NVIDIA_ONLY = {
-    "attention_split",
     "attention_tensor",
     "gemm_tensor",
     "tensor_cores",
@@ -155,6 +154,28 @@ def low_bits(net, rng):
     return [*siblings, dense, n_bits(net, rng, normal(rng, 3, 70), 70, 9, bits=8)]
 
 
+def halves(net, rng):
+    y, _ = add_conv(net, rng, (3, 5), 7, 5, (3, 3), pads=[1] * 4)
+    return [y, n_bits(net, rng, net.op("Tanh", normal(rng, 5, 70)), 70, 9, zeros="packed")]
+
+
+def rounded(net, rng):
+    """Whole numbers up to 127 are rounded to themselves."""
+    rows = [
+        np.where(np.arange(70) % 8, rng.integers(-127, 128, (count, 70)), 127).astype("f4")
+        for count in (1, 5)
+    ]
+    return [n_bits(net, rng, a, 70, 61, zeros="packed") for a in rows]
+
+
+def smallest(variant):
+    return lambda c: c.variant == variant and c.tile_rows == c.tile_cols == 32 and c.slices == c.splits == 1
+
+
+def split_keys(net, rng):
+    return [add_gqa(net, rng, 1, [450], heads=(2, 1), size=8)[0]]
+
+
 def integer_products(net, rng):
     def convolve(channels, group):
         pixels = rng.integers(0, 256, (1, channels * group, 3, 3), np.uint8)
@@ -172,6 +193,7 @@ PRODUCT_FORMS = {
     "tiled": ("desktop", lambda c: c.variant == "tiled" and c.tile_rows == 64 and c.slices == c.splits == 1),
     "sliced_and_split": ("desktop", lambda c: c.slices == 4 and c.stages == 2 and c.splits == 2),
     "one_stage": ("desktop", lambda c: c.slices == 8 and c.splits == 1),
+    "register_split": ("mobile", lambda c: c.variant == "register" and c.splits == 2),
 }
 # The profile, changes to it, queries and keys.
 ATTENTION_FORMS = {
@@ -210,7 +232,19 @@ def _cases():
             build = partial(attention, queries=queries, keys=keys)
             yield f"attention-{variant}-{storage}", case(build, profile, changes=changes)
     for mem in ("buffer", "image"):
+        narrow = partial(partial, prepare, mem=mem, precision="fp16")
+        for profile, form in (("fast desktop", "tiled"), ("fast mobile", "register")):
+            yield f"{form}-half-{mem}", narrow(halves, profile, smallest(f"{form} half"))
+            yield (
+                f"{form}-byte-{mem}",
+                narrow(rounded, profile, smallest(f"{form} byte"), round_activations=True),
+            )
+        yield f"attention-half-{mem}", narrow(partial(attention, queries=5, keys=37), "fast desktop")
         yield f"winograd-{mem}", partial(prepare, winograd, "cpu", mem=mem)
+    yield "split_keys", partial(prepare, split_keys, "desktop")
+    shuffling = {"winners": (("reduction", "khr_shuffle"),)}
+    for build in (split_keys, low_bits, maps_and_reductions):
+        yield f"{build.__name__}-shuffles", partial(prepare, build, "fast desktop", changes=shuffling)
     yield "grouped", partial(prepare, grouped, "cpu")
     yield "stem", partial(prepare, stem, "cpu")
     yield "separable", partial(prepare, separable, "cpu", changes={"compute_units": 2})
@@ -253,7 +287,7 @@ def test_every_portable_source_has_a_case():
     files = {name: text for name, text in files.items() if not name.startswith("generic_")}
     unused = {name for name, text in files.items() if not any(text in source for source in sources)}
     # One times kernels, and is in no plan; one is PoCL's alone; test_vendor_kernels.py has the others.
-    assert unused == NVIDIA_ONLY | {"hold", "trigonometry", "gemm_matrix", "matrix_units"}
+    assert unused == NVIDIA_ONLY | {"hold", "trigonometry", "gemm_matrix", "attention_matrix", "matrix_units"}
 
 
 FAULTS = [

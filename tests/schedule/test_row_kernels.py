@@ -66,7 +66,7 @@ def test_depthwise_takes_several_pixels_on_a_full_gpu(mem, precision):
     x, weight = normal(rng, 2, 21, 18, 15), normal(rng, 42, 1, 3, 3)
     y = net.op("Conv", x, Const(weight), group=21, pads=[1] * 4)
     plan = check(net, [(y, convolve(x, weight, pads=[1] * 4, group=21))], "mobile", mem, precision)
-    assert any("#define PIXELS 4" in source for source in plan.kernels.values())
+    assert any("#define PIXELS 2" in source for source in plan.kernels.values())
 
 
 @everywhere

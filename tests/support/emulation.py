@@ -67,6 +67,10 @@ int from_lane(int value, int lane, __local int *room) {
 #define __builtin_amdgcn_ds_bpermute(byte, value) from_lane(value, (byte) / 4 % WAVE, (__local int *)room)
 #define intel_sub_group_shuffle_xor(value, mask) ((mask) >= WAVE ? NAN : \\
     as_float(from_lane(as_int(value), get_sub_group_local_id() ^ (mask), (__local int *)room)))
+#undef sub_group_shuffle_xor
+#define sub_group_shuffle_xor intel_sub_group_shuffle_xor
+#define qcom_sub_group_shuffle_xor(value, mask, width, otherwise) intel_sub_group_shuffle_xor(value, mask)
+#define arm_dot_acc(a, b, sum) (dot(a, b) + (sum))
 int total_of(int4 terms) { return terms.x + terms.y + terms.z + terms.w; }
 #define BYTES(is_signed, word) (is_signed ? convert_int4(as_char4(word)) : convert_int4(as_uchar4(word)))
 #define __builtin_amdgcn_sudot4(a_is_signed, a, b_is_signed, b, sum, clamps) \\
@@ -75,8 +79,24 @@ int total_of(int4 terms) { return terms.x + terms.y + terms.z + terms.w; }
 #undef dot
 #define dot(a, b) total_of(convert_int4(a) * convert_int4(b))
 """
+# In place of half_sums.cl, whose guard it defines.
+_HALF_SUMS = """
+#define HALF_SUMS_CL
+#define HALF_TERMS 32
+#define CALLED static __attribute__((noinline, const))
+typedef ushort2 Pair;
+#define as_pair(bits) as_ushort2((uint)(bits))
+CALLED float2 floats_of(uint bits) { return vload_half2(0, (const half *)&bits); }
+CALLED uint add_halves(uint sum, uint a, uint b) {
+    vstore_half2(floats_of(a) * floats_of(b) + floats_of(sum), 0, (half *)&sum);
+    return sum;
+}
+#define add_product(sum, a, b) as_pair(add_halves(as_uint(sum), as_uint(a), as_uint(b)))
+#define floats_of_pairs(near, far) ((float4)(floats_of(as_uint(near)), floats_of(as_uint(far))))
+#define total_of_pair(pair) floats_of(add_halves(as_uint(pair), as_uint((pair).yx), 0x3c003c00)).x
+"""
 _REQUIRED_SIZE = re.compile(r"__attribute__\(\(intel_reqd_sub_group_size\((\d+)\)\)\)")
-_USERS = ("gemm_matrix", "gemm_integer", "reduce_rows")
+_USES = re.compile("__builtin_amdgcn|sub_group_shuffle|matrix_mad|arm_dot_acc")
 
 
 def _emulating(source, instruction, wave):
@@ -93,12 +113,14 @@ def _emulating(source, instruction, wave):
 
 
 class EmulatingPrograms(Programs):
-    def __init__(self, device, instruction, wave):
+    def __init__(self, device, instruction="", wave=32):
         super().__init__(device)
-        self._emulated = instruction, wave
+        self._emulated, self._has_half = (instruction, wave), device.info.capabilities.half
+
+    def _runnable(self, source):
+        source = _emulating(source, *self._emulated) if _USES.search(source) else source
+        return source if self._has_half or "HALF_SUMS_CL" not in source else _HALF_SUMS + source
 
     def prepare(self, kernels, compiling=None):
         for name, source in kernels.items():
-            super().prepare(
-                {name: _emulating(source, *self._emulated) if name.startswith(_USERS) else source}
-            )
+            super().prepare({name: self._runnable(source)})

@@ -13,6 +13,7 @@ from clinfer.ops.lowering import lower
 from clinfer.plan.options import Options, SessionConfig
 from clinfer.runtime.devices import choose_device
 from clinfer.schedule.matmul_choice import candidates
+from tests.support.emulation import EmulatingPrograms
 from tests.support.graphs import Const
 
 # What the scheduler is told of the device. The plans run on whichever device is the default.
@@ -25,14 +26,17 @@ PROFILES = {
     "mobile": {**_GPU, "vendor": "ARM", "name": "Mali", "compute_units": 1},
     "nvidia": {},
 }
+# With arithmetic in halves and in bytes, emulated where the device lacks it.
+_NARROW = {"has_fp16": True, "winners": (("halves", "half_sums"), ("bytes", "khr_dot"))}
+PROFILES |= {f"fast {name}": PROFILES[name] | _NARROW for name in ("desktop", "mobile")}
 STORAGES = [("buffer", "fp32"), ("buffer", "fp16"), ("image", "fp32"), ("image", "fp16")]
 LIMITS = {"fp32": 1e-5, "fp16": 3e-3}  # relative L2 error of a few layers
 DISABLED = SessionConfig.of().disable  # by CLINFER_DISABLE, as `make test-disabled` sets it
-_NEEDS = {"tiled": "local", "tensor": "matrix", "warpgroup": "matrix", "split": "subgroups"}
+_NEEDS = {"tiled": "local", "tensor": "matrix", "warpgroup": "matrix", "half": "half", "byte": "dot4"}
 
 
 def is_disabled(variant):
-    return _NEEDS.get(variant.removeprefix("attention_")) in DISABLED
+    return any(_NEEDS.get(word) in DISABLED for word in variant.removeprefix("attention_").split())
 
 
 def skip_if_disabled(variant):
@@ -42,8 +46,8 @@ def skip_if_disabled(variant):
 
 
 @functools.cache
-def programs_of(device):
-    return Engine(device, Options()).programs
+def programs_of(device, emulates=False):
+    return EmulatingPrograms(device) if emulates else Engine(device, Options()).programs
 
 
 def in_every_storage(*case, halves="buffer"):
@@ -73,7 +77,7 @@ def engine_for(profile, changes=None, device=None, **options):
     if options.get("mem") == "image" and not device.info.has_images:
         pytest.skip("needs images")
     engine = Engine(device, Options(**{"disable": DISABLED, **options}))
-    engine.programs = programs_of(device)
+    engine.programs = programs_of(device, profile.startswith("fast"))
     engine.info = replace(device.info, **{**PROFILES[profile], **(changes or {})}).without(DISABLED)
     return engine
 

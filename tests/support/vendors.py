@@ -31,12 +31,20 @@ _SHARED = {
 def _intel(name, units, per_core, *matrix):
     own = {"compute_units": units, "units_per_core": per_core, "max_work_group": 512}
     return DeviceInfo(
-        name, "Intel(R) Corporation", instructions=(*matrix, "khr_dot", "intel_shuffle"), **own, **_SHARED
+        name,
+        "Intel(R) Corporation",
+        instructions=(*matrix, "khr_dot", "intel_shuffle", "half_sums"),
+        **own,
+        **_SHARED,
     )
 
 
 def _amd(name, units, *instructions):
-    own = {"compute_units": units, "max_work_group": 256, "instructions": (*instructions, "amd_shuffle")}
+    own = {
+        "compute_units": units,
+        "max_work_group": 256,
+        "instructions": (*instructions, "amd_shuffle", "half_sums"),
+    }
     return DeviceInfo(name, "Advanced Micro Devices, Inc.", **own, **_SHARED)
 
 

@@ -154,7 +154,7 @@ def _instruction_faults(device: DeviceInfo, kernels: dict[str, Compiled], is_who
     return [f"no kernel holds {name}" for name in wanted - found if is_whole] + [
         f"{name} lacks its matrix instruction"
         for name, kernel in kernels.items()
-        if name.startswith("gemm_matrix") and not matrix <= set(kernel.instructions)
+        if name.startswith(("gemm_matrix", "attention_matrix")) and not matrix <= set(kernel.instructions)
     ]
 
 

@@ -47,7 +47,7 @@ class EventlessLaunches:
     def enqueue(self) -> tuple[int, int] | None:
         """On a failure, the launch's index and the driver's status."""
         launch = entry_point("clEnqueueNDRangeKernel")
-        for index, call in enumerate(self._calls):
-            if status := launch(*call):
+        for index, (call, grid) in enumerate(zip(self._calls, self.grids.tolist())):
+            if grid and (status := launch(*call)):
                 return index, status
         return None

@@ -57,6 +57,7 @@ class Context:
         self.checks: list[str] = []
         self.compiled_choices: dict[object, set[Choice]] = {}  # by what else shapes a product's kernel
         self.sorted_slots: dict[Tensor, tuple[Tensor, Tensor]] = {}  # so that scatters share a sort
+        self.rounded_rows: dict[tuple[Tensor, int], tuple[Storage, Storage]] = {}  # bytes and their steps
         self.problems: dict[str, Problem] = {}
         self.failure_flag = Storage("flags", INT32, 1)
         self._counters = Storage("flags", INT32, 0)

@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 
 from clinfer.errors import UnsupportedError
 from clinfer.ir.extent import exceeds, is_free, plain
+from clinfer.plan.capabilities import MATRIX_UNITS
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.plan import STAGE_HEAD, vector_widths
 from clinfer.resources import resource_folder
@@ -31,9 +32,9 @@ def shared_header(name: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _isolate(template: str, headers: tuple[str, ...], on_cpu: bool, text: str) -> tuple[str, str]:
+def _isolate(template: str, headers: tuple[str, ...], preamble: str, text: str) -> tuple[str, str]:
     """Name a kernel after its text, and rename or undefine all it declares, so that kernels concatenate."""
-    shared = f"#define DEVICE_IS_CPU {int(on_cpu)}\n" + "".join(map(shared_header, headers))
+    shared = preamble + "".join(map(shared_header, headers))
     digest = hashlib.sha256((shared + text).encode()).hexdigest()[:16]
     declared = [template, *re.findall(r"^(?:INLINE|OUTLINED) [\w *]+?(\w+)\(", text, re.M)]
     declared += re.findall(r"^typedef .*?(\w+);\s*(?://.*)?$", text, re.M)
@@ -97,7 +98,9 @@ class KernelBuilder:
     def _access_whole(self, storage: Storage, writes: bool) -> Access:
         if storage.is_image:
             self.use_header("image")
-        fresh = Access(f"m{len(self.accesses)}", storage, self.device.is_cpu)
+        fresh = Access(
+            f"m{len(self.accesses)}", storage, self.device.is_cpu, self.device.capabilities.short_offsets
+        )
         return self.accesses.setdefault((storage, writes), fresh)
 
     def reader(self, name: str, storage: Storage, lanes: int = 4, aligned: bool = True) -> None:
@@ -118,10 +121,8 @@ class KernelBuilder:
         """Define `<name>_AT(at)`: a pointer to `run` elements of a buffer, from a multiple of `run` on."""
         parts = parts_of(storage, self.device, run)
         access = self.access(storage)
-        if isinstance(access, SplitAccess) and parts[0].extent % run == 0:
-            self.macros[f"{name}_AT(at)"] = access.address("at")
-        else:
-            self.macros[f"{name}_AT(at)"] = f"({access.name} + (at))"
+        is_across = parts and parts[0].extent % run  # then asking for the one pointer fails
+        self.macros[f"{name}_AT(at)"] = f"({f'{access.name} + (at)' if is_across else access.address('at')})"
 
     def prefetcher(self, name: str, storage: Storage, writes: bool = False) -> None:
         """For a buffer, define `PREFETCH_<name>(at)`, and `<name>_is_uncached`: whether that pays."""
@@ -136,12 +137,39 @@ class KernelBuilder:
         if name not in self.headers:
             self.headers.append(name)
 
+    def use_subgroups(self, most: int) -> int:
+        """Define `from_lane_xor` for up to `most` work-items, and return how many: SUB_GROUP."""
+        can = self.device.capabilities
+        self.define(SUB_GROUP=(width := min(can.subgroup_width, most)))
+        if width > 1:
+            self.includes.append("subgroups")
+            self.define(**{f"SHUFFLE_{can.subgroups}": True})
+            self.sub_group_size = can.subgroup_width if can.subgroups == "intel_shuffle" else 0
+        return width
+
+    def use_matrix_units(self) -> None:
+        unit = self.device.capabilities.matrix
+        self.includes.append("matrix_units")
+        self.define(SUB_GROUP=(width := MATRIX_UNITS[unit].lanes))
+        self.define(**{f"UNIT_{name}": name == unit for name in MATRIX_UNITS})
+        self.sub_group_size = width if unit.startswith("dpas") else 0
+
+    def use_dot_product(self) -> None:
+        self.includes.append("dot_product")
+        self.define(**{f"DOT_{self.device.capabilities.dot4}": True})
+
+    @property
+    def _preamble(self) -> str:
+        uses_half = self.device.capabilities.half and not self.device.is_cpu
+        return f"#define DEVICE_IS_CPU {int(self.device.is_cpu)}\n#define USES_HALF {int(uses_half)}\n"
+
     def grid(self, groups: int, group_size: int) -> None:
         self.groups, self.group_size = groups, group_size
         self.define(GROUP_SIZE=group_size)
 
     def _text(self, parameters: list[str], entry: dict[str, str]) -> str:
         macros = self.macros | entry | {x.name: f"({x.name}_memory + {x.name}_base)" for x in self._buffers}
+        macros["SHORT_OFFSETS"] = str(int(self.device.capabilities.short_offsets))
         macros["PARAMETERS"] = ", ".join(parameters)
         macros["ARGUMENTS"] = ", ".join(parameter.split()[-1].lstrip("*") for parameter in parameters)
         early = [
@@ -191,7 +219,7 @@ class KernelBuilder:
             "ATTRIBUTES": sub_groups if self.sub_group_size else "",
         }
         text = self._text(memories + scalars, entry)
-        return _isolate(self.template, tuple(self.headers), self.device.is_cpu, text)
+        return _isolate(self.template, tuple(self.headers), self._preamble, text)
 
     def stage_source(self) -> tuple[str, str]:
         """As a function that a megakernel calls for each work-group, with arguments from a table."""
@@ -207,5 +235,5 @@ class KernelBuilder:
         text = self._text(self._parameters("restrict")[0] + scalars, entry)
         if "Shared;" not in text:
             text = "typedef int Shared;\n" + text
-        name, source = _isolate(self.template, (*self.headers, "stages"), self.device.is_cpu, text)
+        name, source = _isolate(self.template, (*self.headers, "stages"), self._preamble, text)
         return name, f"#ifndef HAS_{name}\n#define HAS_{name}\n{source}#endif\n"

@@ -1,35 +1,42 @@
 """Plans Attention layers."""
 
+from dataclasses import dataclass
 from functools import partial
-from math import gcd, prod
+from math import gcd
 
 from clinfer.ir.expr import FLOAT32
 from clinfer.ir.extent import divides, greatest, is_free, least, same
 from clinfer.ir.layers import Attention
 from clinfer.ir.tensor import Tensor, ceil_div
+from clinfer.plan.capabilities import MATRIX_UNITS
 from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.expression import use_vector_math, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
+from clinfer.schedule.matmul_choice import HALF_SUMS
 from clinfer.schedule.precision import LONGEST_SUM
 from clinfer.schedule.variants import ANY_STRETCH, Variant
 
 _few = partial(Variant, work="Attention", sample="few queries", serves="Up to three queries")
 ROW = _few("attention_row", rank=0, on="cpu", stage_in=ANY_STRETCH)
-SPLIT = _few("attention_split", rank=1, needs=("warp_shuffles",), takes_images=False, stage_in=("decoding",))
-VECTOR = _few("attention_vector", rank=2, on="gpu")
+SPLIT = _few("attention_split", rank=1, on="gpu", stage_in=("decoding",))
+JOIN = Variant("attention_join", "Attention", "Joins the parts of `attention_split`", "", on="gpu")
 _many = partial(Variant, work="Attention", sample="attention", serves="Any number")
 PANEL = _many("attention_panel", rank=3, on="cpu", stage_in=("layers",))
 TENSOR = _many("attention_tensor", rank=4, needs=("tensor_cores",), takes_images=False, stage_in=("layers",))
+MATRIX = _many(
+    "attention_matrix", rank=4, needs=("matrix_units",), serves="Any number, in halves", takes_floats=False
+)
 TILED = _many("attention_tiled", rank=5, needs=("local",), serves="Any number, where local memory is fast")
 REGISTER = _many("attention_register", rank=TILED.rank)  # either may stand in for the other
 _FEW_QUERIES = 3
 _MOST_CPU_HEADS = 32
 _LEAST_CPU_SCORES = 1024  # that are worth waking another core for
 _MOST_SPLITS = 32
-_KEYS_OF_A_SPLIT = 192
-_SPLIT_FLOATS = 128  # of the queries that eight lanes keep in registers; more would spill
+_TURNS_OF_A_SPLIT = 3  # through its loop, for a group of `attention_split`
+_MATRIX_BANDS = 4  # sub-groups in a group of `attention_matrix`
+_SPLIT_BANDS = 8  # partial results of one group
 
 
 def _sharing(layer: Attention, tensor: Tensor) -> int:
@@ -128,15 +135,6 @@ def _fits_local_memory(layer: Attention, context: Context) -> bool:
     return is_wanted and needed <= device.local_memory and device.max_work_group >= 64
 
 
-def _share_keys(
-    context: Context, builder: KernelBuilder, tasks: int, splits: int, most: int, floats: int
-) -> None:
-    """Each of a task's `splits` leaves `floats` for the last one to join. `most` holds at every length."""
-    builder.pointer("PARTIAL", context.scratch(FLOAT32, tasks * most * floats), writes=True)
-    builder.pointer("COUNTER", context.counters(tasks), writes=True)
-    builder.sizes(splits=splits)
-
-
 @ROW.plans(Attention, when=lambda layer, _: _has_few_queries(layer) and _cpu_lanes(layer) == 16)
 def _plan_row(layer: Attention, context: Context) -> None:
     (batch, heads, queries, _), keys = layer.q.shape, layer.k.shape[2]
@@ -151,40 +149,81 @@ def _plan_row(layer: Attention, context: Context) -> None:
     builder.define(
         HEADS=together, SHARING=_largest_divisor(gcd(_common_sharing(layer), together), in_registers)
     )
-    _share_keys(context, builder, tasks, splits, most, together * (layer.v.shape[3] + 16))
+    partial = context.scratch(FLOAT32, tasks * most * together * (layer.v.shape[3] + 16))
+    builder.pointer("PARTIAL", partial, writes=True)  # for the last of a task's splits to join
+    builder.pointer("COUNTER", context.counters(tasks), writes=True)
+    builder.sizes(splits=splits)
     builder.grid(tasks * splits, 1)
 
 
-@SPLIT.plans(
-    Attention, when=lambda layer, context: _has_few_queries(layer) and context.device.max_work_group >= 256
-)
-def _plan_split(layer: Attention, context: Context) -> None:
-    (batch, heads, queries, size), keys, value_size = layer.q.shape, layer.k.shape[2], layer.v.shape[3]
-    together = _largest_divisor(_common_sharing(layer), _SPLIT_FLOATS // max(size, value_size, 32))
-    tasks, group_size = batch * (heads // together) * queries, max(context.stage_group_size, 256)
-    most = least(greatest(512 // group_size * context.device.cores // tasks, 1), _MOST_SPLITS)
-    splits = least(greatest(keys // _KEYS_OF_A_SPLIT, 1), most)
-    builder = _start(layer, context, "attention_split", 1, 4, "key")
-    builder.use_header("tensor_cores")
-    builder.define(HEADS=together)
-    _share_keys(context, builder, tasks, splits, most, together * (value_size + 4))
-    builder.grid(tasks * splits, group_size)
+@dataclass(frozen=True)
+class _SplitShape:
+    """See `attention_split.cl`."""
+
+    team: int
+    group_size: int
+    heads: int
+    at_once: int
 
 
-def _vector_group_size(context: Context) -> int:
-    return context.group_size(min(256, context.device.local_memory // 64))
-
-
-def _fits_one_group(layer: Attention, context: Context) -> bool:
-    least_size = max(layer.v.shape[3] // 4, layer.q.shape[3] // 8, 16)
-    return _has_few_queries(layer) and _vector_group_size(context) >= least_size
-
-
-@VECTOR.plans(Attention, when=_fits_one_group)
-def _plan_vector(layer: Attention, context: Context) -> None:
-    _start(layer, context, "attention_vector", 1, 4).grid(
-        prod(layer.q.shape[:3]), _vector_group_size(context)
+def _split_shape(layer: Attention, context: Context) -> _SplitShape | None:
+    device, (batch, heads, queries, size), value_size = context.device, layer.q.shape, layer.v.shape[3]
+    team = 8 if (widest := max(size, value_size)) <= 64 else 16 if widest <= 128 else 32
+    band, is_roomy = max(team, device.capabilities.subgroup_width), device.traits.registers >= 128
+    # More heads to a group read the keys less often, but leave fewer groups.
+    most_heads = context.typical(batch) * heads * queries * _MOST_SPLITS // (2 * device.cores)
+    together = _largest_divisor(_common_sharing(layer), min(most_heads, 2 if is_roomy else 1))
+    at_once = (4 if together == 1 else 2) if is_roomy else 1
+    local_bytes = (
+        context.staging.local_bytes if context.staging and context.stage_group_size else device.local_memory
     )
+    bands = min(local_bytes, device.local_memory) // (4 * together * (value_size + 4 + at_once * band) + 4)
+    wanted = max(context.stage_group_size, _SPLIT_BANDS * band)
+    group_size = context.group_size(max(min(wanted, bands * band), 1))
+    return _SplitShape(team, group_size, together, at_once) if group_size >= band else None
+
+
+def _splits(shape: _SplitShape, tasks: int, keys: int, cores: int, joins: bool) -> tuple[int, int]:
+    """How many groups share a task's keys, and the most that do at any length."""
+    most = least(greatest(max(512 // shape.group_size, 1) * cores // tasks, 1), _MOST_SPLITS)
+    splits = keys // min(_TURNS_OF_A_SPLIT * shape.at_once * shape.group_size // shape.team, 192)
+    if not joins:  # fewer than three would save less than the second launch costs
+        splits *= least(splits // 3, 1)
+    return least(greatest(splits, 1), most), most
+
+
+@SPLIT.plans(Attention, when=lambda layer, context: _has_few_queries(layer) and _split_shape(layer, context))
+def _plan_split(layer: Attention, context: Context) -> None:
+    (batch, heads, queries, _), keys, value_size = layer.q.shape, layer.k.shape[2], layer.v.shape[3]
+    shape, device = _split_shape(layer, context), context.device
+    assert shape
+    joins = device.capabilities.groups_meet and device.capabilities.ptx >= 80
+    tasks = batch * (heads // shape.heads) * queries
+    splits, most = _splits(shape, tasks, keys, device.cores, joins)
+    partial = context.scratch(FLOAT32, tasks * most * shape.heads * (value_size + 4))
+
+    def start(template: str) -> KernelBuilder:
+        builder = _start(layer, context, template, 1, 4, "key")
+        builder.includes.append("attention_parts")
+        builder.define(HEADS=shape.heads, JOINED_AT_ONCE=8 if device.traits.registers >= 128 else 2)
+        builder.pointer("PARTIAL", partial, writes=template == SPLIT.name)
+        builder.sizes(splits=splits)
+        return builder
+
+    builder = start(SPLIT.name)
+    builder.use_subgroups(shape.group_size)
+    builder.define(TEAM=shape.team, AT_ONCE=shape.at_once, JOINS=joins)
+    builder.grid(tasks * splits, shape.group_size)
+    if joins:
+        builder.use_header("tensor_cores")
+        builder.pointer("COUNTER", context.counters(tasks), writes=True)
+    elif is_free(splits) or splits > 1:
+        builder, group_size = start(JOIN.name), context.group_size(64)
+        builder.sizes(tasks=tasks)
+        builder.can_be_cut = False  # it may have no groups
+        builder.grid(
+            ceil_div(tasks * shape.heads * value_size // 4, group_size) * least(splits - 1, 1), group_size
+        )
 
 
 @PANEL.plans(Attention)
@@ -211,6 +250,44 @@ def _plan_tensor(layer: Attention, context: Context) -> None:
     builder.grid(batch * heads * ceil_div(queries, 64), 128)
 
 
+def _is_in_halves(layer: Attention, context: Context) -> bool:
+    return context.wants_half(layer) and all(
+        context.storage(x.value).is_half for x in (layer.q, layer.k, layer.v)
+    )
+
+
+def _read_halves(layer: Attention, context: Context, builder: KernelBuilder) -> None:
+    """Define `HALVES_OF_Q(at)` and its kin: the bits of four."""
+    for name, tensor in zip("QKV", (layer.q, layer.k, layer.v)):
+        storage, bits = context.storage(tensor.value), f"bits_of_halves(LOAD_{name}(at))"
+        if not storage.is_image:
+            bits = f"(*(__global const uint2 *)({builder.access(storage).address('at')}))"
+        builder.macros[f"HALVES_OF_{name}(at)"] = bits
+
+
+def _fits_matrix_units(layer: Attention, context: Context) -> bool:
+    device, size, value_size = context.device, layer.q.shape[3], layer.v.shape[3]
+    lanes, rows = MATRIX_UNITS[device.capabilities.matrix]
+    words = _MATRIX_BANDS * rows * (size // 2 + 28) + 18 * size + 16 * (value_size + 4)
+    return (
+        _is_in_halves(layer, context)
+        and size % 16 == value_size % 16 == 0
+        and (value_size + 32) * rows // lanes + 32 <= device.traits.registers
+        and value_size <= 128
+        and 4 * words <= device.local_memory
+        and _MATRIX_BANDS * lanes <= device.max_work_group
+    )
+
+
+@MATRIX.plans(Attention, when=_fits_matrix_units)
+def _plan_matrix(layer: Attention, context: Context) -> None:
+    (batch, heads, queries, _), unit = layer.q.shape, MATRIX_UNITS[context.device.capabilities.matrix]
+    builder = _start(layer, context, MATRIX.name, 1, 4)
+    builder.use_matrix_units()
+    _read_halves(layer, context, builder)
+    builder.grid(batch * heads * ceil_div(queries, _MATRIX_BANDS * unit.rows), _MATRIX_BANDS * unit.lanes)
+
+
 @TILED.plans(Attention, when=_fits_local_memory)
 def _plan_tiled(layer: Attention, context: Context) -> None:
     (batch, heads, queries, _), device = layer.q.shape, context.device
@@ -221,6 +298,11 @@ def _plan_tiled(layer: Attention, context: Context) -> None:
     item_queries += item_queries == 3
     builder = _start(layer, context, "attention_tiled", 1, 4)
     builder.define(ITEM_QUERIES=item_queries, LONG_SUMS=layer.k.shape[2] > LONGEST_SUM)
+    builder.define(HALF_SUMS=(is_half := _is_in_halves(layer, context) and context.allows(HALF_SUMS)))
+    if is_half:
+        builder.use_header(HALF_SUMS.name)
+        _read_halves(layer, context, builder)
+        context.report.kernel += " half"
     builder.grid(groups, 8 * 32 // item_queries)
 
 
@@ -231,5 +313,8 @@ def _plan_register(layer: Attention, context: Context) -> None:
     leaves_cores_idle = context.typical(batch * heads * queries) < 128 * device.cores
     team = min(8, group_size) if leaves_cores_idle or layer.k.shape[2] > LONGEST_SUM else 1
     builder = _start(layer, context, "attention_register", 1, 4)
-    builder.define(TEAM=team)
-    builder.grid(batch * heads * ceil_div(queries, group_size // team), group_size)
+    quads, registers = layer.v.shape[3] // 4, device.traits.registers
+    is_whole = device.is_cpu or layer.q.shape[3] + 4 * quads + 32 <= registers
+    slices = 1 if is_whole else quads // _largest_divisor(quads, registers // 12)
+    builder.define(TEAM=team, SLICES=slices, KEEPS_QUERY=is_whole)
+    builder.grid(batch * heads * ceil_div(queries, group_size // team) * slices, group_size)

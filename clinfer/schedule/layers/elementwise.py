@@ -24,11 +24,6 @@ ROWS = _plain("reduce_rows", "Reductions", "Along memory, with normalisations an
 COLUMNS = _plain("reduce_columns", "Reductions", "Across memory", "columns", rank=1, stage_in=("layers",))
 _LEAST_CPU_WORK = 16384  # elements that are worth waking another core for
 _MOST_TURNS = 4  # vectors of a row that a GPU's work-item keeps in registers
-_REQUIRED_WIDTHS = {"intel_shuffle": 16}  # its compiler must be told
-_SHUFFLES = {
-    "amd_shuffle": "as_float(__builtin_amdgcn_ds_bpermute((get_local_id(0) ^ mask) * 4, as_int(value)))",
-    "intel_shuffle": "intel_sub_group_shuffle_xor(value, mask)",
-}
 
 
 def _loads(root: Expr) -> list[Tensor]:
@@ -152,10 +147,7 @@ def _plan_rows(
     builder = context.start_kernel("reduce_rows")
     builder.sizes(rows=rows, length=length, rows_per_team=rows_per_team)
     space = Space({"row": rows, "col": length}, "col", lanes)
-    shuffled = min(team, context.device.capabilities.subgroup_width) if dtype == FLOAT32 else 1
-    if shuffled > 1 and (shuffle := context.device.capabilities.subgroups) in _SHUFFLES:
-        builder.macros["from_lane_xor(value, mask)"] = _SHUFFLES[shuffle]
-        builder.sub_group_size = _REQUIRED_WIDTHS.get(shuffle, 0)
+    shuffled = builder.use_subgroups(team) if dtype == FLOAT32 else 1
     builder.define(STAGES=len(ops), TEAM=team, SHUFFLED=shuffled, RAGGED=space.is_ragged)
     is_short = not (context.device.is_cpu or is_free(work)) and work <= _MOST_TURNS * team
     builder.define(TURNS=ceil_div(work, team) if is_short else 0)

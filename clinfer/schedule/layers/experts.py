@@ -164,7 +164,7 @@ def _plan_vector(layer: Experts, context: Context) -> None:
     while slices > 1 and (slices >= 2 * steps or (columns // 4 * slices > busy and quads * slices > 16)):
         slices //= 2
     turns, tiles = ceil_div(steps, slices), ceil_div(layer.cols, 4 * quads)
-    in_flight = 128 if device.capabilities.warp_shuffles else device.traits.row_bytes
+    in_flight = device.bytes_in_flight
     most = max(in_flight // (64 if isinstance(layer.weights, Tensor) else 16), 1)
     builder.define(CHOOSES=chooses, PREFERS_LAST=layer.prefers_last, TILES=tiles, QUADS=quads, SLICES=slices)
     builder.define(AT_ONCE=ceil_div(turns, ceil_div(turns, most)))

@@ -236,7 +236,8 @@ def _plan_gpu(context: Context, layer: IntegerConv, left: Left, problem: Problem
     if not context.device.is_cpu and (dot := context.device.capabilities.dot4) and _has_signed_weights(layer):
         builder = _start_product(context, "gemm_integer", layer, left, problem)
         _describe_words(context, builder, layer, GPU_PANEL, problem.depth // 4)
-        builder.define(DOT_PRODUCT=True, A_SHIFT=128 * (layer.x.dtype == np.uint8), **{f"DOT_{dot}": True})
+        builder.define(DOT_PRODUCT=True, A_SHIFT=128 * (layer.x.dtype == np.uint8))
+        builder.use_dot_product()
         builder.pointer("A", left.storage)
         context.report.kernel += f" by {dot}"
     else:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from math import prod
 
+import numpy as np
+
 from clinfer.errors import UnsupportedError
 from clinfer.ir.expr import FLOAT16, FLOAT32, walk
 from clinfer.ir.extent import all_same, divides, is_free, today
@@ -13,7 +15,14 @@ from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.cpu_blocks import cpu_blocks
-from clinfer.schedule.layers.packed import GPU_PACKED_PANEL, PackedLayout, decode_as_b
+from clinfer.schedule.layers.packed import (
+    GPU_PACKED_PANEL,
+    ROUNDED_BLOCK,
+    PackedLayout,
+    decode_as_b,
+    may_round,
+    use_rounding,
+)
 from clinfer.schedule.layers.packing import Filters, Layout, filters_of, pack, suits_half
 from clinfer.schedule.layers.tensor_tiles import describe_tensor_tiles
 from clinfer.schedule.layers.window import plan_window
@@ -21,6 +30,7 @@ from clinfer.schedule.matmul_choice import (
     GEMM_TENSOR,
     GPU_DEPTH_STEP,
     GPU_PANEL,
+    HALF_SUMS,
     Choice,
     Problem,
     choose,
@@ -28,11 +38,12 @@ from clinfer.schedule.matmul_choice import (
     split_depth,
     tile_count,
 )
-from clinfer.schedule.precision import LONGEST_SUM
+from clinfer.schedule.precision import HALF_LIMIT, LONGEST_SUM
 from clinfer.schedule.storage import Storage
 from clinfer.schedule.tuning_keys import find_record, matmul_fields
 
 _MOST_PATCH_BYTES = 32 << 20
+_LEAST_FOR_HALF_SUMS = 2.0**-6  # of the largest weight
 
 
 @dataclass(frozen=True)
@@ -91,7 +102,18 @@ class Operands:
             and (not isinstance(right, PackedWeights) or right.block % 8 == 0),  # a copy takes one scale
             bits=bits,
             matrix_unit=can.matrix if can.matrix_units and left.storage.is_half and b_is_half else "",
+            arithmetic=self._arithmetic(context),
         )
+
+    def _arithmetic(self, context: Context) -> str:
+        """Halves need constant weights whose size keeps a short sum as exact as A is."""
+        right = self.right
+        if isinstance(right, PackedWeights) and may_round(context, right):
+            return "byte"
+        is_wanted = context.allows(HALF_SUMS) and context.wants_half(self.layer) and self.left.storage.is_half
+        if not is_wanted or not (isinstance(right, PackedWeights) or right.tensor.is_constant):
+            return ""
+        return "half" if _LEAST_FOR_HALF_SUMS <= right.largest <= HALF_LIMIT else ""
 
 
 def describe_left(builder: KernelBuilder, left: Left, batches: int, depth: int, per_element: int = 1) -> None:
@@ -173,16 +195,51 @@ class _Launcher:
         self.read_b(builder, 4)
         return builder
 
-    def register(self) -> None:
-        builder, problem, choice = self.portable("gemm_register"), self.problem, self.choice
-        builder.define(LONG_SUMS=not problem.half and problem.depth > LONGEST_SUM)
-        self.epilogue(builder, 4)
-        items = (
-            problem.batches
-            * ceil_div(problem.rows, choice.item_rows)
-            * ceil_div(problem.cols, choice.item_cols)
+    def in_words(self, template: str) -> KernelBuilder:
+        """For the kernels that fetch through `gemm_words.cl`."""
+        builder, choice, left = self.portable(template), self.choice, self.operands.left
+        builder.define(
+            TILE_ROWS=choice.tile_rows, TILE_DEPTH=choice.tile_depth, WORD_LEVELS=choice.word_levels
         )
-        builder.grid(ceil_div(items, choice.group_size), choice.group_size)
+        if isinstance(self.layout, PackedLayout):
+            run = 32 // self.layout.weights.bits
+            builder.define(PACKED_RUNS=self.layout.weights.block % run == 0 == choice.tile_depth % run)
+            if choice.word_levels == 4:
+                builder.use_dot_product()
+                use_rounding(builder, self.layout.weights)
+        elif choice.word_levels == 2 and self.packed.is_half:
+            builder.runs("B", self.packed, 16)
+        if choice.word_levels > 1 and not left.storage.is_image:
+            builder.runs("A", left.storage, 16)
+        if choice.word_levels == 2:
+            has_room = choice.form == "tiled" or self.context.device.traits.registers > 128
+            is_aligned = all(divides(8, step) for step in [*left.steps, self.problem.depth])
+            is_wide = has_room and is_aligned and choice.form != "matrix" and not left.storage.is_image
+            builder.define(NARROW_A=not is_wide, PAIRS_LEVELS=choice.form != "register")
+        builder.includes.append("gemm_words")
+        return builder
+
+    def rounded(self) -> tuple["_Launcher", Storage]:
+        """With A in bytes, and the step of each block. Products of the same rows share them."""
+        context, left, layer = self.context, self.operands.left, self.operands.layer
+        assert isinstance(layer, PackedMatMul)
+        blocks = ceil_div(self.problem.depth, ROUNDED_BLOCK)
+        if (key := (layer.a, layer.weights.bits)) not in context.rounded_rows:
+            builder, group_size = context.start_kernel("round_rows", "gemm_operands"), context.group_size(64)
+            describe_left(builder, left, 1, self.problem.depth)
+            use_rounding(builder, layer.weights)
+            builder.reader("A", left.storage)
+            count = left.rows * blocks
+            context.rounded_rows[key] = (
+                context.scratch(np.dtype(np.int8), count * ROUNDED_BLOCK),
+                context.scratch(FLOAT32, count),
+            )
+            for name, storage in zip(("BYTES", "STEPS"), context.rounded_rows[key]):
+                builder.pointer(name, storage, writes=True)
+            builder.grid(ceil_div(count, group_size), group_size)
+        (codes, steps), depth = context.rounded_rows[key], blocks * ROUNDED_BLOCK
+        operands = replace(self.operands, left=Left(codes, left.rows, 0, 0, depth))
+        return replace(self, operands=operands, problem=replace(self.problem, depth=depth)), steps
 
     def vector(self) -> None:
         builder = self.portable("gemm_vector")
@@ -190,9 +247,17 @@ class _Launcher:
         builder.grid(tile_count(self.problem, self.choice), self.choice.group_size)
 
     def tiled(self) -> None:
-        builder, problem, choice = self.portable("gemm_tiled"), self.problem, self.choice
-        builder.define(TILE_ROWS=choice.tile_rows, TILE_DEPTH=choice.tile_depth, SPLIT=choice.splits > 1)
-        builder.define(SLICES=choice.slices, STAGES=choice.stages)
+        launcher, steps = self.rounded() if self.choice.word_levels == 4 else (self, None)
+        builder, problem, choice = launcher.in_words(self.choice.template), launcher.problem, self.choice
+        builder.includes.append("gemm_sums")
+        if steps:
+            builder.runs("STEPS", steps, 1)
+        if choice.word_levels == 2:
+            builder.use_header(HALF_SUMS.name)
+        builder.define(SPLIT=choice.splits > 1, SLICES=choice.slices, STAGES=choice.stages)
+        builder.sizes(
+            across=ceil_div(problem.cols, choice.tile_cols), down=ceil_div(problem.rows, choice.tile_rows)
+        )
         builder.sizes(split_depth=(levels := split_depth(problem, choice)))
         builder.define(LONG_SUMS=not problem.half and levels > LONGEST_SUM * choice.slices)
         builder.grid(tile_count(problem, choice) * choice.splits, choice.group_size)
@@ -213,12 +278,11 @@ class _Launcher:
         self.epilogue(join, 4)
         join.grid(ceil_div(quads, group_size), group_size)
 
+    register = tiled
+
     def matrix(self) -> None:
-        builder, unit = self.portable("gemm_matrix"), self.problem.matrix_unit
-        builder.includes.append("matrix_units")
-        builder.define(TILE_ROWS=self.choice.tile_rows, SUB_GROUP=self.choice.slices, **{f"UNIT_{unit}": 1})
-        builder.define(**{f"UNIT_{other}": 0 for other in ("wmma", "wmma12") if other != unit})
-        builder.sub_group_size = self.choice.slices * unit.startswith("dpas")
+        builder = self.in_words("gemm_matrix")
+        builder.use_matrix_units()
         self.epilogue(builder, 4)
         builder.grid(tile_count(self.problem, self.choice), self.choice.group_size)
 
@@ -309,7 +373,7 @@ def _plan_im2col(launcher: _Launcher) -> None:
             launcher.operands, left=Left(patches, rows, 0, problem.depth, row_elements, first_row=first)
         )
         sliced = replace(launcher, operands=operands, problem=replace(problem, rows=rows))
-        getattr(sliced, launcher.choice.variant)()
+        getattr(sliced, launcher.choice.form)()
         first += slice_rows
 
 
@@ -353,7 +417,7 @@ def _plan_matmul(context: Context, operands: Operands) -> None:
     if choice.method == "im2col":
         _plan_im2col(launcher)
     else:
-        getattr(launcher, choice.variant)()
+        getattr(launcher, choice.form)()
 
 
 @plan_layer.register

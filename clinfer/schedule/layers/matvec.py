@@ -17,7 +17,13 @@ from clinfer.schedule.codegen.expression import write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.layers.elementwise import write_stages
-from clinfer.schedule.layers.packed import GPU_PACKED_PANEL, PackedLayout, describe_format
+from clinfer.schedule.layers.packed import (
+    GPU_PACKED_PANEL,
+    PackedLayout,
+    describe_format,
+    may_round,
+    use_rounding,
+)
 from clinfer.schedule.layers.packing import Layout, filters_of, pack
 from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, GPU_PANEL, cpu_panel
 from clinfer.schedule.storage import Storage
@@ -29,7 +35,6 @@ TILED = _one_row("matvec_tiled", serves="One row times 4,096 weights or more", r
 _LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
 _GROUP_SIZE = 256
 _BUSY_ITEMS = 768  # work-items on a compute unit, beyond which each takes more of the depth
-_BYTES_IN_FLIGHT = 128  # for each work-item, where shuffles leave it the registers
 
 
 @dataclass(frozen=True)
@@ -108,13 +113,17 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
     if isinstance(weights, PackedWeights):
         step = max(32 // weights.bits, 8)
         step_bytes = step * weights.bits // 2 + 4 * weights.scales.itemsize + 16 * weights.zeros.ndim // 2
+        if may_round(context, weights):
+            builder.use_dot_product()
+            use_rounding(builder, weights)
+            builder.define(ROUNDS=True)
+            context.report.kernel += " byte"
     else:
         half, step = parts[0].storage.is_half, 8 if panel == 1 else 4
         step_bytes = 4 * step * parts[0].storage.dtype.itemsize
         builder.define(B_TYPE="half" if half else "float", WEIGHT_BYTES=2 if half else 4)
     # Every group computes the row, so there are only as many as fill the device, unless teams get too narrow.
-    busy, has_shuffles = _BUSY_ITEMS * device.cores, device.capabilities.warp_shuffles
-    in_flight = _BYTES_IN_FLIGHT if has_shuffles else device.traits.row_bytes
+    busy, in_flight = _BUSY_ITEMS * device.cores, device.bytes_in_flight
     local_memory = device.local_memory
     if (staging := context.staging) and context.stage_group_size:
         local_memory = min(local_memory, staging.local_bytes)
@@ -131,7 +140,7 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
     turns = ceil_div(chunk_steps, slices)
     at_once = ceil_div(turns, ceil_div(turns, max(in_flight // step_bytes, 1)))
     builder.define(PANEL=panel, STEP=step, SLICES=slices, CHUNK=step * chunk_steps, AT_ONCE=at_once)
-    builder.define(WARP_SHUFFLES=has_shuffles and group_size >= 32)
+    builder.use_subgroups(group_size if group_size >= device.capabilities.subgroup_width else 1)
     _prefetch_constants(context, builder, layer)
     builder.grid(ceil_div(tiles * quads * slices, group_size), group_size)
     context.report.kernel += f" {4 * group_size // slices} slices {slices}"

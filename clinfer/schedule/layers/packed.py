@@ -11,10 +11,11 @@ from clinfer.ir.tensor import Array, ceil_div, round_up
 from clinfer.schedule.codegen.c_syntax import c_literal
 from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
-from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP
+from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, ROUND_ROWS
 from clinfer.schedule.storage import Storage
 
 GPU_PACKED_PANEL = 8  # narrow, so that a product of one row has tiles enough to fill the device
+ROUNDED_BLOCK = 32  # levels of a row that are rounded to the same step
 _WORD = np.dtype(np.uint32)
 
 
@@ -88,10 +89,27 @@ def describe_format(builder: KernelBuilder, weights: PackedWeights, lanes: int) 
         builder.define(TABLE_ENTRIES=", ".join(c_literal(entry, FLOAT32) for entry in weights.table))
 
 
+def may_round(context: Context, weights: PackedWeights) -> bool:
+    """Whether its product is to be one of bytes. Each weight less its zero point must fit in one."""
+    if not (context.options.round_activations and context.allows(ROUND_ROWS)):
+        return False
+    zeros = weights.zeros
+    if weights.table or weights.block % ROUNDED_BLOCK or (zeros.ndim and zeros.dtype != np.uint8):
+        return False
+    if weights.bits == 8:
+        return zeros.ndim == 0 and float(zeros) == 128
+    return weights.bits == 4 and (zeros.ndim > 0 or float(zeros) in range(16))
+
+
+def use_rounding(builder: KernelBuilder, weights: PackedWeights) -> None:
+    builder.includes.append("rounding")
+    builder.define(BITS=weights.bits, WHOLE_ZERO=-1 if weights.zeros.ndim else int(weights.zeros))
+
+
 def decode_as_b(context: Context, builder: KernelBuilder, layout: PackedLayout, lanes: int) -> None:
-    """Define `LOAD_B(at)` as for a panel of floats, and `PACKED_B`."""
+    """Define `LOAD_B(at)` as for a panel of floats, with `CODES` and `PACKED_B`."""
     describe_format(builder, layout.weights, lanes)
     builder.sizes(scales_at=layout.scales_at, zeros_at=layout.zeros_at)
     words = builder.access(layout.storage(context)).name
-    builder.define(PACKED_B=f"((Packed){{{words}, scales_at, zeros_at}})")
-    builder.macros["LOAD_B(at)"] = "decoded(PACKED_B, PANEL, at)"
+    builder.define(CODES=words, PACKED_B=f"((Packed){{{words}, scales_at, zeros_at}})")
+    builder.macros["LOAD_B(at)"] = "DECODED(CODES, at)"

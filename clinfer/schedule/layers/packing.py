@@ -41,12 +41,15 @@ class Filters:
         *_, height, width, channels = self.tensor.shape
         return height * width * round_up(channels, channel_step)
 
-    def fits_half(self) -> bool:
-        if not self.tensor.is_constant or (self.tensor.dtype == np.float16 and self.scale is None):
-            return True
+    @property
+    def largest(self) -> float:
+        """Of constants: no weight's magnitude is above it."""
         scale = 1.0 if self.scale is None else float(np.abs(self.scale.array()).max())
-        largest = float(np.abs(self.tensor.value.extremes).max()) * scale
-        return suits_half(largest)
+        return float(np.abs(self.tensor.value.extremes).max()) * scale
+
+    def fits_half(self) -> bool:
+        is_half = self.tensor.dtype == np.float16 and self.scale is None
+        return not self.tensor.is_constant or is_half or suits_half(self.largest)
 
 
 def filters_of(b: Tensor, scale: Tensor | None = None) -> Filters:

@@ -69,7 +69,7 @@ def plan_window(layer: Pool | Conv, context: Context) -> None:
         pixels = min(pixels, device.tile_vectors // 2)
     if is_small and not device.is_cpu and window.size[1] >= 5:  # wide windows overlap more
         pixels = 2 if pixels == 1 else 7 if window.strides[1] == 1 else pixels
-    is_tight = device.traits.has_few_registers
+    is_tight = device.traits.registers <= 128
     pixels = min(pixels, 2) if is_tight else pixels
     reach = (pixels - 1) * window.strides[1] + (window.size[1] - 1) * window.dilations[1] + 1
     lines_at_once = min(window.size[0], max(_LOADS_IN_FLIGHT // (reach + window.size[1]), 1))

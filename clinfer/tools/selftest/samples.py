@@ -161,6 +161,17 @@ def _products(m: Sample) -> None:
     _matrices(45, 1100)(m)  # deep enough for a GPU to split the sums
 
 
+def _halves(m: Sample) -> None:
+    hidden = m.op("Tanh", m.op("MatMul", m.normal(300, 20), m.weight(20, 272)))
+    m.output(m.op("MatMul", m.op("Relu", m.op("MatMul", hidden, m.weight(272, 300))), m.weight(300, 9)))
+    _attention(m)
+
+
+def _rounded(m: Sample) -> None:
+    for rows in (1, 300):
+        m.output(_packed(m, m.normal(rows, 530), 530, 301))
+
+
 def _integers(m: Sample) -> None:
     left, right = m.random_bytes(19, 150), m.random_bytes(150, 21).view(np.int8)
     m.output(m.op("MatMulInteger", m.feed(left), m.constant(right), m.constant(np.array(7, np.uint8))))
@@ -249,7 +260,7 @@ def _scatters(m: Sample) -> None:
 
 
 # A variant names the one that reaches it. The trials go in this order: the others use `map` to lay out their
-# inputs, and im2col follows the products that it needs.
+# inputs, products add floats if halves have failed, and im2col follows the products that it needs.
 SAMPLES: dict[str, Callable[[Sample], None]] = {
     "map": _map,
     "rows": _rows,
@@ -261,11 +272,13 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "replacement": _replacement,
     "selection": _selection,
     "scatters": _scatters,
+    "halves": _halves,
     "products": _products,
     "two rows": _matrices(2, 300),
     "products and integers": _products_and_integers,
     "integers": _integers,
     "one row": _one_row,
+    "rounded": _rounded,
     "convolution": _convolution,
     "wide convolution": _wide_convolution,
     "grouped convolution": _grouped_convolution,

@@ -1,8 +1,10 @@
 """Runs the trials in a helper process, since a faulty driver may crash, hang or stay broken after a fault."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from clinfer.errors import DeviceError
+from clinfer.plan.device_info import DeviceInfo
 from clinfer.runtime.devices import Device, choose_device
 from clinfer.runtime.helpers import HelperEndedError, HelperProcess
 from clinfer.tools.selftest.trials import Trial, Verdict, run_trial
@@ -13,11 +15,11 @@ TrialRunner = Callable[[Device, Trial, Sequence[str]], Verdict]
 
 
 def _verdicts(
-    index: int, trials: Sequence[Trial], failed: Sequence[str], run: TrialRunner
+    index: int, info: DeviceInfo, trials: Sequence[Trial], failed: Sequence[str], run: TrialRunner
 ) -> Iterator[Verdict | None]:
     """None first, once the device is open."""
     try:
-        device = choose_device(index)
+        device = replace(choose_device(index), info=info)
         yield None
         for trial in trials:
             yield (verdict := run(device, trial, failed))
@@ -36,7 +38,7 @@ def run_trials(
     """A verdict for each trial, in order. After a failure, a new process takes the rest."""
     left, failed = list(trials), list[str]()
     while left:
-        with HelperProcess(_verdicts, device.index, left, failed, run) as helper:
+        with HelperProcess(_verdicts, device.index, device.info, left, failed, run) as helper:
             try:
                 helper.receive(_SECONDS_FOR_A_TRIAL)
             except HelperEndedError as end:

@@ -15,9 +15,10 @@ from clinfer.plan.options import Options
 from clinfer.plan.plan import GENERIC
 from clinfer.runtime.devices import Device
 from clinfer.runtime.executable import WorkGroupError
+from clinfer.schedule.codegen.kernel_builder import kernel_file
 from clinfer.schedule.generic.kernels import ARGUMENT_BYTES
 from clinfer.schedule.generic.layers import schedule_generic
-from clinfer.schedule.matmul_choice import IM2COL
+from clinfer.schedule.matmul_choice import HALF_SUMS, IM2COL, ROUND_ROWS
 from clinfer.schedule.scheduler import VARIANTS
 from clinfer.tools.selftest.samples import SAMPLES, Sample, sample_for
 
@@ -54,8 +55,8 @@ def trials_for(device: DeviceInfo) -> list[Trial]:
         for sample in SAMPLES
         for variant in VARIANTS.values()
         for mem in (("buffer", "image") if device.has_images else ("buffer",))
-        for precision in (_TOLERANCES if variant.takes_halves else ("fp32",))
-        if variant.sample == sample and variant.suits(device, mem)
+        for precision, is_taken in (("fp32", variant.takes_floats), ("fp16", variant.takes_halves))
+        if is_taken and variant.sample == sample and variant.suits(device, mem)
     ]
 
 
@@ -64,7 +65,8 @@ def _judge(trial: Trial, results: Mapping[str, Array], expected: Mapping[str, Ar
         errors = [np.linalg.norm(results[n] - want) / np.linalg.norm(want) for n, want in expected.items()]
     worst = float(np.max(errors))
     is_exact = all(want.dtype.kind != "f" for want in expected.values())
-    is_right = worst <= (0 if is_exact else _TOLERANCES[trial.precision])
+    limit = _TOLERANCES["fp16" if trial.variant == ROUND_ROWS.name else trial.precision]
+    is_right = worst <= (0 if is_exact else limit)
     return Verdict(trial, "ok" if is_right else "failed", f"error {worst:.1e}")
 
 
@@ -97,13 +99,13 @@ def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdi
     network = model.network()
     expected = evaluate_network(network, model.feeds)
     try:
-        engine = Engine(
-            device,
-            Options(trial.mem, trial.precision, conv="im2col" if trial.variant == IM2COL.name else "auto"),
-        )
+        conv, rounds = "im2col" if trial.variant == IM2COL.name else "auto", trial.variant == ROUND_ROWS.name
+        disable = ("matrix",) if trial.variant in (HALF_SUMS.name, ROUND_ROWS.name) else ()
+        options = Options(trial.mem, trial.precision, conv=conv, round_activations=rounds, disable=disable)
+        engine = Engine(device, options)
         engine.info = replace(device.info, failed_kernels=(*failed, *rivals))
         executable = engine.replay(engine.compile(network))
-        if not any(name.startswith(f"{trial.variant}_") for name in executable.plan.kernels):
+        if not any(kernel_file(trial.variant) in source for source in executable.plan.kernels.values()):
             return Verdict(trial, "unused", "the plan has no such kernel")
         results = executable.run(model.feeds)
     except UnsupportedError as error:

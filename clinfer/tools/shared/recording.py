@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from clinfer.engine.model import Model
 from clinfer.engine.running.loaded_segment import LoadedSegment
@@ -15,7 +14,7 @@ from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import POSITIONS, Array, Value
 from clinfer.plan.options import Options
 from clinfer.runtime.devices import driver_errors
-from clinfer.runtime.executable import ResidentPlan
+from clinfer.runtime.executable import ResidentPlan, enqueue_launch
 from clinfer.runtime.replay import Replay
 from clinfer.tools.shared.places import read_place
 
@@ -88,7 +87,7 @@ def step_through(
     for index, (launch, step) in enumerate(zip(plan.launches, executable.steps)):
         info, output = plan.layers[launch.layer], segment.network.layers[launch.layer].output
         with driver_errors(f"running layer {info.name!r}"):
-            cl.enqueue_nd_range_kernel(executable.queue, *step)
+            enqueue_launch(executable.queue, *step)
         is_last = index + 1 == len(plan.launches) or plan.launches[index + 1].layer != launch.layer
         if is_last and (wanted is None or output in wanted):
             yield launch.layer, read_place(executable, info.place, output.extent)

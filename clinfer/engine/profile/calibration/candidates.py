@@ -14,13 +14,13 @@ _TRUE_CLOCK = (0.5, 2.0)
 
 @dataclass(frozen=True)
 class Candidate:
-    calibration: str  # portable, fp32, fp16, bytes or reduction
+    calibration: str  # portable, fp32, fp16, halves, bytes or reduction
     name: str
     mem: str = "buffer"
 
     @property
     def precision(self) -> str:
-        return "fp16" if self.calibration == "fp16" else "fp32"
+        return "fp16" if self.calibration in ("fp16", "halves") else "fp32"
 
     def __str__(self) -> str:
         return f"{self.calibration}/{self.name}/{self.mem}"
@@ -46,19 +46,12 @@ def candidates_for(device: DeviceInfo) -> list[Candidate]:
         for name in variants
         if (device.has_images or mem == "buffer") and VARIANTS[f"gemm_{name}"].suits(device, mem)
     ]
-    if VARIANTS["gemm_tensor"].suits(device, "buffer"):
-        return [
-            Candidate("fp32", "tensor"),
-            *candidates,
-            Candidate("fp16", "tensor"),
-            Candidate("fp16", "plain"),
-        ]
     own = [Candidate(INSTRUCTIONS[name][0], name) for name in device.instructions]
-    return [
-        *candidates,
-        *(Candidate(calibration, "plain") for calibration in dict.fromkeys(x.calibration for x in own)),
-        *own,
-    ]
+    plain = [Candidate(calibration, "plain") for calibration in dict.fromkeys(x.calibration for x in own)]
+    if VARIANTS["gemm_tensor"].suits(device, "buffer"):
+        halves = Candidate("fp16", "tensor"), Candidate("fp16", "plain")
+        return [Candidate("fp32", "tensor"), *candidates, *halves, *plain, *own]
+    return [*candidates, *plain, *own]
 
 
 def _fastest(results: Mapping[Candidate, Result], *calibrations: str) -> Candidate | None:

@@ -49,6 +49,10 @@ def _problem(calibration: str) -> tuple[Graph, Array]:
             ("Relu", [], {}),
             ("Conv", [rng.standard_normal((252, 120, 1, 1), np.float32) / 11], {}),
         ]
+    if calibration == "halves":
+        # Two channels cancel. Where they are large, a sum in halves must become infinite, to be mended.
+        filters = steps[0][1][0]
+        filters[:, 0], filters[:, 1], samples[:, :2] = 4, -4, 0
     if samples.ndim == 4:
         steps.append(("Transpose", [], {"perm": (0, 2, 3, 1)}))  # which needs no copy
     nodes, weights = [], dict[str, Array]()
@@ -57,6 +61,16 @@ def _problem(calibration: str) -> tuple[Graph, Array]:
         nodes.append(Node(op, op, (str(index), *own), (str(index + 1),), 18, attributes))
     ports = Port("0", samples.dtype, None), Port(str(len(steps)), None, None)
     return Graph(tuple(nodes), ports[:1], ports[1:], weights, 18), samples
+
+
+def _inputs(calibration: str) -> list[Array]:
+    """All have the same answer. The last is the one that is timed."""
+    samples = _problem(calibration)[1]
+    if calibration != "halves":
+        return [samples]
+    large = samples.copy()
+    large[:, :2, 9, 9] = 20000
+    return [large, samples]
 
 
 def _lowered(calibration: str, batch: int) -> Network:
@@ -82,15 +96,14 @@ def _burst(replay: Replay, runs: int) -> tuple[float, float]:
 
 class Trial:
     def __init__(self, candidate: Candidate, device: Device, info: DeviceInfo, programs: Programs) -> None:
-        is_special = candidate.name == "tensor" or candidate.name in INSTRUCTIONS
+        is_special = candidate.name != "plain" and candidate.calibration in ("fp32", "fp16")
         disable = ("megakernel",) if is_special else ("megakernel", "matrix")
         options = Options(candidate.mem, candidate.precision, conv="direct", disable=disable)
         self._candidate, self._engine = candidate, Engine(device, options, profiling=True)
         self._engine.programs = programs
         self._engine.info = replace(info, winners=((candidate.calibration, candidate.name),))
-        self._problem = (
-            candidate.calibration if candidate.calibration in ("bytes", "reduction") else "products"
-        )
+        is_product = candidate.calibration in ("portable", "fp32", "fp16")
+        self._problem = "products" if is_product else candidate.calibration
         self._order = np.arange(-(-info.cores // _CORES_A_SAMPLE)) % _DISTINCT
         self._network = _lowered(self._problem, len(self._order))
 
@@ -104,16 +117,18 @@ class Trial:
             return True
         return any(x.startswith(f"gemm_{'matrix' if name in INSTRUCTIONS else name}_") for x in kernels)
 
+    def _is_right(self, replay: Replay, samples: Array) -> bool:
+        (actual,), expected = replay.run({"0": samples[self._order]}).values(), _expected(self._problem)
+        tolerance = 0 if self._problem == "bytes" else _TOLERANCES[self._candidate.precision]
+        limit = tolerance * np.abs(expected).max()
+        return all(np.abs(got - expected[at]).max() <= limit for got, at in zip(actual, self._order))
+
     def run(self) -> Result:
         try:
             replay = self._engine.replay(self._engine.compile(self._network))
             if not self._is_in(list(replay.plan.kernels)):
                 return Result(fault="it does not fit the device")
-            (actual,) = replay.run({"0": _problem(self._problem)[1][self._order]}).values()
-            expected = _expected(self._problem)
-            tolerance = 0 if self._problem == "bytes" else _TOLERANCES[self._candidate.precision]
-            limit = tolerance * np.abs(expected).max()
-            if not all(np.abs(got - expected[at]).max() <= limit for got, at in zip(actual, self._order)):
+            if not all(self._is_right(replay, samples) for samples in _inputs(self._problem)):
                 return Result(fault="its answer is wrong", is_wrong=True)
             runs = min(int(_BURST_SECONDS / _burst(replay, 1)[0]) + 1, _MOST_RUNS)
             seconds, by_events = min(_burst(replay, runs) for _ in range(_BURSTS))
