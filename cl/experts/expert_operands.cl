@@ -20,7 +20,7 @@
 #else
 #define HELD VECTOR
 #define FLOATS_HELD(held) (held)
-#define SCALES_AT(at) scales_of(PACKED_B, at)
+#define SCALES_AT(at) scales_from(B_POINTER + scales_at, at)
 #define WEIGHTS_AT(at) LOAD_B(at)
 #endif
 

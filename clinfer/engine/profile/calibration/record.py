@@ -90,7 +90,11 @@ def _is_wanted(info: DeviceInfo, store: Store) -> bool:
 
 
 def is_due(info: DeviceInfo, tunings: Records, store: Store) -> bool:
-    return _key(info) not in tunings and _is_wanted(info, store)
+    """Also if an earlier release made the record, and knew fewer of the device's instructions."""
+    record = tunings.get(_key(info))
+    tried = str(record and record.get("results"))
+    is_whole = record is not None and all(f"/{name}/" in tried for name in info.instructions)
+    return not is_whole and _is_wanted(info, store)
 
 
 def with_calibration(info: DeviceInfo, tunings: Records) -> DeviceInfo:
