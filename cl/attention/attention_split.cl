@@ -13,6 +13,16 @@
 #define QUAD(quads) LEAST(TEAM * j + member, (quads) - 1)
 #define EACH_RESULT NO_UNROLL for (int at = me; at < HEADS * VALUE_QUADS; at += GROUP_SIZE)
 
+#if HOLDS_HALVES
+#define HELD uint2
+#define HOLD(name) HALVES_OF_##name
+#define FLOATS_HELD halves_of
+#else
+#define HELD float4
+#define HOLD(name) LOAD_##name
+#define FLOATS_HELD
+#endif
+
 typedef struct { float4 partial[GROUP_SIZE / BAND][HEADS * PITCH]; float shares[SHARES > 1 ? HEADS * AT_ONCE * TEAMS * SHARES : 1]; int is_last; } Shared;
 
 KERNEL(attention_split) {
@@ -41,23 +51,29 @@ KERNEL(attention_split) {
         EACH_QUAD(VALUE_QUADS) sums[h][j] = 0.0f;
         top[h] = -INFINITY, total[h] = 0.0f;
     }
-    NO_UNROLL for (int first = begin + split * each; first < end; first += AT_ONCE * TEAMS) {
+    // Each turn fetches the next one's keys and values, or a compiler may wait for each load in turn to save registers.
+    int first = begin + split * each;
 #define KEY (first + i * TEAMS + team)
-        float4 k[AT_ONCE][OWN(HEAD_QUADS)], v[AT_ONCE][OWN(VALUE_QUADS)];
-        EACH_KEY {
-            EACH_QUAD(HEAD_QUADS) k[i][j] = LOAD_K(k_start + LEAST(KEY, end - 1) * k_token_stride + 4 * QUAD(HEAD_QUADS));
-            EACH_QUAD(VALUE_QUADS) v[i][j] = LOAD_V(v_start + LEAST(KEY, end - 1) * v_token_stride + 4 * QUAD(VALUE_QUADS));
-        }
+#define FETCH(held, name, quads, ahead) \
+    if (first + (ahead) < end) EACH_KEY EACH_QUAD(quads) \
+        held[i][j] = HOLD(name)(held##_start + LEAST(KEY + (ahead), end - 1) * held##_token_stride + 4 * QUAD(quads))
+    HELD k[AT_ONCE][OWN(HEAD_QUADS)], v[AT_ONCE][OWN(VALUE_QUADS)];
+    FETCH(k, K, HEAD_QUADS, 0);
+    FETCH(v, V, VALUE_QUADS, 0);
+    NO_UNROLL for (; first < end; first += AT_ONCE * TEAMS) {
         float products[HEADS][AT_ONCE];
         EACH_HEAD EACH_KEY {
             float product = 0.0f;
-            EACH_QUAD(HEAD_QUADS)
-                product = product + q[h][j].x * k[i][j].x + q[h][j].y * k[i][j].y + q[h][j].z * k[i][j].z + q[h][j].w * k[i][j].w;
-#if SHUFFLED > 1
-            UNROLL for (int mask = 1; mask < SHUFFLED; mask *= 2) product += from_lane_xor(product, mask);
-#endif
+            EACH_QUAD(HEAD_QUADS) {
+                const float4 key = FLOATS_HELD(k[i][j]);
+                product = product + q[h][j].x * key.x + q[h][j].y * key.y + q[h][j].z * key.z + q[h][j].w * key.w;
+            }
             products[h][i] = product;
         }
+        FETCH(k, K, HEAD_QUADS, AT_ONCE * TEAMS);
+#if SHUFFLED > 1
+        UNROLL for (int mask = 1; mask < SHUFFLED; mask *= 2) EACH_HEAD EACH_KEY products[h][i] += from_lane_xor(products[h][i], mask);
+#endif
 #if SHARES > 1
 #define SHARE(index) shared->shares[((h * AT_ONCE + i) * TEAMS + team) * SHARES + (index)]
         EACH_HEAD EACH_KEY if (member % SHUFFLED == 0) SHARE(member / SHUFFLED) = products[h][i];
@@ -80,9 +96,10 @@ KERNEL(attention_split) {
             EACH_KEY {
                 const float weight = softmax_exp(scores[i] - base);
                 total[h] += weight;
-                EACH_QUAD(VALUE_QUADS) sums[h][j] += weight * v[i][j];
+                EACH_QUAD(VALUE_QUADS) sums[h][j] += weight * FLOATS_HELD(v[i][j]);
             }
         }
+        FETCH(v, V, VALUE_QUADS, AT_ONCE * TEAMS);
     }
 
     EACH_HEAD {

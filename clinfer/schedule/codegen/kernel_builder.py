@@ -32,9 +32,12 @@ def shared_header(name: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _isolate(template: str, headers: tuple[str, ...], preamble: str, text: str) -> tuple[str, str]:
+def _isolate(
+    template: str, headers: tuple[str, ...], on_cpu: bool, text: str, uses_half: bool = False
+) -> tuple[str, str]:
     """Name a kernel after its text, and rename or undefine all it declares, so that kernels concatenate."""
-    shared = preamble + "".join(map(shared_header, headers))
+    shared = f"#define DEVICE_IS_CPU {int(on_cpu)}\n#define USES_HALF {int(uses_half and not on_cpu)}\n"
+    shared += "".join(map(shared_header, headers))
     digest = hashlib.sha256((shared + text).encode()).hexdigest()[:16]
     declared = [template, *re.findall(r"^(?:INLINE|OUTLINED) [\w *]+?(\w+)\(", text, re.M)]
     declared += re.findall(r"^typedef .*?(\w+);\s*(?://.*)?$", text, re.M)
@@ -158,11 +161,6 @@ class KernelBuilder:
         self.includes.append("dot_product")
         self.define(**{f"DOT_{self.device.capabilities.dot4}": True})
 
-    @property
-    def _preamble(self) -> str:
-        uses_half = self.device.capabilities.half and not self.device.is_cpu
-        return f"#define DEVICE_IS_CPU {int(self.device.is_cpu)}\n#define USES_HALF {int(uses_half)}\n"
-
     def grid(self, groups: int, group_size: int) -> None:
         self.groups, self.group_size = groups, group_size
         self.define(GROUP_SIZE=group_size)
@@ -219,7 +217,9 @@ class KernelBuilder:
             "ATTRIBUTES": sub_groups if self.sub_group_size else "",
         }
         text = self._text(memories + scalars, entry)
-        return _isolate(self.template, tuple(self.headers), self._preamble, text)
+        return _isolate(
+            self.template, tuple(self.headers), self.device.is_cpu, text, self.device.capabilities.half
+        )
 
     def stage_source(self) -> tuple[str, str]:
         """As a function that a megakernel calls for each work-group, with arguments from a table."""
@@ -235,5 +235,7 @@ class KernelBuilder:
         text = self._text(self._parameters("restrict")[0] + scalars, entry)
         if "Shared;" not in text:
             text = "typedef int Shared;\n" + text
-        name, source = _isolate(self.template, (*self.headers, "stages"), self._preamble, text)
+        name, source = _isolate(
+            self.template, (*self.headers, "stages"), self.device.is_cpu, text, self.device.capabilities.half
+        )
         return name, f"#ifndef HAS_{name}\n#define HAS_{name}\n{source}#endif\n"

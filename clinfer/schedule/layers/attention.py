@@ -212,6 +212,8 @@ def _plan_split(layer: Attention, context: Context) -> None:
 
     builder = start(SPLIT.name)
     builder.use_subgroups(shape.group_size)
+    _read_halves(layer, context, builder)
+    builder.define(HOLDS_HALVES=all(context.storage(x.value).is_half for x in (layer.k, layer.v)))
     builder.define(TEAM=shape.team, AT_ONCE=shape.at_once, JOINS=joins)
     builder.grid(tasks * splits, shape.group_size)
     if joins:
