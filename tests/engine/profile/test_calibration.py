@@ -16,6 +16,7 @@ from clinfer.engine.profile.calibration.candidates import Candidate, Result, can
 from clinfer.runtime import devices
 from clinfer.runtime.programs import Programs
 from tests.engine.profile.measuring import measuring
+from tests.support import emulation
 from tests.support.commands import DIGITS, assert_near, digit_pictures, digit_scores, succeed
 from tests.support.kernels import PROFILES
 from tests.support.vendors import DEVICES
@@ -75,8 +76,34 @@ def test_a_slow_variant_is_not_chosen(seconds, winner):
         candidate: Result(seconds if candidate.name == "wmma" else 1.0)
         for candidate in candidates_for(DEVICES["gfx1100"])
     }
-    others = {"portable": "tiled", "storage": "buffer", "bytes": "plain", "reduction": "plain"}
+    others = {"portable": "tiled", "storage": "buffer"} | dict.fromkeys(
+        ("bytes", "reduction", "halves"), "plain"
+    )
     assert decide(results)["winners"] == others | {"fp16": winner}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("saturates", [False, True])
+def test_halves_that_saturate_are_not_used(gpu, monkeypatch, saturates):
+    if saturates:
+        bounded = emulation._HALF_SUMS.replace("vstore_half2(floats_of", "vstore_half2_rtz(floats_of")
+        monkeypatch.setattr(emulation, "_HALF_SUMS", bounded)
+    programs, info = emulation.EmulatingPrograms(gpu), replace(gpu.info, has_fp16=True)
+    programs._has_half = False
+    assert trials.Trial(Candidate("halves", "half_sums"), gpu, info, programs).run().is_wrong == saturates
+
+
+def test_a_record_from_before_an_instruction_is_used_until_it_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLINFER_CALIBRATE", "auto")
+    info = DEVICES["gfx1100"]
+
+    def tunings(known):
+        results = {x: Result(0.5 if x.name == "wmma" else 1.0) for x in candidates_for(known)}
+        return {record._key(info): decide(results)}
+
+    earlier = tunings(replace(info, instructions=("wmma", "sudot4", "amd_shuffle")))
+    assert record.with_calibration(info, earlier).capabilities.matrix == "wmma"
+    assert [record.is_due(info, x, Store(tmp_path)) for x in (earlier, tunings(info))] == [True, False]
 
 
 def test_on_a_geforce_the_portable_kernel_may_win_fp32():
