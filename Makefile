@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 OPTIMUM ?= build/optimum
 BUILDER ?= build/builder
 PROGRAMS ?= build/programs
+SPEECH ?= build/speech
 SLOW = $(BIN)/pytest -q -m slow $(ARGS)
 
 run: $(VENV)/.runtime ## Classify a handwritten digit
@@ -88,6 +89,15 @@ decoders: $(OPTIMUM)/.ready smollm2-4bit ## SmolLM2 from optimum and in 4 bits, 
 longrope: $(VENV)/.dev $(BUILDER)/.ready ## A LongRoPE model from onnxruntime-genai's builder, beside that library
 	$(BUILDER)/bin/python tests/checks/longrope.py --python $(BIN)/python $(ARGS)
 
+test-encoder-decoders: $(VENV)/.dev ## Seeded encoder-decoder and Whisper graphs, in every layout and precision
+	$(SLOW) tests/generation/test_encoder_decoder.py tests/tasks/test_transcription.py
+
+encoder-decoders: $(SPEECH)/.ready ## flan-t5-small, BART and Marian beside transformers; exports them
+	$(SPEECH)/bin/python -m tests.checks.encoder_decoders $(ARGS)
+
+transcription: $(SPEECH)/.ready ## whisper-tiny on clips, ten minutes of speech and noise; exports it
+	$(SPEECH)/bin/python -m tests.checks.transcription $(ARGS)
+
 half-translation: $(PROGRAMS)/.ready ## flan-t5-small under fp16, beside ONNX Runtime; exports it
 	$(PROGRAMS)/bin/python -m tests.checks.half_translation
 
@@ -114,6 +124,9 @@ bench-decoders-gpu: $(VENV)/.bench ## Seeded Llamas on an NVIDIA GPU, beside PyT
 bench-portable: $(VENV)/.bench ## The portable kernels beside llama.cpp on Vulkan and ONNX Runtime on WebGPU; needs llama-bench
 	$(BIN)/pip install -q gguf onnxruntime-ep-webgpu
 	$(BIN)/python -m benchmarks.portable_rivals $(ARGS)
+
+bench-transcription: $(SPEECH)/.ready ## `transcribe` beside faster-whisper and whisper.cpp
+	$(SPEECH)/bin/python -m benchmarks.transcription $(ARGS)
 
 bench-quantised: $(VENV)/.bench ## ResNet-50 in 8 bits, beside its fp16 self or ONNX Runtime
 	$(BIN)/python -m benchmarks.quantised $(ARGS)
@@ -174,6 +187,11 @@ $(OPTIMUM)/.ready: pyproject.toml
 $(BUILDER)/.ready:
 	$(PYTHON) -m venv $(BUILDER)
 	$(BUILDER)/bin/pip install -q onnxruntime-genai onnx-ir torch transformers
+	touch $@
+
+$(SPEECH)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(SPEECH)
+	$(SPEECH)/bin/pip install -q -e '.[generate]' faster-whisper 'optimum-onnx[onnxruntime]' piper-tts pywhispercpp torch
 	touch $@
 
 $(PROGRAMS)/.ready: pyproject.toml

@@ -1,7 +1,9 @@
 """Synthesised speech with its script, and whisper-tiny in the formats of clinfer and of its peers."""
 
 import json
+import re
 import struct
+from difflib import SequenceMatcher
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +49,20 @@ def speech(seconds: int) -> tuple[Path, list[dict]]:
     return folder / "speech.wav", json.loads((folder / "script.json").read_text())
 
 
+def words(text: str) -> list[str]:
+    """Without case, punctuation, or what may be spelled in two ways."""
+    return re.findall(
+        "[a-z]+", re.sub(r"\b12\b(?![:.]\d)", "twelve", text.lower()).replace("neighbor", "neighbour")
+    )
+
+
+def differences(script: list[dict], text: str) -> list[tuple[list[str], list[str]]]:
+    """Each stretch of words that was said, and what was written in its place."""
+    said, written = words(" ".join(sentence["text"] for sentence in script)), words(text)
+    changes = SequenceMatcher(None, said, written, autojunk=False).get_opcodes()
+    return [(said[a:b], written[c:d]) for kind, a, b, c, d in changes if kind != "equal"]
+
+
 def for_clinfer() -> Path:
     return Path(exported(MODEL, "automatic-speech-recognition-with-past"))
 
@@ -62,7 +78,7 @@ def for_faster_whisper() -> Path:
     return made_once("ctranslate2-whisper-tiny", convert)
 
 
-def _write_ggml(path: Path, is_half: bool) -> None:
+def _write_ggml(path: Path) -> None:
     from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
     from transformers.models.gpt2.tokenization_gpt2 import bytes_to_unicode
 
@@ -87,7 +103,7 @@ def _write_ggml(path: Path, is_half: bool) -> None:
             config.decoder_attention_heads,
             config.decoder_layers,
         )
-        file.write(b"lmgg" + numbers(config.vocab_size, *encoder, *decoder, config.num_mel_bins, is_half))
+        file.write(b"lmgg" + numbers(config.vocab_size, *encoder, *decoder, config.num_mel_bins, 1))
         file.write(numbers(*filters.shape) + filters.tobytes() + numbers(len(pieces)))
         for piece in sorted(pieces, key=pieces.get):
             file.write(numbers(len(piece)) + bytes(map(byte_of.get, piece)))
@@ -95,12 +111,10 @@ def _write_ggml(path: Path, is_half: bool) -> None:
             for old, new in _RENAMINGS:
                 name = name.replace(old, new)
             array = tensor.numpy()[:, None] if "conv" in name and "bias" in name else tensor.numpy()
-            in_half = is_half and tensor.ndim > 1 and "positional" not in name
+            in_half = tensor.ndim > 1 and "positional" not in name
             file.write(numbers(array.ndim, len(name), in_half, *array.shape[::-1]) + name.encode())
             file.write(array.astype("<f2" if in_half else "<f4").tobytes())
 
 
-def for_whisper_cpp(precision: str) -> Path:
-    return made_once(
-        f"ggml-whisper-tiny-{precision}.bin", lambda path: _write_ggml(path, precision == "fp16")
-    )
+def for_whisper_cpp() -> Path:
+    return made_once("ggml-whisper-tiny-fp16.bin", _write_ggml)

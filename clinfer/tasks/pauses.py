@@ -7,6 +7,7 @@ from clinfer.ir.tensor import Array
 _SILENCE = 1e-9  # of the mean square: -90 dB, the last bit of a 16-bit sample
 _SMOOTHING = 5  # ticks
 _ABOVE_FLOOR, _BELOW_PEAK = 3.0, 1e-4  # factors of the power, between the background and a sound
+_CLEAR = 100  # a factor of the power by which speech stands out plainly
 
 
 def _mean_around(powers: Array, width: int) -> Array:
@@ -14,16 +15,36 @@ def _mean_around(powers: Array, width: int) -> Array:
     return np.convolve(edged, np.full(width, 1 / width), "valid")
 
 
+def _powers(ticks: Array) -> Array:
+    """Of the slopes, which hum and rumble hardly change."""
+    slopes = np.diff(ticks).astype(np.float64)
+    return np.asarray(np.einsum("ij,ij->i", slopes, slopes) + _SILENCE)
+
+
+def _background(powers: Array) -> float:
+    """A power that no steady noise reaches."""
+    return float(max(np.sort(powers)[len(powers) // 20] * _ABOVE_FLOOR, powers.max() * _BELOW_PEAK))
+
+
 class Loudness:
+    """Each of its flags has an element for each tick."""
+
     def __init__(self, samples: Array, tick: int) -> None:
         ticks = np.pad(samples, (0, -len(samples) % tick), "edge").reshape(-1, tick)
-        slopes = np.diff(ticks)  # which hum and rumble hardly change
-        self.is_audible: Array = ticks.var(axis=1) > _SILENCE
-        self._powers = np.einsum("ij,ij->i", slopes, slopes).astype(np.float64) + _SILENCE
-        smooth = _mean_around(self._powers, _SMOOTHING)
-        floor = np.sort(smooth)[len(smooth) // 20]
-        self._background = max(floor * _ABOVE_FLOOR, smooth.max() * _BELOW_PEAK)
-        self.is_sounding: Array = smooth > self._background  # unlike a steady noise
+        self.is_audible: Array = ticks.var(axis=1, dtype=np.float64) > _SILENCE
+        self._powers = _powers(ticks)
+        # Vowels stand out from a hiss in the lower band alone.
+        vowels = _powers(sum((ticks[:, at::4][:, : tick // 4] for at in (1, 2, 3)), ticks[:, :-3:4]))
+        whole, lower = (_mean_around(powers, _SMOOTHING) for powers in (self._powers, vowels))
+        self._background = _background(whole)
+        # A steady noise between stretches of silence is background too.
+        noise, low_noise = (
+            _background(x[self.is_audible] if self.is_audible.any() else x) for x in (whole, lower)
+        )
+        self.is_sounding: Array = (whole > noise) | (lower > low_noise)
+        self.is_pause: Array = _CLEAR * whole < np.sort(whole)[len(whole) * 9 // 10]  # beyond doubt
+        is_clear = whole.max() > _CLEAR * noise
+        self.may_be_speech: Array = self.is_sounding if is_clear else self.is_audible
 
     def pause_near(self, place: int, first: int, last: int, width: int, pull: float) -> int:
         """The middle of the quietest `width` ticks, from `first` to `last`.

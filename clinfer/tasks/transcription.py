@@ -1,13 +1,9 @@
-"""Sound in, timed text out, with a Whisper export.
+"""Sound in, timed text out, with a Whisper export."""
 
-Whisper hears one window at a time. Each ends in a pause, and the next starts where the model stopped.
-"""
-
-import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,15 +25,13 @@ from clinfer.ir.sampling import UNDEFINED_LOGITS
 from clinfer.ir.tensor import Array
 from clinfer.runtime.waiting import Check
 from clinfer.tasks.pauses import Loudness
+from clinfer.tasks.windows import Span, windows
 
 # Whisper's authors judge a window by these.
 _LIKELY_NO_SPEECH, _UNSURE_LOG_CHANCE, _LOOPING_COMPRESSION = 0.6, -1.0, 2.4
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
-# In ticks, of 20 ms.
-_LEAD = 25  # of silence, that stays before a sound
-_ROUGH_ERROR, _FINE_ERROR = 30, 4  # of a timestamp
-_SHORT_PAUSE, _LONG_PAUSE = (5, 0.2), (15, 0.01)  # each with the pull of `pause_near`
-_LEAST_WORD, _LEAST_SENTENCE = 10, 25
+_LIKELY_NOISE = 0.3  # the chance of no speech, where the loudness is steady too
+_LEAST_SOUND = 5  # ticks
 
 
 @dataclass
@@ -53,27 +47,18 @@ class Transcript:
         return "".join(segment.text for segment in self.segments).strip()
 
 
-@dataclass(frozen=True)
-class _Span:
-    """A segment within its window, in ticks."""
-
-    start: int
-    end: int | None  # None if the model did not close it
-    tokens: list[int]
-
-
-def _spans(tokens: Iterable[int], vocabulary: Vocabulary) -> list[_Span]:
-    spans: list[_Span] = []
+def _spans(tokens: Iterable[int], vocabulary: Vocabulary) -> list[Span]:
+    """Timestamps open and close segments in turn."""
+    stamps: list[int] = []
+    texts: list[list[int]] = []
     for token in tokens:
-        if token < vocabulary.end and spans:
-            spans[-1].tokens.append(token)
-        elif (tick := token - vocabulary.first_timestamp) < 0:
-            continue
-        elif spans and spans[-1].end is None:
-            spans[-1] = replace(spans[-1], end=tick)
-        else:
-            spans.append(_Span(tick, None, []))
-    return spans
+        if token >= vocabulary.first_timestamp:
+            texts += [] if len(stamps) % 2 else [[]]
+            stamps.append(token - vocabulary.first_timestamp)
+        elif texts:
+            texts[-1].append(token)
+    spelled = (vocabulary.spelled(text).decode(errors="replace") for text in texts)
+    return [Span(*fields) for fields in zip(stamps[::2], [*stamps[1::2], None], spelled)]
 
 
 class Transcriber:
@@ -124,115 +109,49 @@ class Transcriber:
         search = Search(self._settings, replace(choices, ignored=[*choices.ignored, "forced_decoder_ids"]))
         translates = self._vocabulary.translates(translate)
         transcript = Transcript(self._vocabulary.language(language))
-        window, tick, rate = self._features.window, self._features.tick, self.rate
-        held, start, remaining = np.zeros(0, np.float32), 0, iter(blocks)
-
-        def hear(samples: Array) -> list[_Span]:
-            return self._heard(samples, transcript, translates, search, check)
-
-        while True:
-            while len(held) <= window and (block := next(remaining, None)) is not None:
-                held = np.concatenate([held, block], dtype=np.float32)
-            if not len(held):
-                return transcript
-            spans, ticks = self._window(held[:window], len(held) <= window, hear)
-            taken = min(ticks * tick, len(held))
-            for span in spans:
-                text = self._vocabulary.spelled(span.tokens).decode(errors="replace")
-                first, last = (
-                    round((start + min(at * tick, taken)) / rate, 3) for at in (span.start, span.end or 0)
+        hear = partial(self._heard, transcript, translates, search, check)
+        for segments, heard in windows(blocks, self._features.window, self._features.tick, hear):
+            for first, last, text in segments:
+                transcript.segments.append(
+                    Segment(round(first / self.rate, 3), round(last / self.rate, 3), text)
                 )
-                transcript.segments += [Segment(first, last, text)] if text.strip() else []
-            held, start = held[taken:], start + taken
-            transcript.seconds = start / rate
+            transcript.seconds = heard / self.rate
             on_window(transcript)
-
-    def _window(
-        self, samples: Array, is_last: bool, hear: Callable[[Array], list[_Span]]
-    ) -> tuple[list[_Span], int]:
-        """Closed segments, and the ticks that they account for."""
-        loudness = Loudness(samples, self._features.tick)
-        end = len(loudness.is_audible)
-        if not loudness.is_audible.any():
-            return [], end
-        if (onset := int(loudness.is_audible.argmax())) > 2 * _LEAD:
-            return [], onset - _LEAD
-        if not is_last:
-            end = loudness.pause_near(end, end * 3 // 4, end - _FINE_ERROR, *_LONG_PAUSE)
-        spans = hear(samples[: end * self._features.tick])
-        closed = [span for span in spans if span.end is not None and span.start < end]
-        if closed and (heard := closed[-1].end or 0) < end:
-            # Timestamps after punctuation are often rounded, and there a pause shows the true place.
-            last = self._vocabulary.spelled(closed[-1].tokens).decode(errors="replace")[-1:]
-            error = _ROUGH_ERROR if unicodedata.category(last or "a")[0] == "P" else _FINE_ERROR
-            earliest = max(heard - error, min(closed[-1].start + 1, heard), 1)
-            resumed = loudness.pause_near(heard, earliest, min(heard + error, end), *_SHORT_PAUSE)
-            goes_on = spans[-1].end is None
-            if loudness.is_sounding[resumed:end].sum() >= (_LEAST_WORD if goes_on else _LEAST_SENTENCE):
-                spans, end = closed, resumed
-        return self._fitted(spans, loudness, end), end
-
-    def _fitted(self, spans: Sequence[_Span], loudness: Loudness, end: int) -> list[_Span]:
-        """Within the ticks up to `end`, and without the silence at their edges. Silence says nothing."""
-        fitted: list[_Span] = []
-        for span in spans:
-            first, last = min(span.start, end - 1), end if span.end is None else min(span.end, end)
-            if not loudness.is_audible[max(first - _ROUGH_ERROR, 0) : last + _ROUGH_ERROR].any():
-                continue
-            if len(audible := first + np.flatnonzero(loudness.is_audible[first:last])):
-                first, last = max(first, int(audible[0]) - _LEAD), min(last, int(audible[-1]) + _LEAD)
-            if fitted and first < (fitted[-1].end or 0):  # both lie beyond the sound's end
-                fitted[-1].tokens.extend(span.tokens)
-            else:
-                fitted.append(_Span(first, max(last, first + 1), span.tokens))
-        return fitted
+        return transcript
 
     def _heard(
-        self, samples: Array, transcript: Transcript, translates: bool, search: Search, check: Check | None
-    ) -> list[_Span]:
+        self, transcript: Transcript, translates: bool, search: Search, check: Check | None, samples: Array
+    ) -> list[Span]:
         """Nothing if the window holds no speech. The first speech settles the transcript's language."""
-        vocabulary, scorer = self._vocabulary, self._scorer(search.sampling.beams)
-        source = self._encode(
-            {self._samples.name: np.pad(samples, (0, self._features.window - len(samples)))}
-        )
-        logits = scorer.first_logits(source, vocabulary.start)
+        vocabulary, features = self._vocabulary, self._features
+        source = self._encode({self._samples.name: np.pad(samples, (0, features.window - len(samples)))})
+        logits = self._scorer(search.sampling.beams).first_logits(source, vocabulary.start)
         if not np.isfinite(logits.max()):
             raise InputError(UNDEFINED_LOGITS)
         weights = np.exp(logits - logits.max())
-        is_doubted = (
-            vocabulary.no_speech is not None
-            and weights[vocabulary.no_speech] > _LIKELY_NO_SPEECH * weights.sum()
-        )
-        if is_doubted and Loudness(samples, self._features.tick).is_sounding.sum() < _LEAST_WORD:
+        no_speech = 0 if vocabulary.no_speech is None else weights[vocabulary.no_speech] / weights.sum()
+        if no_speech > _LIKELY_NOISE and Loudness(samples, features.tick).is_sounding.sum() < _LEAST_SOUND:
             return []
-        language = transcript.language or max(
-            vocabulary.languages, key=lambda code: logits[vocabulary.languages[code]]
-        )
+        ids = vocabulary.languages
+        language = transcript.language or max(ids, key=lambda code: logits[ids[code]])
         best = self._decoded(source, vocabulary.prompt(language, translates), search, check)
-        if is_doubted and best.log_chance < _UNSURE_LOG_CHANCE * len(best.tokens):
+        if no_speech > _LIKELY_NO_SPEECH and best.log_chance < _UNSURE_LOG_CHANCE * len(best.tokens):
             return []
         transcript.language = language
         return _spans(best.tokens, vocabulary)
 
     def _decoded(self, source: Source, prompt: list[int], search: Search, check: Check | None) -> Hypothesis:
         """A text that loops until there is no more room is drawn again, ever more freely."""
-        room = min(self._vocabulary.longest_text, search.max_length or self._vocabulary.longest_text) - len(
-            prompt
-        )
+        end, longest = self._vocabulary.end, self._vocabulary.longest_text
+        room = min(longest, search.max_length or longest) - len(prompt)
         most = max(min(room, search.max_new_tokens or room), 1)
-        filters = replace(search.sampling.filters, eos_token_ids=(self._vocabulary.end,))
-        best = self._scorer(search.sampling.beams).decode(
-            source, prompt, replace(search.sampling, filters=filters), most, check
-        )
-        for temperature in _TEMPERATURES:
+        filters = replace(search.sampling.filters, eos_token_ids=(end,))
+        draws = (Sampling(temperature, filters=filters) for temperature in _TEMPERATURES)
+        for sampling in (replace(search.sampling, filters=filters), *draws):
+            best = self._scorer(sampling.beams).decode(source, prompt, sampling, most, check)
             text = self._vocabulary.spelled(best.tokens)
-            if best.tokens[-1] == self._vocabulary.end or len(text) <= _LOOPING_COMPRESSION * len(
-                zlib.compress(text)
-            ):
+            if best.tokens[-1] == end or len(text) <= _LOOPING_COMPRESSION * len(zlib.compress(text)):
                 break
-            best = self._scorer(Beams()).decode(
-                source, prompt, Sampling(temperature, filters=filters), most, check
-            )
         return best
 
     def close(self) -> None:
