@@ -91,7 +91,7 @@ class EncoderDecoder:
 
     def _open(self, path: Path, keywords: dict[str, Any], stack: ExitStack) -> Model:
         if path not in self._models:
-            model = stack.enter_context(Model(path, **keywords | {"may_lack_kept": True}))
+            model = stack.enter_context(Model(path, may_lack_kept=True, **keywords))
             for earlier in list(self._models.values())[:1]:  # one clock serves all
                 for phase, seconds in model.timings.seconds.items():
                     earlier.timings.seconds[phase] += seconds

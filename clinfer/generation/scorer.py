@@ -64,10 +64,15 @@ class Scorer:
         timestamps: Timestamps | None = None,
     ) -> None:
         self._model, self.beams, self._stops, self._timestamps = model, beams, stops, timestamps
-        caches = (replace(c, empty_shape=(beams.count, *c.empty_shape[1:])) for c in model.decoder.caches)
+        caches = (
+            replace(c, empty_shape=(beams.count, *c.empty_shape[1:]), ring=None) for c in model.decoder.caches
+        )
         self._decoder = replace(model.decoder, caches=tuple(caches))
         form = beams.count, beams.candidates(stops), beams.renormalizes, timestamps
         self._mark = repr(form)  # an input that nothing reads, whose name keeps cached plans apart
+        self._fixed: dict[str, RunTensor] = {}  # the inputs that every step of a text shares
+        self._pasts: dict[str, object] = {}  # the caches that cannot grow in place
+        self._room = 0  # for a text's tokens
         self._has_wide_state = STATE in model.later.widened.names
         self._open([cache for cache in self._decoder.caches if cache.axis is not None])
 
@@ -151,9 +156,7 @@ class Scorer:
     ) -> Iterator[Stream]:
         later, feeds = self._model.later, {RULES: _NO_RULES, **sampling.feeds(prompt)}
         self._fixed = {name: on_host(array) for name, array in feeds.items()} | source
-        self._pasts: dict[str, object] = {
-            c.past.name: np.zeros(c.empty_shape, c.past.dtype) for c in self._passed
-        }
+        self._pasts = {c.past.name: np.zeros(c.empty_shape, c.past.dtype) for c in self._passed}
         self._room = prompt + most
         with later.timings.phase("run"), later.stream(self._state, check) as stream:
             for tensor in self._fixed.values():

@@ -1,5 +1,7 @@
 """Finds the pauses in a stretch of sound. Places are counted in ticks, the steps of Whisper's timestamps."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from clinfer.ir.tensor import Array
@@ -46,11 +48,12 @@ class Loudness:
         is_clear = whole.max() > _CLEAR * noise
         self.may_be_speech: Array = self.is_sounding if is_clear else self.is_audible
 
-    def pause_near(self, place: int, first: int, last: int, width: int, pull: float) -> int:
-        """The middle of the quietest `width` ticks, from `first` to `last`.
+    def pause_near(self, place: int, first: int, last: int, widths: Sequence[int], pull: float) -> int:
+        """From `first` to `last`, the middle of the stretches of these widths that are quietest.
 
         Each tick of distance from `place` counts as `pull` decibels.
         """
         places = np.arange(first, last + 1).clip(0, len(self._powers) - 1)
-        levels = np.maximum(_mean_around(self._powers, width)[places], self._background)
-        return int(places[np.argmin(10 * np.log10(levels) + pull * abs(places - place))])
+        means = [_mean_around(self._powers, width)[places] for width in widths]
+        levels = 10 * np.log10(np.maximum(means, self._background)).mean(axis=0)
+        return int(places[np.argmin(levels + pull * abs(places - place))])

@@ -3,6 +3,7 @@
 Each window ends in a pause, and the next starts where the model stopped. Places are counted in ticks.
 """
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from clinfer.tasks.pauses import Loudness
 _LEAST_WORD, _LEAST_SENTENCE = 10, 25
 _LEAD = 25  # of silence, that stays around a sound
 _ROUGH_ERROR, _FINE_ERROR = 30, 4  # of a timestamp
-_SHORT_PAUSE, _LONG_PAUSE = (5, 0.2), (15, 0.01)  # each with the pull of `pause_near`
+_SHORT_PAUSE, _LONG_PAUSE = ([5], 0.2), ([5, 7, 15], 0.01)  # the widths and the pull of `pause_near`
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,8 @@ Closed = tuple[int, int, str]
 
 
 def _cut(loudness: Loudness, end: int) -> int:
-    """The quietest place within the longest pause of the window's last quarter."""
-    middle = loudness.pause_near(end, end * 3 // 4, end - _FINE_ERROR, *_LONG_PAUSE)
-    reach = _LONG_PAUSE[0] // 2
-    return max(loudness.pause_near(middle, middle - reach, middle + reach, *_SHORT_PAUSE), 1)
+    """In the best pause of the window's last quarter."""
+    return max(loudness.pause_near(end, end * 3 // 4, end - _FINE_ERROR, *_LONG_PAUSE), 1)
 
 
 def _is_punctuated(span: Span) -> bool:
@@ -78,14 +77,14 @@ def _fitted(spans: Sequence[Span], loudness: Loudness, end: int) -> list[Closed]
     return fitted
 
 
-def _window(samples: Array, tick: int, is_last: bool, hear: Hear) -> tuple[list[Closed], int]:
-    """Its segments, and the ticks that they account for."""
+def _window(samples: Array, tick: int, is_last: bool, hear: Hear) -> tuple[list[Closed], int, bool]:
+    """Its segments, the ticks that they account for, and whether those end within a phrase."""
     loudness = Loudness(samples, tick)
     end = len(loudness.is_audible)
     if not loudness.is_audible.any():
-        return [], end
+        return [], end, False
     if (onset := int(loudness.is_audible.argmax())) > 2 * _LEAD:
-        return [], onset - _LEAD
+        return [], onset - _LEAD, False
     end = end if is_last else _cut(loudness, end)
     spans = hear(samples[: end * tick])
     closed = [span for span in spans if span.end is not None and span.start < end]
@@ -103,18 +102,30 @@ def _window(samples: Array, tick: int, is_last: bool, hear: Hear) -> tuple[list[
             )
         if is_unfinished:
             spans, end = closed, resumed
-    return _fitted(spans, loudness, end), end
+    is_mid_phrase = bool(spans and not _is_punctuated(spans[-1]) and not loudness.is_pause[end - 1])
+    return _fitted(spans, loudness, end), end, is_mid_phrase
+
+
+def _without_echo(before: str, segments: list[Closed]) -> list[Closed]:
+    """A timestamp within a phrase may be a little early, and then a short word is heard twice."""
+    if not (segments and (words := before.split())):
+        return segments
+    first, last, text = segments[0]
+    return [(first, last, re.sub(rf"(?i)^ {re.escape(words[-1])}(?= )", "", text)), *segments[1:]]
 
 
 def windows(blocks: Iterable[Array], size: int, tick: int, hear: Hear) -> Iterator[tuple[list[Closed], int]]:
     """For each, its segments and where it ends. Here all is counted in samples."""
     held, start, remaining = np.zeros(0, np.float32), 0, iter(blocks)
+    before = ""  # the last segment's text, if the window starts within its phrase
     while True:
         while len(held) <= size and (block := next(remaining, None)) is not None:
             held = np.concatenate([held, block], dtype=np.float32)
         if not len(held):
             return
-        segments, ticks = _window(held[:size], tick, len(held) <= size, hear)
+        segments, ticks, is_mid_phrase = _window(held[:size], tick, len(held) <= size, hear)
+        segments = _without_echo(before, segments)
+        before = segments[-1][2] if segments and is_mid_phrase else ""
         taken = min(ticks * tick, len(held))
         yield (
             [(start + a * tick, start + min(b * tick, taken), text) for a, b, text in segments],

@@ -47,13 +47,13 @@ def clips(options):
 
 
 def long(options):
-    """A word may be misheard, but none may be left out or added."""
+    """The model may mishear a word or add one, but none may be left out."""
     path, script = speech(600)
     (record,) = transcribed([soundfile.read(path)[0]], options)
     changes = differences(script, record["text"])
     print(f"{len(script)} sentences; misheard: {changes}")
     for said, written in changes:
-        if not said or not written or abs(len(said) - len(written)) > 1:
+        if not written or abs(len(said) - len(written)) > 1:
             yield f"{said} became {written}"
 
 

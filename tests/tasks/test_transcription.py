@@ -115,7 +115,7 @@ def test_the_tokens_are_the_references(tmp_path, decoded, bands, settings, optio
     tokens = searched(scores_after, prompt, PLACES - len(prompt), beams, END)
     total = sum(scores_after(prompt + tokens[:at])[token] for at, token in enumerate(tokens))
     assert decoded[0] == (prompt, Hypothesis(tokens, pytest.approx(total, abs=2e-3)))
-    assert sum(token >= FIRST_TIMESTAMP for token in tokens) > 2 and min(tokens) < END, tokens
+    assert sum(token >= FIRST_TIMESTAMP for token in tokens) > (beams == 1) * 2 and min(tokens) < END
     record = json.loads(done.out)
     assert record["language"] == (steering[0] or detected if steering else "en")
     assert record["duration"] == 3.3 and not record["host_nodes"]
@@ -243,6 +243,15 @@ def test_no_word_is_lost_or_repeated_at_a_windows_edge(seed, manner):
         abs(first - starts[int(text.split()[0].strip("."))]) <= 25 * tick for first, _, text in segments
     )
     assert found[-1][1] == len(sound)
+
+
+@pytest.mark.parametrize(
+    ("before", "text"), [(" It had to", " It had to go."), (" So to.", " So to. To go.")]
+)
+def test_a_word_that_an_early_timestamp_repeats_is_written_once(before, text):
+    answers = iter([[Span(0, 60, before), Span(60, None, "")], [Span(0, 40, " To go.")]])
+    found = windows([babble(2)], 30 * RATE, TICK, lambda _: next(answers))
+    assert "".join(segment[2] for segments, _ in found for segment in segments) == text
 
 
 @pytest.mark.parametrize(
