@@ -135,6 +135,9 @@ bench-operators: $(VENV)/.bench ## TopK, scatters and NonMaxSuppression, beside 
 	$(BIN)/python -m benchmarks.slow_operators $(ARGS)
 
 # The comparison reaches into tinygrad's OpenCL runtime, which is no stable interface.
+bench-first-answer: $(VENV)/.bench ## New models' first answers, stalls, and when final kernels take over
+	$(BIN)/python -m benchmarks.first_answer $(ARGS)
+
 bench-startup: $(VENV)/.bench ## Warm and cold starts, and the power modes
 	$(BIN)/pip install -q 'tinygrad==0.14.*'
 	$(BIN)/python -m benchmarks.startup $(ARGS)

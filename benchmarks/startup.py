@@ -18,12 +18,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import startup_peers, zoo
+from benchmarks.first_answer import AS_USERS_DO, wait_for_compilers
 from benchmarks.timing import print_header, print_row, relative_error, replay_of
 from clinfer.cache.drivers import CACHE_VARIABLES
 from clinfer.engine.model import Model
@@ -93,8 +95,9 @@ class Bench:
     def warm(self) -> None:
         if not (peer := installed("onnxruntime")):
             return
+        self.clinfer()  # waits for its final kernels
         sides = {
-            "clinfer": self.clinfer,
+            "clinfer": partial(self.clinfer, **AS_USERS_DO),
             peer: lambda: self.peer(startup_peers.ONNXRUNTIME),
             "Python, pyopencl and the driver alone": self.start_driver,
         }
@@ -119,7 +122,10 @@ class Bench:
         ours, theirs = [], []
         for _ in range(self.options.cold_rounds):
             empty = Path(tempfile.mkdtemp(dir=self.folder))
-            ours.append(self.clinfer(CLINFER_CACHE_DIR=str(empty / "ours"), XDG_CACHE_HOME=str(empty)))
+            ours.append(
+                self.clinfer(CLINFER_CACHE_DIR=str(empty / "ours"), XDG_CACHE_HOME=str(empty), **AS_USERS_DO)
+            )
+            wait_for_compilers(empty / "ours")
             caches = {name: str(empty / name) for name in (*CACHE_VARIABLES, "XDG_CACHE_HOME", "CACHEDB")}
             theirs.append(self.peer(startup_peers.TINYGRAD, json.dumps(self.driver), **loader, **caches))
         self.report({"clinfer": ours, peer: theirs})

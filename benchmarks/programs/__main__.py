@@ -28,10 +28,10 @@ NAMES = ("ocr", "speak", "embed", "transcribe", "continue_text")
 WARMING, TOLERANCE = 2, 1e-3
 
 
-def timed(launcher: list[str], name: str, inputs: Path) -> tuple[float, dict]:
+def timed(launcher: list[str], name: str, inputs: Path, settings: dict | None = None) -> tuple[float, dict]:
     answers, start = inputs.with_suffix(".answers"), time.perf_counter()
     command = [sys.executable, *launcher, Path(__file__).with_name(f"{name}.py"), inputs, answers]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (settings or {}))
     if done.returncode:
         sys.exit(done.stderr)
     return time.perf_counter() - start, json.loads(answers.read_text())
@@ -51,8 +51,8 @@ def error_of(name: str, found: dict, expected: dict) -> float:
 
 def compare_warm(name: str, all_inputs: list[Path], cache: Path) -> None:
     times, worst = [], 0.0
-    for inputs in all_inputs:
-        ours, found = timed(under_clinfer(cache), name, inputs)
+    for turn, inputs in enumerate(all_inputs):
+        ours, found = timed(under_clinfer(cache), name, inputs, {} if turn < WARMING else AS_USERS_DO)
         theirs, expected = timed([], name, inputs)
         times.append((ours, theirs))
         worst = max(worst, error_of(name, found, expected))

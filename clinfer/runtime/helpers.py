@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
@@ -17,6 +18,7 @@ from typing import IO, Any
 
 from clinfer.errors import DeviceError
 
+_IDLE = 19  # as a nice value
 _inbox: SimpleQueue[bytes] = SimpleQueue()  # in a helper
 
 
@@ -151,6 +153,17 @@ def start_detached(work: Callable[..., Iterator[Any]], *arguments: Any, life: in
     return process
 
 
+def _take_idle_time() -> None:
+    """Linux may share the processor among sessions first, and lets ten a second change their shares."""
+    with suppress(OSError):
+        os.nice(_IDLE)
+        for _ in range(10):
+            with suppress(BlockingIOError), open("/proc/self/autogroup", "wb", buffering=0) as group:
+                group.write(b"%d" % _IDLE)
+                return
+            time.sleep(0.1)
+
+
 def serve_detached() -> None:
     with open(0, "rb", closefd=False) as pipe, open(os.devnull, "rb") as nowhere:
         life, request = pickle.load(pipe)
@@ -163,10 +176,7 @@ def serve_detached() -> None:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
         signal.alarm(life)
-        os.nice(19)
-        # Linux may share the processor among sessions first, and this process has one of its own.
-        with suppress(OSError), open("/proc/self/autogroup", "w") as group:
-            group.write("19")
+        _take_idle_time()
     work, arguments = pickle.loads(request)
     for _ in work(*arguments):
         pass

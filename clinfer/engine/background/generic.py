@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from clinfer import paging
 from clinfer.cache.store import Store
 from clinfer.engine.device.executor import Engine
 from clinfer.plan.plan import GENERIC
@@ -60,6 +61,7 @@ class GenericPlan:
         )
         self._lock = threading.Lock()
         self._holders = 0
+        self._weight_bytes = sum(x.nbytes for x in self.plan.allocations if x.key and x.shared)
         self._resident: ResidentPlan | None = self._load()
 
     def _load(self) -> ResidentPlan:
@@ -94,6 +96,7 @@ class GenericPlan:
             self._holders -= 1
             if not self._holders:
                 self._resident = None
+                paging.before_reading(self._weight_bytes)  # the final ones, which take their place
 
     def submit(
         self, stream: Stream, variables: tuple[int, ...], inputs: Sequence[RunTensor], /

@@ -17,6 +17,14 @@ CALIBRATION, KERNEL, MEGAKERNEL = "0", "1", "2"
 _FEWEST_KERNELS, _MOST_KERNELS = 2, 8  # in one program, which is lost if the process is stopped
 
 
+class _LastingStore(Store):
+    """A cache that is deleted meanwhile stays so."""
+
+    def make_folder(self, folder: Path) -> None:
+        os.stat(self.folder)
+        super().make_folder(folder)
+
+
 def _claim(backlog: Backlog, locks: ExitStack, workers: int) -> list[str]:
     """Ordinary kernels share a program, and any other task goes alone."""
     tasks, claimed = backlog.tasks(), list[str]()
@@ -64,7 +72,7 @@ def _do(backlog: Backlog, device: Device, tasks: list[str]) -> None:
 
 
 def work(root: Path, driver: str, index: int, seat: str, workers: int) -> Iterator[None]:
-    store = Store(root)
+    store = _LastingStore(root)
     backlog, has_worked = Backlog(store, driver), True
     # Once more after leaving its seat: whoever added a task just then has started nobody.
     while has_worked and (held := backlog.take_seat(seat)) is not None:

@@ -28,7 +28,8 @@ _PATIENCE_WHEN_BUSY, _PATIENCE = 5.0, 20.0  # seconds
 _LEAST_IDLE_CORES = 0.5
 _PAUSE = 1.0  # seconds without a request that end a wait; and between two starts for one seat
 _SHORTEST_PAUSE = 0.25
-_MOST_FAILURES = 3
+_MOST_FAILURES = 5
+_MEMORY = 60.0  # seconds without a request, after which failures are forgotten
 
 
 class Workers:
@@ -52,6 +53,8 @@ class Workers:
     def add(self, tasks: Mapping[str, Any]) -> None:
         """Again for any that is neither due nor done. Raises DeviceError if that would be in vain."""
         with self._lock:
+            if time.monotonic() > self._asked + _MEMORY:
+                self._added, self._failures = Counter(), 0
             for task in (task for task in tasks if task not in self._backlog):
                 if self._added[task] and (fault := self._backlog.fault(task)):
                     raise DeviceError(fault)
@@ -104,6 +107,9 @@ class Workers:
             except OSError as error:
                 self._failures += 1
                 self._last_failure = f"could not start: {error}"
+                continue
+            with suppress(RuntimeError):  # without the thread it is only reaped later
+                threading.Thread(target=process.wait, name="clinfer-reap", daemon=True).start()
 
     def _end(self, seat: str) -> None:
         with self._started.pop(seat)[0] as process:

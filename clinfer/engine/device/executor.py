@@ -80,6 +80,11 @@ class Engine(KeptInChild):
         has = {"float64": self.info.has_fp64, "int64": self.info.has_int64, "uint64": self.info.has_int64}
         return tuple(np.dtype(name) for name, is_there in has.items() if not is_there)
 
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether its kernels read weights where they lie on the host."""
+        return self._zero_copy and self.device.info.is_cpu
+
     def needs_exact_sizes(self) -> bool:
         return self.options.mem == "auto" and any(key.startswith("storage/") for key in self.tuning)
 
@@ -159,7 +164,7 @@ class Engine(KeptInChild):
         return self.make_resident(plan, blocks)
 
     def upload_block(self, key: str, offsets: Mapping[str, int], content: Array) -> WeightBlock:
-        return WeightBlock(self.device, key, offsets, content, self._zero_copy and self.device.info.is_cpu)
+        return WeightBlock(self.device, key, offsets, content, self.reads_in_place)
 
     def make_resident(self, plan: Plan, blocks: Mapping[str, WeightBlock]) -> ResidentPlan:
         with self.timings.phase("load"):

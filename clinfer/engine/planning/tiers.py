@@ -38,7 +38,7 @@ from clinfer.schedule.generic.layers import schedule_generic
 
 Plans = Callable[[Run, Position, Scope, Target], LoadedSegment]
 _LARGE_WEIGHTS = 256 << 20  # bytes that are slow to upload
-_ROOM = 2.5  # the device's memory, in generic weights: a swap holds both tiers for a moment
+_ROOM = 4  # the device's memory, in weights that are copied to it: a swap holds both tiers for a moment
 _SPARE_BYTES = 1 << 12  # of an allocation; a final plan may split a state that comes closer to the limit
 _RUNS_FOR_MEGAKERNELS = 32
 _LARGEST_CONTROL = 1 << 20  # bytes of an input that planning may read
@@ -123,7 +123,7 @@ class Tiers:
         info = replace(engine.info, max_allocation=engine.info.max_allocation - _SPARE_BYTES)
         try:
             scheduled = schedule_generic(network, info, engine.options, tracer, engine.widened.names)
-            if _ROOM * scheduled.plan.bytes_of("weights") > info.global_memory:
+            if not engine.reads_in_place and _ROOM * scheduled.plan.bytes_of("weights") > info.global_memory:
                 return None
             engine.programs.adopt(generic_programs(engine, engine.store).result())
             engine.programs.prepare(scheduled.plan.kernels)
