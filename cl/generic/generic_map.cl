@@ -102,7 +102,12 @@ INLINE void store_rows(const int *from, Buffer start, int itemsize, int cols, in
 #define FUNCTION(name) case OP_##name: return name(a);
 #define RARE_FUNCTIONS FUNCTION(tan) FUNCTION(asin) FUNCTION(acos) FUNCTION(atan) FUNCTION(sinh) FUNCTION(cosh) \
     FUNCTION(asinh) FUNCTION(acosh) FUNCTION(atanh) case OP_fmod: return fmod(a, b);
-#define USUAL_FUNCTIONS FUNCTION(log) FUNCTION(log1p) FUNCTION(expm1) FUNCTION(sin) FUNCTION(cos) case OP_pow: return pow(a, b);
+#if IS_RARE || SINES_ARE_USUAL
+#define SINES FUNCTION(sin) FUNCTION(cos)
+#else
+#define SINES
+#endif
+#define USUAL_FUNCTIONS FUNCTION(log) FUNCTION(log1p) FUNCTION(expm1) SINES case OP_pow: return pow(a, b);
 
 INLINE float float_function(int op, float a, float b) {
     switch (op) {
@@ -184,7 +189,7 @@ GENERIC_KERNEL(generic_map) {
     const int end = item * span + LEAST(span, units - item * span);
     ONE_BY_ONE for (int unit = item * span; unit < end; unit++) {
         int outer = parts ? unit / parts : 0, first = (unit - outer * parts) * CHUNK;
-        int count = LEAST(length - first, CHUNK), unfolded = count;
+        int count = LEAST(length - first, CHUNK), unfolded = MOST(count, 1);
         ONE_BY_ONE for (__global const int *next = table + entry; next[0] != OP_end; next += 8) {
             int *const to = REGISTER(next[1]), *const as = REGISTER(next[2]), *const bs = REGISTER(next[3]);
             const int op = next[0], word = next[4];
@@ -192,6 +197,7 @@ GENERIC_KERNEL(generic_map) {
                 case OP_literal:
                 case OP_number: {
                     const INTS value = op == OP_literal ? word : NUMBER(word);
+                    PUT(to, value);  // even in a part that has no chunk
                     EACH_VECTOR PUT(to + lane, value);
                 } break;
 #define ITEMSIZE (next[5] & 15)  // above it, the bytes before the half of a wide element

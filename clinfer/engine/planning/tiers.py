@@ -135,6 +135,25 @@ class Tiers:
             pass
         return None
 
+    def calibrate(self) -> Job:
+        engine = self.engine
+
+        def is_over() -> bool:
+            assert engine.store
+            try:
+                if engine.lacks_calibration:
+                    info = with_calibration(engine.info, load_tunings(engine.store.root, engine.info))
+                    engine.info, engine.lacks_calibration = info, info is engine.info
+                if engine.lacks_calibration:
+                    self.upgrades.request_calibration()
+            except DeviceError as error:
+                engine.lacks_calibration = False
+                warnings.warn(f"using the shipped choices: {error}", stacklevel=1)
+            return not engine.lacks_calibration
+
+        if engine.lacks_calibration:
+            yield is_over
+
     def first_work(self, network: Network, tracer: Tracer, looks: bool) -> tuple[Work, Network | None]:
         """If it is generic, with the network that its final plan is to be made from."""
         engine, network = self.engine, self.engine.optimised(network)
@@ -156,6 +175,8 @@ class Tiers:
         if isinstance(loaded.work, GenericPlan):
             self.engine.start_probe()  # which needs a thread, and none can start once the program ends
             loaded.on_use = _Replacer(self, plans, cache, loaded, target.found[-1])
+        elif loaded.work and self.engine.lacks_calibration:  # for later plans
+            self.upgrades.add(self.calibrate())
         return loaded
 
 
@@ -179,6 +200,7 @@ class _Replacer:
     ) -> None:
         assert isinstance(generic.work, GenericPlan)
         self._engine, self._upgrades, self._plans, self._cache = tiers.engine, tiers.upgrades, plans, cache
+        self._tiers = tiers
         self._segment, self._work = generic.segment, generic.work
         self._first: _Lowered | None = first
         self._coming: list[Signature] = []  # or given up
@@ -195,7 +217,7 @@ class _Replacer:
 
     def _replace(self, run: Run, position: Position, scope: Scope) -> Job:
         """If it fails, the generic plan stays loaded, and those sizes are not tried again."""
-        yield from self._calibrate()
+        yield from self._tiers.calibrate()
         found = run.find(position, scope)
         if found and found[0].on_use is None:  # it came just after the run had looked
             self._is_planning = False
@@ -206,25 +228,6 @@ class _Replacer:
                 run.runner.insert(run.route, position, final, lambda x: is_whole and x.work is self._work)
             self._coming.remove(final.segment.signature)
         self._work.let_go()
-
-    def _calibrate(self) -> Job:
-        engine = self._engine
-
-        def is_over() -> bool:
-            assert engine.store
-            try:
-                if engine.lacks_calibration:
-                    info = with_calibration(engine.info, load_tunings(engine.store.root, engine.info))
-                    engine.info, engine.lacks_calibration = info, info is engine.info
-                if engine.lacks_calibration:
-                    self._upgrades.request_calibration()
-            except DeviceError as error:
-                engine.lacks_calibration = False
-                warnings.warn(f"using the shipped choices: {error}", stacklevel=1)
-            return not engine.lacks_calibration
-
-        if engine.lacks_calibration:
-            yield is_over
 
     def _expect(self, signature: Signature) -> None:
         self._coming.append(signature)

@@ -22,9 +22,9 @@ _WIDE_OPERATIONS = """add_long sub_long mul_long div_long rem_long div_ulong rem
     long_to_double ulong_to_double double_to_long double_to_ulong double_to_int float_to_double
     double_to_float"""
 # These take long to compile, as do the functions of doubles, so only a second interpreter has them.
-RARE_FUNCTIONS = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "fmod")
+_RARE_FUNCTIONS = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "fmod")
 WIDE = 128  # operations from here on take 64 bits: first the functions of doubles, in the order of floats'
-OPERATIONS = {name: code for code, name in enumerate((*_OPERATIONS.split(), *RARE_FUNCTIONS))}
+OPERATIONS = {name: code for code, name in enumerate((*_OPERATIONS.split(), *_RARE_FUNCTIONS))}
 OPERATIONS |= {name: code for code, name in enumerate(_WIDE_OPERATIONS.split(), 2 * WIDE)}
 
 _WINDOW = """height width out_height out_width taps_y taps_x stride_y stride_x dilation_y dilation_x
@@ -61,6 +61,11 @@ RARE_MAP = Kernel(MAP.file, MAP.buffers, MAP.named, MAP.includes, MAP.unnamed, i
 PANEL = Kernel("generic_panel", 6, _PRODUCT, ("generic_operands",))
 REGISTER = Kernel("generic_register", 6, _PRODUCT, ("generic_operands",))
 WINDOW = Kernel("generic_window", 3, _SLIDING, (), 2)
+
+
+def rare_functions(device: DeviceInfo) -> tuple[str, ...]:
+    """Mesa links no sine with some builds of its library, which must not cost the models that need none."""
+    return (*_RARE_FUNCTIONS, "sin", "cos") if device.quirks.may_not_compile else _RARE_FUNCTIONS
 
 
 def lanes(device: DeviceInfo) -> int:
@@ -115,6 +120,7 @@ def source_of(kernel: Kernel, device: DeviceInfo) -> tuple[str, str]:
         "CHUNK": chunk(device),
         "SLACK": lanes(device) if device.is_cpu else 0,
         "VECTORS": panel_cols(device) // 16,
+        "SINES_ARE_USUAL": int("sin" not in rare_functions(device)),
         "HAS_INT64": int(device.has_int64),
         "HAS_FP64": int(device.has_fp64),
         "EXACT_TERMS": EXACT_FLOAT_TERMS,

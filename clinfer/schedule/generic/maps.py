@@ -5,7 +5,7 @@ from functools import partial
 
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import INT32, Expr, compute_type
-from clinfer.ir.extent import greatest, least, today
+from clinfer.ir.extent import greatest, is_free, least, today
 from clinfer.ir.layers import ReduceOp
 from clinfer.ir.ordered import COMBINERS, LastIndex, Prefix
 from clinfer.ir.reference import identity
@@ -97,7 +97,7 @@ def _split(size: int, steps: int, along_rows: bool, tensor: Tensor) -> tuple[Dim
 def _runs_along_rows(context: GenericContext, term: Expr, size: int, steps: int) -> bool:
     """Either way is right at every size."""
     if not context.device.is_cpu:
-        return today(steps) >= _SHORTEST_ROW or steps is not today(steps)
+        return today(steps) >= _SHORTEST_ROW or is_free(steps)
     if today(size) < _FEWEST_COLUMNS and today(size) <= today(steps):
         return True
     tensors = [x.payload for x in ex.walk([term]) if x.op == "load" and x.payload.value is not POSITIONS]
@@ -148,13 +148,14 @@ def plan_reduction(
     context: GenericContext, op: ReduceOp, term: Expr, steps: int, root: Expr, output: Value
 ) -> None:
     size, dtype = output.size, compute_type(term.dtype)
+    in_a_part = _CHUNKS_OF_A_PART * chunk(context.device)
     if not _runs_along_rows(context, term, size, steps):
         first, term = ex.literal(identity(op, dtype), dtype), ex.cast(term, dtype)
         _across_rows(context, first, lambda total: COMBINERS[op](total, term), steps, root, output)
-    elif context.device.is_cpu:
+    elif context.device.is_cpu or (not is_free(steps) and steps < 2 * in_a_part):
         _along_rows(context, op, term, size, steps, 1, root, output)
     else:
-        parts = greatest(least(steps // (_CHUNKS_OF_A_PART * chunk(context.device)), _MOST_PARTS), 1)
+        parts = greatest(least(steps // in_a_part, _MOST_PARTS), 2)
         partials = Value(size, parts, dtype)
         _along_rows(context, op, term, size, steps, parts, ex.accumulator(dtype), partials)
         _along_rows(context, op, ex.load(partials.whole()), size, parts, 1, root, output)

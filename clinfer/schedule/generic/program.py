@@ -19,11 +19,11 @@ from clinfer.schedule.generic.context import GenericContext
 from clinfer.schedule.generic.kernels import (
     MAP,
     OPERATIONS,
-    RARE_FUNCTIONS,
     RARE_MAP,
     REGISTERS,
     WIDE,
     NoGenericKernelError,
+    rare_functions,
 )
 from clinfer.schedule.storage import Storage
 
@@ -180,7 +180,7 @@ class Program:
         if not is_arithmetic and op not in OPERATIONS:
             raise NoGenericKernelError
         if dtype == FLOAT32:
-            self._is_rare |= op in RARE_FUNCTIONS
+            self._is_rare |= op in rare_functions(self._context.device)
             return (self._apply(f"{op}_float" if is_arithmetic else op, *a, *b),)
         if is_arithmetic or op in _PLAIN_FUNCTIONS:
             return self._wide(f"{op}_double", a, b)

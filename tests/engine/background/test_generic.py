@@ -69,6 +69,8 @@ def test_random_graphs_at_changing_sizes(tier, first):
 
 @pytest.mark.parametrize("dtype", [x for x in ALL_TYPES if x not in (np.bool_, np.float16)])
 def test_arithmetic_of_every_type(tier, dtype):
+    if dtype is np.float64 and not choose_device().info.has_fp64:
+        pytest.skip("the host computes doubles here")
     rng, net = np.random.default_rng(0), Net()
     a, b = random_array(rng, (3, 301), dtype), random_array(rng, (301,), dtype)
     if a.dtype.kind == "f":

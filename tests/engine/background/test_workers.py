@@ -44,7 +44,8 @@ def site(tmp_path, monkeypatch):
     with Model(site.model) as model:
         kernels = usual_kernels(model.engine.info)
         built = generic.generic_programs(model.engine, model.store).result()
-        built._save(Store(site.cache), kernels, built._holding[min(kernels)])
+        for name, source in kernels.items():
+            built._save(Store(site.cache), {name: source}, built._holding[name])
     return site
 
 
@@ -68,7 +69,7 @@ def test_short_programs_get_their_final_kernels(site, count):
     )
     wait_until(lambda: is_done(site))
     report = site.run()
-    assert (report["kernels"], report["programs_compiled"], len(site.files("programs"))) == ("final", 0, 2)
+    assert (report["kernels"], report["programs_compiled"], len(site.files("programs"))) == ("final", 0, 4)
 
 
 @slow
