@@ -20,7 +20,13 @@ TEXT, RULES, FILTERED, LONGER_TEXT = (
 )
 VERSIONS = "generation:versions"  # of the states of fixed size: that which is read, and that which is written
 TOTAL, _LAST, LOGITS = (f"generation:{name}" for name in ("total", "last", "logits"))
-_HEADS = ("MatMul", "MatMulNBits", "MatMulBnb4")
+_HEADS = (
+    "MatMul",
+    "MatMulNBits",
+    "MatMulBnb4",
+    "MatMulBlockQuantizedFp4Weight",
+    "MatMulBlockQuantizedFp8Weight",
+)
 _ROW_BY_ROW = ("Identity", "Cast", "Tanh", "Add", "Sub", "Mul", "Div")
 
 

@@ -53,6 +53,8 @@ def find_decoder(graph: Graph) -> Decoder:
     waiting = {port.name: port for port in graph.inputs if port.name not in graph.initializers}
     if half := next((name for name in waiting if "encoder" in name or "decoder_input" in name), None):
         raise _refusal(f"it takes {half!r}, so it belongs to an encoder-decoder model")
+    if "block_table" in waiting:
+        raise _refusal("its cache is in pages: build it without use_paged_attention")
     tokens = next((waiting.pop(name) for name in _TOKEN_NAMES if name in waiting), None)
     if tokens is None and "inputs_embeds" in waiting:
         raise _refusal("it takes 'inputs_embeds', which another model must make from the tokens")

@@ -2,6 +2,7 @@
 
 from clinfer.ir.graph import Graph, Node
 
+_EXTEND_A_CACHE = ("GroupQueryAttention", "SparseAttention", "Concat")
 _KEEP_THE_LAST_AXIS = (
     *("Identity", "Cast", "Add", "Mul", "Clip", "RotaryEmbedding", "MRotaryEmbedding", "DequantizeLinear"),
     *("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization"),
@@ -27,6 +28,8 @@ class HeadSizes:
         second = node.inputs[1] if len(node.inputs) > 1 else ""
         if node.op in ("MatMulNBits", "MatMulBnb4"):
             return node.attributes.get("N")
+        if node.op.startswith("MatMulBlockQuantized") and second in self._arrays:
+            return next(iter(self._arrays[second].shape), None)
         if node.op == "MatMul":
             return self._last_size(second)
         if node.op == "Transpose" and (order := node.attributes.get("perm")) and order[-1] == len(order) - 1:
@@ -40,9 +43,7 @@ class HeadSizes:
 
     def of(self, past: str) -> dict[int, int]:
         """By axis of the cache, the number and the size of its heads, as far as its reader tells."""
-        readers = (
-            n for n in self._graph.nodes if n.op in ("GroupQueryAttention", "Concat") and past in n.inputs
-        )
+        readers = (n for n in self._graph.nodes if n.op in _EXTEND_A_CACHE and past in n.inputs)
         if (node := next(readers, None)) is None:
             return {}
         if node.op == "Concat":

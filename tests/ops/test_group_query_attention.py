@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 from clinfer.errors import InputError, ModelError
-from tests.support.graphs import Const, Net, assert_matches, check
+from tests.support.graphs import Const, Net, assert_matches, check, microsoft
 from tests.support.kernels import engine_for, normal, run
 
 OPTIONAL = (
@@ -224,3 +224,20 @@ def test_caches_that_make_no_sense_are_refused(setting, message):
     add_gqa(net, np.random.default_rng(0), 1, [6], **setting)
     with pytest.raises(ModelError, match=message):
         net.run_numpy()
+
+
+@pytest.mark.parametrize(("tokens", "total"), [(7, 7), (1, 6)])
+def test_sparse_attention_masks_blocks(tokens, total):
+    starts, columns = (
+        [[0, 1, 3, 5, 8], [0, 1, 3, 6, 9]],
+        [[0, 0, 1, 1, 2, 1, 2, 3, -1], [0, 0, 1, 0, 1, 2, 0, 2, 3]],
+    )
+    hidden = np.zeros((4, 4, 4), np.float32)
+    hidden[0::2, 2:, 0] = hidden[1::2, 3, 1] = -np.inf
+    bias = hidden.repeat(2, 1).repeat(2, 2)[None, :, total - tokens : total, :total]
+    plain = Net()
+    add_gqa(plain, np.random.default_rng(0), tokens, [total], 8, attention_bias=bias)
+    indices = [Const(x, np.int32) for x in (starts, columns, total)]
+    form = {"num_heads": 4, "kv_num_heads": 2, "sparse_block_size": 2, "outputs": 3}
+    net = microsoft("SparseAttention", *[*plain.feeds.values()][:5], *indices, np.int32([total]), **form)
+    assert_matches(*(specified(x, [total], [tokens]) for x in (net.run_numpy(), plain.run_onnxruntime())))
