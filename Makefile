@@ -74,6 +74,9 @@ test-check: $(VENV)/.dev ## The whole self-test
 test-starts: $(VENV)/.dev ## How `clinfer bench` times a start
 	$(SLOW) tests/tools/test_bench_inspect.py
 
+test-decoders: $(VENV)/.dev ## Experts, linear attention, rings and 8-bit caches, as planned for CPUs and GPUs
+	$(SLOW) tests/generation/test_states.py $(addprefix tests/ops/test_,experts.py linear_attention.py float8.py group_query_attention.py)
+
 test-warm-decoder: $(VENV)/.dev ## Generating from a freshly warmed cache
 	$(SLOW) tests/tools/test_decoder_commands.py
 
@@ -97,6 +100,11 @@ encoder-decoders: $(SPEECH)/.ready ## flan-t5-small, BART and Marian beside tran
 
 transcription: $(SPEECH)/.ready ## whisper-tiny on clips, ten minutes of speech and noise; exports it
 	$(SPEECH)/bin/python -m tests.checks.transcription $(ARGS)
+current-decoders: $(VENV)/.dev $(BUILDER)/.ready ## Tiny Qwen3, Gemma, LFM2, Qwen3.5 and gpt-oss models from that builder, likewise
+	$(BUILDER)/bin/python tests/checks/current_decoders.py --python $(BIN)/python $(ARGS)
+
+experts: $(VENV)/.dev ## A mixture of experts beside a dense decoder
+	$(BIN)/python -m benchmarks.experts $(ARGS)
 
 half-translation: $(PROGRAMS)/.ready ## flan-t5-small under fp16, beside ONNX Runtime; exports it
 	$(PROGRAMS)/bin/python -m tests.checks.half_translation

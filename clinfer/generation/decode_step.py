@@ -55,6 +55,13 @@ def _with_last_logits_only(graph: Graph, logits: str) -> list[Node]:
     return nodes
 
 
+def _without_sliding(node: Node, pasts: set[str]) -> Node:
+    """A slot shows a past of the whole text's length, however it keeps it."""
+    if node.attributes.get("sliding_window_cache") and pasts.intersection(node.inputs):
+        return replace(node, attributes=node.attributes | {"sliding_window_cache": 0})
+    return node
+
+
 def stepping_inputs(decoder: Decoder, in_place: Sequence[Cache]) -> tuple[Port, ...]:
     return (
         replace(decoder.tokens, shape=(1, "tokens")),
@@ -94,7 +101,8 @@ def stepping_graph(graph: Graph, decoder: Decoder, in_place: Sequence[Cache]) ->
         else:
             ring = {} if cache.ring is None else {"ring": cache.ring}
             nodes.append(added_node("Past", [LENGTH], [past.name], axis=cache.axis, **form, **ring))
-    own = _with_last_logits_only(graph, decoder.logits)
+    pasts = {cache.past.name for cache in in_place}
+    own = [_without_sliding(node, pasts) for node in _with_last_logits_only(graph, decoder.logits)]
     nodes += decoder.long_rope.added_to(own, TOTAL) if decoder.long_rope else own
     presents, slots = [cache.present for cache in in_place], tuple(cache.past.name for cache in in_place)
     nodes.append(added_node("Present", [decoder.logits, TOTAL, *presents], [LOGITS], slots=slots))

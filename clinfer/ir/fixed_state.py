@@ -30,8 +30,9 @@ class FixedState:
     present: Tensor | None = None  # as the model sees it, once a layer writes it
 
     def write(self, g: "Builder", present: Tensor) -> None:
-        element = ex.cast(ex.load(present.permute(self.order)), self.new.dtype)
-        g.layers.append(Map(output=self.new.value, expr=element, origins=g.origins))
+        if present.size:
+            element = ex.cast(ex.load(present.permute(self.order)), self.new.dtype)
+            g.layers.append(Map(output=self.new.value, expr=element, origins=g.origins))
         self.present = present
 
 

@@ -43,10 +43,13 @@ DELTA_NET = {
 }
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
 CONVOLVING = {"layer_types": ["conv", "full_attention"]}
+GEMMA4 = LOCAL | {"global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+GEMMA4 |= {"hidden_size_per_layer_input": 0, "tie_word_embeddings": True}
 MODELS = {
     "qwen3": ("Qwen3ForCausalLM", {"head_dim": 32}),
     "gemma2": ("Gemma2ForCausalLM", LOCAL | {"query_pre_attn_scalar": 32}),
     "gemma3": ("Gemma3ForCausalLM", LOCAL | {"head_dim": 256}),
+    "gemma4": ("Gemma4UnifiedForConditionalGeneration", GEMMA4),
     "lfm2": ("Lfm2ForCausalLM", CONVOLVING | {"block_auto_adjust_ff_dim": False}),
     "lfm2-moe": ("Lfm2MoeForCausalLM", CONVOLVING | EXPERTS | {"num_dense_layers": 1}),
     "qwen3.5": ("Qwen3_5ForConditionalGeneration", DELTA_NET),
@@ -77,7 +80,8 @@ def save_original(folder: Path, name: str) -> None:
     torch.manual_seed(0)
     kind, settings = getattr(transformers, MODELS[name][0]), SIZES | MODELS[name][1]
     if "text_config" in kind.config_class.sub_configs:
-        settings = {"text_config": settings, "vision_config": VISION, "tie_word_embeddings": False}
+        tied = {"tie_word_embeddings": settings["tie_word_embeddings"]}
+        settings = {"text_config": settings, "vision_config": None if name == "gemma4" else VISION, **tied}
     model = kind(kind.config_class(**settings))
     with torch.no_grad():
         for vector in (x for x in (*model.parameters(), *model.buffers()) if x.ndim == 1):
@@ -107,6 +111,18 @@ def save_scales(folder: Path, name: str) -> Path:
     return path
 
 
+def mend_for_builder(config, name: str, original: Path) -> None:
+    """It reads Gemma's settings where earlier versions of transformers kept them."""
+    if name == "gemma3":
+        config.rope_local_base_freq = config.rope_parameters["sliding_attention"]["rope_theta"]
+        config.rope_parameters = config.rope_parameters["full_attention"]
+        builder.Gemma3Model.load_weights = lambda *_: transformers.Gemma3ForCausalLM.from_pretrained(original)
+    if name == "gemma4":
+        for part in (config, config.text_config):
+            part.allow_global_per_layer_attribute_access = True
+        config.update({key: GEMMA4[key] for key in ("global_head_dim", "num_global_key_value_heads")})
+
+
 def built(scratch: Path, name: str, form: str) -> Path:
     original, folder = scratch / f"{name}-original", scratch / f"{name}-{form}"
     if not (folder / "genai_config.json").exists():
@@ -120,13 +136,7 @@ def built(scratch: Path, name: str, form: str) -> Path:
             parsed = builder.parse_extra_options(
                 *places, ["hf_token=false", "exclude_embeds=false", *options]
             )
-            if name == "gemma3":  # the builder knows only transformers 4's names for its two rotations
-                config = parsed["hf_details"]["hf_config"]
-                config.rope_local_base_freq = config.rope_parameters["sliding_attention"]["rope_theta"]
-                config.rope_parameters = config.rope_parameters["full_attention"]
-                builder.Gemma3Model.load_weights = lambda *_: transformers.Gemma3ForCausalLM.from_pretrained(
-                    original
-                )
+            mend_for_builder(parsed["hf_details"]["hf_config"], name, original)
             builder.create_model(*places, **parsed)
         for path in original.glob("tokenizer*"):  # transformers takes it for the family's own, and spoils it
             shutil.copy(path, folder)

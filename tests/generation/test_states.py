@@ -19,6 +19,7 @@ from tests.generation.test_generation import GREEDY, open_generator
 TINY = Llama(2, 64, heads=4, kv_heads=2, head_size=32, hidden=64, vocabulary=211, context=600, window=6)
 SHAPES = {
     "ring and state": replace(TINY, mixers=("window", "delta"), has_sinks=True),
+    "small": replace(TINY, mixers=("window", "conv"), has_sinks=True),
     "ring": replace(TINY, mixers=("window", "full")),
     "sinks": replace(TINY, mixers=("window", "full"), has_sinks=True, experts=64, chosen=2),
     "wide heads": replace(TINY, mixers=("window", "full"), head_size=256),
@@ -42,7 +43,7 @@ def assert_greedy(path, prompt, tokens, slack=1e-4):
 def cases():
     for name in SHAPES:
         for profile, precision in ((None, "fp32"), (None, "fp16"), ("desktop", "fp32")):
-            is_quick = (name, profile, precision) == ("ring and state", None, "fp32")
+            is_quick = (name, profile, precision) == ("small", None, "fp32")
             yield pytest.param(name, profile, precision, marks=() if is_quick else pytest.mark.slow)
 
 
@@ -53,10 +54,12 @@ def test_a_conversation(tmp_path, monkeypatch, name, profile, precision):
     monkeypatch.setattr(state, "_LEAST_ROOM", 1)
     path = save_decoder(tmp_path / "model.onnx", SHAPES[name], "builder")
     slack = 0.05 if precision == "fp16" or name == "bytes" else 1e-4
-    _, generator = open_generator(path, profile, precision=precision)
+    _, generator = open_generator(
+        path, profile, precision=precision, disable=["megakernel"] * (name == "small")
+    )
     reply = list(generator.generate(PROMPT, GREEDY, 200))
     assert_greedy(path, PROMPT, reply, slack)
-    assert generator.is_in_place and len(set(reply)) > 5
+    assert generator.plans <= 4 and generator.is_in_place and len(set(reply)) > 5
     if SHAPES[name].mixers[0] == "window":
         row = SHAPES[name].kv_heads * SHAPES[name].head_size * (1 if name == "bytes" else 4)
         assert generator._state.slots["past_key_values.0.key"].capacity <= 2 * (6 + SPARE_ROWS) * row

@@ -6,6 +6,7 @@ import pytest
 
 from clinfer.errors import ModelError, UnsupportedError
 from clinfer.ir.packed import pack_codes
+from clinfer.ir.reference import evaluate_network
 from clinfer.passes import optimise
 from tests.support.graphs import Const, Net, assert_matches, check, microsoft
 from tests.support.kernels import LIMITS, assert_close, engine_for, network_of, normal, run, softmax, stored
@@ -42,6 +43,10 @@ def by_definition(x, shares, first, second, activation):
 
 def top_shares(logits, k):
     return softmax(np.where(logits >= np.sort(logits)[:, -k, None], logits, -np.inf))
+
+
+def gelu(v):
+    return v / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (v + 0.044715 * v**3)))
 
 
 def silu(v):
@@ -89,11 +94,16 @@ def test_gates_that_lie_apart():
         "MoE", x, logits, Const(first), None, Const(second), k=2, **SWIGLU | {"swiglu_fusion": 2}
     )
     assert_matches(joined.run_numpy(), expected, atol=1e-4)
+    form = SWIGLU | {"activation_type": "geglu", "swiglu_fusion": 2}
+    geglu = microsoft("MoE", x, logits, Const(first), None, Const(second), k=2, **form)
+    gated = by_definition(x, top_shares(logits, 2), first, second, lambda h: gelu(h[..., :6]) * h[..., 6:])
+    assert_matches(geglu.run_numpy(), gated, atol=1e-4)
     weights = [Const(first[:, :6]), None, Const(second), None, Const(first[:, 6:])]
     apart = microsoft("MoE", x, logits, *weights, k=2, activation_type="silu", normalize_routing_weights=1)
     assert_matches(apart.run_numpy(), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_sparse_mixer():
     """Each expert's softmax takes only the logits within 2% of its own, less those chosen before."""
     logits = np.float32([[4, 3.95, 1, 3.9, 0, -1], [-1, 0, 5, 2, 1, 0]])
@@ -103,7 +113,7 @@ def test_sparse_mixer():
     marks = Const(np.eye(COUNT, dtype=np.float32))
     net = microsoft("MoE", logits, logits, nothing, None, nothing, marks, k=2, use_sparse_mixer=1)
     assert_matches(net.run_numpy(), [shares])
-    assert_matches(run(engine_for("cpu"), net)[0], [shares])
+    assert_matches(run(engine_for("desktop"), net)[0], [shares])
 
 
 @pytest.mark.parametrize("kind", ["fp4", "nvfp4", "int"])
@@ -147,7 +157,7 @@ def kernel_cases():
     for profile in ("cpu", "narrow cpu", "desktop", "mobile", "nvidia"):
         for form in ("packed", "float", "bytes"):
             for mem, precision in (("buffer", "fp32"), ("image", "fp16"), ("buffer", "fp16")):
-                is_quick = profile in ("cpu", "desktop") and (form, precision) == ("packed", "fp32")
+                is_quick = profile in ("cpu", "nvidia") and (form, precision) == ("packed", "fp32")
                 yield pytest.param(profile, form, mem, precision, marks=() if is_quick else pytest.mark.slow)
 
 
@@ -189,6 +199,6 @@ def test_a_model_that_chooses_its_own_experts_waits_for_few_layers():
         "MoE", x, routed, *floats(rng, 8, 8), *floats(rng, 8, 4), domain="com.microsoft", k=3, **SWIGLU
     )
     y = net.op("Mul", mixed, net.op("ReduceSum", picked, [1]))
-    kinds = [layer.kind for layer in optimise(network_of(net, [y])).layers]
-    assert sorted(kinds) == ["Experts", "Experts", "Map", "Route", "Route"]
-    assert_matches(run(engine_for("cpu"), net, y)[0], net.run_onnxruntime(y))
+    network = optimise(network_of(net, [y]))
+    assert sorted(layer.kind for layer in network.layers) == ["Experts", "Experts", "Map", "Route", "Route"]
+    assert_matches([evaluate_network(network, net.feeds)[y]], net.run_onnxruntime(y))

@@ -96,7 +96,7 @@ def test_rotation_by_three_positions(layout, interleaved):
 def kernel_cases():
     for profile in ("cpu", "desktop", "mobile", "nvidia"):
         for decays, mem, precision in ((1, "buffer", "fp32"), (37, "buffer", "fp32"), (1, "image", "fp16")):
-            is_quick = profile in ("desktop", "nvidia") and decays > 1
+            is_quick = profile == "nvidia" and decays > 1
             yield pytest.param(profile, decays, mem, precision, marks=() if is_quick else pytest.mark.slow)
 
 

@@ -105,16 +105,16 @@ def quantised_lstm(size, batch, ways, steps=5):
     return microsoft("DynamicQuantizeLSTM", *operands, None, None, *settings, **form)
 
 
-@pytest.mark.parametrize(
-    "profile", [x if x == "cpu" else pytest.param(x, marks=pytest.mark.slow) for x in PROFILES]
-)
-@pytest.mark.parametrize(
-    ("size", "batch", "ways"), [(21, 10, 2), pytest.param(140, 1, 1, marks=pytest.mark.slow)]
-)
-def test_a_quantised_lstm_is_one_layer(profile, size, batch, ways, monkeypatch):
-    net = quantised_lstm(size, batch, ways)
-    check(posing_as(profile, monkeypatch), net, 1e-5)
+def test_a_quantised_lstm_rounds_as_onnx_runtime_does():
+    net = quantised_lstm(21, 10, 2)
     assert_close(net.run_numpy(), net.run_onnxruntime(), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize(("size", "batch", "ways"), [(21, 10, 2), (140, 1, 1)])
+def test_a_quantised_lstm_is_one_layer(profile, size, batch, ways, monkeypatch):
+    check(posing_as(profile, monkeypatch), quantised_lstm(size, batch, ways), 1e-5)
 
 
 def test_the_plan_does_not_grow_with_the_sequence():
