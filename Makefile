@@ -100,6 +100,7 @@ encoder-decoders: $(SPEECH)/.ready ## flan-t5-small, BART and Marian beside tran
 
 transcription: $(SPEECH)/.ready ## whisper-tiny on clips, ten minutes of speech and noise; exports it
 	$(SPEECH)/bin/python -m tests.checks.transcription $(ARGS)
+
 current-decoders: $(VENV)/.dev $(BUILDER)/.ready ## Tiny Qwen3, Gemma, LFM2, Qwen3.5 and gpt-oss models from that builder, likewise
 	$(BUILDER)/bin/python tests/checks/current_decoders.py --python $(BIN)/python $(ARGS)
 

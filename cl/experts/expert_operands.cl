@@ -26,12 +26,13 @@
 
 #if PACKED
 #define PACKED_B ((Packed){B_POINTER, scales_at, zeros_at})
+#define WORDS_OF(expert, col, step) (B_POINTER + (COLUMN(expert, col, PACKED_DEPTH / STEP) + (step) * PANEL))
+#define BLOCK_OF(expert, col, step) (COLUMN(expert, col, PACKED_DEPTH / SCALE_BLOCK) + (step) / (SCALE_BLOCK / STEP) * PANEL)
 typedef struct { WORDS words; HELD scales; VECTOR zeros; } Step;
 
 INLINE Step step_of(PARAMETERS, int expert, int col, uint step) {
-    const uint block = COLUMN(expert, col, PACKED_DEPTH / SCALE_BLOCK) + step / (SCALE_BLOCK / STEP) * PANEL;
-    const Step result = {
-        WORDS_AT(B_POINTER + (COLUMN(expert, col, PACKED_DEPTH / STEP) + step * PANEL)), SCALES_AT(block), zeros_from(B_POINTER + zeros_at, block)};
+    const uint block = BLOCK_OF(expert, col, step);
+    const Step result = {WORDS_AT(WORDS_OF(expert, col, step)), SCALES_AT(block), zeros_from(B_POINTER + zeros_at, block)};
     return result;
 }
 #define UNIT SMALL_UNIT

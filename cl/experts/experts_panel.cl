@@ -31,7 +31,7 @@ KERNEL(experts_panel) {
                     EACH_VECTOR {
                         const Step step = step_of(ARGUMENTS, expert, left + 16 * j, (start + at) / STEP);
 #if PACKED
-                        PREFETCH(B_POINTER + COLUMN(expert, left, PACKED_DEPTH / STEP) + (start + at + BLOCK) / STEP * PANEL + 16 * j);
+                        PREFETCH(WORDS_OF(expert, left, (start + at + BLOCK) / STEP) + 16 * j);
 #endif
                         UNROLL for (int level = 0; level < STEP; level++) b[at + level][j] = UNSCALED(step, level, 1.0f) * SCALES(step);
                     }

@@ -20,8 +20,8 @@ KERNEL(experts_row) {
                 float16 parts[VECTORS];
                 EACH_VECTOR parts[j] = 0.0f;
 #if PACKED
-                __global const uint *words = B_POINTER + COLUMN(expert, left, PACKED_DEPTH / STEP);
-                const uint block = COLUMN(expert, left, PACKED_DEPTH / SCALE_BLOCK) + run / (SCALE_BLOCK / RUN) * PANEL;
+                __global const uint *words = WORDS_OF(expert, left, 0);
+                const uint block = BLOCK_OF(expert, left, run * (RUN / STEP));
                 float16 zeros[VECTORS];
                 EACH_VECTOR zeros[j] = zeros_of(PACKED_B, block + 16 * j);
                 NO_UNROLL for (long step = run * (RUN / STEP); step < (run + 1) * (RUN / STEP); step++) {

@@ -14,9 +14,7 @@
 #endif
 
 typedef struct { float query[LEVELS], key[LEVELS], decay[DECAYS > 1 ? LEVELS : 1], rate; VECTOR value; } Token;
-#if SLICES > 1
 typedef struct { float2 readings[2][SLICES][COLUMNS]; float overlaps[2][SLICES]; } Shared;
-#endif
 
 INLINE void read_token(PARAMETERS, int row, int reader, int first, int col, Token *token) {
     const int head = reader / (READERS / HEADS);

@@ -155,7 +155,7 @@ def test_refusals():
 
 def kernel_cases():
     for profile in ("cpu", "narrow cpu", "desktop", "mobile", "nvidia"):
-        for form in ("packed", "float", "bytes"):
+        for form in ("packed", "float", "bytes", "2 bits"):
             for mem, precision in (("buffer", "fp32"), ("image", "fp16"), ("buffer", "fp16")):
                 is_quick = profile in ("cpu", "nvidia") and (form, precision) == ("packed", "fp32")
                 yield pytest.param(profile, form, mem, precision, marks=() if is_quick else pytest.mark.slow)
@@ -171,15 +171,15 @@ def test_kernels(profile, form, mem, precision, rows):
     if form == "float":
         op, weights, settings = "MoE", [*floats(rng, 2 * 37, 208), *floats(rng, 208, 37)], {}
     else:
-        bits, block = (4, 16) if form == "packed" else (8, 0)
+        bits, block = {"packed": (4, 16), "bytes": (8, 0), "2 bits": (2, 16)}[form]
         (first, zeros1), (second, zeros2) = (integers(rng, *x, bits, block) for x in ((160, 208), (208, 80)))
-        op, weights = "QMoE", [*first, *second, *[None, None, None, zeros1, zeros2] * (bits == 4)]
+        op, weights = "QMoE", [*first, *second, *[None, None, None, zeros1, zeros2] * (bits < 8)]
         settings = {"expert_weight_bits": bits, "block_size": block or None}
     x = x if precision == "fp32" else stored(net, x)
     y = net.op(op, x, logits, *weights, domain="com.microsoft", k=3, **GPT_OSS, **settings)
     results, expected = (
         run(engine_for(profile, mem=mem, precision=precision), net, y)[0],
-        net.run_onnxruntime(y),
+        net.run_numpy(y),
     )
     assert_close(results, expected, LIMITS[precision])
     if precision == "fp32":
