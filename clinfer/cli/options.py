@@ -79,6 +79,8 @@ def model_file(given: str) -> str:
 
 def folder(given: str) -> Path:
     """The parser of a FOLDER argument. A `Path` would drop the ./ that keeps ./hf:name from the hub."""
+    if not given.startswith("hf:"):
+        return Path(given)
     from clinfer.files.hub import local_path
 
     return local_path(given)

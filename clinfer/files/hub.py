@@ -112,7 +112,9 @@ class _Repository:
 
         if not (kind := weights_format(self.files)):
             return self._failure or ModelError(f"{self.name} has no ONNX file")
-        advice = export_advice(self._base_model if kind == "GGUF" else self.name)
+        advice = export_advice(
+            self._base_model if kind == "GGUF" else self.name, "modules.json" in self.files
+        )
         return ModelError(f"{self.name} has no ONNX file, only weights in {kind}: {advice}")
 
 

@@ -27,9 +27,12 @@ def weights_format(names: Iterable[str]) -> str | None:
     return next((kind for suffix, kind in _FORMATS.items() if suffix in suffixes), None)
 
 
-def export_advice(source: str | Path | None = None) -> str:
+def export_advice(source: str | Path | None = None, has_modules: bool = False) -> str:
     """`source` is a name on the hub, or a folder. Weights hold no graph, so that needs its config.json."""
     lead, task = "export it", ""
+    # Without that library, optimum leaves a model's pooling out.
+    has_modules = has_modules or (isinstance(source, Path) and (source / "modules.json").exists())
+    further = " sentence-transformers" if has_modules else ""
     if isinstance(source, Path) and (config := source / "config.json").is_file():
         classes = config.read_text(errors="replace")
         found = next((task for ending, task in _TASKS.items() if ending in classes), "feature-extraction")
@@ -38,6 +41,6 @@ def export_advice(source: str | Path | None = None) -> str:
         lead, source = "export the model that it came from, OWNER/NAME on the hub,", "OWNER/NAME"
     return (
         f"{lead} to ONNX, and use the folder exported/:\n"
-        "  pip install 'optimum-onnx[onnxruntime]'\n"
+        f"  pip install 'optimum-onnx[onnxruntime]'{further}\n"
         f"  optimum-cli export onnx --model {shlex.quote(str(source))}{task} exported/"
     )

@@ -121,7 +121,7 @@ def test_a_folder_gets_only_the_files_of_one_model(hub, files, path, fetched):
         ("hf:a/two/../x.onnx", "must be hf:OWNER/NAME"),
         ("hf:gpt2", "must be hf:OWNER/NAME"),
         ("hf:a/torch", "optimum-cli export onnx --model a/torch exported/"),
-        ("hf:a/torch/model.safetensors", "optimum-cli export onnx --model a/torch exported/"),
+        ("hf:a/torch/model.safetensors", "[onnxruntime]' sentence-transformers"),
         ("hf:a/gguf", "optimum-cli export onnx --model a/original exported/"),
         ("hf:a/text", "a/text has no ONNX file"),
     ],
@@ -130,7 +130,7 @@ def test_what_cannot_be_fetched_is_explained(hub, name, words):
     hub.repositories = {
         "a/gated": empty("model.onnx"),
         "a/two": empty("x.onnx", "y.onnx", "config.json"),
-        "a/torch": empty("model.safetensors", "config.json"),
+        "a/torch": empty("model.safetensors", "config.json", "modules.json"),
         "a/gguf": empty("q4.gguf"),
         "a/text": empty("README.md"),
     }

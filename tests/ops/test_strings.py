@@ -156,3 +156,10 @@ def test_dictionaries(tmp_path):
         with pytest.raises(ClinferError, match="input 'x'"):
             session.run(None, {"x": bad})
     succeed("verify", path)
+
+
+def test_the_command_line_feeds_texts_as_strings(tmp_path):
+    model, _ = one_node("MurmurHash3", np.array([["a"], ["b"]], object), **MICROSOFT)
+    (path := tmp_path / "m.onnx").write_bytes(model)
+    succeed("run", path, "--text", "é/x", "--text", "1", "-o", tmp_path / "y.npy")
+    assert np.load(tmp_path / "y.npy").tolist() == [[murmurhash3_32(x, positive=True)] for x in ("é/x", "1")]

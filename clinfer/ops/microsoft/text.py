@@ -88,7 +88,7 @@ def _murmur(keys: Array, seed: int) -> Array:
     state = (state ^ state >> 16) * 0x85EBCA6B
     state = (state ^ state >> 13) * 0xC2B2AE35
     state ^= state >> 16
-    return state
+    return np.asarray(state)
 
 
 @operator("MurmurHash3", domain=_DOMAIN, role="host")

@@ -35,6 +35,10 @@ def with_texts(
     if any("\ud800" <= letter <= "\udfff" for text in texts for letter in text):
         raise InputError("--text is not in the terminal's encoding")
     taken = {*graph.initializers, *dict(split_named(named, [port.name for port in graph.inputs]))}
+    strings = (x for x in graph.inputs if x.name not in taken and x.dtype is not None and x.dtype.hasobject)
+    if own := next(strings, None):  # the model splits its texts itself
+        batch = [[text] for text in texts] if len(own.shape or ()) == 2 else texts
+        return [*named, f"{own.name}={json.dumps(batch)}"], f"--text gave the strings for {own.name!r}"
     ports = [x for x in graph.inputs if x.name not in taken and x.dtype is not None and x.dtype.kind in "iu"]
     decoder = decoder_in(graph)
     if not (tokens := decoder.tokens if decoder else next((port for port in ports if not _role(port)), None)):
