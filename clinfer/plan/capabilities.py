@@ -232,8 +232,9 @@ def quirks_of(device: DeviceFacts) -> Quirks:
     is_pocl, is_nvidia = device.platform == POCL, device.platform == _NVIDIA
     # Under 1.2, PoCL 7 builds nothing with images. Quantisation rounds quotients, so they must be exact.
     is_recent_pocl = is_pocl and not re.match(r"[0-3]\.", device.driver)
-    has_shuffles = "khr_shuffle" in device.instructions and device.version.startswith("OpenCL 3")
-    language = "3.0" if is_recent_pocl or has_shuffles else "1.2"  # which declares no sub-group functions
+    # Nor does 1.2 declare Khronos's shuffles and dot products.
+    has_extensions = any(x.startswith("khr") for x in device.instructions) and "OpenCL 3" in device.version
+    language = "3.0" if is_recent_pocl or has_extensions else "1.2"
     division = " -cl-fp32-correctly-rounded-divide-sqrt" if device.exact_division else ""
     return Quirks(
         build_options=f"-cl-std=CL{language} -w{division}".encode(),
