@@ -90,7 +90,12 @@ INLINE WEIGHTS centred_at(WORDS words, const uint place, WEIGHTS zeros, const fl
 #define SMALL_UNIT (TABLE ? 1.0f : 1.0f / (32 << BITS))
 
 // Where the words and the scales lie of what a panel of floats would hold at this address, and what that is.
-#define WORDS_FOR(words, at) WORDS_AT(ADDRESS(uint, words, (uint)(at) / (PANEL * PER_WORD) * PANEL + (uint)(at) % PANEL))
+#define WORD_INDEX(at) ((uint)(at) / (PANEL * PER_WORD) * PANEL + (uint)(at) % PANEL)
+#ifdef LOAD_CODES
+#define WORDS_FOR(words, at) LOAD_CODES(WORD_INDEX(at))
+#else
+#define WORDS_FOR(words, at) WORDS_AT(ADDRESS(uint, words, WORD_INDEX(at)))
+#endif
 #define BLOCK_AT(at) ((uint)(at) / (PANEL * SCALE_BLOCK) * PANEL + (uint)(at) % PANEL)
 #define DECODED(words, at) \
     (centred_at(WORDS_FOR(words, at) >> (uint)(at) / PANEL % PER_WORD * BITS, 0, zeros_from(words + zeros_at, BLOCK_AT(at)), 1.0f) * \

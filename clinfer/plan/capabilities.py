@@ -147,6 +147,7 @@ class Capabilities:
     warpgroups: bool  # `wgmma` is Hopper's alone: later chips lack it too
     groups_meet: bool  # a GPU's running work-groups see each other's writes, unpromised by OpenCL 1.2
     fast_local: bool
+    weights_in_images: bool  # products in registers read them so
     short_offsets: bool  # an address is best made from an offset of 32 bits, and every buffer allows that
     pair_dot: bool  # AVX2's dot product of two shorts
     fused_multiply_add: bool  # `a * b + c` is known to round only once
@@ -219,6 +220,7 @@ def capabilities_of(device: DeviceFacts, family: Family, quirks: Quirks) -> Capa
         warpgroups=matrix == PTX and ptx == 90 and WARPGROUPS not in device.failed_kernels,
         groups_meet=may_meet and ptx > 0,
         fast_local=local and device.winner("portable", usual_tiles) == "tiled",
+        weights_in_images=device.winner("weights") == "image",
         short_offsets=not family.has_wide_addresses and device.max_allocation <= 1 << 32,
         pair_dot=device.has_avx2,
         fused_multiply_add=ptx > 0 or device.has_avx2,

@@ -32,6 +32,7 @@ class DeviceFacts:
     has_avx2: bool = False  # and FMA, which its compiler can reach
     has_vnni: bool = False  # a processor's dot product of bytes, in 512 bits, which its compiler can reach
     has_neon: bool = False  # in 64-bit Arm's form: 32 registers of 128 bits, where SSE has 16
+    image_buffer_texels: int = 0  # the most in an image that is a view of a buffer
     board: str = ""  # the name that it is sold under, where the driver gives that apart
     units_per_core: int = 0  # where the driver tells
     has_watchdog: bool = False

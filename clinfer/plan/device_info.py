@@ -7,6 +7,7 @@ from typing import Any
 
 from clinfer.plan.capabilities import Capabilities, Family, Quirks, capabilities_of, family_of, quirks_of
 from clinfer.plan.device_facts import DeviceFacts
+from clinfer.plan.plan import LARGEST_SHARED
 
 
 def failure_entry(variant: str, mem: str, precision: str) -> str:
@@ -42,6 +43,17 @@ class DeviceInfo(DeviceFacts):
     @property
     def has_images(self) -> bool:
         return self.image_width > 0
+
+    @property
+    def may_view_weights(self) -> bool:
+        """Whether images are worth trying for weights, and one can show any block of them, in halves."""
+        return not (self.is_cpu or self.traits.has_fast_local_memory) and self.image_buffer_texels >= 1 << 25
+
+    @property
+    def largest_block(self) -> int:
+        """Bytes of weights that may share an allocation."""
+        shared = min(self.max_allocation, LARGEST_SHARED)
+        return min(shared, 8 * self.image_buffer_texels) if self.may_view_weights else shared
 
     def answers_to(self, text: str) -> bool:
         return text in f"{self.name}\n{self.board}\n{self.platform}\n{self.traits.brand}".lower()

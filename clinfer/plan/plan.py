@@ -93,6 +93,9 @@ class Launch:
     memories: tuple[int, ...]
     scalars: tuple[int, ...]
     layer: int
+    texels: tuple[
+        tuple[int, str], ...
+    ] = ()  # weights that are read as images: which of `memories`, and the type
 
 
 STAGE_HEAD = 3  # words of a stage before its memories: its body, its work-items and whether it waits

@@ -126,7 +126,8 @@ class LinkedPlan(KeptInChild):
                 raise WorkGroupError(f"layer {name!r} needs work-groups above the limit of {limit}", limit)
             for index, memory in enumerate(launch.memories):
                 if key := self.plan.allocations[memory].key:
-                    kernel.set_arg(index, self.constants[key].memory.handle)
+                    block, texels = self.constants[key], dict(launch.texels).get(index)
+                    kernel.set_arg(index, (block.as_image(texels) if texels else block.memory).handle)
         return kernel
 
     def _kernels(self) -> list[cl.Kernel]:

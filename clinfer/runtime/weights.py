@@ -14,6 +14,11 @@ from clinfer.runtime.memory import Array, Memory
 Contents = Mapping[str, Callable[[], Array]]
 LEAST_PAGED = 256 << 20  # bytes of a block that is worth reading from its file once more
 _PAGE = 4096
+_CHANNELS = {
+    "float16": cl.channel_type.HALF_FLOAT,
+    "float32": cl.channel_type.FLOAT,
+    "uint32": cl.channel_type.UNSIGNED_INT32,
+}
 
 
 def _sent_in_parts(device: Device, content: Array) -> cl.Buffer:
@@ -38,7 +43,19 @@ class WeightBlock:
                 buffer = cl.Buffer(device.context, cl.mem_flags.READ_ONLY | source, hostbuf=content)
             else:
                 buffer = _sent_in_parts(device, content)
-        self.memory = Memory(buffer, content.nbytes)
+        self.memory, self._context = Memory(buffer, content.nbytes), device.context
+        self._images: dict[str, Memory] = {}
+
+    def as_image(self, dtype: str) -> Memory:
+        """The same bytes, in texels of four such elements."""
+        if dtype not in self._images:
+            texel, description = cl.ImageFormat(cl.channel_order.RGBA, _CHANNELS[dtype]), cl.ImageDescriptor()
+            description.image_type, description.buffer = cl.mem_object_type.IMAGE1D_BUFFER, self.memory.handle
+            description.shape = (self.memory.capacity // texel.itemsize,)
+            self._images[dtype] = Memory(
+                cl.Image(self._context, cl.mem_flags.READ_ONLY, texel, desc=description), 0
+            )
+        return self._images[dtype]
 
 
 def group_into_blocks(weights: Sequence[Allocation], limit: int) -> list[list[Allocation]]:

@@ -14,7 +14,7 @@ from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
 from clinfer.plan.plan import Binding, Launch, LayerInfo, Plan
 from clinfer.schedule.codegen.context import Context, Report, Tuning
-from clinfer.schedule.codegen.kernel_builder import KernelBuilder
+from clinfer.schedule.codegen.kernel_builder import AS_TEXELS, KernelBuilder
 from clinfer.schedule.formulas import with_registers
 from clinfer.schedule.layers.elementwise import plan_maps
 from clinfer.schedule.layers.side_by_side import sharing_launches
@@ -57,6 +57,9 @@ def _launch(builder: KernelBuilder, kernel: str, layer: int, memory: MemoryMap) 
         memories=tuple(memory.places[storage].allocation for storage in storages),
         scalars=(*bases, *builder.scalars.values()),
         layer=layer,
+        texels=tuple(
+            (at, s.dtype.name) for at, (s, writes) in enumerate(builder.accesses) if writes is AS_TEXELS
+        ),
     )
 
 

@@ -18,6 +18,7 @@ from tests.support.kernels import (
     in_every_storage,
     normal,
 )
+from tests.support.low_bit import n_bits
 
 VARIANTS = [
     ("cpu", "panel"),
@@ -266,3 +267,18 @@ def test_every_window_shape_shares_one_kernel(profile):
     engine = engine_for(profile, conv="direct")
     plan = check(engine, net, cases, "fp32", lambda cs: min(cs, key=lambda c: (c.tile_cols <= 32, str(c))))
     assert len([name for name in plan.kernels if name.startswith("gemm")]) == 1
+
+
+@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.slow), "fp16"])
+def test_weights_in_images(precision):
+    engine = engine_for("mobile", {"winners": (("weights", "image"),)}, precision=precision, mem="buffer")
+    if not engine.info.may_view_weights:
+        pytest.skip("needs large images of buffers")
+    net, rng = Net(), np.random.default_rng(1)
+    cases = random_convs(net, rng, 2, 9)
+    packed = n_bits(net, rng, normal(rng, 21, 277), 277, 75, zeros="packed")
+    plan = check(
+        engine, net, [*cases, *zip([packed], net.run_onnxruntime(packed))], precision, first_of("register")
+    )
+    types = [dtype for launch in plan.launches for _, dtype in launch.texels]
+    assert sorted(types) == [f"float{precision[2:]}"] * 2 + ["uint32"]

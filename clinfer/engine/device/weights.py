@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 from clinfer import paging
 from clinfer.cache.digests import key_of
 from clinfer.plan.device_info import DeviceInfo
-from clinfer.plan.plan import LARGEST_SHARED, Allocation
+from clinfer.plan.plan import Allocation
 from clinfer.plan.room import no_room
 from clinfer.runtime.devices import Device
 from clinfer.runtime.memory import Array
@@ -64,7 +64,7 @@ class Weights(WeakValueDictionary[str, WeightBlock]):
         device: DeviceInfo,
     ) -> list[PackedBlock]:
         """Blocks that hold the absent weights: from the cache if it has them, and else packed now."""
-        cache, blocks, largest = self.cache, [], device.max_allocation
+        cache, blocks, largest = self.cache, [], device.largest_block
         held = sum(block.memory.capacity for block in set(self.values()))
         if (needed := held + sum(weight.nbytes for weight in absent.values())) > device.global_memory:
             raise no_room(needed, needed, device)  # such as of a branch that earlier runs did not take
@@ -75,13 +75,13 @@ class Weights(WeakValueDictionary[str, WeightBlock]):
                 absent
                 and key not in resident
                 and (block := self._cached(key))
-                and len(block.content) <= largest
+                and len(block.content) <= (largest if len(block.offsets) > 1 else device.max_allocation)
             ):
                 blocks.append(block)
                 absent = {name: weight for name, weight in absent.items() if name not in block.offsets}
         if absent and contents is None:
             raise MissingWeightsError
-        for weights in group_into_blocks(list(absent.values()), min(largest, LARGEST_SHARED)):
+        for weights in group_into_blocks(list(absent.values()), largest):
             key = key_of([weight.key for weight in weights])
             blocks.append(self._cached(key) or self._packed(key, weights, contents or {}))
         return blocks

@@ -56,6 +56,9 @@ def describe(device: cl.Device) -> DeviceInfo:
         exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         unified_memory=bool(device.host_unified_memory),
         compute_capability=capability,
+        image_buffer_texels=device.image_max_buffer_size
+        if images and "OpenCL 1.1" not in device.version
+        else 0,
     )
     if not info.is_cpu:
         return _with_gpu_facts(info, device, extensions)

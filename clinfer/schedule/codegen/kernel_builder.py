@@ -16,6 +16,7 @@ from clinfer.schedule.memory import parts_of
 from clinfer.schedule.storage import Access, Storage, stored_type
 from clinfer.schedule.variants import VARIANTS
 
+AS_TEXELS = None  # in place of whether a buffer is written: it is read through an image
 _MOST_CACHED_BYTES = 2 << 20  # of a tensor that a CPU still finds in its cache, beside others
 
 
@@ -57,7 +58,9 @@ class KernelBuilder:
     functions: list[str] = field(default_factory=list)
     macros: dict[str, str] = field(default_factory=dict)
     scalars: dict[str, int] = field(default_factory=dict)
-    accesses: dict[tuple[Storage, bool], Access] = field(default_factory=dict)  # by (storage, is written)
+    accesses: dict[tuple[Storage, bool | None], Access] = field(
+        default_factory=dict
+    )  # by (storage, is written)
     splits: dict[tuple[Storage, bool], SplitAccess] = field(default_factory=dict)  # their parts are above
     groups: int = 0
     group_size: int = 1
@@ -98,7 +101,7 @@ class KernelBuilder:
             self.splits[storage, writes] = SplitAccess(storage, accesses, start, self.functions)
         return self.splits[storage, writes]
 
-    def _access_whole(self, storage: Storage, writes: bool) -> Access:
+    def _access_whole(self, storage: Storage, writes: bool | None) -> Access:
         if storage.is_image:
             self.use_header("image")
         fresh = Access(
@@ -109,6 +112,14 @@ class KernelBuilder:
     def reader(self, name: str, storage: Storage, lanes: int = 4, aligned: bool = True) -> None:
         """Define `LOAD_<name>(at)`."""
         self.macros[f"LOAD_{name}(at)"] = self.access(storage).load("at", lanes, aligned)
+
+    def texel_reader(self, name: str, weights: Storage) -> None:
+        """Define `LOAD_<name>(at)` for four aligned elements, which then come through the texture cache."""
+        image, read = self._access_whole(weights, AS_TEXELS).name, "f" if weights.dtype.kind == "f" else "ui"
+        self.macros[f"LOAD_{name}(at)"] = (
+            f"read_image{read}({image}_memory, (int)(({image}_base + (at)) / 4))"
+        )
+        self.can_be_stage = False
 
     def writer(self, name: str, storage: Storage, lanes: int = 4) -> None:
         """Define `STORE_<name>(at, value)`, for aligned addresses."""
@@ -188,6 +199,8 @@ class KernelBuilder:
         for (storage, writes), access in self.accesses.items():
             if storage.is_image:
                 memories.append(f"__{'write' if writes else 'read'}_only image2d_t {access.name}")
+            elif writes is AS_TEXELS:
+                memories.append(f"__read_only image1d_buffer_t {access.name}_memory")
             else:
                 element = stored_type(storage.dtype) if writes else f"const {stored_type(storage.dtype)}"
                 memories.append(f"__global {element} *{qualifier} {access.name}_memory")

@@ -38,6 +38,7 @@ from clinfer.schedule.matmul_choice import (
     split_depth,
     tile_count,
 )
+from clinfer.schedule.memory import footprint
 from clinfer.schedule.precision import HALF_LIMIT, LONGEST_SUM
 from clinfer.schedule.storage import Storage
 from clinfer.schedule.tuning_keys import find_record, matmul_fields
@@ -188,16 +189,24 @@ class _Launcher:
             lanes = 4  # a vector must not run into the next group
         write_epilogue(self.context, builder, self.operands.layer, self.output_cols, lanes)
 
-    def portable(self, template: str) -> KernelBuilder:
+    def portable(self, template: str, reads_b: bool = True) -> KernelBuilder:
         builder, choice = self.start(template), self.choice
         builder.define(ITEM_ROWS=choice.item_rows, ITEM_COLS=choice.item_cols, TILE_COLS=choice.tile_cols)
         builder.reader("A", self.operands.left.storage)
-        self.read_b(builder, 4)
+        if reads_b:
+            self.read_b(builder, 4)
         return builder
 
     def in_words(self, template: str) -> KernelBuilder:
         """For the kernels that fetch through `gemm_words.cl`."""
-        builder, choice, left = self.portable(template), self.choice, self.operands.left
+        choice, left, device = self.choice, self.operands.left, self.context.device
+        is_viewed = choice.form == "register" and device.capabilities.weights_in_images
+        is_viewed = (
+            is_viewed and self.packed.content is not None and footprint(self.packed) <= device.largest_block
+        )
+        builder = self.portable(template, reads_b=not is_viewed or isinstance(self.layout, PackedLayout))
+        if is_viewed:
+            builder.texel_reader("CODES" if isinstance(self.layout, PackedLayout) else "B", self.packed)
         builder.define(
             TILE_ROWS=choice.tile_rows, TILE_DEPTH=choice.tile_depth, WORD_LEVELS=choice.word_levels
         )
@@ -207,7 +216,7 @@ class _Launcher:
             if choice.word_levels == 4:
                 builder.use_dot_product()
                 use_rounding(builder, self.layout.weights)
-        elif choice.word_levels == 2 and self.packed.is_half:
+        elif choice.word_levels == 2 and self.packed.is_half and not is_viewed:
             builder.runs("B", self.packed, 16)
         if choice.word_levels > 1 and not left.storage.is_image:
             builder.runs("A", left.storage, 16)

@@ -14,7 +14,7 @@ _TRUE_CLOCK = (0.5, 2.0)
 
 @dataclass(frozen=True)
 class Candidate:
-    calibration: str  # portable, fp32, fp16, halves, bytes or reduction
+    calibration: str  # portable, fp32, fp16, halves, weights, bytes or reduction
     name: str
     mem: str = "buffer"
 
@@ -47,6 +47,7 @@ def candidates_for(device: DeviceInfo) -> list[Candidate]:
         if (device.has_images or mem == "buffer") and VARIANTS[f"gemm_{name}"].suits(device, mem)
     ]
     own = [Candidate(INSTRUCTIONS[name][0], name) for name in device.instructions]
+    own += [Candidate("weights", "image")] if device.may_view_weights else []
     plain = [Candidate(calibration, "plain") for calibration in dict.fromkeys(x.calibration for x in own)]
     if VARIANTS["gemm_tensor"].suits(device, "buffer"):
         halves = Candidate("fp16", "tensor"), Candidate("fp16", "plain")

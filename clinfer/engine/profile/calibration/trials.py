@@ -102,7 +102,7 @@ class Trial:
         self._candidate, self._engine = candidate, Engine(device, options, profiling=True)
         self._engine.programs = programs
         self._engine.info = replace(info, winners=((candidate.calibration, candidate.name),))
-        is_product = candidate.calibration in ("portable", "fp32", "fp16")
+        is_product = candidate.calibration in ("portable", "fp32", "fp16", "weights")
         self._problem = "products" if is_product else candidate.calibration
         self._order = np.arange(-(-info.cores // _CORES_A_SAMPLE)) % _DISTINCT
         self._network = _lowered(self._problem, len(self._order))
@@ -113,7 +113,7 @@ class Trial:
     def _is_in(self, kernels: Sequence[str]) -> bool:
         """Where the device's limits rule a variant out, a plan takes another."""
         name = self._candidate.name
-        if self._problem != "products" or name == "plain":
+        if self._problem != "products" or name in ("plain", "image"):
             return True
         return any(x.startswith(f"gemm_{'matrix' if name in INSTRUCTIONS else name}_") for x in kernels)
 
