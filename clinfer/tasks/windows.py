@@ -78,14 +78,14 @@ def _fitted(spans: Sequence[Span], loudness: Loudness, end: int) -> list[Closed]
 
 
 def _window(samples: Array, tick: int, is_last: bool, hear: Hear) -> tuple[list[Closed], int, bool]:
-    """Its segments, the ticks that they account for, and whether those end within a phrase."""
+    """Its segments, the ticks that they account for, and whether those end at a timestamp."""
     loudness = Loudness(samples, tick)
     end = len(loudness.is_audible)
     if not loudness.is_audible.any():
         return [], end, False
     if (onset := int(loudness.is_audible.argmax())) > 2 * _LEAD:
         return [], onset - _LEAD, False
-    end = end if is_last else _cut(loudness, end)
+    end = cut = end if is_last else _cut(loudness, end)
     spans = hear(samples[: end * tick])
     closed = [span for span in spans if span.end is not None and span.start < end]
     if not is_last and _may_be_severed(closed, loudness, end):
@@ -102,30 +102,33 @@ def _window(samples: Array, tick: int, is_last: bool, hear: Hear) -> tuple[list[
             )
         if is_unfinished:
             spans, end = closed, resumed
-    is_mid_phrase = bool(spans and not _is_punctuated(spans[-1]) and not loudness.is_pause[end - 1])
-    return _fitted(spans, loudness, end), end, is_mid_phrase
+    return _fitted(spans, loudness, end), end, end != cut
 
 
 def _without_echo(before: str, segments: list[Closed]) -> list[Closed]:
-    """A timestamp within a phrase may be a little early, and then a short word is heard twice."""
-    if not (segments and (words := before.split())):
+    """A timestamp may be a little early, and then the word before it is heard twice."""
+    if not (segments and (ending := re.search(r" (\w+)(\W*)$", before))):
         return segments
-    first, last, text = segments[0]
-    return [(first, last, re.sub(rf"(?i)^ {re.escape(words[-1])}(?= )", "", text)), *segments[1:]]
+    word, (first, last, text) = ending[1], segments[0]
+    if ending[2] and not word.islower():  # as in "No. No, never."
+        return segments
+    # After punctuation, a capital starts a sentence that may well repeat the word.
+    echo = re.match(rf" {word}\W*?(?= \w)", text, 0 if ending[2] else re.IGNORECASE)
+    return [(first, last, text[echo.end() :]), *segments[1:]] if echo else segments
 
 
 def windows(blocks: Iterable[Array], size: int, tick: int, hear: Hear) -> Iterator[tuple[list[Closed], int]]:
     """For each, its segments and where it ends. Here all is counted in samples."""
     held, start, remaining = np.zeros(0, np.float32), 0, iter(blocks)
-    before = ""  # the last segment's text, if the window starts within its phrase
+    before = ""  # the last segment's text, if the window starts at its timestamp
     while True:
         while len(held) <= size and (block := next(remaining, None)) is not None:
             held = np.concatenate([held, block], dtype=np.float32)
         if not len(held):
             return
-        segments, ticks, is_mid_phrase = _window(held[:size], tick, len(held) <= size, hear)
+        segments, ticks, is_resumed = _window(held[:size], tick, len(held) <= size, hear)
         segments = _without_echo(before, segments)
-        before = segments[-1][2] if segments and is_mid_phrase else ""
+        before = segments[-1][2] if segments and is_resumed else ""
         taken = min(ticks * tick, len(held))
         yield (
             [(start + a * tick, start + min(b * tick, taken), text) for a, b, text in segments],

@@ -246,7 +246,8 @@ def test_no_word_is_lost_or_repeated_at_a_windows_edge(seed, manner):
 
 
 @pytest.mark.parametrize(
-    ("before", "text"), [(" It had to", " It had to go."), (" So to.", " So to. To go.")]
+    ("before", "text"),
+    [(" It had to", " It had to go."), (" So to.", " So to. To go."), (" To!", " To! To go.")],
 )
 def test_a_word_that_an_early_timestamp_repeats_is_written_once(before, text):
     answers = iter([[Span(0, 60, before), Span(60, None, "")], [Span(0, 40, " To go.")]])
