@@ -83,7 +83,7 @@ class Model:
         self._wanted_device = "" if config.device is None else str(config.device)
         self.timings, self.widened = Timings(_title(origin)), Widened()
         self.store = Store(cache_dir) if config.use_cache else None
-        self.source = ModelSource(origin, self.store, self.timings)
+        self.source = ModelSource(origin, self.store, self.timings, saves_later=self.has_tiers)
         self._engine: Engine | None = None
         self._runner: Runner | None = None
         self._runners: list[Runner] = []  # all that use the cache

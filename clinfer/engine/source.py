@@ -20,6 +20,7 @@ from clinfer.errors import ClinferError, ModelError
 from clinfer.ir.graph import Graph
 
 Origin = str | os.PathLike[str] | bytes
+_LARGEST_SAVED_LATER = 256 << 20  # bytes, which then stay in their spool
 
 
 def _origin(model: object) -> Path | bytes | str:
@@ -35,7 +36,10 @@ def _origin(model: object) -> Path | bytes | str:
 class ModelSource:
     """Making one starts hashing and parsing, so that the caller can start the driver before `open`."""
 
-    def __init__(self, model: Origin, store: Store | None, timings: Timings) -> None:
+    def __init__(
+        self, model: Origin, store: Store | None, timings: Timings, saves_later: bool = False
+    ) -> None:
+        self._saves_later = saves_later  # while the first run goes on
         self._origin, self._store, self._timings = _origin(model), store, timings
         self._directory = (
             os.getcwd() if isinstance(self._origin, Path) and not self._origin.is_absolute() else ""
@@ -181,11 +185,18 @@ class ModelSource:
         return None if any(self._started < moment <= time.time_ns() for moment in changed) else (own, whole)
 
     def _save(self, graph: Graph, own: str, key: str) -> None:
+        def write(store: Store) -> None:
+            store.write("graphs", key, {"model": self.name, "graph": stored}, arrays)
+            store.write("notes", own, graph.external_files)
+
         if self._store and code_is_unchanged():
-            stored, arrays = serial.encode(graph)
-            self._store.write("graphs", key, {"model": self.name, "graph": stored}, arrays)
-            self._store.write("notes", own, graph.external_files)
-            self.key = key
+            (stored, arrays), self.key = serial.encode(graph), key
+            if self._saves_later and paging.LARGE <= sum(map(len, arrays)) < _LARGEST_SAVED_LATER:
+                pool = ThreadPoolExecutor(1, "clinfer-save")
+                pool.submit(write, self._store)
+                pool.shutdown(wait=False)
+                return
+            write(self._store)
             # The entry frees the spool. After a fault it may be an older one, and damaged.
             is_worth_mapping = sum(map(len, arrays)) >= paging.LARGE and not self._store.fault
             if is_worth_mapping and (written := self._store.peek("graphs", key)):
