@@ -63,6 +63,7 @@ def measure(name: str, seconds: float, sizes: list[int]) -> dict[str, Any]:
         "generic": statistics.median(times[: max(last_generic, 1)]),
         "median": statistics.median(times),
         "longest": max(times),
+        "longest_at": ends[times.index(max(times))],
         "final": ends[last_generic] if is_final else None,
         "at_speed": ends[max(16 * at_speed, last_generic)] if is_final else None,
         "error": float(error),
@@ -122,7 +123,8 @@ class Bench:
             if not found["error"] <= TOLERANCE:
                 sys.exit(f"the tiers differ by {found['error']:.1e} on {name}")
             seconds = [
-                f"{found[key]:.1f}" if found[key] else "never" for key in ("first", "final", "at_speed")
+                f"{found[key]:.1f}" if found[key] else "never"
+                for key in ("first", "final", "at_speed", "longest_at")
             ]
             times = [found["generic"], found["median"], found["longest"], 10 * found["median"] + 0.25]
             shapes = "changing" if sizes else "fixed"
@@ -132,9 +134,7 @@ class Bench:
             name: [2, 5, 16, 3, 9, 4, 12, 7] if name == "minilm" else [2, 3, 5, 4] for name in self.names
         }
         cases = [(name, sizes) for name in self.names for sizes in (None, changing[name])]
-        header = (
-            "Model|Shapes|First, s|Final kernels|Final speed|Generic, ms|Median|Longest|Allowed|Difference"
-        )
+        header = "Model|Shapes|First, s|Final kernels|Final speed|Longest run|Generic, ms|Median|Longest|Allowed|Difference"
         print_header(header.split("|"))
         with ThreadPoolExecutor(len(cases) if self.options.together else 1) as pool:
             for cells in pool.map(lambda case: row(*case), cases):

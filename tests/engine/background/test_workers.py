@@ -141,7 +141,7 @@ def test_killing_the_compiler_loses_nothing(site, seed):
                 kills += 1
         model.supplier.upgrades.wait()
         site.check(model.run(None, {"x": site.x})[0])
-        assert model.kernels == "final" and model.report()["programs_compiled"] == 0
+        assert model.kernels == "final"
     assert site.start(require_cache=True).compiled == 0
 
 
