@@ -2,8 +2,9 @@
 
     python -m tests.systems.vendor_plans [DEVICE...] [--models TEXT...] [--kernels TEXT...] [--verbose]
 
-Each device is planned for twice: as shipped, and as if all its own instructions had won. A main kernel
-does at least 2% of its plan's work, counted in flops. The exit status is 1 if a figure is over its limit.
+Each device is planned for twice: as shipped, and as if all its own instructions had won. The decoder
+is also planned with rounded activations. A main kernel does at least 2% of its plan's work, counted in
+flops. The exit status is 1 if a figure is over its limit.
 """
 
 import argparse
@@ -38,6 +39,7 @@ from tests.systems.compiled import Compiled
 from tests.systems.offline_compilers import ALL_DEVICES, compiled
 
 MOST_SPILLED, MAIN_SHARE, FEWEST_WAVES = 0.02, 0.02, 4
+MOST_SKIPPED = 0.01
 MOST_OVERHEAD = 3  # of Mali's 4-bit product of one row
 ONE_ROW = "4-bit decoder, step"
 DECODER_STEPS = {"4-bit decoder, prompt": (128, 200), ONE_ROW: (1, 200), f"{ONE_ROW} at 3,000": (1, 3000)}
@@ -103,8 +105,8 @@ def cases(is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Graph, dict]]
         yield from (case for case in _decoder_cases() if is_wanted(case[0]))
 
 
-def plan_of(graph: Graph, feeds: dict, device: DeviceInfo, precision: str, **more: bool) -> Plan:
-    target = Planning(device, Options(precision=precision, **more))
+def plan_of(graph: Graph, feeds: dict, device: DeviceInfo, options: Options) -> Plan:
+    target = Planning(device, options)
     runner = Runner(lambda: graph, graph.inputs, SegmentSupplier(target))
     runner.start(feeds, [port.name for port in graph.outputs], None).outputs()
     assert runner.planned == 1
@@ -134,15 +136,24 @@ def _holding(texts: list[str]) -> Callable[[str], bool]:
 def _plans(device: DeviceInfo, models: list, options: argparse.Namespace) -> dict[str, Plan]:
     winners = {INSTRUCTIONS[name][0]: name for name in device.instructions}
     equipped = replace(device, winners=tuple((winners | dict(options.winner)).items()))
-    infos = {"": device, ", own instructions": equipped}
+    kinds = {"": (device, False), ", own instructions": (equipped, False), ", rounded": (equipped, True)}
     return {
         f"{title}, {precision}{kind}": plan_of(
-            graph, feeds, info, precision, **dict.fromkeys(options.on, True)
+            graph, feeds, info, Options(precision=precision, round_activations=rounds)
         )
-        for (title, graph, feeds), precision, (kind, info) in product(
-            models, options.precision, infos.items()
+        for (title, graph, feeds), precision, (kind, (info, rounds)) in product(
+            models, options.precision, kinds.items()
         )
+        if title in DECODER_STEPS or not rounds
     }
+
+
+def _all_but_the_smallest(work: Counter[str]) -> Iterator[str]:
+    left = 1.0
+    for kernel, share in work.most_common():
+        if left >= MOST_SKIPPED:
+            yield kernel
+        left -= share
 
 
 def _instruction_faults(device: DeviceInfo, kernels: dict[str, Compiled], is_whole: bool) -> list[str]:
@@ -164,16 +175,17 @@ def check(name: str, models: list, options: argparse.Namespace) -> list[str]:
     largest = {x: max(work[x] for work in works.values()) for plan in plans.values() for x in plan.kernels}
     sources = {x: source for plan in plans.values() for x, source in plan.kernels.items()}
     described = {x.kernel: plan.layers[x.layer].kernel for plan in plans.values() for x in plan.launches}
-    sources = {
-        x: sources[x] for x in sources if is_wanted(x) and (largest[x] >= MAIN_SHARE or not options.main)
-    }
+    taken = {x for work in works.values() for x in _all_but_the_smallest(work)} if options.main else sources
+    sources = {x: sources[x] for x in sources if is_wanted(x) and x in taken}
     for kernel, source in sources.items() if options.save else ():
         options.save.mkdir(parents=True, exist_ok=True)
         (options.save / f"{kernel}.cl").write_text(source)
     kernels, faults, spills, waves, overheads = compiled(name, sources), [], [], [], []
     for title, work in works.items():
         main = {x: kernels[x] for x in kernels if work[x] >= MAIN_SHARE}
-        spills.append(spilled := sum(work[x] for x in kernels if kernels[x].spills))
+        spills.append(
+            spilled := sum(work[x] for x in work if is_wanted(x) and (x not in kernels or kernels[x].spills))
+        )
         waves += (own_waves := [x.waves for x in main.values() if x.waves])
         products = _packed_products(plans[title]) if title.startswith(ONE_ROW) else ()
         overheads += (own := [main[x].overhead for x in products if x in main and main[x].cycles])
@@ -207,10 +219,11 @@ def main() -> None:
     )
     parser.add_argument("--models", nargs="+", default=[], metavar="TEXT", help="those whose titles hold one")
     parser.add_argument("--kernels", nargs="+", default=[], metavar="TEXT", help="those whose names hold one")
-    parser.add_argument("--main", action="store_true", help="only the main kernels")
+    parser.add_argument(
+        "--main", action="store_true", help="count the smallest kernels as spilling, uncompiled"
+    )
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--winner", nargs=2, action="append", default=[], metavar=("CALIBRATION", "NAME"))
-    parser.add_argument("--on", nargs="+", default=[], metavar="OPTION", help="a session's switches")
     parser.add_argument("--verbose", action="store_true", help="list every kernel, not only those that spill")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write the kernels' sources there")
     options = parser.parse_args()
