@@ -9,7 +9,7 @@ _SPECIAL = re.compile(r"\b(dpas|dp4a|v_wmma|v_mfma|v_dot4|ds_bpermute)")
 @dataclass(frozen=True)
 class Compiled:
     spills: bool  # or keeps a variable in scratch memory
-    waves: int  # for each SIMD; 0 but for AMD
+    waves: int  # for each SIMD; 0 but for AMD's own compiler
     instructions: list[str]  # the special ones in its assembly
     summary: str
     cycles: dict[str, float] = field(default_factory=dict)  # Mali's, by unit, with each loop counted once

@@ -71,9 +71,7 @@ def _read_radeonsi(log: str) -> Compiled:
         _most(rf"^{x}: (\d+)", log) for x in ("VGPRS", "Scratch", "Max Waves", "Spilled VGPRs")
     )
     summary = f"{registers} VGPRs, {spilled} spills, {scratch} B of scratch a wave, {waves} waves"
-    return Compiled(
-        scratch > 0, waves, special_instructions(log), f"{summary} of {_most(r'CS, W([0-9]+)', log)}"
-    )
+    return Compiled(scratch > 0, 0, special_instructions(log), f"{summary} of {_most(r'CS, W([0-9]+)', log)}")
 
 
 @dataclass(frozen=True)
