@@ -65,6 +65,19 @@ def test_products_of_one_row_and_of_many(form, profile, mem, precision):
     )
 
 
+def test_only_a_scale_that_cannot_show_is_left_uncorrected():
+    def run(finish):
+        net, rng = Net(), np.random.default_rng(0)
+        row = net.op("SimplifiedLayerNormalization", normal(rng, 1, 70), Const(normal(rng, 70)))
+        plan = check(
+            engine_for("mobile", {"exact_division": False}), net, [n_bits(net, rng, finish(net, row), 70, 75)]
+        )
+        return any("8388607" in source for source in plan.kernels.values())  # the mask of a correction
+
+    assert not run(lambda _, row: row)
+    assert run(lambda net, row: net.op("Floor", row))
+
+
 def test_one_row_where_its_kernels_failed_the_self_test():
     net, rng = Net(), np.random.default_rng(0)
     row = net.op("LayerNormalization", normal(rng, 1, 70), Const(normal(rng, 70)))

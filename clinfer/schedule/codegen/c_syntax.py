@@ -88,6 +88,8 @@ def c_operation(node: Expr, args: list[str], lanes: int) -> str:
         return _bitcast(args[0], node.args[0].dtype, dtype, lanes)
     if op == "where":
         return f"({args[0]} ? {args[1]} : {args[2]})"
+    if op == "uncorrected_sqrt":
+        return f"sqrt({args[0]})"
     if op in ("multiply_add", "bounded"):
         return f"{op}_{value_type(dtype, lanes)}({', '.join(args)})"
     if (

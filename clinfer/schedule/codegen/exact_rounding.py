@@ -4,7 +4,7 @@ The device's result is only an estimate, which a remainder in integers corrects.
 holds whether or not the device flushes subnormals. The remainders are small, so their terms may wrap.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from clinfer.ir import expr as ex
@@ -107,6 +107,28 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     y = _parts(product)
     size = _rounded(y.significand << 2, y.exponent + _nearest(twos))
     return ex.where(is_exact & ~ex.is_nan(estimate), _float(_bits(estimate) & _SIGN | size), estimate)
+
+
+def _is_root_mean_square(x: Expr, terms: Sequence[Expr]) -> bool:
+    """Made of sums of squares and positive numbers alone, so that nothing in it can cancel."""
+    if x.op == "statistic":
+        return terms[x.payload].op == "mul" and terms[x.payload].args[0] is terms[x.payload].args[1]
+    if x.op in ("add", "mul", "div", "sqrt"):
+        return all(_is_root_mean_square(arg, terms) for arg in x.args)
+    return (x.number or 0) > 0
+
+
+def with_inexact_scale(factor: Expr, terms: Sequence[Expr]) -> Expr:
+    """For a factor of a long sum's terms, in which the last bits of its normalisation cannot show."""
+    if factor.op == "mul" or (factor.op == "cast" and factor.dtype.kind == "f"):
+        return Expr(
+            factor.op, factor.dtype, tuple(with_inexact_scale(x, terms) for x in factor.args), factor.payload
+        )
+    if not factor.args or not _is_root_mean_square(factor, terms):
+        return factor
+    return ex.rewrite(
+        factor, lambda x: Expr(f"uncorrected_{x.op}", x.dtype, x.args) if x.op in ("div", "sqrt") else None
+    )
 
 
 def with_exact_rounding(root: Expr, device: DeviceInfo) -> Expr:

@@ -112,6 +112,8 @@ class Operands:
         if isinstance(right, PackedWeights) and may_round(context, right):
             return "byte"
         is_wanted = context.allows(HALF_SUMS) and context.wants_half(self.layer) and self.left.storage.is_half
+        if isinstance(right, PackedWeights):  # on Vega, decoding a tile leaves too few registers
+            is_wanted &= context.device.traits.registers > 64 or not context.device.capabilities.fast_local
         if not is_wanted or not (isinstance(right, PackedWeights) or right.tensor.is_constant):
             return ""
         return "half" if _LEAST_FOR_HALF_SUMS <= right.largest <= HALF_LIMIT else ""
@@ -221,10 +223,11 @@ class _Launcher:
         if choice.word_levels > 1 and not left.storage.is_image:
             builder.runs("A", left.storage, 16)
         if choice.word_levels == 2:
-            has_room = choice.form == "tiled" or self.context.device.traits.registers > 128
+            is_roomy = device.traits.registers > 128
             is_aligned = all(divides(8, step) for step in [*left.steps, self.problem.depth])
-            is_wide = has_room and is_aligned and choice.form != "matrix" and not left.storage.is_image
-            builder.define(NARROW_A=not is_wide, PAIRS_LEVELS=choice.form != "register")
+            is_wide = choice.form == "tiled" or (choice.form == "register" and is_roomy)
+            builder.define(NARROW_A=not (is_wide and is_aligned) or left.storage.is_image)
+            builder.define(PAIRS_LEVELS=choice.form == "matrix" or (choice.form == "tiled" and is_roomy))
         builder.includes.append("gemm_words")
         return builder
 

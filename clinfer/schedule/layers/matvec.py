@@ -13,6 +13,7 @@ from clinfer.ir.packed import PackedMatMul, PackedWeights
 from clinfer.ir.tensor import Tensor, allocate, ceil_div, round_up
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
+from clinfer.schedule.codegen.exact_rounding import with_inexact_scale
 from clinfer.schedule.codegen.expression import write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
@@ -184,9 +185,8 @@ def _plan(layer: MatVec, context: Context, on_panels: bool) -> None:
     builder.define(DEPTH=layer.depth, STAGES=len(layer.ops), VECTOR=f"float{lanes}")
     if layer.ops:
         write_stages(context, builder, layer.ops, layer.terms, space)
-    write_expression(
-        context, builder, "element_of_row", ex.cast(layer.row, FLOAT32), space, statistics=FLOAT32
-    )
+    row = layer.row if context.device.exact_division else with_inexact_scale(layer.row, layer.terms)
+    write_expression(context, builder, "element_of_row", ex.cast(row, FLOAT32), space, statistics=FLOAT32)
     write_epilogue(context, builder, layer, layer.output.size, lanes)
     (_plan_panels if on_panels else _plan_tiles)(context, builder, layer, parts)
 
