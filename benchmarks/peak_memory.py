@@ -75,6 +75,7 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", default=list(_BYTES_A_WEIGHT))
     parser.add_argument("--gigabytes", type=float, default=2.6)
     parser.add_argument("--commands", default="run,generate")
+    parser.add_argument("--tokens", type=int, default=4, help="enough of them outlast the generic kernels")
     words = sys.argv[1:] if "--" in sys.argv else [*sys.argv[1:], "--"]
     options, further = parser.parse_args(words[: words.index("--")]), words[words.index("--") + 1 :]
     print_header(["Model", "Files, GB", "Command", "Cold, GB", "Warm, GB", "Larger, over files"])
@@ -85,7 +86,10 @@ def main() -> None:
             with ProcessPoolExecutor(1) as maker:
                 maker.submit(save_folder, folder, kind, options.gigabytes * 1e9).result()
             size = sum(file.stat().st_size for file in folder.glob("model.*"))
-            commands = {"run": [folder / "model.onnx"], "generate": [folder, "Why?", "--max-tokens", 4]}
+            commands = {
+                "run": [folder / "model.onnx"],
+                "generate": [folder, "Why?", "--max-tokens", options.tokens],
+            }
             for name in options.commands.split(","):
                 shutil.rmtree(cache, ignore_errors=True)
                 peaks = [peak_bytes(name, *commands[name], "--cache-dir", cache, *further) for _ in range(2)]

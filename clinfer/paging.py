@@ -13,20 +13,31 @@ _watched: list[weakref.ref[mmap.mmap]] = []
 _read = 0  # bytes, since their pages were last dropped
 
 
-def drop_pages(content: object) -> None:
-    """Of all the mapping beneath an array or a view, if there is one. Nothing may have been written to it."""
+def _mapping_of(content: object) -> mmap.mmap | None:
     while content is not None and not isinstance(content, mmap.mmap):
         content = content.obj if isinstance(content, memoryview) else getattr(content, "base", None)
-    if content is not None and hasattr(mmap, "MADV_DONTNEED"):  # Windows trims a process by itself
+    return content
+
+
+def drop_pages(content: object) -> None:
+    """Of all the mapping beneath an array or a view, if there is one. Nothing may have been written to it."""
+    if (mapping := _mapping_of(content)) is not None and hasattr(
+        mmap, "MADV_DONTNEED"
+    ):  # Windows trims itself
         with suppress(ValueError, OSError):  # it is closed, or locked in memory
-            content.madvise(mmap.MADV_DONTNEED)
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def watch(mapping: object) -> None:
-    """From now on, `before_reading` drops its pages."""
+def watch(content: object) -> None:
+    """From now on, `before_reading` drops the pages of the mapping beneath it."""
     global _watched
-    if isinstance(mapping, mmap.mmap) and len(mapping) >= LARGE:
+    if (mapping := _mapping_of(content)) is not None and len(mapping) >= LARGE:
         _watched = [*(known for known in _watched if known() is not None), weakref.ref(mapping)]
+
+
+def drop_watched() -> None:
+    for known in _watched:
+        drop_pages(known())
 
 
 def before_reading(nbytes: int) -> None:
@@ -35,5 +46,4 @@ def before_reading(nbytes: int) -> None:
     _read += nbytes
     if _read > LARGE:
         _read = nbytes
-        for known in _watched:
-            drop_pages(known())
+        drop_watched()

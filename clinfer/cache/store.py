@@ -76,8 +76,9 @@ def make_way(path: Path) -> None:
 def write_private(path: Path, pieces: Iterable[Piece]) -> None:
     with replacing(path, draft_in(path.parent), durable=False, private=True) as file:
         for piece in pieces:
-            paging.before_reading(len(piece))
-            file.write(piece)
+            for start in range(0, len(piece), paging.LARGE):
+                paging.before_reading(len(part := memoryview(piece)[start : start + paging.LARGE]))
+                file.write(part)
         make_way(path)
 
 

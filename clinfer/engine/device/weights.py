@@ -51,8 +51,10 @@ class Weights(WeakValueDictionary[str, WeightBlock]):
     def _packed(self, key: str, weights: Sequence[Allocation], contents: Contents) -> PackedBlock:
         """The cache's copy of a large one frees its temporary file."""
         cache, block = self.cache, PackedBlock(key, *pack_block(weights, contents))
-        is_kept = cache is not None and cache.write_block(block)
-        if cache and is_kept and len(block.content) >= LEAST_PAGED:
+        if cache is None:
+            return block
+        paging.watch(block.content)
+        if cache.write_block(block) and len(block.content) >= LEAST_PAGED:
             return cache.read_block(key, is_known_intact=True) or block
         return block
 
