@@ -62,6 +62,9 @@ test-install: $(VENV)/.dev ## A wheel and a git URL, each in a fresh environment
 test-memory: $(VENV)/.dev ## 10,000 runs and 200 sessions
 	$(SLOW) tests/api/test_session.py
 
+test-small-devices: $(VENV)/.dev ## Tensors beyond one allocation's limit, and a weight of 400 MB in a gigabyte
+	$(SLOW) tests/schedule/test_small_devices.py
+
 test-endings: $(VENV)/.dev ## Ctrl-C at random moments, and every memory cap
 	$(SLOW) tests/cli/test_endings.py
 

@@ -241,6 +241,8 @@ def test_a_model_that_does_not_fit_is_refused_before_any_upload(monkeypatch, buf
 @pytest.mark.slow
 @pytest.mark.parametrize("op", ["Gather", "MatMul", "Conv", "MatMulNBits"])
 def test_a_weight_of_400_mb_runs_where_pocl_has_a_gigabyte(tmp_path, op):
+    if not devices.choose_device().info.quirks.runs_on_host_threads:
+        pytest.skip("needs PoCL")
     rng, shape = np.random.default_rng(0), (50_000, 2000)
     codes, x = np.frombuffer(rng.bytes(100_000_000), np.int8), normal(rng, 3, 2000)
     if op == "MatMulNBits":
@@ -257,6 +259,6 @@ def test_a_weight_of_400_mb_runs_where_pocl_has_a_gigabyte(tmp_path, op):
         net = single(op, *operands[op])
     (model := tmp_path / "m.onnx").write_bytes(net.model())
     np.save(fed := tmp_path / "x.npy", *net.feeds.values())
-    line = command("run", model, fed, "-o", tmp_path / "y.npy", "--device", "portable", "--no-cache")
+    line = command("run", model, fed, "-o", tmp_path / "y.npy", "--no-cache")
     subprocess.run(line, env={**os.environ, "POCL_MEMORY_LIMIT": "1"}, check=True)
     assert_matches([np.load(tmp_path / "y.npy")], net.run_onnxruntime(), atol=2e-4)
