@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Generator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import inf
 from weakref import WeakValueDictionary
 
 from clinfer.engine.background.generic import GenericPlan, generic_programs
@@ -39,6 +40,7 @@ from clinfer.schedule.generic.layers import schedule_generic
 Plans = Callable[[Run, Position, Scope, Target], LoadedSegment]
 _LARGE_WEIGHTS = 256 << 20  # bytes that are slow to upload
 _ROOM = 4  # the device's memory, in weights that are copied to it: a swap holds both tiers for a moment
+_MOST_HELD_TWICE = 1 << 30  # bytes of them, if that memory is the host's too
 _SPARE_BYTES = 1 << 12  # of an allocation; a final plan may split a state that comes closer to the limit
 _RUNS_FOR_MEGAKERNELS = 32
 _LARGEST_CONTROL = 1 << 20  # bytes of an input that planning may read
@@ -123,7 +125,8 @@ class Tiers:
         info = replace(engine.info, max_allocation=engine.info.max_allocation - _SPARE_BYTES)
         try:
             scheduled = schedule_generic(network, info, engine.options, tracer, engine.widened.names)
-            if not engine.reads_in_place and _ROOM * scheduled.plan.bytes_of("weights") > info.global_memory:
+            room = min(info.global_memory // _ROOM, _MOST_HELD_TWICE if info.unified_memory else inf)
+            if not engine.reads_in_place and scheduled.plan.bytes_of("weights") > room:
                 return None
             engine.programs.adopt(generic_programs(engine, engine.store).result())
             engine.programs.prepare(scheduled.plan.kernels)
