@@ -14,12 +14,14 @@ typedef struct { uint4 words[STEP / PER_WORD], scales; float4 zeros; } Fetched;
 
 INLINE Fetched fetch(__global const uint *words, int scales_at, int zeros_at, uint col, int last_col, uint step) {
     Fetched result;
-    const uint first_word = col / PANEL * (PACKED_DEPTH / PER_WORD * PANEL) + col % PANEL;
-    const uint block = col / PANEL * (PACKED_DEPTH / SCALE_BLOCK * PANEL) + col % PANEL + step / (SCALE_BLOCK / STEP) * PANEL;
+    // In bytes, so that a step's address takes one multiplication.
+#define BYTE_OF(levels, level, size) \
+    (col / PANEL * ((levels) * PANEL * (size)) + col % PANEL * (size) + (level) * (PANEL * (size)))
+    const uint block = step / (SCALE_BLOCK / STEP);
     UNROLL for (int word = 0; word < STEP / PER_WORD; word++)
-        result.words[word] = WORDS_AT(ADDRESS(uint, words, first_word + (step * (STEP / PER_WORD) + word) * PANEL));
-    result.scales = STORED_SCALES(words, block);
-    result.zeros = zeros_from(words + zeros_at, block);
+        result.words[word] = WORDS_AT((__global const char *)words + BYTE_OF(PACKED_DEPTH / PER_WORD, step * (STEP / PER_WORD) + word, 4));
+    result.scales = STORED(HALF_SCALES, (__global const char *)words + (4u * scales_at + BYTE_OF(PACKED_DEPTH / SCALE_BLOCK, block, 4 >> HALF_SCALES)));
+    result.zeros = zeros_from(words + zeros_at, BYTE_OF(PACKED_DEPTH / SCALE_BLOCK, block, 1));
     return result;
 }
 
@@ -93,7 +95,7 @@ INLINE float4 vector_of_row(PARAMETERS, int col, const float *statistics) {
 #if SUB_GROUP > 1
 #define BAND SUB_GROUP
 #else
-#define BAND LEAST(GROUP_SIZE, 16)
+#define BAND (GROUP_SIZE < 4 ? 1 : LEAST(GROUP_SIZE, 16))
 #endif
 #define TEAM_BAND MOST(LEAST(BAND, TEAM), QUADS)
 
@@ -130,10 +132,15 @@ FOUR_WAVES KERNEL(matvec_tiled) {
         float result = share_of_stage(ARGUMENTS, round, me, GROUP_SIZE, statistics);
 #if SUB_GROUP > 1
         UNROLL for (int mask = BAND / 2; mask > 0; mask /= 2) result = combine(round, result, from_lane_xor(result, mask));
-#else
+#elif BAND > 1
         ((__local float *)shares)[me] = result;
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (me % BAND == 0) NO_UNROLL for (int other = 1; other < BAND; other++) result = combine(round, result, ((__local float *)shares)[me + other]);
+        if (me % BAND == 0) {
+            __local const float4 *band = (__local const float4 *)((__local const float *)shares + me);
+            float4 quad = band[0];
+            UNROLL for (int other = 1; other < BAND / 4; other++) quad = combine_vectors(round, quad, band[other]);
+            result = combine_lanes(round, quad);
+        }
 #endif
         if (me % BAND == 0) shared->bands[round][me / BAND] = result;
         barrier(CLK_LOCAL_MEM_FENCE);
