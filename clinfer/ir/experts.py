@@ -15,6 +15,7 @@ from clinfer.ir.tensor import Array, Tensor
 Rivals = Literal["chosen", "all", "near"]
 NEAR = 0.02  # twice the jitter of Phi-3.5-MoE, which ONNX Runtime fixes
 COLUMN_STEP = 64  # each expert's packed columns start at a multiple of it
+LONGEST_ROWS = 1 << 16  # all of one token's, which a CPU keeps on a stack
 MOST_EXPERTS = 2048  # a work-group keeps a row's keys in local memory
 
 

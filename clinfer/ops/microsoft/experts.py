@@ -10,7 +10,7 @@ import numpy as np
 from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
-from clinfer.ir.experts import MOST_EXPERTS, Experts, Rivals, Route
+from clinfer.ir.experts import LONGEST_ROWS, MOST_EXPERTS, Experts, Rivals, Route
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import same
 from clinfer.ir.ordered import order_key
@@ -151,7 +151,7 @@ class _Mixture:
         hidden = self._hidden(routes, first, third)
         last = second(hidden.shape[2])
         require(last.cols == self.size, f"fc2 has {last.cols} columns, and the input {self.size}")
-        if same(self.rows, 1) and weights is None:
+        if same(self.rows, 1) and weights is None and hidden.size <= LONGEST_ROWS:
             return convert(g, self._project(hidden, routes, last, is_summed=True), x.dtype).viewed(x.shape)
         results, shares = self._project(hidden, routes, last), weights and self._given_shares(routes, weights)
 

@@ -4,7 +4,7 @@ from functools import partial
 from math import gcd
 
 from clinfer.ir import expr as ex
-from clinfer.ir.experts import NEAR, Experts, Route
+from clinfer.ir.experts import LONGEST_ROWS, NEAR, Experts, Route
 from clinfer.ir.expr import FLOAT16, FLOAT32, INT32, Expr
 from clinfer.ir.extent import same
 from clinfer.ir.tensor import Tensor, ceil_div, round_up
@@ -28,7 +28,6 @@ TILED = _experts("experts_tiled", serves="Many tokens", rank=2, on="gpu", needs=
 VECTOR = _experts("experts_vector", serves="Few tokens", rank=3, stage_in=("decoding",))
 _GPU_PANEL = 16
 _MOST_ROWS = 512  # whose routes one work-group lists
-_LONGEST_CPU_ROW = 1 << 16  # which a work-item keeps on its stack
 _LEAST_CPU_WEIGHTS = 1 << 17  # that are worth a work-item of their own
 _GROUP_SIZE, _TILE_QUADS, _TILED_BYTES = 256, 32, 27 << 10
 _BUSY_ITEMS = 1024  # on a core
@@ -101,7 +100,7 @@ def _start_on_cpu(context: Context, layer: Experts, template: str) -> tuple[Kern
     return builder, tiles
 
 
-@ROW.plans(Experts, when=lambda layer, _: same(layer.a.shape[0], 1) and layer.a.size <= _LONGEST_CPU_ROW)
+@ROW.plans(Experts, when=lambda layer, _: same(layer.a.shape[0], 1) and layer.a.size <= LONGEST_ROWS)
 def _plan_row(layer: Experts, context: Context) -> None:
     builder, tiles = _start_on_cpu(context, layer, "experts_row")
     builder.define(RUN=256 if isinstance(layer.weights, Tensor) else gcd(layer.weights.block, 32))
