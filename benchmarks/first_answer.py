@@ -134,8 +134,8 @@ class Bench:
             name: [2, 5, 16, 3, 9, 4, 12, 7] if name == "minilm" else [2, 3, 5, 4] for name in self.names
         }
         cases = [(name, sizes) for name in self.names for sizes in (None, changing[name])]
-        header = "Model|Shapes|First, s|Final kernels|Final speed|Longest run|Generic, ms|Median|Longest|Allowed|Difference"
-        print_header(header.split("|"))
+        moments = ["First answer, s", "Final kernels", "Final speed", "Longest run"]
+        print_header(["Model", "Shapes", *moments, "Generic, ms", "Median", "Longest", "Allowed", "Error"])
         with ThreadPoolExecutor(len(cases) if self.options.together else 1) as pool:
             for cells in pool.map(lambda case: row(*case), cases):
                 print_row(cells)

@@ -7,8 +7,9 @@ from typing import Any
 from clinfer.ir.integer import IntegerConv
 from clinfer.ir.layers import Attention, Conv, Layer, Map, MatMul, Network, Normalize, Pool, Reduce
 from clinfer.ir.matvec import MatVec
-from clinfer.ir.ordered import LastIndex, Prefix
+from clinfer.ir.ordered import LastIndex, Prefix, Sort
 from clinfer.ir.packed import PackedMatMul
+from clinfer.ir.recurrent import Recurrent
 from clinfer.ir.separable import SeparableConv
 from clinfer.ir.tracer import Tracer
 from clinfer.plan.device_info import DeviceInfo
@@ -17,6 +18,7 @@ from clinfer.schedule.codegen.context import plan_layer
 from clinfer.schedule.generic import maps, products
 from clinfer.schedule.generic.context import GenericContext
 from clinfer.schedule.generic.kernels import NoGenericKernelError
+from clinfer.schedule.generic.recurrent import plan_recurrent
 from clinfer.schedule.scheduler import Scheduled, assemble
 
 
@@ -46,6 +48,8 @@ _PLANNERS: dict[type[Layer], tuple[Callable[[Any, GenericContext], None], str]] 
     Normalize: (_plan_normalize, "ops terms length"),
     Prefix: (maps.plan_prefix, "op x block"),
     LastIndex: (maps.plan_last_index, "slots"),
+    Sort: (maps.plan_sort, "x count descending"),
+    Recurrent: (plan_recurrent, "x weights hidden cell parameters lengths updates phase_gates reverse"),
     MatMul: (products.plan_matmul, "a b scale"),
     PackedMatMul: (products.plan_packed, "a weights"),
     MatVec: (products.plan_matvec, "row depth parts ops terms"),

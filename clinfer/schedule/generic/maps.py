@@ -7,7 +7,7 @@ from clinfer.ir import expr as ex
 from clinfer.ir.expr import INT32, Expr, compute_type
 from clinfer.ir.extent import greatest, is_free, least, today
 from clinfer.ir.layers import ReduceOp
-from clinfer.ir.ordered import COMBINERS, LastIndex, Prefix
+from clinfer.ir.ordered import COMBINERS, LastIndex, Prefix, Sort, order_key
 from clinfer.ir.reference import identity
 from clinfer.ir.tensor import POSITIONS, Dims, DType, Tensor, Value, allocate, ceil_div, split_dims
 from clinfer.schedule.generic.context import GenericContext
@@ -18,7 +18,7 @@ _LEAST_CPU_WORK = 8192  # elements that are worth waking another core for
 _SHORTEST_ROW, _FEWEST_COLUMNS = 32, 64  # that fill a CPU's registers well enough
 _CHUNKS_OF_A_PART = 8  # on a GPU
 _MOST_PARTS = 512
-_MOST_PREFIX_WORK = 1 << 26
+_MOST_PREFIX_WORK, _MOST_COMPARISONS = 1 << 26, 1 << 27
 
 
 def flat(size: int, dtype: DType) -> Value:
@@ -197,9 +197,32 @@ def plan_prefix(layer: Prefix, context: GenericContext) -> None:
     _across_rows(context, ex.literal(0, dtype), update, steps, layer.expr, layer.output)
 
 
+def plan_sort(layer: Sort, context: GenericContext) -> None:
+    """Each element counts those that come before it, and so finds its place."""
+    x, length = layer.x, layer.x.shape[-1]
+    if x.size * length > _MOST_COMPARISONS:
+        raise NoGenericKernelError
+    rows = x.size // length
+    keys, pairs = copied(context, order_key(ex.load(x)), (rows, length)).value, (rows, length, length)
+    own, other = (ex.load(Tensor(keys, pairs, (length, *strides))) for strides in ((1, 0), (0, 1)))
+    is_earlier = ex.equal(own, other) & (ex.position(pairs, 2) < ex.position(pairs, 1))
+    term = ex.cast((other > own if layer.descending else other < own) | is_earlier, INT32)
+    ranks, order = Value(rows, length, INT32), Value(rows, length, INT32)
+    plan_reduction(context, "sum", term, length, ex.accumulator(INT32), ranks)
+    row, index = (ex.position((rows, length), axis) for axis in range(2))
+    _scatter_greatest(context, row * ex.argument(length) + ex.load(ranks.whole()), index, x.size, order)
+    chosen = ex.load(Tensor(order, (rows, layer.count), (length, 1)))
+    plan_map(context, with_own(layer.expr, chosen), layer.output)
+
+
 def plan_last_index(layer: LastIndex, context: GenericContext) -> None:
-    plan_map(context, ex.literal(-1, INT32), layer.output)
-    program, slots = Program(context), layer.slots
-    address, place = program.evaluate(ex.load(slots)), program.evaluate(ex.position(slots.shape, 0))
-    program.raise_at(layer.output, address, place)
-    _launch_chunks(context, program, slots.size)
+    slots = layer.slots
+    _scatter_greatest(context, ex.load(slots), ex.position(slots.shape, 0), slots.size, layer.output)
+
+
+def _scatter_greatest(context: GenericContext, address: Expr, value: Expr, count: int, output: Value) -> None:
+    """An element that no address names gets -1."""
+    plan_map(context, ex.literal(-1, INT32), output)
+    program = Program(context)
+    program.raise_at(output, program.evaluate(address), program.evaluate(value))
+    _launch_chunks(context, program, count)

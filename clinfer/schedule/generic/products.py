@@ -204,6 +204,15 @@ def plan_matmul(layer: MatMul, context: GenericContext) -> None:
     _finish(context, layer, result, layer.scale)
 
 
+def product_of(context: GenericContext, a: Tensor, b: Tensor) -> Tensor:
+    """Of two matrices."""
+    result = allocate((a.shape[0], b.shape[1]), FLOAT32)
+    _multiply_rows(
+        context, _floats(context, a), _matrix_filters(context, _floats_or_halves(context, b)), result
+    )
+    return result
+
+
 def plan_packed(layer: PackedMatMul, context: GenericContext) -> None:
     result = _own_result(context, layer, layer.weights.cols)
     _multiply_rows(context, _floats(context, layer.a), _packed_filters(context, layer.weights), result)

@@ -16,6 +16,7 @@ from clinfer.tools.selftest.trials import run_trial, trials_for
 from tests.checks.conformance import load_cases, reason, run_case
 from tests.generation.test_generation import GREEDY, PROMPT, TINY, assert_greedy, open_generator
 from tests.models.test_fault_kinds import KINDS
+from tests.ops.test_attention import random_recurrent
 from tests.support import hostile, low_bit
 from tests.support.free_graphs import free_graph
 from tests.support.graphs import (
@@ -140,6 +141,22 @@ def test_an_expression_that_is_too_large_is_divided(tier):
     rng, net = np.random.default_rng(0), Net()
     net.op("Concat", *(random_array(rng, (3, 1 + part % 5)) for part in range(30)), axis=1)
     assert_matches(on_generic(net), net.run_onnxruntime(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("op", ["LSTM", "GRU", "RNN"])
+def test_recurrent_layers_of_a_few_steps(tier, op):
+    for seed in range(4):
+        net = random_recurrent(op, seed)
+        assert_matches(on_generic(net), net.run_onnxruntime())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint8])
+def test_sorting_keeps_equal_elements_in_order(tier, dtype):
+    net, x = Net(), np.random.default_rng(0).integers(0, 50, (3, 300, 2)).astype(dtype)
+    if dtype is np.float32:
+        x[0, 5:8, 0] = np.nan, -np.inf, np.inf
+    outputs = [name for way in (0, 1) for name in net.op("TopK", x, [70], axis=1, largest=way, outputs=2)]
+    assert_matches(on_generic(net, *outputs), net.run_numpy(*outputs), rtol=0, atol=0)
 
 
 def test_a_bad_index_is_an_error(tier):
