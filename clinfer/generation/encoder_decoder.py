@@ -166,7 +166,9 @@ class EncoderDecoder:
 
     def report(self) -> dict[str, Any]:
         reports = [model.report() for model in self._models.values()]
+        kinds = {report["kernels"] for report in reports}
         return reports[0] | {
+            "kernels": kinds.pop() if len(kinds) == 1 else "mixed",
             "programs_compiled": sum(report["programs_compiled"] for report in reports),
             "host_nodes": [name for report in reports for name in report["host_nodes"]],
         }
