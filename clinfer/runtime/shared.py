@@ -32,7 +32,8 @@ def _idle_queue(device: Device) -> cl.CommandQueue:
 
 def _map(queue: cl.CommandQueue, buffer: Any, nbytes: int) -> Array:
     access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
-    return cl.enqueue_map_buffer(queue, buffer, access, 0, (nbytes,), np.dtype(np.uint8))[0]
+    mapped: Array = cl.enqueue_map_buffer(queue, buffer, access, 0, (nbytes,), np.dtype(np.uint8))[0]
+    return mapped
 
 
 def _unmap(queue: cl.CommandQueue, mapped: Array) -> None:
@@ -48,7 +49,7 @@ def maps_in_place(device: Device) -> bool:
     with driver_errors("trying shared memory"):
         buffer = cl.Buffer(device.context, cl.mem_flags.ALLOC_HOST_PTR, _TRIED_BYTES)
         for turn in range(_TRIES):
-            cl.enqueue_fill_buffer(queue, buffer, np.uint8(turn + 2), 0, _TRIED_BYTES).wait()
+            cl.enqueue_fill_buffer(queue, buffer, np.array([turn + 2], np.uint8), 0, _TRIED_BYTES).wait()
             times = [time.perf_counter()]
             mapped = _map(queue, buffer, _TRIED_BYTES)
             times.append(time.perf_counter())
@@ -81,7 +82,7 @@ class _Loan(KeptInChild):
         if not device.info.is_cpu and address % mmap.PAGESIZE == 0:
             private_in_children[address] = mapped.data
 
-    def __del__(self) -> None:
+    def __del__(self) -> None:  # type: ignore[override]
         with suppress(AttributeError, TypeError, cl.Error):  # it was never mapped, or Python is ending
             if is_forked():
                 super().__del__()

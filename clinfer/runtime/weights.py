@@ -51,7 +51,7 @@ class WeightBlock:
         if dtype not in self._images:
             texel, description = cl.ImageFormat(cl.channel_order.RGBA, _CHANNELS[dtype]), cl.ImageDescriptor()
             description.image_type, description.buffer = cl.mem_object_type.IMAGE1D_BUFFER, self.memory.handle
-            description.shape = (self.memory.capacity // texel.itemsize,)
+            description.shape = (self.memory.capacity // texel.itemsize,)  # type: ignore[assignment]
             self._images[dtype] = Memory(
                 cl.Image(self._context, cl.mem_flags.READ_ONLY, texel, desc=description), 0
             )

@@ -10,6 +10,7 @@ from functools import reduce
 
 from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
+from clinfer.ir.experts import COLUMN_STEP, Experts
 from clinfer.ir.expr import FLOAT32, INT32, Expr
 from clinfer.ir.extent import today
 from clinfer.ir.integer import IntegerConv
@@ -17,7 +18,7 @@ from clinfer.ir.layers import Conv, Layer, Map, MatMul
 from clinfer.ir.matvec import MatVec, Weights, part_starts, width_of
 from clinfer.ir.packed import PackedMatMul, PackedWeights
 from clinfer.ir.separable import SeparableConv
-from clinfer.ir.tensor import TEXEL, Tensor, allocate, ceil_div, round_up
+from clinfer.ir.tensor import TEXEL, Array, Tensor, allocate, ceil_div, round_up
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.split_access import NoPointerError
 from clinfer.schedule.memory import too_large
@@ -45,14 +46,18 @@ def _spans(count: int, step: int, share: float) -> list[tuple[int, int]]:
     return [(start, min(length, count - start)) for start in range(0, count, length)]
 
 
-def _packed_columns(whole: PackedWeights, start: int, count: int) -> PackedWeights:
-    part = slice(start, start + count)
+def _packed_columns(whole: PackedWeights, start: int, count: int, groups: int = 1) -> PackedWeights:
+    """The same columns of each of the `groups` that lie side by side."""
+
+    def part(rows: Array) -> Array:
+        return rows.reshape(groups, -1, rows.shape[1])[:, start : start + count].reshape(-1, rows.shape[1])
+
     return replace(
         whole,
         key=repr((whole.key, start, count)),
-        codes=lambda: whole.codes()[part],
-        scales=whole.scales[part],
-        zeros=whole.zeros[part] if whole.zeros.ndim else whole.zeros,
+        codes=lambda: part(whole.codes()),
+        scales=part(whole.scales),
+        zeros=part(whole.zeros) if whole.zeros.ndim else whole.zeros,
     )
 
 
@@ -111,6 +116,20 @@ def _conv_cuts(layer: Conv | IntegerConv, share: float) -> Iterator[_Cut]:
     yield _Cut(shape, [(0, filters, level) for level in levels], is_sum=True)
 
 
+def _experts_cut(layer: Experts, share: float) -> _Cut:
+    """Every expert is cut alike. A gate makes one column of two."""
+    whole, pair, pieces = layer.weights, 1 if layer.gate is None else 2, list[tuple[int, int, Layer]]()
+    for start, count in _spans(layer.cols, COLUMN_STEP, share):
+        weights = (
+            whole.slice(1, start, count)
+            if isinstance(whole, Tensor)
+            else _packed_columns(whole, start, round_up(count, COLUMN_STEP), layer.count)
+        )
+        bias = layer.bias and layer.bias.slice(1, start, count)
+        pieces.append((start // pair, count // pair, replace(layer, weights=weights, bias=bias, cols=count)))
+    return _Cut((layer.output.size // (cols := layer.cols // pair), cols, 1), pieces)
+
+
 def _cuts(layer: Layer, share: float) -> Iterator[_Cut]:
     """The best first. Products of one row and of many cut their weights alike, and so still share them."""
     size = layer.output.size
@@ -118,6 +137,8 @@ def _cuts(layer: Layer, share: float) -> Iterator[_Cut]:
         yield from _matmul_cuts(layer, share)
     elif isinstance(layer, Conv | IntegerConv):
         yield from _conv_cuts(layer, share)
+    elif isinstance(layer, Experts):
+        yield _experts_cut(layer, share)
     elif isinstance(layer, PackedMatMul):
         spans = _spans(cols := layer.weights.cols, _PANEL, share)
         yield _Cut(

@@ -21,6 +21,7 @@ from clinfer.generation.generator import Generator, Sampling
 from clinfer.plan.plan import part_bytes
 from clinfer.runtime import devices
 from clinfer.runtime.memory import Memory
+from tests.ops import test_experts
 from tests.support import kernels
 from tests.support.commands import command
 from tests.support.graphs import Const, Net, assert_matches, microsoft, single
@@ -120,6 +121,12 @@ def other_types(rng):
     return net, is_less, net.nodes[-1].output[0]
 
 
+def experts(rng, rows):
+    first, second = (test_experts.integers(rng, *shape, 4, 32)[0] for shape in ((256, 192), (192, 128)))
+    settings = {"k": 2, "block_size": 32, **test_experts.GPT_OSS}
+    return microsoft("QMoE", *test_experts.tokens(rng, rows, 192), *first, *second, **settings)
+
+
 def bytes_(rng, *shape):
     return rng.integers(0, 256, shape, np.uint8)
 
@@ -137,6 +144,8 @@ MODELS = {
     "one row, few columns": lambda rng: single("MatMul", normal(rng, 1, 5001), weights(rng, 5001, 9)),
     "a batch of weights": lambda rng: single("MatMul", normal(rng, 2, 9, 3, 90), weights(rng, 9, 90, 40)),
     "a fed right side": lambda rng: single("MatMul", normal(rng, 3, 70), normal(rng, 70, 601)),
+    "experts": lambda rng: experts(rng, 7),
+    "experts, one row": lambda rng: experts(rng, 1),
     "siblings": siblings,
     "many filters": lambda rng: conv(rng, 10, 333),
     "many channels": lambda rng: conv(rng, 501, 10),
@@ -171,7 +180,7 @@ def test_a_tensor_may_exceed_one_allocation(buffers, name, profile, mem, precisi
     net, *outputs = made if isinstance(made, tuple) else [made]
     engine = engine_for(profile, device=small_device(), mem=mem, precision=precision)
     results, _ = kernels.run(engine, net, *outputs)
-    expected = net.run_onnxruntime(*outputs)
+    expected = net.run_numpy() if "experts" in name else net.run_onnxruntime(*outputs)
     if precision == "fp16" and results[0].dtype.kind == "f":
         assert_close(results, expected, kernels.LIMITS[precision])
     else:
@@ -212,6 +221,16 @@ def test_a_cache_of_keys_and_values_grows_past_the_limit(monkeypatch, buffers, t
         generator = Generator(model, find_decoder(model.outline))
         assert list(generator.generate(prompt, Sampling(), 200)) == expected
     assert max(buffers) <= LIMIT
+
+
+@pytest.mark.slow
+def test_a_first_answer_reads_an_input_in_parts(monkeypatch, tmp_path):
+    """Attention with many scores has its final kernel even in a generic plan."""
+    on_small_device(monkeypatch)
+    monkeypatch.setenv("CLINFER_BACKGROUND", "1")
+    rng = np.random.default_rng(0)
+    net = single("Attention", *(normal(rng, 1, 1, n, 16) for n in (40, 1800, 1800)), opset=23)
+    assert_matches(net.run_device(cache_dir=tmp_path), net.run_onnxruntime(), atol=1e-4)
 
 
 def test_plans_for_one_limit_do_not_serve_another(monkeypatch, buffers):

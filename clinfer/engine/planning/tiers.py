@@ -125,6 +125,9 @@ class Tiers:
         info = replace(engine.info, max_allocation=engine.info.max_allocation - _SPARE_BYTES)
         try:
             scheduled = schedule_generic(network, info, engine.options, tracer, engine.widened.names)
+            places = [x.place for x in scheduled.plan.inputs] + [x.place for x in scheduled.plan.layers]
+            if any(place and place.rest for place in places):  # under the true limit, its parts would differ
+                return None
             room = min(info.global_memory // _ROOM, _MOST_HELD_TWICE if info.unified_memory else inf)
             if not engine.reads_in_place and scheduled.plan.bytes_of("weights") > room:
                 return None
