@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pyopencl as cl
@@ -11,7 +12,9 @@ from clinfer.ir.reference import evaluate_network
 from clinfer.resources import resource_folder
 from clinfer.runtime.devices import choose_device
 from clinfer.tools.selftest.samples import sample_for
+from tests.ops.test_experts import SWIGLU, integers, tokens
 from tests.ops.test_group_query_attention import add_gqa
+from tests.ops.test_linear_attention import operands
 from tests.schedule.test_matmul_kernels import add_conv
 from tests.schedule.test_row_kernels import add_attention, spatial
 from tests.support.graphs import Const, Net
@@ -176,6 +179,17 @@ def split_keys(net, rng):
     return [add_gqa(net, rng, 1, [450], heads=(2, 1), size=8)[0]]
 
 
+def experts(net, rng):
+    weights = [*integers(rng, 64, 32, block=16)[0], *integers(rng, 32, 32, block=16)[0]]
+    form = SWIGLU | {"k": 2, "block_size": 16, "domain": "com.microsoft"}
+    return [net.op("QMoE", *tokens(rng, rows, 32), *weights, **form) for rows in (1, 13)]
+
+
+def linear_attention(net, rng):
+    given, heads = operands(rng, 3, (1, 1, 2), depth=20, size=5), {"q_num_heads": 1, "kv_num_heads": 2}
+    return net.op("LinearAttention", *given, domain="com.microsoft", outputs=2, **heads)
+
+
 def integer_products(net, rng):
     def convolve(channels, group):
         pixels = rng.integers(0, 256, (1, channels * group, 3, 3), np.uint8)
@@ -245,6 +259,8 @@ def _cases():
     shuffling = {"winners": (("reduction", "khr_shuffle"),)}
     for build in (split_keys, low_bits, maps_and_reductions):
         yield f"{build.__name__}-shuffles", partial(prepare, build, "fast desktop", changes=shuffling)
+    for profile, build in product(("cpu", "desktop"), (experts, linear_attention)):
+        yield f"{build.__name__}-{profile}", partial(prepare, build, profile)
     yield "grouped", partial(prepare, grouped, "cpu")
     yield "stem", partial(prepare, stem, "cpu")
     yield "separable", partial(prepare, separable, "cpu", changes={"compute_units": 2})
