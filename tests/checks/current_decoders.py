@@ -66,14 +66,17 @@ FORMS = {
     "cuda": (["cuda", "fp16"], "fp32"),
     "webgpu-graph": (["webgpu", "fp32", "enable_webgpu_graph=true"], "fp32"),
     "qdq": (["cpu", "int4", "use_qdq=true"], "qdq"),
-    "int8-cache": (["cpu", "fp32", "kv_cache_quant_scheme=int8_per_channel"], "int8-cache"),
+    "int8-cache": (
+        ["cpu", "fp32", "kv_cache_quant_scheme=int8_per_channel", "windowed_kv_cache=false"],
+        "int8-cache",
+    ),
     "delta-net": (["cuda", "fp16", "linear_attn_op=gated_delta_net"], "fp32"),
     "cuda-bf16": (["cuda", "bf16"], "fp32"),
     "cuda-int4": (["cuda", "int4", "qmoe_weights_prepacked=0"], "int4"),
     "webgpu": (["webgpu", "fp32"], "fp32"),
     "webgpu-int4": (["webgpu", "int4"], "int4"),
 }
-ROUNDING = 0.25  # of the logits' standard deviation
+ROUNDING = 0.15  # of the logits' standard deviation
 
 
 def save_original(folder: Path, name: str) -> None:
@@ -94,9 +97,10 @@ def save_original(folder: Path, name: str) -> None:
             tensors[f"{key}_blocks"] = torch.randint(256, (count, cols, depth // 32, 16), dtype=torch.uint8)
             tensors[f"{key}_scales"] = torch.randint(121, 124, (count, cols, depth // 32), dtype=torch.uint8)
         safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w0"))
+    names = {"</s>" if n == SIZES["eos_token_id"] else f"w{n}": n for n in range(VOCABULARY)}
+    words = Tokenizer(models.WordLevel(names, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2").save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
 
 
 def save_scales(folder: Path, name: str) -> Path:

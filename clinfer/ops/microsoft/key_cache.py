@@ -227,10 +227,10 @@ def _private(g: Builder, past: Tensor, new: Tensor, zero: Expr, capacity: int, h
     rows = g.generate((batch, heads, lead + held + tokens, size), in_order)
 
     def in_turn(i: Indices) -> Expr:
-        age = (ex.argument(newest + capacity) - i[2]) % capacity
-        return ex.at(rows, i[0], i[1], ex.argument(rows.shape[2] - 1) - age, i[3])
+        age = (ex.argument(newest + capacity) - i[0]) % capacity
+        return ex.at(rows, i[1], i[2], ex.argument(rows.shape[2] - 1) - age, i[3])
 
-    write_rows(g, past, lead, g.generate((batch, heads, filled, size), in_turn), 2)
+    write_rows(g, past, lead, g.generate((filled, batch, heads, size), in_turn).move_axis(0, 2), 2)
     return Kept(present, rows, lambda _: first, has_sink)
 
 
