@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
@@ -13,7 +13,6 @@ from clinfer.errors import ModelError, UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import Extent, all_same, divides, is_free, same, settled
-from clinfer.ir.fixed_state import FixedState
 from clinfer.ir.integer import Blocks, Quantized
 from clinfer.ir.layers import Conv, Layer, Map, MatMul, Normalize, Origin, Pool, Reduce, ReduceOp, Window
 from clinfer.ir.reference import evaluate, identity
@@ -125,6 +124,18 @@ def with_size_writers(layers: Sequence[Layer]) -> list[Layer]:
                 result.append(Map(output=value, expr=element, origins=layer.origins[:1]))
         result.append(layer)
     return result
+
+
+@dataclass
+class FixedState:
+    """See `fixed_state.py`."""
+
+    past: Tensor  # as the model sees it
+    old: Tensor  # the version that is read, which holds anything until there is a past
+    new: Tensor
+    order: Sequence[int]  # of the axes in memory
+    has_past: Expr
+    present: Tensor | None = None  # as the model sees it, once a layer writes it
 
 
 class Builder:

@@ -5,39 +5,19 @@ state at any time, and an older version can stay as a checkpoint.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING
 
 from clinfer.ir import expr as ex
+from clinfer.ir.builder import Builder, FixedState
 from clinfer.ir.expr import Expr
 from clinfer.ir.layers import Map
 from clinfer.ir.tensor import DType, State, Tensor, allocate, round_up
 
-if TYPE_CHECKING:
-    from clinfer.ir.builder import Builder
-
 _VECTOR = 16  # elements
 
 
-@dataclass
-class FixedState:
-    past: Tensor  # as the model sees it
-    old: Tensor  # the version that is read, which holds anything until there is a past
-    new: Tensor
-    order: Sequence[int]  # of the axes in memory
-    has_past: Expr
-    present: Tensor | None = None  # as the model sees it, once a layer writes it
-
-    def write(self, g: "Builder", present: Tensor) -> None:
-        if present.size:
-            element = ex.cast(ex.load(present.permute(self.order)), self.new.dtype)
-            g.layers.append(Map(output=self.new.value, expr=element, origins=g.origins))
-        self.present = present
-
-
 def open_fixed(
-    g: "Builder", slot: str, shape: Sequence[int], dtype: DType, versions: Sequence[int], length: int
+    g: Builder, slot: str, shape: Sequence[int], dtype: DType, versions: Sequence[int], length: int
 ) -> Tensor:
     """Zeros if the text's `length` is 0. Of the two `versions`, the first is read and the second written."""
     order = list(range(len(shape)))
@@ -52,11 +32,18 @@ def open_fixed(
     return past
 
 
-def unwritten_state(g: "Builder", past: Tensor | None) -> FixedState | None:
+def write_state(g: Builder, state: FixedState, present: Tensor) -> None:
+    if present.size:
+        element = ex.cast(ex.load(present.permute(state.order)), state.new.dtype)
+        g.layers.append(Map(output=state.new.value, expr=element, origins=g.origins))
+    state.present = present
+
+
+def unwritten_state(g: Builder, past: Tensor | None) -> FixedState | None:
     return next((x for x in g.fixed_states.values() if x.past == past and x.present is None), None)
 
 
-def behind(g: "Builder", past: Tensor) -> tuple[Tensor, Callable[[Expr], Expr]]:
+def behind(g: Builder, past: Tensor) -> tuple[Tensor, Callable[[Expr], Expr]]:
     """What to read in place of `past`, which spares its copy; and what makes a float32 of such an element."""
     if (state := unwritten_state(g, past)) is None:
         return past, lambda v: ex.cast(v, ex.compute_type(v.dtype))

@@ -10,7 +10,7 @@ from clinfer.errors import NotInPlaceError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, sizes_tensor
 from clinfer.ir.filtering import FilterLogits
-from clinfer.ir.fixed_state import open_fixed
+from clinfer.ir.fixed_state import open_fixed, write_state
 from clinfer.ir.graph import ENGINE_DOMAIN
 from clinfer.ir.sampling import Sample
 from clinfer.ir.state import open_state
@@ -98,7 +98,7 @@ def present(g: Builder, logits: Tensor, length: Tensor, *caches: Tensor, slots: 
     for slot, cache in zip(slots, caches):
         if fixed := g.fixed_states.get(slot):
             if fixed.present is None and cache.shape == fixed.past.shape:
-                fixed.write(g, cache)
+                write_state(g, fixed, cache)
             if fixed.present != cache:
                 raise NotInPlaceError(f"its new state does not take the place of {slot!r}")
             continue

@@ -4,7 +4,7 @@ from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
-from clinfer.ir.fixed_state import behind, unwritten_state
+from clinfer.ir.fixed_state import behind, unwritten_state, write_state
 from clinfer.ir.linear_attention import LinearAttention
 from clinfer.ir.tensor import Tensor, allocate, constant, empty
 from clinfer.ops import sliding
@@ -182,5 +182,5 @@ def causal_conv_with_state(
     if activation != "none":
         y = g.map(lambda v: v * sigmoid(v), y)
     if fixed := unwritten_state(g, past):
-        fixed.write(g, present)  # at once, so that the input need not outlive the later layers
+        write_state(g, fixed, present)  # at once, so that the input need not outlive the later layers
     return [y, present]
