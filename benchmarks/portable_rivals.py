@@ -131,6 +131,7 @@ def prepare_pictures(path: Path, case: Case, options: argparse.Namespace) -> Cal
     if case.side == RIVAL:
         device, captured = webgpu.vulkan_device(), webgpu.Captured(path, feeds["input"])
         host, alone = captured.host, captured.device
+        device += "" if captured.is_captured else f", {case.model} without graph capture"
     else:
         session = Model(path, options.device, precision=case.precision, **SIDES[case.side])
         device, alone = session.report()["device"], launches_alone(session, feeds)

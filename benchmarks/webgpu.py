@@ -37,18 +37,28 @@ def _provider_device():
     return next(x for x in onnxruntime.get_ep_devices() if x.ep_name == plugin.get_ep_name())
 
 
+def _session(path: Path, batch: int, captures: bool):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.enable_mem_pattern, options.intra_op_num_threads = False, 1
+    options.add_free_dimension_override_by_name("batch", batch)
+    settings = {"enableGraphCapture": str(int(captures)), "validationMode": "disabled"}
+    options.add_provider_for_devices([_provider_device()], settings)
+    return onnxruntime.InferenceSession(path, options, enable_fallback=False)
+
+
 class Captured:
-    """A picture model in the provider's fastest mode, graph capture, which lets no node fall to the CPU."""
+    """A picture model in the provider's fastest mode, graph capture, unless it leaves a node to the CPU."""
 
     def __init__(self, path: Path, picture: np.ndarray) -> None:
-        import onnxruntime
+        from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-        options = onnxruntime.SessionOptions()
-        options.enable_mem_pattern, options.intra_op_num_threads = False, 1
-        options.add_free_dimension_override_by_name("batch", len(picture))
-        settings = {"enableGraphCapture": "1", "validationMode": "disabled"}
-        options.add_provider_for_devices([_provider_device()], settings)
-        self._session = session = onnxruntime.InferenceSession(path, options, enable_fallback=False)
+        try:
+            session, self.is_captured = _session(path, len(picture), captures=True), True
+        except Fail:
+            session, self.is_captured = _session(path, len(picture), captures=False), False
+        self._session = session
         (source,), (result,) = session.get_inputs(), session.get_outputs()
         self._input, output = (
             session.create_ortvalue_from_shape_and_type(port.shape, np.float32, "webgpu")
