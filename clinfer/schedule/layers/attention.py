@@ -173,7 +173,7 @@ def _split_shape(layer: Attention, context: Context) -> _SplitShape | None:
     # More heads to a group read the keys less often, but leave fewer groups.
     most_heads = context.typical(batch) * heads * queries * _MOST_SPLITS // (2 * device.cores)
     together = _largest_divisor(_common_sharing(layer), min(most_heads, 2 if is_roomy else 1))
-    at_once = (4 if together == 1 else 2) if is_roomy else 1
+    at_once = 1 if not is_roomy else 2 if together > 1 or context.stage_group_size else 4
     local_bytes = (
         context.staging.local_bytes if context.staging and context.stage_group_size else device.local_memory
     )
