@@ -34,7 +34,7 @@ class Options:
     """Those that shape a plan, and so the results."""
 
     mem: str = option("auto", "--mem", "How tensors are stored.", choices=MEMS)
-    precision: str = option("fp32", "--precision", "fp16 stores halves and sums in fp32.", choices=PRECISIONS)
+    precision: str = option("fp32", "--precision", "fp16 stores and multiplies halves.", choices=PRECISIONS)
     keep_fp32: tuple[str, ...] = option(
         (), "--keep-fp32", "Under fp16, leave these in fp32.", metavar="NODE_OR_OP"
     )

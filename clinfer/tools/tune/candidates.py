@@ -169,8 +169,9 @@ class Candidate:
         expected = self.task.data[self.task.layer.output]
         if not is_float(actual.dtype):
             return np.array_equal(actual, expected)
-        is_half = self.task.options.precision == "fp16" or actual.itemsize == 2
-        rtol = _HALF_RTOL if is_half else None
+        options = self.task.options
+        is_narrow = options.precision == "fp16" or options.round_activations or actual.itemsize == 2
+        rtol = _HALF_RTOL if is_narrow else None
         for start in range(0, actual.size, _CHUNK):
             got, wanted = actual[start : start + _CHUNK], expected[start : start + _CHUNK]
             is_same = got.tobytes() == wanted.tobytes()  # NumPy compares halves slowly
