@@ -10,6 +10,7 @@ from onnx import numpy_helper
 from clinfer.errors import InputError, ModelError
 from tests.support.graphs import Const, Net, assert_matches, check, microsoft
 from tests.support.kernels import engine_for, normal, run
+from tests.support.tiers import held_back
 
 OPTIONAL = (
     "position_ids",
@@ -194,6 +195,12 @@ def test_one_query_reads_the_bytes_as_they_are(profile):
     results, plan = run(engine_for(profile), net)
     assert_matches(results, net.run_onnxruntime())
     assert [layer.place.dtype for layer in plan.layers if layer.rows * layer.cols > 64] == ["int8"] * 2
+
+
+def test_generic_kernels_read_the_bytes_too():
+    net = quantised_cache(1, "PER_CHANNEL", np.int8)
+    with held_back("generic"):
+        assert_matches(net.run_device(), net.run_onnxruntime())
 
 
 def test_a_cache_of_8_bit_floats():

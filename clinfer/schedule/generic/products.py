@@ -319,7 +319,8 @@ def _seen_values(context: GenericContext, layer: Attention) -> Tensor:
     (batch, heads, queries, _), v = layer.q.shape, layer.v
     ends = copied(context, layer.span[1], (batch, heads, queries))
     last = Tensor(ends.value, v.shape, (heads * queries, heads // v.shape[1] * queries, 0, 0), queries - 1)
-    return copied(context, ex.where(ex.position(v.shape, 2) < ex.load(last), ex.load(v), 0), v.shape)
+    element = ex.cast(ex.load(v), FLOAT32)  # a cache may hold bytes
+    return copied(context, ex.where(ex.position(v.shape, 2) < ex.load(last), element, 0), v.shape)
 
 
 def plan_attention(layer: Attention, context: GenericContext) -> None:
