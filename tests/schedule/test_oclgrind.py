@@ -172,7 +172,7 @@ def rounded(net, rng):
 
 
 def smallest(variant):
-    return lambda c: c.variant == variant and c.tile_rows == c.tile_cols == 32 and c.slices == c.splits == 1
+    return lambda c: c.variant == variant and c.tile_rows <= c.tile_cols == 32 and c.slices == c.splits == 1
 
 
 def split_keys(net, rng):

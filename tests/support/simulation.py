@@ -70,7 +70,7 @@ def _compile_apart(engine, network):
 
     with (
         mock.patch.multiple(plan, LARGEST_SHARED=1, ALIGNMENT=1),
-        mock.patch("clinfer.engine.device.weights.LARGEST_SHARED", 1),
+        mock.patch("clinfer.plan.device_info.LARGEST_SHARED", 1),
         mock.patch("clinfer.runtime.memory.size_class", int),
         mock.patch("clinfer.schedule.scheduler.place", place),
     ):
