@@ -68,7 +68,11 @@ INLINE void stage_row(PARAMETERS, RowOfA row, Depth position, int count, float *
 }
 #endif
 
-#if STAGE_B
+#define B_IS_HALF (STAGE_B && !PACKED && !INTEGER_SUMS)
+#if B_IS_HALF
+// Staging would otherwise wait for memory, which with few rows takes as long as the sums.
+#define FETCH_AHEAD(level) UNROLL for (int line = 0; line < PANEL; line += 32) PREFETCH(B_POINTER + next_at + (level) * PANEL + line)
+#elif STAGE_B
 #define FETCH_AHEAD(level)
 #else
 #define FETCH_AHEAD(level) PREFETCH(ahead + (level) * 16)
@@ -121,6 +125,7 @@ KERNEL(gemm_panel) {
 #endif
         for (int panel = 0; panel < my_panels; panel++) {
             const int left = (first_panel + panel) * PANEL, b_at = COLUMN_OF_B(batch, left) + k * PANEL;
+            const long next_at = b_at + (panel + 1 < my_panels ? packed_depth : BLOCK_DEPTH - panel * packed_depth) * PANEL;
 #if STAGE_B
 #if PACKED && SCALE_BLOCK % PER_WORD == 0
             NO_UNROLL for (int level = 0; level < count; level += PER_WORD)
@@ -143,8 +148,7 @@ KERNEL(gemm_panel) {
             __private const float *b_panel = (__private const float *)staged_b;
 #else
             __global const float *b_panel = B_POINTER + b_at;
-            __global const float *b_next =
-                b_panel + (panel + 1 < my_panels ? packed_depth : BLOCK_DEPTH - panel * packed_depth) * PANEL;
+            __global const float *b_next = B_POINTER + next_at;
 #endif
             for (int row = 0, tile_height; row < my_rows; row += tile_height) {
                 tile_height = !SHORTENS_TILES || row < full_rows ? ITEM_ROWS : ITEM_ROWS - 1;
