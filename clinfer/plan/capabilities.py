@@ -69,6 +69,7 @@ _FAMILIES = (
         least_gflops=2,
         has_fast_local_memory=False,
         registers=64,
+        byte_rows=2,
         has_wide_addresses=False,
     ),
     Family(
@@ -90,7 +91,15 @@ _FAMILIES = (
         brand=_AMD,
     ),
     Family("intel", "intel", units_per_core=16, registers=128, item_queries=2, lanes=8),
-    Family("apple", "apple", core_local_memory=32 << 10, registers=128, least_subgroup=32, lanes=128),
+    Family(
+        "apple",
+        "apple",
+        core_local_memory=32 << 10,
+        registers=128,
+        least_subgroup=32,
+        item_queries=2,
+        lanes=128,
+    ),
     Family("other", "", least_gflops=2),
 )
 _CPU = Family("cpu", "", has_fast_local_memory=False)
