@@ -92,7 +92,8 @@ CALLED uint add_halves(uint sum, uint a, uint b) {
     return sum;
 }
 #define add_product(sum, a, b) as_pair(add_halves(as_uint(sum), as_uint(a), as_uint(b)))
-#define floats_of_pairs(near, far) ((float4)(floats_of(as_uint(near)), floats_of(as_uint(far))))
+CALLED float4 floats_of_both(uint2 bits) { return vload_half4(0, (const half *)&bits); }
+#define floats_of_pairs(near, far) floats_of_both((uint2)(as_uint(near), as_uint(far)))
 #define total_of_pair(pair) floats_of(add_halves(as_uint(pair), as_uint((pair).yx), 0x3c003c00)).x
 """
 _REQUIRED_SIZE = re.compile(r"__attribute__\(\(intel_reqd_sub_group_size\((\d+)\)\)\)")
@@ -119,7 +120,10 @@ class EmulatingPrograms(Programs):
 
     def _runnable(self, source):
         source = _emulating(source, *self._emulated) if _USES.search(source) else source
-        return source if self._has_half or "HALF_SUMS_CL" not in source else _HALF_SUMS + source
+        if self._has_half:
+            return source
+        source = source.replace("#define USES_HALF 1", "#define USES_HALF 0")  # Oclgrind only compiles them
+        return _HALF_SUMS + source if "HALF_SUMS_CL" in source else source
 
     def prepare(self, kernels, compiling=None):
         for name, source in kernels.items():
