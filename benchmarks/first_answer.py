@@ -27,6 +27,7 @@ from benchmarks import zoo
 from benchmarks.timing import print_header, print_row
 
 TOLERANCE = 1e-4
+TASKS = "*/backlog/*/[0-9]*"  # in a cache
 AS_USERS_DO = {"CLINFER_BACKGROUND": "1", "CLINFER_AWAIT_MEGAKERNELS": "0", "CLINFER_PROGRESS": "0"}
 
 
@@ -81,8 +82,8 @@ def has_compilers(cache: Path) -> bool:
 
 
 def wait_for_compilers(cache: Path) -> None:
-    time.sleep(2)  # for one to take its seat
-    while has_compilers(cache):
+    latest = time.monotonic() + 120
+    while has_compilers(cache) or (any(cache.glob(TASKS)) and time.monotonic() < latest):
         time.sleep(0.2)
 
 

@@ -20,7 +20,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.first_answer import AS_USERS_DO, wait_for_compilers
+from benchmarks.first_answer import AS_USERS_DO, TASKS, wait_for_compilers
 from benchmarks.programs.inputs import make_inputs
 from benchmarks.timing import print_header, print_row
 
@@ -68,7 +68,7 @@ def compare_first(name: str, inputs: Path, cache: Path, used: Path) -> None:
         ours, found = timed(under_clinfer(cache), name, inputs)
         cells += [f"{ours:.1f}", f"{allowed:.1f}"]
         worst = max(worst, error_of(name, found, expected))
-        for task in cache.glob("*/backlog/*/[0-9]*"):  # so that its compilers leave the cores to the next
+        for task in cache.glob(TASKS):  # so that its compilers leave the cores to the next
             task.unlink(missing_ok=True)
         wait_for_compilers(cache)
         shutil.rmtree(cache)

@@ -43,7 +43,7 @@ def save(net, folder):
 
 def plant(monkeypatch, applies, error=50.0):
     """Add `error` to one element of each layer for which `applies(layer, context)` holds."""
-    plan_layer = scheduler.plan_layer
+    plan_layer = scheduler.plan_within_limit
 
     def faulty(layer, context):
         if applies(layer, context):
@@ -51,7 +51,7 @@ def plant(monkeypatch, applies, error=50.0):
             layer = replace(layer, expr=ex.where(here, layer.expr + error, layer.expr))
         plan_layer(layer, context)
 
-    monkeypatch.setattr(scheduler, "plan_layer", faulty)
+    monkeypatch.setattr(scheduler, "plan_within_limit", faulty)
 
 
 class Command:

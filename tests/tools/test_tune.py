@@ -182,14 +182,14 @@ def test_a_fast_candidate_with_a_wrong_output_never_counts(setup, monkeypatch):
 
 
 def test_a_candidate_that_does_not_build_is_skipped(setup, monkeypatch):
-    plan_layer = scheduler.plan_layer
+    plan_layer = scheduler.plan_within_limit
 
     def spoiled(layer, context):
         plan_layer(layer, context)
         if is_candidate(layer, context):
             context.builders[-1].functions.append("#error planted\n")
 
-    monkeypatch.setattr(scheduler, "plan_layer", spoiled)
+    monkeypatch.setattr(scheduler, "plan_within_limit", spoiled)
     outcome = tune.tune(setup, NET.feeds, 1000)
     assert (outcome.failed, outcome.complete, stored(setup)) == (1, True, {})
 

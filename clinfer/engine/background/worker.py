@@ -1,16 +1,21 @@
-"""A process that works through a backlog, and leaves what it makes in the cache."""
+"""A process that works through a backlog, and leaves what it makes in the cache.
+
+It takes its seat before it imports a library, so that others soon see that they need start no more.
+"""
 
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from clinfer.cache import drivers
 from clinfer.cache.backlog import Backlog
 from clinfer.cache.store import Store
 from clinfer.errors import DeviceError
-from clinfer.runtime.devices import Device, choose_device
-from clinfer.runtime.programs import BuildError, Programs, driver_key
+
+if TYPE_CHECKING:
+    from clinfer.runtime.devices import Device
 
 # The first characters of tasks.
 CALIBRATION, KERNEL, MEGAKERNEL = "0", "1", "2"
@@ -40,7 +45,9 @@ def _claim(backlog: Backlog, locks: ExitStack, workers: int) -> list[str]:
     return claimed
 
 
-def _compile(backlog: Backlog, device: Device, tasks: list[str]) -> None:
+def _compile(backlog: Backlog, device: "Device", tasks: list[str]) -> None:
+    from clinfer.runtime.programs import BuildError, Programs
+
     kernels = dict(filter(None, map(backlog.content, tasks)))
     try:
         Programs(device, backlog.store, shares_work=False).prepare(kernels)
@@ -55,7 +62,7 @@ def _compile(backlog: Backlog, device: Device, tasks: list[str]) -> None:
         drivers.seal()
 
 
-def _do(backlog: Backlog, device: Device, tasks: list[str]) -> None:
+def _do(backlog: Backlog, device: "Device", tasks: list[str]) -> None:
     fault = ""
     try:
         if tasks == [CALIBRATION]:
@@ -71,6 +78,16 @@ def _do(backlog: Backlog, device: Device, tasks: list[str]) -> None:
         backlog.finish(task, fault)
 
 
+def _opened(store: Store, driver: str, index: int) -> "Device":
+    from clinfer.runtime.devices import choose_device
+    from clinfer.runtime.programs import driver_key
+
+    drivers.settle(store)
+    if driver_key(device := choose_device(index)) != driver:
+        raise DeviceError(f"device {index} is another one in this process")
+    return device
+
+
 def work(root: Path, driver: str, index: int, seat: str, workers: int) -> Iterator[None]:
     store = _LastingStore(root)
     backlog, has_worked = Backlog(store, driver), True
@@ -82,10 +99,7 @@ def work(root: Path, driver: str, index: int, seat: str, workers: int) -> Iterat
             with ExitStack() as locks:
                 if not (tasks := _claim(backlog, locks, workers)):
                     break
-                drivers.settle(store)
-                if driver_key(device := choose_device(index)) != driver:
-                    raise DeviceError(f"device {index} is another one in this process")
-                _do(backlog, device, tasks)
+                _do(backlog, _opened(store, driver, index), tasks)
         os.close(held)
         has_worked = not seen.issuperset(backlog.tasks())
     yield

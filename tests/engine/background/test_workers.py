@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import clinfer
-from benchmarks.first_answer import AS_USERS_DO, has_compilers
+from benchmarks.first_answer import AS_USERS_DO, TASKS, has_compilers
 from clinfer.cache.backlog import Backlog
 from clinfer.cache.store import Store
 from clinfer.engine import timings
@@ -56,7 +56,7 @@ def started_workers():
 
 
 def is_done(site):
-    return not list(site.cache.glob("*/backlog/*/[0-9]*")) and not has_compilers(site.cache)
+    return not list(site.cache.glob(TASKS)) and not has_compilers(site.cache)
 
 
 @slow  # its compiler takes only idle time
