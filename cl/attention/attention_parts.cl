@@ -1,5 +1,6 @@
 // Partial results of attention, for HEADS heads. Each head's has its sums, and then its top and total.
 #define VALUE_QUADS (VALUE_SIZE / 4)
+#define JOINED_AT_ONCE (FEW_REGISTERS ? 2 : 8)
 #define PITCH (VALUE_QUADS + 1)
 
 // Joins a quad of head `h` from `count` of them into `sum`, `highest` and `whole`, in a fixed order.

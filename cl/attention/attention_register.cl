@@ -63,17 +63,17 @@ KERNEL(attention_register) {
     for (int other = 0; other < TEAM; other++)
         total += team[other * GROUP_QUERIES].y * softmax_exp(team[other * GROUP_QUERIES].x - base);
     const float decay = softmax_exp(top - base);
-#endif
-    uint spoiled = 0;
     UNROLL for (int at = 0; at < OWN_QUADS; at++) {
-#if TEAM > 1
         barrier(CLK_LOCAL_MEM_FENCE);
         shares[me] = sums[at] * decay;
         barrier(CLK_LOCAL_MEM_FENCE);
         sums[at] = team[0];
         UNROLL for (int other = 1; other < TEAM; other++) sums[at] += team[other * GROUP_QUERIES];
-#endif
-        if (member == 0 && wanted < queries) spoiled |= (uint)store_if_finite(ARGUMENTS, head, query, left + 4 * at, sums[at], total) << at % 32;
     }
+#endif
+    if (member > 0 || wanted >= queries) return;
+    uint spoiled = 0;
+    UNROLL for (int at = 0; at < OWN_QUADS; at++)
+        spoiled |= (uint)store_if_finite(ARGUMENTS, head, query, left + 4 * at, sums[at], total) << at % 32;
     EACH_SPOILED(at, OWN_QUADS, spoiled) attend_plainly(ARGUMENTS, head, query, left + 4 * at);
 }

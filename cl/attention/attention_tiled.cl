@@ -87,16 +87,10 @@ KERNEL(attention_tiled) {
             }
             EACH_QUERY UNROLL for (int j = 0; j < 4; j++) scores[i][j] = from ? scores[i][j] + total_of_dot(dots[i][j]) : total_of_dot(dots[i][j]);
         }
-        EACH_QUERY {
-            float highest = -INFINITY;
-            UNROLL for (int j = 0; j < 4; j++) {
-                const int query = LEAST(first_query + QUERY, queries - 1), key = first + member + 8 * j;
-                const float scored = score(ARGUMENTS, head, query, LEAST(key, keys - 1), scores[i][j]);
-                scores[i][j] = key < keys ? scored : -INFINITY;
-                highest = MOST(highest, scores[i][j]);
-            }
-            shares[QUERY][member] = highest;
-        }
+#define KEY (first + member + 8 * j)
+        REPEAT(ITEM_QUERIES, i, REPEAT(4, j, scores[i][j] = masked(
+            score(ARGUMENTS, head, LEAST(first_query + QUERY, queries - 1), LEAST(KEY, keys - 1), scores[i][j]), KEY < keys)))
+        EACH_QUERY shares[QUERY][member] = MOST(MOST(scores[i][0], scores[i][1]), MOST(scores[i][2], scores[i][3]));
         barrier(CLK_LOCAL_MEM_FENCE);
 
         STAGE(kv_tile, QUAD_AT(V), v, first, end, VALUE_QUADS)

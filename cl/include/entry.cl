@@ -12,6 +12,10 @@
 #define LOCAL_ID ((ID)get_local_id(0))
 #endif
 
+// Declares `name` again in an inner block, plus a zero that the compiler cannot see: the sign of a count. So after
+// a loop it derives again what it would else have kept in registers through it.
+#define AFRESH(name, count) const int name##_again = name + (FEW_REGISTERS ? (uint)(count) >> 31 : 0), name = name##_again
+
 // `pointer + at`, for an `at` that is not negative. Mobile GPUs have no arithmetic of 64 bits, and no memory that needs it.
 #if SHORT_OFFSETS
 #define ADDRESS(type, pointer, at) ((__global type *)((__global char *)(pointer) + (uint)(at) * (uint)sizeof(type)))

@@ -59,12 +59,10 @@ KERNEL(gemm_register) {
         } while (GATHER && k < stop);
         END_PERIOD(k >= end);
     }
-    // Adding a zero that the compiler cannot see stops it from keeping what it derived from these through the loop.
-#define AFRESH(name) const int name##_again = name + ((uint)k >> 31), name = name##_again
     {
-        AFRESH(own_row); AFRESH(own_col); AFRESH(batch); AFRESH(rows);
+        AFRESH(own_row, k); AFRESH(own_col, k); AFRESH(batch, k); AFRESH(rows, k);
 #if GATHER
-        AFRESH(out_width); AFRESH(out_height); AFRESH(channels);
+        AFRESH(out_width, k); AFRESH(out_height, k); AFRESH(channels, k);
 #endif
         FINISH_TILE();
     }

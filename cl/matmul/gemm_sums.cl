@@ -75,12 +75,20 @@
 #define FINISH_SUMS() EACH_QUAD EACH_ROW if (IN_TILE(i, j)) FINISH_QUAD(i, j, sums[i][j])
 #else
 #define FINISH_QUAD(i, j, quad) EPILOGUE(batch, ROW(i), COL(j), quad)
+#if FEW_REGISTERS  // a row at a time, though its loads then wait for each other
+#define FINISH_COLUMNS(j) if ((j) < QUADS && COL(j) < cols) { REPEAT(ITEM_ROWS, i, if (ROW(i) < rows) { \
+        const RESULT result = ELEMENT(batch, ROW(i), COL(j), sums[i][(j) % QUADS]); \
+        store(IN_OUTPUT(batch, ROW(i), COL(j)), result); \
+        has_overflowed |= OVERFLOWS(batch * batch_cols + COL(j), result); \
+    }) }
+#else
 #define FINISH_COLUMNS(j) if ((j) < QUADS && COL(j) < cols) { \
         RESULT results[ITEM_ROWS]; \
         REPEAT(ITEM_ROWS, i, results[i] = ELEMENT(batch, ROW(i), COL(j), sums[i][(j) % QUADS])) \
         EACH_ROW if (ROW(i) < rows) store(IN_OUTPUT(batch, ROW(i), COL(j)), results[i]); \
         EACH_ROW has_overflowed |= OVERFLOWS(batch * batch_cols + COL(j), results[i]); \
     }
+#endif
 #define FINISH_SUMS() int has_overflowed = 0; FINISH_COLUMNS(0) FINISH_COLUMNS(1) REPORT_OVERFLOW(has_overflowed)
 #endif
 

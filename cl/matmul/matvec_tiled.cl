@@ -8,72 +8,56 @@
 #define BATCHES ((CHUNK_STEPS + AT_ONCE * SLICES - 1) / (AT_ONCE * SLICES))
 #define EACH_TURN UNROLL for (int turn = 0; turn < AT_ONCE; turn++)
 
+// A step's weights are held in HELD vectors. FETCH_STEP fills them, and ADD_STEP adds their products with `row` to `part`.
+// They are macros, since Mesa keeps in scratch memory an array that is passed to a function or lies in a struct.
 #if PACKED
-#define SOURCE b, own_scales_at, own_zeros_at
-typedef struct { uint4 words[STEP / PER_WORD], scales; float4 zeros; } Fetched;
-
-INLINE Fetched fetch(__global const uint *words, int scales_at, int zeros_at, uint col, int last_col, uint step) {
-    Fetched result;
-    // In bytes, so that a step's address takes one multiplication.
-#define BYTE_OF(levels, level, size) \
-    (col / PANEL * ((levels) * PANEL * (size)) + col % PANEL * (size) + (level) * (PANEL * (size)))
-    const uint block = step / (SCALE_BLOCK / STEP);
-    UNROLL for (int word = 0; word < STEP / PER_WORD; word++)
-        result.words[word] = WORDS_AT((__global const char *)words + BYTE_OF(PACKED_DEPTH / PER_WORD, step * (STEP / PER_WORD) + word, 4));
-    result.scales = STORED(HALF_SCALES, (__global const char *)words + (4u * scales_at + BYTE_OF(PACKED_DEPTH / SCALE_BLOCK, block, 4 >> HALF_SCALES)));
-    result.zeros = zeros_from(words + zeros_at, BYTE_OF(PACKED_DEPTH / SCALE_BLOCK, block, 1));
-    return result;
-}
+#define STEP_WORDS (STEP / PER_WORD)
+#define HELD (STEP_WORDS + 2)  // with the scales and the zero points
+#define SCALES(held) FLOATS_OF(HALF_SCALES, held[STEP_WORDS])
+#define ZEROS(held) as_float4(held[STEP_WORDS + 1])
+// In bytes, so that a step's address takes one multiplication.
+#define BYTE_OF(levels, level, size) (col / PANEL * ((levels) * PANEL * (size)) + col % PANEL * (size) + (level) * (PANEL * (size)))
+#define BLOCK_OF(step, size) BYTE_OF(PACKED_DEPTH / SCALE_BLOCK, (step) / (SCALE_BLOCK / STEP), size)
+#define FETCH_STEP(held, step) \
+    UNROLL for (int word = 0; word < STEP_WORDS; word++) \
+        held[word] = WORDS_AT((__global const char *)b + BYTE_OF(PACKED_DEPTH / PER_WORD, step * STEP_WORDS + word, 4)); \
+    held[STEP_WORDS] = STORED(HALF_SCALES, (__global const char *)b + (4u * scales_at + BLOCK_OF(step, 4 >> HALF_SCALES))); \
+    held[STEP_WORDS + 1] = as_uint4(zeros_from(b + zeros_at, BLOCK_OF(step, 1)))
 
 #if ROUNDS  // a step's levels of the row are two words of bytes, and what a byte of one stands for
 #define UNIT (1 / BYTE_UNIT)
-INLINE float4 products(Fetched weights, __local const float4 *row) {
-    const float4 a = *row;
-    const int4 near = add_dots(as_int(a.x), BYTES_OF_CODES(weights.words[0], 0, weights.zeros), 0);
-    const int4 both = add_dots(as_int(a.y), BYTES_OF_CODES(weights.words[STEP / PER_WORD - 1], 1, weights.zeros), near);
-    return convert_float4(both) * a.z * FLOATS_OF(HALF_SCALES, weights.scales);
-}
+#define ADD_STEP(part, held, row) \
+    const float4 a = row[0]; \
+    const int4 dots = add_dots(as_int(a.x), BYTES_OF_CODES(held[0], 0, ZEROS(held)), 0); \
+    part = convert_float4(add_dots(as_int(a.y), BYTES_OF_CODES(held[STEP_WORDS - 1], 1, ZEROS(held)), dots)) * a.z * SCALES(held)
 #else
 #define UNIT SMALL_UNIT
-INLINE float4 products(Fetched weights, __local const float4 *row) {
-    float4 part = 0.0f;
-    UNROLL for (int level = 0; level < STEP; level++)
-        part += LANE_OF(row[level / 4], level % 4) * CENTRED(weights.words[level / PER_WORD], level % PER_WORD, weights.zeros, UNIT);
-    return part * FLOATS_OF(HALF_SCALES, weights.scales);
-}
+#define ADD_STEP(part, held, row) \
+    UNROLL for (int level = 0; level < STEP; level++) \
+        part += LANE_OF(row[level / 4], level % 4) * CENTRED(held[level / PER_WORD], level % PER_WORD, ZEROS(held), UNIT); \
+    part *= SCALES(held)
 #endif
+
 #else
-#define SOURCE b
-#define IS_HALF (WEIGHT_BYTES == 2)
-#define PIECES (PANEL == 1 && !IS_HALF ? 8 : 4)
-typedef struct { uint4 pieces[PIECES]; } Fetched;
-
-INLINE Fetched fetch(__global const B_TYPE *b, uint col, int last_col, uint step) {
-    Fetched result;
-    UNROLL for (int at = 0; at < PIECES; at++)
-        result.pieces[at] = PANEL == 1 ? STORED(false, b + LEAST(col + at % 4, last_col) * PACKED_DEPTH + step * STEP + at / 4 * 4)
-                                       : STORED(IS_HALF, ADDRESS(B_TYPE, b, (col / PANEL * PACKED_DEPTH + step * STEP + at) * PANEL + col % PANEL));
-    return result;
-}
-
 #define UNIT 1.0f
-INLINE float4 products(Fetched weights, __local const float4 *row) {
-    const float4 a = row[0];
-#if PANEL == 1
-    const float4 b = row[1];
-    float columns[4];
-    UNROLL for (int at = 0; at < 4; at++) {
-        const float4 near = FLOATS_OF(IS_HALF, weights.pieces[at]);
-        const float4 far = IS_HALF ? halves_of(weights.pieces[at].zw) : as_float4(weights.pieces[PIECES - 4 + at]);
-        columns[at] = a.x * near.x + a.y * near.y + a.z * near.z + a.w * near.w + b.x * far.x + b.y * far.y + b.z * far.z + b.w * far.w;
-    }
-    return (float4)(columns[0], columns[1], columns[2], columns[3]);
-#else
-    float4 part = 0.0f;
-    UNROLL for (int level = 0; level < STEP; level++) part += LANE_OF(a, level) * FLOATS_OF(IS_HALF, weights.pieces[level]);
-    return part;
-#endif
+#define IS_HALF (WEIGHT_BYTES == 2)
+#if PANEL == 1  // as tensor cores want them: a vector has levels of one column
+#define HELD (IS_HALF ? 4 : 8)
+#define FETCH_STEP(held, step) \
+    UNROLL for (int at = 0; at < HELD; at++) held[at] = STORED(false, b + LEAST(col + at % 4, last_col) * PACKED_DEPTH + step * STEP + at / 4 * 4)
+INLINE float column_product(uint4 first, uint4 second, float4 a, float4 b) {
+    const float4 near = FLOATS_OF(IS_HALF, first), far = IS_HALF ? halves_of(first.zw) : as_float4(second);
+    return a.x * near.x + a.y * near.y + a.z * near.z + a.w * near.w + b.x * far.x + b.y * far.y + b.z * far.z + b.w * far.w;
 }
+#define COLUMN(held, at, row) column_product(held[at], held[HELD - 4 + at], row[0], row[1])
+#define ADD_STEP(part, held, row) part = (float4)(COLUMN(held, 0, row), COLUMN(held, 1, row), COLUMN(held, 2, row), COLUMN(held, 3, row))
+#else
+#define HELD STEP
+#define FETCH_STEP(held, step) \
+    UNROLL for (int at = 0; at < HELD; at++) \
+        held[at] = STORED(IS_HALF, ADDRESS(B_TYPE, b, (col / PANEL * PACKED_DEPTH + step * STEP + at) * PANEL + col % PANEL))
+#define ADD_STEP(part, held, row) UNROLL for (int level = 0; level < STEP; level++) part += LANE_OF(row[0], level) * FLOATS_OF(IS_HALF, held[level])
+#endif
 #endif
 
 // The row lies in local memory in vectors of ROW_LEVELS levels.
@@ -113,17 +97,17 @@ FOUR_WAVES KERNEL(matvec_tiled) {
     const uint col = own_col <= last_col ? own_col : 0;
 #if PACKED
     __global const uint *b = OF_PART(B);
-    const int own_scales_at = OF_PART(scales_at), own_zeros_at = OF_PART(zeros_at);
+    const int scales_at = OF_PART(scales_at), zeros_at = OF_PART(zeros_at);
 #else
     __global const B_TYPE *b = OF_PART(B);
 #endif
     // A step past the end reads the last one again and is dropped, so that no load waits for a branch.
 #define AT_MOST(step, last) (DEPTH % CHUNK == 0 && CHUNK_STEPS % (AT_ONCE * SLICES) == 0 ? (step) : LEAST(step, last))
 #define OWN_STEP(batch) (((batch) * AT_ONCE + turn) * SLICES + slice)
-#define FETCH(first, batch) fetch(SOURCE, col, last_col, AT_MOST((uint)(first) / STEP + OWN_STEP(batch), STEPS - 1))
+#define FETCH(first, batch) { const uint step = AT_MOST((uint)(first) / STEP + OWN_STEP(batch), STEPS - 1); FETCH_STEP(fetched[turn], step); }
     PREFETCH_CONSTANTS(me)
-    Fetched fetched[AT_ONCE];
-    EACH_TURN fetched[turn] = FETCH(0, 0);
+    uint4 fetched[AT_ONCE][HELD];
+    EACH_TURN FETCH(0, 0)
     AWAIT_INPUTS();
 
     float statistics[STAGES + 1];
@@ -162,9 +146,11 @@ FOUR_WAVES KERNEL(matvec_tiled) {
             const int is_last = batch == BATCHES - 1;
             EACH_TURN {
                 const int within = AT_MOST(OWN_STEP(batch), CHUNK_STEPS - 1);
-                const float4 part = products(fetched[turn], row + within * (STEP / ROW_LEVELS));
+                __local const float4 *levels = row + within * (STEP / ROW_LEVELS);
+                float4 part = 0.0f;
+                ADD_STEP(part, fetched[turn], levels);
                 sums += CHUNK_STEPS % (AT_ONCE * SLICES) == 0 || OWN_STEP(batch) == within ? part : 0.0f;
-                if (!is_last || first + CHUNK < DEPTH) fetched[turn] = FETCH(is_last ? first + CHUNK : first, is_last ? 0 : batch + 1);
+                if (!is_last || first + CHUNK < DEPTH) FETCH(is_last ? first + CHUNK : first, is_last ? 0 : batch + 1)
             }
         }
     }

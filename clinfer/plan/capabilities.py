@@ -33,6 +33,7 @@ class Family:
     has_fast_local_memory: bool = True
     registers: int = 256  # of a work-item, beyond which a kernel spills or leaves few waves
     has_wide_addresses: bool = True  # if not, adding an index to a pointer takes many instructions
+    has_slow_shifts: bool = False  # so that a product of one row gains nothing from bytes
     least_subgroup: int = 8  # a compiler may choose the width for each kernel, but none below this
     item_queries: int = 4  # that a work-item of attention holds; with one, none lies in local memory
     byte_rows: int = 4  # that a work-item of an 8-bit product holds
@@ -70,6 +71,7 @@ _FAMILIES = (
         has_fast_local_memory=False,
         registers=64,
         byte_rows=2,
+        has_slow_shifts=True,
         has_wide_addresses=False,
     ),
     Family(

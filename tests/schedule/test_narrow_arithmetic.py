@@ -158,7 +158,7 @@ def test_rounding_errs_no_more_than_onnx_runtimes(profile, form, weights):
     exact, theirs = net.run_onnxruntime(*outputs), rounding.run_onnxruntime(*outputs)
     engine = engine_for(profile, round_activations=True)
     results, plan = kernels.run(engine, net, *outputs, pick=first_of(f"{form} byte"))
-    assert all("byte" in kernel for kernel in kernels_of(plan))
+    assert ["byte" in kernel for kernel in kernels_of(plan)] == [form == "tiled", True]  # not one row on Mali
     for ours, rounded, wanted in zip(results, theirs, exact):
         assert np.linalg.norm(ours - wanted) <= 1.001 * np.linalg.norm(rounded - wanted)
 

@@ -179,6 +179,7 @@ class KernelBuilder:
     def _text(self, parameters: list[str], entry: dict[str, str]) -> str:
         macros = self.macros | entry | {x.name: f"({x.name}_memory + {x.name}_base)" for x in self._buffers}
         macros["SHORT_OFFSETS"] = str(int(self.device.capabilities.short_offsets))
+        macros["FEW_REGISTERS"] = str(int(self.device.traits.registers <= 96))
         macros["PARAMETERS"] = ", ".join(parameters)
         macros["ARGUMENTS"] = ", ".join(parameter.split()[-1].lstrip("*") for parameter in parameters)
         early = [

@@ -205,7 +205,7 @@ def _plan_split(layer: Attention, context: Context) -> None:
     def start(template: str) -> KernelBuilder:
         builder = _start(layer, context, template, 1, 4, "key")
         builder.includes.append("attention_parts")
-        builder.define(HEADS=shape.heads, JOINED_AT_ONCE=8 if device.traits.registers >= 128 else 2)
+        builder.define(HEADS=shape.heads)
         builder.pointer("PARTIAL", partial, writes=template == SPLIT.name)
         builder.sizes(splits=splits)
         return builder

@@ -114,7 +114,7 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
     if isinstance(weights, PackedWeights):
         step = max(32 // weights.bits, 8)
         step_bytes = step * weights.bits // 2 + 4 * weights.scales.itemsize + 16 * weights.zeros.ndim // 2
-        if may_round(context, weights):
+        if may_round(context, weights) and not device.traits.has_slow_shifts:
             builder.use_dot_product()
             use_rounding(builder, weights)
             builder.define(ROUNDS=True)
