@@ -121,7 +121,7 @@ KERNEL(attention_split) {
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     EACH_RESULT {
-        AFRESH(first_head, first); AFRESH(query, first); AFRESH(heads, first); AFRESH(keys, first);
+        AFRESH(first_head, first); AFRESH(query, first); AFRESH(heads, first); AFRESH(keys, first); AFRESH(splits, first); AFRESH(queries, first);
         const int h = at / VALUE_QUADS, quad = at % VALUE_QUADS;
         JOIN(shared->partial[0], GROUP_SIZE / BAND, *)
         if (splits == 1) {
