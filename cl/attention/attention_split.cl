@@ -121,8 +121,8 @@ KERNEL(attention_split) {
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     EACH_RESULT {
-        AFRESH(first_head, first); AFRESH(query, first); AFRESH(heads, first); AFRESH(keys, first); AFRESH(splits, first); AFRESH(queries, first);
-        const int h = at / VALUE_QUADS, quad = at % VALUE_QUADS;
+        AFRESH(first_head, first); AFRESH(query, first); AFRESH(heads, first); AFRESH(keys, first);
+        const int task = first_head / HEADS * queries + query, h = at / VALUE_QUADS, quad = at % VALUE_QUADS;
         JOIN(shared->partial[0], GROUP_SIZE / BAND, *)
         if (splits == 1) {
             FINISH(first_head + h, query, 4 * quad, sum, whole);
