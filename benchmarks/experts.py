@@ -30,15 +30,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="fp32")
-    parser.add_argument("--layers", type=int, default=MIXTURE.layers)
+    parser.add_argument(
+        "--layers", type=int, help="default: 3 on a CPU; else 8, or the host would set the pace"
+    )
     parser.add_argument("--hidden", type=int, default=MIXTURE.hidden, help="the width of an expert")
     parser.add_argument(
         "--chooses-itself", action="store_true", help="route as LFM2 does, and not as gpt-oss"
     )
     options = parser.parse_args()
-    mixture = replace(
-        MIXTURE, layers=options.layers, hidden=options.hidden, chooses_itself=options.chooses_itself
-    )
+    layers = options.layers or (MIXTURE.layers if options.device == "cpu" else 8)
+    mixture = replace(MIXTURE, layers=layers, hidden=options.hidden, chooses_itself=options.chooses_itself)
     shapes = {
         "experts": mixture,
         "dense": replace(mixture, experts=0, hidden=mixture.chosen * mixture.hidden),

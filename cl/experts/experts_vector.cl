@@ -31,15 +31,6 @@ KERNEL(experts_vector) {
     // Spare teams repeat the last task, because they must reach the barriers.
     const int wanted = GROUP_ID * (GROUP_SIZE / TEAM) + me / TEAM, task = LEAST(wanted, tasks - 1);
     const int route = task / TILES, col = (task % TILES * QUADS + me % QUADS) * 4;
-#if IS_STAGE && IS_SUMMED && PACKED
-    // The routes were found beside the stage before, and are most likely there. If not, a hint is wasted.
-    EACH_TURN {
-        const uint expert = min((uint)((volatile __global const int *)ROUTES_POINTER)[TAKEN(0) / STEPS], EXPERTS - 1u);
-        const uint step = TAKEN(0) % STEPS, own_col = col < COLS ? col : 0;
-        PREFETCH(WORDS_OF(expert, own_col, step));
-        PREFETCH(B_POINTER + scales_at + (BLOCK_OF(expert, own_col, step) >> HALF_SCALES));
-    }
-#endif
     AWAIT_INPUTS();
 #if CHOOSES
     choose_experts(ARGUMENTS, 0, &shared->choice);
