@@ -14,12 +14,8 @@ from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.layers.cpu_blocks import cpu_blocks
-from clinfer.schedule.layers.matmul import (
-    Left,
-    default_choice,
-    describe_left,
-    left_of_conv,
-)
+from clinfer.schedule.layers.matmul import default_choice
+from clinfer.schedule.layers.matmul_operands import Left, describe_left, left_of_conv
 from clinfer.schedule.layers.tensor_tiles import describe_tensor_tiles
 from clinfer.schedule.layers.winograd import WINOGRAD, start_winograd, suits_winograd, transformed_integers
 from clinfer.schedule.matmul_choice import (
