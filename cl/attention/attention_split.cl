@@ -25,7 +25,7 @@
 
 typedef struct { float4 partial[GROUP_SIZE / BAND][HEADS * PITCH]; float shares[SHARES > 1 ? HEADS * AT_ONCE * TEAMS * SHARES : 1]; int is_last; } Shared;
 
-KERNEL(attention_split) {
+FOUR_WAVES KERNEL(attention_split) {
     UNPACK_ARGUMENTS();
     LOCAL_MEMORY(shared);
     const int me = LOCAL_ID, member = LOCAL_ID % TEAM, team = LOCAL_ID / TEAM;

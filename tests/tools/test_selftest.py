@@ -65,8 +65,10 @@ def misbehaving(device, trial, failed):
 
 def test_every_kernel_has_a_trial():
     files = (x for x in resource_folder("cl").glob("*/*.cl") if x.parent.name != "generic")  # tried as one
-    assert {path.stem for path in files if f"KERNEL({path.stem})" in path.read_text()} == set(VARIANTS)
-    assert {variant.sample for variant in VARIANTS.values() if variant.name != "gemm_join"} == set(SAMPLES)
+    kernels = {path.stem for path in files if f"KERNEL({path.stem})" in path.read_text()}
+    assert kernels | {"half_sums"} == set(VARIANTS)  # which is a header of several
+    tried = (variant for variant in VARIANTS.values() if not variant.name.endswith("_join"))
+    assert {variant.sample for variant in tried} == set(SAMPLES)
 
 
 def test_a_form_that_fails_is_reported_avoided_and_forgiven_once_it_passes(tmp_path, monkeypatch):
