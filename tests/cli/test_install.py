@@ -11,6 +11,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import soundfile
 from PIL import Image
 from skl2onnx import to_onnx
 from sklearn.datasets import load_iris
@@ -19,6 +20,7 @@ from sklearn.ensemble import RandomForestClassifier
 from clinfer.engine import builtin
 from tests.support.commands import DIGITS, ROOT, assert_near, digit_pictures, digit_scores
 from tests.support.decoders import byte_tokenizer, decoder_folder, write_json
+from tests.support.encoder_decoders import whisper_folder
 
 pytestmark = [
     pytest.mark.slow,
@@ -52,6 +54,14 @@ print(session.run(None, {"pixel_values": numpy.ones((1, 3, 224, 224), "f")})[0].
 """
 
 
+def _snapshot(hub, name):
+    """Where the hub's cache would hold a model of Xenova's."""
+    for part in ("refs", "snapshots"):
+        (hub / f"models--Xenova--{name}" / part).mkdir(parents=True)
+    (hub / f"models--Xenova--{name}/refs/main").write_text("0")
+    return hub / f"models--Xenova--{name}/snapshots/0"
+
+
 def follow_the_readme(folder, environment):
     """Runs its examples as they are written, with stand-ins for the files that they download."""
     for name in ("resnet", "photos", "models"):
@@ -61,13 +71,13 @@ def follow_the_readme(folder, environment):
     classifier.graph.input[0].name = classifier.graph.node[0].input[0] = "pixel_values"
     onnx.save(classifier, folder / "resnet" / "model.onnx")
     write_json(folder / "resnet", config={"id2label": {index: f"class {index}" for index in range(1000)}})
-    cached = folder / "hub" / "models--Xenova--all-MiniLM-L6-v2"
-    for name in ("refs", "snapshots/0"):
-        (cached / name).mkdir(parents=True)
-    (cached / "refs/main").write_text("0")
-    (cached / "snapshots/0/model.onnx").write_bytes(builtin.build("encoder"))
-    write_json(cached / "snapshots/0", tokenizer=byte_tokenizer())
-    environment = environment | {"HF_HUB_CACHE": str(cached.parent), "HF_HUB_OFFLINE": "1"}
+    encoder, whisper = (_snapshot(folder / "hub", name) for name in ("all-MiniLM-L6-v2", "whisper-tiny"))
+    encoder.mkdir()
+    (encoder / "model.onnx").write_bytes(builtin.build("encoder"))
+    write_json(encoder, tokenizer=byte_tokenizer())
+    whisper_folder(whisper)
+    soundfile.write(folder / "hello.wav", np.random.default_rng(0).uniform(-0.3, 0.3, 16000), 16000)
+    environment = environment | {"HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
     x, y = load_iris(return_X_y=True)
     forest = to_onnx(RandomForestClassifier(3).fit(x, y), x[:1].astype("f"))
     (folder / "forest.onnx").write_bytes(forest.SerializeToString())
@@ -80,7 +90,7 @@ def follow_the_readme(folder, environment):
     decoder_folder(folder / "smollm2")
     readme, away = (ROOT / "README.md").read_text("utf-8"), {"cwd": folder, "env": environment}
     commands = re.findall(r"^clinfer .*", readme, re.M)
-    assert {"run", "embed", "generate", "exec"} <= {command.split()[1] for command in commands}
+    assert {"run", "embed", "generate", "exec", "transcribe"} <= {command.split()[1] for command in commands}
     for command in commands:
         call("sh", "-c", command, **away)
     for script in re.findall(r"```python\n(.*?)```", readme, re.S):
