@@ -175,7 +175,12 @@ class Choice:
 
 _STAGE_VECTOR = Choice("vector", 1, 16, 0, 1, 4, 32)
 _STAGE_REGISTER = Choice("register", 32, 16, 32, 1, 4)
-_SMALL_GROUPS = [Choice("register", 16, 16, 32, 4, 4), Choice("register", 4, 4, 32, 4, 4)]  # for tiny devices
+# All items of a group read the same weights. The smallest groups are for tiny devices.
+_NARROW_TILES = [
+    Choice("register", rows * items, cols, 32, rows, cols)
+    for items in (64, 128, 16, 1)
+    for rows, cols in ((4, 4), (4, 8), (2, 8), (1, 4))
+]
 
 
 @cache
@@ -323,7 +328,7 @@ def _gpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
         "tiled" if device.capabilities.fast_local else "register",
     )
     general = (
-        sorted(estimates, key=lambda choice: (choice.form != best_form, estimates[choice])) + _SMALL_GROUPS
+        sorted(estimates, key=lambda choice: (choice.form != best_form, estimates[choice])) + _NARROW_TILES
     )
     choices = vector + general if problem.rows <= 2 else general + vector if problem.rows <= 16 else general
     return _fitting(choices, problem, device)

@@ -50,6 +50,7 @@ TUNINGS = """{"version": 1, "device": "Sample GPU", "records": {
     "group/fp32/image/Pool/289x16/18496/1": {"group_size": 32}
 }}"""
 TUNINGS_2 = TUNINGS.replace('"version": 1', '"version": 2').replace('"form"', '"variant"')
+TUNINGS_3 = TUNINGS_2.replace('"version": 2', '"version": 3').replace('"tile_depth": 0', '"tile_depth": 32')
 
 
 def pooled_convolution():
@@ -81,7 +82,7 @@ def before_more_are_saved(cache, text):
     save_tunings(cache, DEVICE, {"another problem": {"group_size": 8}})
 
 
-@pytest.mark.parametrize("text", [TUNINGS, TUNINGS_2], ids=["version 1", "version 2"])
+@pytest.mark.parametrize("text", [TUNINGS, TUNINGS_2, TUNINGS_3], ids=["version 1", "version 2", "version 3"])
 @pytest.mark.parametrize(
     "arrive", [as_a_file, in_an_export, in_an_export_beside_new_ones, before_more_are_saved]
 )
@@ -90,7 +91,7 @@ def test_each_kind_of_tuning_steers_the_plan(tmp_path, arrive, text):
     plan = schedule(pooled_convolution(), DEVICE, Options(), load_tunings(tmp_path / "cache", DEVICE)).plan
     kinds = [layer.kind for layer in plan.layers]
     assert plan.mem == "image"
-    assert plan.layers[kinds.index("Conv")].kernel == "im2col + register 32x8 by 2x8"
+    assert plan.layers[kinds.index("Conv")].kernel == "im2col + register 32x8x32 by 2x8"
     assert [launch.local_size for launch in plan.launches if launch.layer == kinds.index("Pool")] == [(32,)]
 
 

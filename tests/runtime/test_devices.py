@@ -37,6 +37,7 @@ def fake_device(name, kind, **changes):
         "image_support": True,
         "image2d_max_width": 4096,
         "image2d_max_height": 2048,
+        "image_max_buffer_size": 1 << 16,
         "max_read_image_args": 8,
         "max_compute_units": 4 if kind == GPU else 64,
         "native_vector_width_float": 4,
@@ -146,7 +147,7 @@ def test_a_driver_that_cuts_loops_short_is_refused(install, monkeypatch):
 def test_a_card_that_rocm_names_by_its_chip_answers_to_radeon(install):
     install(fake_device("Arc", GPU), fake_device("gfx1100", GPU, vendor="Advanced Micro Devices, Inc."))
     assert devices.choose_device("Radeon").index == 1
-    assert devices.choose_device("gfx").info.instructions == ("wmma", "sudot4", "amd_shuffle")
+    assert devices.choose_device("gfx").info.instructions == ("wmma", "sudot4", "amd_shuffle", "half_sums")
 
 
 def test_intels_execution_units_are_not_taken_for_cores(install):

@@ -88,7 +88,7 @@ def test_unreadable_tunings_are_ignored_and_not_lost(tmp_path, text):
     with pytest.warns(UserWarning, match="ignoring the tunings"):
         assert load_tunings(tmp_path, DEVICE) == {}
     save_tunings(tmp_path, DEVICE, {"a": {}})
-    assert json.loads(path.read_text())["version"] == 2
+    assert json.loads(path.read_text())["version"] == 3
     path.write_text("later")
     save_tunings(tmp_path, DEVICE, {})
     assert [spare.read_text() for spare in sorted(path.parent.glob("*.unreadable*"))] == [text, "later"]
