@@ -9,8 +9,8 @@ from clinfer.ir.expr import Expr
 from clinfer.ir.extent import all_same, divides, same
 from clinfer.ir.layers import Attention, Layer, Map, MatMul, Network, Normalize
 from clinfer.ir.tensor import Tensor, allocate, same_dims
+from clinfer.ir.views import compose
 from clinfer.passes.uses import Uses, joined_origins
-from clinfer.passes.views import compose
 
 
 def _softmax_form(layer: Normalize) -> bool | None:

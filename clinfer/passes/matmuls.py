@@ -12,9 +12,9 @@ from clinfer.ir.expr import Expr
 from clinfer.ir.layers import Attention, Conv, Layer, MatMul, Network
 from clinfer.ir.packed import PackedMatMul
 from clinfer.ir.tensor import Array, Tensor, Value, allocate, coalesce, constant, split_dims
+from clinfer.ir.views import compose
 from clinfer.passes.exactness import may_be_exact, watched_layers
 from clinfer.passes.uses import Uses, joined_origins
-from clinfer.passes.views import compose
 from clinfer.spool import spooled
 
 _COARSE_BIAS = 256  # adding it rounds to multiples of 3e-5

@@ -1,13 +1,13 @@
-"""Arithmetic on views, for passes that move or remove the value beneath them."""
+"""Redirects a layer's reads, for passes that move or remove a value."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import Expr
-from clinfer.ir.extent import divides, same
+from clinfer.ir.extent import same
 from clinfer.ir.layers import Layer
-from clinfer.ir.tensor import Tensor, Value, dense_strides
+from clinfer.ir.tensor import Tensor, Value
 
 
 def moved(layer: Layer, homes: Mapping[Value, tuple[Value, int]]) -> Layer:
@@ -29,26 +29,3 @@ def moved(layer: Layer, homes: Mapping[Value, tuple[Value, int]]) -> Layer:
         return Expr("read", node.dtype, (address,), value)
 
     return layer.transform(lambda root: ex.rewrite(root, redirected), view)
-
-
-def compose(view: Tensor, elements: Tensor) -> Tensor | None:
-    """`view` as it would be if its dense value were `elements`, in row-major order; None if no view is."""
-    if view.value.has_gaps:
-        return None
-    sizes = [size for size, _ in elements.dims]
-    levels = list(zip(sizes, dense_strides(sizes), (stride for _, stride in elements.dims)))
-    reach = [view.offset // unit % size for size, unit, _ in levels]  # the highest index used on each level
-    offset = sum(index * stride for index, (_, _, stride) in zip(reach, levels))
-    strides = []
-    for count, step in zip(view.shape, view.strides):
-        if count == 1 or step == 0:
-            strides.append(0)
-            continue
-        level = next((i for i, (_, unit, _) in enumerate(levels) if unit <= step), None)
-        if level is None or not divides(levels[level][1], step):
-            return None
-        reach[level] += (count - 1) * (step // levels[level][1])
-        strides.append(step // levels[level][1] * levels[level][2])
-    if any(index >= size for index, size in zip(reach, sizes)):
-        return None
-    return Tensor(elements.value, view.shape, tuple(strides), elements.offset + offset)

@@ -8,10 +8,10 @@ import pytest
 from clinfer.engine import builtin
 from clinfer.ir.reference import evaluate_network
 from clinfer.ir.tensor import allocate, constant
+from clinfer.ir.views import compose
 from clinfer.loader import load_graph
 from clinfer.ops.lowering import lower
 from clinfer.passes import optimise
-from clinfer.passes.views import compose
 from tests.support.graphs import Const, Net, assert_matches
 from tests.support.kernels import network_of, normal
 
