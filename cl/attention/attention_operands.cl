@@ -1,9 +1,17 @@
 // The operands of every attention kernel. A `head` counts over (batch, head); HEAD_SIZE and VALUE_SIZE
 // are multiples of four, and `k_sharing` heads share one of the keys'. The softmax is taken block by block
 // against a running maximum, so memory does not grow with the square of the length.
-#define ROW_OF(name, head, token) \
-    (name##_offset + (head) / heads * name##_batch_stride + (head) % heads / name##_sharing * name##_head_stride + \
-     (token) * name##_token_stride)
+#define START_OF(name, head) \
+    (name##_offset + (head) / heads * name##_batch_stride + (head) % heads / name##_sharing * name##_head_stride)
+#define TOKEN_AT(name, head, token) (name##_place(head, token) * name##_token_stride)
+#define ROW_OF(name, head, token) (START_OF(name, head) + TOKEN_AT(name, head, token))
+#define q_place(head, token) (token)
+#define v_place k_place
+#if PAGED  // a table has the place of each key that exists
+#define k_place(head, token) LOAD_PLACE((head) / heads * keys + (token))
+#else
+#define k_place q_place
+#endif
 
 // Keys outside these score minus infinity. Neither falls from one query to the next.
 // Those past the last query's end are never read, since the spare rows of a cache may hold NaN.

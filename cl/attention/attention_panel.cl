@@ -19,7 +19,7 @@ KERNEL(attention_panel) {
     UNPACK_ARGUMENTS();
     const int blocks = (queries + VECTORS * 16 - 1) / (VECTORS * 16), head = GLOBAL_ID / blocks;
     const int first_query = GLOBAL_ID % blocks * VECTORS * 16;
-    const int k_start = ROW_OF(k, head, 0), v_start = ROW_OF(v, head, 0);
+    const int k_start = START_OF(k, head), v_start = START_OF(v, head);
     const int count_of_queries = LEAST(VECTORS * 16, queries - first_query), turns = (count_of_queries - 1) / (16 * AT_ONCE) + 1;
     float16 q[IN_TURN][HEAD_SIZE][AT_ONCE], sums[IN_TURN][VALUE_SIZE][AT_ONCE], weights[BLOCK][AT_ONCE];
     float16 top[VECTORS], total[VECTORS];
@@ -42,9 +42,9 @@ KERNEL(attention_panel) {
         for (int i = 0; i < (count + TILE - 1) / TILE * TILE; i++) {
             const int key = LEAST(first + i, end - 1);
             for (int at = 0; at < HEAD_SIZE; at += LANES)
-                TO_ARRAY(LANES, k_block[i] + at, LOAD_K(k_start + key * k_token_stride + at));
+                TO_ARRAY(LANES, k_block[i] + at, LOAD_K(k_start + TOKEN_AT(k, head, key) + at));
             for (int at = 0; at < VALUE_SIZE; at += LANES)
-                TO_ARRAY(LANES, v_block[i] + at, LOAD_V(v_start + key * v_token_stride + at));
+                TO_ARRAY(LANES, v_block[i] + at, LOAD_V(v_start + TOKEN_AT(v, head, key) + at));
         }
         NO_UNROLL for (int turn = 0; turn < turns; turn++) {
             for (int key = 0; key < count; key += TILE) {

@@ -11,7 +11,7 @@ KERNEL(attention_register) {
     const int head = GROUP_ID / SLICES / blocks, left = GROUP_ID % SLICES * 4 * OWN_QUADS, member = me / GROUP_QUERIES;
     const int wanted = GROUP_ID / SLICES % blocks * GROUP_QUERIES + me % GROUP_QUERIES;
     const int query = LEAST(wanted, queries - 1);
-    const int q_start = ROW_OF(q, head, query), k_start = ROW_OF(k, head, 0), v_start = ROW_OF(v, head, 0) + left;
+    const int q_start = ROW_OF(q, head, query), k_start = START_OF(k, head), v_start = START_OF(v, head) + left;
 
 #if KEEPS_QUERY
     float4 q[HEAD_SIZE / 4];
@@ -32,7 +32,7 @@ KERNEL(attention_register) {
         EACH_QUAD_OF_Q for (int at = 0; at < HEAD_SIZE / 4; at++) {
             const float4 a = QUAD_OF_Q(at);
             UNROLL for (int i = 0; i < BLOCK; i++) {
-                const float4 k = LOAD_K(k_start + LEAST(first + i, end - 1) * k_token_stride + 4 * at);
+                const float4 k = LOAD_K(k_start + TOKEN_AT(k, head, LEAST(first + i, end - 1)) + 4 * at);
                 scores[i] = scores[i] + a.x * k.x + a.y * k.y + a.z * k.z + a.w * k.w;
             }
         }
@@ -46,7 +46,7 @@ KERNEL(attention_register) {
         UNROLL for (int at = 0; at < OWN_QUADS; at++) sums[at] *= decay;
         UNROLL for (int i = 0; i < BLOCK; i++) {
             const float weight = softmax_exp(scores[i] - base);
-            const int v_at = v_start + LEAST(first + i, end - 1) * v_token_stride;
+            const int v_at = v_start + TOKEN_AT(v, head, LEAST(first + i, end - 1));
             total += weight;
             UNROLL for (int at = 0; at < OWN_QUADS; at++) sums[at] += weight * LOAD_V(v_at + 4 * at);
         }

@@ -42,8 +42,15 @@ KERNEL(attention_row) {
 
     NO_UNROLL for (int first = begin + split * each; first < end; first += BLOCK) {
         const int count = LEAST(BLOCK, end - first);
+#if PAGED
+        long places[2 * BLOCK];  // of this block's keys and the next one's
+        NO_UNROLL for (int key = 0; key < 2 * BLOCK; key++) places[key] = k_place(first_head, LEAST(first + key, end - 1));
+#define PLACE(key) places[key]
+#else
+#define PLACE(key) (long)(first + (key))
+#endif
         NO_UNROLL for (int band = 0; band < HEADS; band += SHARING) {
-            const long k_start = ROW_OF(k, first_head + band, first), v_start = ROW_OF(v, first_head + band, first);
+            const long k_start = START_OF(k, first_head + band), v_start = START_OF(v, first_head + band);
             float16 weights[SHARING][BLOCK / 16];
             float decays[SHARING];
             NO_UNROLL for (int r = 0; r < SHARING; r++) {
@@ -56,9 +63,10 @@ KERNEL(attention_row) {
 #else
                     UNROLL for (int i = 0; i < 16; i++) {
 #endif
-                        const long k_at = k_start + LEAST(key + i, count - 1) * k_token_stride;
+                        const int own = LEAST(key + i, count - 1);
+                        const long k_at = k_start + PLACE(own) * k_token_stride;
                         // The heads that share a row take turns to fetch its successor in the next block.
-                        PREFETCH_K(k_at + BLOCK * k_token_stride + LEAST(r * PARTS, HEAD_VECTORS - PARTS) * 16, PARTS);
+                        PREFETCH_K(k_start + PLACE(own + BLOCK) * k_token_stride + LEAST(r * PARTS, HEAD_VECTORS - PARTS) * 16, PARTS);
                         float16 product = q[h][0] * LOAD_K(k_at);
                         UNROLL for (int at = 1; at < HEAD_VECTORS; at++) product += q[h][at] * LOAD_K(k_at + at * 16);
 #if SHORT_VECTORS
@@ -86,10 +94,10 @@ KERNEL(attention_row) {
             }
             float16 parts[SHARING][VALUE_VECTORS];
             EACH_SHARER EACH_VALUE parts[r][at] = 0.0f;
-            NO_UNROLL for (long key = 0; key < count; key++) {
-                PREFETCH_V(v_start + (key + BLOCK) * v_token_stride, VALUE_VECTORS);
+            NO_UNROLL for (int key = 0; key < count; key++) {
+                PREFETCH_V(v_start + PLACE(key + BLOCK) * v_token_stride, VALUE_VECTORS);
                 EACH_VALUE {
-                    const float16 v = LOAD_V(v_start + key * v_token_stride + at * 16);
+                    const float16 v = LOAD_V(v_start + PLACE(key) * v_token_stride + at * 16);
                     EACH_SHARER parts[r][at] += ((float *)weights[r])[key] * v;
                 }
             }

@@ -31,11 +31,13 @@ FOUR_WAVES KERNEL(attention_split) {
     const int me = LOCAL_ID, member = LOCAL_ID % TEAM, team = LOCAL_ID / TEAM;
     const int task = GROUP_ID / (uint)splits, split = GROUP_ID - task * splits;
     const int first_head = task / queries * HEADS, query = task % queries;
-    const int k_start = ROW_OF(k, first_head, 0), v_start = ROW_OF(v, first_head, 0), q_start = ROW_OF(q, first_head, query);
+    const int k_start = START_OF(k, first_head), v_start = START_OF(v, first_head), q_start = ROW_OF(q, first_head, query);
     // Unless there is a window, these are the group's first keys. Two work-items ask for each.
     const int likely = (keys + splits - 1) / splits, early = LEAST(split * likely + LEAST(me / 2, likely - 1), keys - 1);
+#if !PAGED  // whose table may not be written yet
     PREFETCH_K(k_start + early * k_token_stride + me % 2 * (HEAD_SIZE / 2), 1);
     PREFETCH_V(v_start + early * v_token_stride + me % 2 * (VALUE_SIZE / 2), 1);
+#endif
     AWAIT_INPUTS();
     const int begin = FIRST_KEY(first_head, query), whole_end = KEY_END(first_head, query);
     const int each = whole_end - begin == keys ? likely : (MOST(whole_end - begin, 0) + splits - 1) / splits;
@@ -56,7 +58,7 @@ FOUR_WAVES KERNEL(attention_split) {
 #define KEY (first + i * TEAMS + team)
 #define FETCH(held, name, quads, ahead) \
     if (first + (ahead) < end) EACH_KEY EACH_QUAD(quads) \
-        held[i][j] = HOLD(name)(held##_start + LEAST(KEY + (ahead), end - 1) * held##_token_stride + 4 * QUAD(quads))
+        held[i][j] = HOLD(name)(held##_start + TOKEN_AT(held, first_head, LEAST(KEY + (ahead), end - 1)) + 4 * QUAD(quads))
     HELD k[AT_ONCE][OWN(HEAD_QUADS)], v[AT_ONCE][OWN(VALUE_QUADS)];
     FETCH(k, K, HEAD_QUADS, 0);
     FETCH(v, V, VALUE_QUADS, 0);

@@ -43,7 +43,7 @@ INLINE float total_of_dot(DOT dot) { return total_of_pair(dot) * 0.0f + total_of
 #define STAGE(tile, load, name, first, tokens, quads) \
     UNROLL for (int pass = 0; pass < (TILE * (quads) + GROUP_SIZE - 1) / GROUP_SIZE; pass++) { \
         const int at = LEAST(pass * GROUP_SIZE + me, TILE * (quads) - 1), row = at / (quads), quad = at % (quads); \
-        const QUAD loaded = load(name##_start + LEAST((first) + row, (tokens) - 1) * name##_token_stride + 4 * quad); \
+        const QUAD loaded = load(name##_start + TOKEN_AT(name, head, LEAST((first) + row, (tokens) - 1)) + 4 * quad); \
         if (at == pass * GROUP_SIZE + me) tile[row * PITCH + quad] = loaded; \
     }
 
@@ -54,7 +54,7 @@ KERNEL(attention_tiled) {
     const uint blocks = (queries + TILE - 1) / TILE;
     const int head = GROUP_ID / blocks, first_query = GROUP_ID % blocks * TILE;
     const int me = LOCAL_ID, my_row = me / 8, member = me % 8;
-    const int q_start = ROW_OF(q, head, 0), k_start = ROW_OF(k, head, 0), v_start = ROW_OF(v, head, 0);
+    const int q_start = START_OF(q, head), k_start = START_OF(k, head), v_start = START_OF(v, head);
 
     float4 sums[ITEM_QUERIES][MY_QUADS], earlier[ITEM_QUERIES][MY_QUADS];  // with LONG_SUMS, those of the tiles before
     float top[ITEM_QUERIES], total[ITEM_QUERIES];

@@ -189,6 +189,7 @@ class Attention(Layer):
     `score` ranges over (batch, head, query, key), and its accumulator is q · k. Neighbouring heads may share
     a head of `k` or `v`. A `span` over (batch, head, query) gives the first key and one past the last whose
     score may be above minus infinity, so that kernels skip the rest. A query that sees none gets zeros.
+    With `rows`, a key and its value lie at the place on the token axis that this table gives.
     """
 
     q: Tensor
@@ -197,6 +198,7 @@ class Attention(Layer):
     score: Expr
     span: tuple[Expr, ...] = ()
     zero_undefined: bool = False  # a softmax row that would be NaN counts as zeros
+    rows: Tensor | None = None  # int32 [batch, keys]
 
     @property
     def flops(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import singledispatch
 from typing import Any
 
@@ -153,7 +154,13 @@ def _pool(layer: Pool, memory: Memory) -> Array:
 
 @own_result.register
 def _attention(layer: Attention, memory: Memory) -> Array:
-    k, v = (fetch(x, memory).repeat(layer.q.shape[1] // x.shape[1], axis=1) for x in (layer.k, layer.v))
+    def tokens_of(x: Tensor) -> Array:
+        if layer.rows is None:
+            return fetch(x, memory)
+        pool = fetch(replace(x, shape=(1, x.shape[1], x.value.rows, x.shape[3])), memory)[0]
+        return np.swapaxes(pool[:, fetch(layer.rows, memory)], 0, 1)
+
+    k, v = (tokens_of(x).repeat(layer.q.shape[1] // x.shape[1], axis=1) for x in (layer.k, layer.v))
     products = fetch(layer.q, memory) @ k.swapaxes(2, 3)
     scores = evaluate_expr(layer.score, products.size, memory, products.reshape(-1)).reshape(products.shape)
     top = scores.max(axis=3, keepdims=True)

@@ -57,7 +57,9 @@ def start_attention(
             builder.macros[f"PREFETCH_{name.upper()}(at, vectors)"] = (
                 f"UNROLL for (int step = 0; step < (vectors); step++) {hint}"
             )
-    builder.define(SPANNED=bool(layer.span))
+    builder.define(SPANNED=bool(layer.span), PAGED=layer.rows is not None)
+    if layer.rows is not None:
+        builder.reader("PLACE", context.storage(layer.rows.value), 1)
     for name, end in zip(("first_key", "key_end"), layer.span):
         write_expression(
             context, builder, name, end, Space({"head": batch * heads, "query": queries}, "query", 1)
