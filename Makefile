@@ -80,6 +80,9 @@ test-starts: $(VENV)/.dev ## How `clinfer bench` times a start
 test-decoders: $(VENV)/.dev ## Experts, linear attention, rings and 8-bit caches, as planned for CPUs and GPUs
 	$(SLOW) tests/generation/test_states.py $(addprefix tests/ops/test_,experts.py linear_attention.py float8.py group_query_attention.py)
 
+test-batching: $(VENV)/.dev ## Mixes of requests on every kind of decoder, as planned for CPUs and GPUs
+	$(SLOW) tests/generation/test_batching.py
+
 test-warm-decoder: $(VENV)/.dev ## Generating from a freshly warmed cache
 	$(SLOW) tests/tools/test_decoder_commands.py
 

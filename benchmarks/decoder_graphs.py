@@ -134,9 +134,9 @@ class _Attention:
             last = w.op("Sub", w.op("ReduceSum", "attention_mask", [1]), [1])
             self.lengths = [w.op("Cast", x, to=TensorProto.INT32) for x in (last, total)]
             return
-        is_earlier = w.op(
-            "LessOrEqual", w.op("Range", 0, total, 1), w.op("Unsqueeze", "position_ids", [1, 3])
-        )
+        past = w.op("Sub", total, w.op("Gather", w.op("Shape", "input_ids"), 1))
+        queries = w.op("Unsqueeze", w.op("Range", past, total, 1), [1])
+        is_earlier = w.op("LessOrEqual", w.op("Range", 0, total, 1), queries)
         is_real = w.op("Cast", w.op("Unsqueeze", "attention_mask", [1, 2]), to=TensorProto.BOOL)
         self.mask = w.op("Where", w.op("And", is_earlier, is_real), w.dtype.type(0), w.dtype.type(-np.inf))
         halves = [w.op("Unsqueeze", w.op("Gather", table, "position_ids"), [1]) for table in self.tables]

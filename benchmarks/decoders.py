@@ -20,7 +20,8 @@ from benchmarks.shape_programs import decoding_steps
 from benchmarks.timing import print_header, print_row
 from clinfer.engine.model import Model
 from clinfer.generation.decoder import find_decoder
-from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.generator import Generator
+from clinfer.generation.sampling import Sampling
 
 PROMPT, TOKENS, LONG_PROMPT, LONG_CONTEXT = 16, 100, 512, 4096
 

@@ -1,4 +1,4 @@
-// Chooses the next token, in one group; clinfer/ir/sampling.py says how. Nothing is sorted: each pass over the
+// Chooses the next token of each row, in one group; clinfer/ir/sampling.py says how. Nothing is sorted: each pass over the
 // logits counts and weighs those above a floor. A work-item has `each` neighbouring logits.
 #define FLOATN WITH_LANES(float, LANES)
 #define INTN WITH_LANES(int, LANES)
@@ -13,7 +13,7 @@
 #define EXP exp
 #endif
 
-INLINE FLOATN logits_at(PARAMETERS, int at) { return NUMBERS < count - at ? logit(ARGUMENTS, 0, at) : -INFINITY; }
+INLINE FLOATN logits_at(PARAMETERS, int row, int at) { return NUMBERS < count - at ? logit(ARGUMENTS, row, at) : -INFINITY; }
 
 INLINE FLOATN weights_of(FLOATN logits, float lowest, float top, float temperature) {
     const FLOATN gap = (logits - top) * LEAST(1.0f / temperature, FLT_MAX);
@@ -68,15 +68,16 @@ INLINE int ordered(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 KERNEL(sample) {
     UNPACK_ARGUMENTS();
     __local float shares[GROUP_SIZE + FAN_IN], bands[FAN_IN], drawn[4];
+    const int row = GROUP_ID, position = position_of(ARGUMENTS, row);
     const int me = LOCAL_ID, each = (count + GROUP_SIZE * LANES - 1) / (GROUP_SIZE * LANES) * LANES;
     const int begin = LEAST(me * each, count), end = LEAST(begin + each, count);
-    const float temperature = LOAD_SETTING(0), top_k = LOAD_SETTING(1), top_p = LOAD_SETTING(2);
-    const float min_p = SETTINGS > 3 ? LOAD_SETTING(3) : 0.0f;
+    const float temperature = SETTING_AT(0), top_k = SETTING_AT(1), top_p = SETTING_AT(2);
+    const float min_p = SETTING_AT(3);
 
     FLOATN highest = -INFINITY;
     INTN places = 0, undefined = 0;
     UNROLL_BY(4) for (int at = me * LANES; at < count; at += GROUP_SIZE * LANES) {
-        const FLOATN logits = logits_at(ARGUMENTS, at);
+        const FLOATN logits = logits_at(ARGUMENTS, row, at);
         places = logits > highest ? at + NUMBERS : places;
         highest = logits > highest ? logits : highest;
         undefined |= logits != logits;
@@ -100,7 +101,7 @@ KERNEL(sample) {
         FLOATN counted = 0.0f;
         const int searched = own_top > as_float(ordered(middle)) ? count : 0;
         UNROLL_BY(4) for (int at = me * LANES; at < searched; at += GROUP_SIZE * LANES)
-            counted += logits_at(ARGUMENTS, at) > as_float(ordered(middle)) ? (FLOATN)1.0f : 0.0f;
+            counted += logits_at(ARGUMENTS, row, at) > as_float(ordered(middle)) ? (FLOATN)1.0f : 0.0f;
         float above = sum_of_lanes(counted);
         ACROSS_GROUP(above, PLUS)
         low = above >= top_k ? middle : low, high = above <= top_k ? middle : high;
@@ -110,13 +111,13 @@ KERNEL(sample) {
     float lowest = as_float(ordered(low)), allowed = INFINITY;
     for (int attempt = 0, is_open = draws, has_weight = true; is_open; attempt++) {
         FLOATN weighed = 0.0f;
-        UNROLL_BY(4) for (int at = begin; at < (has_weight ? end : 0); at += LANES) weighed += weights_of(logits_at(ARGUMENTS, at), lowest, top, temperature);
+        UNROLL_BY(4) for (int at = begin; at < (has_weight ? end : 0); at += LANES) weighed += weights_of(logits_at(ARGUMENTS, row, at), lowest, top, temperature);
         float total = sum_of_lanes(weighed);
         has_weight = total > 0.0f;
         ACROSS_GROUP(total, PLUS)
         const int is_settled = attempt > 0 && ((total < allowed && lowest >= least) || total == 0.0f);
         allowed = attempt ? allowed : top_p * total;
-        float target = (stirred(stirred(stirred(stirred(0, LOAD_SEED(0)), LOAD_SEED(1)), position), attempt) >> 8) * 0x1p-24f * total;
+        float target = (stirred(stirred(stirred(stirred(0, SEED_AT(0)), SEED_AT(1)), position), attempt) >> 8) * 0x1p-24f * total;
         if (me == 0) {
             int band = 0, owner = 0;
             PICK(band, bands, 0, FAN_IN)
@@ -129,13 +130,13 @@ KERNEL(sample) {
             int vector = begin, lane = 0;
             float passed = 0.0f, rest = target;
             UNROLL_BY(4) for (int at = begin; at < end; at += LANES) {
-                const float weight = sum_of_lanes(weights_of(logits_at(ARGUMENTS, at), lowest, top, temperature));
+                const float weight = sum_of_lanes(weights_of(logits_at(ARGUMENTS, row, at), lowest, top, temperature));
                 if (weight > 0.0f && passed <= target) vector = at, rest = target - passed, passed += weight;
             }
             target = rest;
-            TO_ARRAY(LANES, lanes, weights_of(logits_at(ARGUMENTS, vector), lowest, top, temperature));
+            TO_ARRAY(LANES, lanes, weights_of(logits_at(ARGUMENTS, row, vector), lowest, top, temperature));
             PICK(lane, lanes, 0, LANES)
-            TO_ARRAY(LANES, lanes, logits_at(ARGUMENTS, vector));
+            TO_ARRAY(LANES, lanes, logits_at(ARGUMENTS, row, vector));
             drawn[0] = vector + lane, drawn[1] = lanes[lane];
         }
         barrier(CLK_LOCAL_MEM_FENCE);
@@ -144,6 +145,6 @@ KERNEL(sample) {
     }
     if (me == 0) {
         require(is_defined, FLAGS_POINTER, UNDEFINED);
-        RESULT_POINTER[0] = is_defined ? (int)chosen : 0;
+        RESULT_POINTER[row] = is_defined ? (int)chosen : 0;
     }
 }

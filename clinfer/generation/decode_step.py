@@ -1,8 +1,8 @@
 """Rewrites a decoder into a graph that takes new tokens and gives the next one.
 
 The mask and the positions then follow from one number, only the last token gets logits, and the caches
-leave the inputs and outputs for slots in which they grow. A run asks for TOKEN; or it feeds TEXT and RULES
-too, and asks for FILTERED and LONGER_TEXT.
+leave the inputs and outputs for slots in which they grow. A run asks for LAST_LOGITS; or it feeds SETTINGS
+and SEED too, and asks for TOKEN. A paged step takes several texts, of which LENGTH is the longest past.
 """
 
 from collections import Counter
@@ -12,14 +12,18 @@ from dataclasses import replace
 import numpy as np
 
 from clinfer.generation.decoder import Cache, Decoder
+from clinfer.generation.pages import PAGE
 from clinfer.ir.graph import ENGINE_DOMAIN, Graph, Node, Port
 
-LENGTH, SETTINGS, SEED, TOKEN = (f"generation:{name}" for name in ("past", "settings", "seed", "token"))
-TEXT, RULES, FILTERED, LONGER_TEXT = (
-    f"generation:{name}" for name in ("text", "rules", "filtered", "longer")
+LENGTH, SETTINGS, SEED, RULES, TOKEN, LAST_LOGITS = (
+    f"generation:{name}" for name in ("past", "settings", "seed", "rules", "token", "last logits")
 )
+PADDING = "generation:padding"  # how much shorter than the longest each text is
+PAGES, STATES = "generation:pages", "generation:states"  # of each text: its pages, and its versions' rows
+POOLS = "generation:pools"  # how many rows the slots of tokens have, and those of fixed states
 VERSIONS = "generation:versions"  # of the states of fixed size: that which is read, and that which is written
-TOTAL, _LAST, LOGITS = (f"generation:{name}" for name in ("total", "last", "logits"))
+TOTAL, _LAST, LOGITS, _TABLE = (f"generation:{name}" for name in ("total", "last", "logits", "table"))
+_INT32 = np.dtype(np.int32)
 _HEADS = (
     "MatMul",
     "MatMulNBits",
@@ -62,58 +66,75 @@ def _without_sliding(node: Node, pasts: set[str]) -> Node:
     return node
 
 
-def stepping_inputs(decoder: Decoder, in_place: Sequence[Cache]) -> tuple[Port, ...]:
+def rows_port(name: str, *row: int | str, dtype: type[np.generic] = np.int32) -> Port:
+    return Port(name, np.dtype(dtype), ("sequences", *row))
+
+
+def stepping_inputs(decoder: Decoder, in_place: Sequence[Cache], is_paged: bool = False) -> tuple[Port, ...]:
+    """A run need not feed those that it has no use for."""
+    paging = (rows_port(PADDING), rows_port(PAGES, "pages"), rows_port(STATES, 3), Port(POOLS, _INT32, (2,)))
     return (
-        replace(decoder.tokens, shape=(1, "tokens")),
-        Port(LENGTH, np.dtype(np.int32), ()),
-        Port(SETTINGS, np.dtype(np.float32), (4,)),
-        Port(SEED, np.dtype(np.int32), (2,)),
-        Port(TEXT, np.dtype(np.int32), ("text",)),
-        Port(RULES, np.dtype(np.int32), ("rules",)),
-        *[Port(VERSIONS, np.dtype(np.int32), (2,))] * any(cache.axis is None for cache in in_place),
+        replace(decoder.tokens, shape=("sequences" if is_paged else 1, "tokens")),
+        Port(LENGTH, _INT32, ()),
+        Port(SETTINGS, np.dtype(np.float32), (1, 4)),
+        Port(SEED, _INT32, (1, 2)),
+        *[Port(VERSIONS, _INT32, (2,))] * any(cache.axis is None for cache in in_place),
+        *(paging if is_paged else ()),
         *(cache.past for cache in decoder.caches if cache not in in_place),
     )
 
 
-def stepping_graph(graph: Graph, decoder: Decoder, in_place: Sequence[Cache]) -> Graph:
+def _typed(port: Port) -> str:
+    assert port.dtype is not None
+    return port.dtype.name
+
+
+def _opening(cache: Cache, is_paged: bool) -> Node:
+    name = cache.past.name
+    form = {"slot": name, "shape": cache.empty_shape, "dtype": _typed(cache.past)}
+    if cache.axis is None and is_paged:
+        return added_node("PagedFixedPast", [STATES, VERSIONS, POOLS], [name], **form)
+    if cache.axis is None:
+        return added_node("FixedPast", [LENGTH, VERSIONS], [name], **form)
+    if is_paged:
+        return added_node("PagedPast", [LENGTH, _TABLE, PADDING, POOLS], [name], axis=cache.axis, **form)
+    ring = {} if cache.ring is None else {"ring": cache.ring}
+    return added_node("Past", [LENGTH], [name], axis=cache.axis, **form, **ring)
+
+
+def stepping_graph(
+    graph: Graph, decoder: Decoder, in_place: Sequence[Cache], is_paged: bool = False
+) -> Graph:
     """The caches that are not `in_place` stay inputs and outputs."""
-
-    def typed(port: Port) -> str:
-        assert port.dtype is not None
-        return port.dtype.name
-
     lengths = (decoder.tokens.name, LENGTH)
-    made = {"Mask": decoder.mask, "Positions": decoder.positions, "CachePositions": decoder.cache_positions}
+    padded = (*lengths, PADDING) if is_paged else lengths
     nodes = [added_node("Total", lengths, [TOTAL])]
-    for op, port in made.items():
-        if port:
-            streams = {"streams": decoder.position_streams} if port is decoder.positions else {}
-            nodes.append(added_node(op, lengths, [port.name], dtype=typed(port), **streams))
-    if decoder.branch:
-        nodes.append(
-            added_node("HasPast", [LENGTH], [decoder.branch.name], rank=len(decoder.branch.shape or ()))
-        )
-    for cache in in_place:
-        past = cache.past
-        form = {"slot": past.name, "shape": cache.empty_shape, "dtype": typed(past)}
-        if cache.axis is None:
-            nodes.append(added_node("FixedPast", [LENGTH, VERSIONS], [past.name], **form))
-        else:
-            ring = {} if cache.ring is None else {"ring": cache.ring}
-            nodes.append(added_node("Past", [LENGTH], [past.name], axis=cache.axis, **form, **ring))
+    if port := decoder.mask:
+        nodes.append(added_node("Mask", padded, [port.name], dtype=_typed(port)))
+    if port := decoder.positions:
+        streams = decoder.position_streams
+        nodes.append(added_node("Positions", padded, [port.name], dtype=_typed(port), streams=streams))
+    if port := decoder.cache_positions:
+        nodes.append(added_node("CachePositions", lengths, [port.name], dtype=_typed(port)))
+    if port := decoder.branch:
+        nodes.append(added_node("HasPast", [LENGTH], [port.name], rank=len(port.shape or ())))
+    if is_paged:
+        nodes.append(added_node("RowTable", [*padded, PAGES], [_TABLE], page=PAGE))
+    nodes += [_opening(cache, is_paged) for cache in in_place]
     pasts = {cache.past.name for cache in in_place}
     own = [_without_sliding(node, pasts) for node in _with_last_logits_only(graph, decoder.logits)]
     nodes += decoder.long_rope.added_to(own, TOTAL) if decoder.long_rope else own
     presents, slots = [cache.present for cache in in_place], tuple(cache.past.name for cache in in_place)
-    nodes.append(added_node("Present", [decoder.logits, TOTAL, *presents], [LOGITS], slots=slots))
-    for token, filters in ((TOKEN, ()), (FILTERED, (TEXT, RULES))):
-        inputs = [LOGITS, SETTINGS, SEED, TOTAL, *filters]
-        nodes.append(added_node("Sample", inputs, [token], dtype=typed(decoder.tokens)))
-    nodes.append(added_node("Append", [TEXT, FILTERED], [LONGER_TEXT]))
+    nodes += [
+        added_node("Present", [decoder.logits, TOTAL, *presents], [LOGITS], slots=slots),
+        added_node("LastTokens", [LOGITS], [LAST_LOGITS]),
+        added_node("Sample", [LAST_LOGITS, SETTINGS, SEED, TOTAL], [TOKEN], dtype=_typed(decoder.tokens)),
+    ]
     passed = {cache.present for cache in decoder.caches if cache not in in_place}
     outputs = (
-        *(Port(token, decoder.tokens.dtype, (1, 1)) for token in (TOKEN, FILTERED)),
-        Port(LONGER_TEXT, np.dtype(np.int32), (None,)),
+        Port(TOKEN, decoder.tokens.dtype, (1, 1)),
+        Port(LAST_LOGITS, None, None),
         *(port for port in graph.outputs if port.name in passed),
     )
-    return replace(graph, nodes=tuple(nodes), inputs=stepping_inputs(decoder, in_place), outputs=outputs)
+    inputs = stepping_inputs(decoder, in_place, is_paged)
+    return replace(graph, nodes=tuple(nodes), inputs=inputs, outputs=outputs)

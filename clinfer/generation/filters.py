@@ -11,6 +11,7 @@ from clinfer.ir.tensor import Array
 Tokens = tuple[int, ...]
 _MASK = -1  # as in ir/filtering.py, which a warm start does not import
 _ENDLESS = 2**31 - 1
+NO_RULES = np.array([1, 0, 0], np.float32).view(np.int32)  # a penalty of 1, no n-grams and no biases
 
 
 @dataclass(frozen=True)

@@ -1,78 +1,37 @@
-"""Generates tokens with a decoder. Its cache and each new token stay on the device."""
+"""Continues many texts at once with one decoder. They join and leave between steps."""
 
+import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from itertools import pairwise
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from clinfer.engine.model import Model
-from clinfer.engine.running.runner import START
-from clinfer.engine.running.values import on_host
-from clinfer.engine.source import ModelSource
-from clinfer.errors import InputError, NotInPlaceError
-from clinfer.generation.beams import Beams
-from clinfer.generation.checkpoints import Checkpoints
-from clinfer.generation.decode_step import (
-    FILTERED,
-    LENGTH,
-    LONGER_TEXT,
-    RULES,
-    SEED,
-    SETTINGS,
-    TEXT,
-    TOKEN,
-    stepping_graph,
-    stepping_inputs,
-)
+from clinfer.errors import InputError, ModelError, NotInPlaceError, UnsupportedError
+from clinfer.generation.continuation import Continuation, Drawn
 from clinfer.generation.decoder import Cache, Decoder
 from clinfer.generation.filters import Filters
+from clinfer.generation.key_cache import KEPT_TOKENS, KeyCache, room_for
 from clinfer.generation.length_switches import LengthSwitches, find_length_switches
-from clinfer.ir.graph import Graph, Port
-from clinfer.ir.tensor import Array
+from clinfer.generation.pages import PAGE
+from clinfer.generation.private_cache import PrivateCache
+from clinfer.generation.sampling import Sampling
+from clinfer.generation.stepper import Rewrite, Stepper
+from clinfer.generation.tables import vocabulary
+from clinfer.ir.graph import Port
 from clinfer.plan.plan import STATE
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.memory import RunTensor
-from clinfer.runtime.state import StateSlots
-from clinfer.runtime.stream import Stream
 
 PIECE = 512  # tokens of a prompt in one run, which bounds its memory
+_SHORTEST_PIECE, _PIECE_SECONDS = 32, 0.2  # while other texts wait for their next token
 _BURST_SECONDS = 0.02  # of tokens that are enqueued before the host waits; a stop token wastes the rest
 _LONGEST_BURST = 32
 _LONGEST_WARMED = 1 << 15  # tokens
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0  # 0 takes the best token
-    top_k: int = 0  # 0 keeps all
-    top_p: float = 1.0
-    seed: int = 0
-    min_p: float = 0.0
-    filters: Filters = field(default_factory=Filters)
-    # Only encoder-decoder models take these two.
-    beams: Beams = field(default_factory=Beams)
-    source_ngram_size: int = 0  # so many of the source's tokens may not follow each other in the reply
-
-    def feeds(self, prompt: int) -> dict[str, Array]:
-        if not (
-            0 <= self.temperature < 1e30 and self.top_k >= 0 and 0 <= self.top_p <= 1 and 0 <= self.min_p <= 1
-        ):
-            raise InputError(
-                "the temperature and top-k cannot be negative, and top-p and min-p lie from 0 to 1"
-            )
-        settings = [self.temperature, min(self.top_k, 2**31), self.top_p, self.min_p]
-        rules = self.filters.rules(prompt)
-        return {
-            SETTINGS: np.array(settings, np.float32),
-            SEED: np.array([self.seed % 2**64], "<u8").view("<i4"),
-            **({} if rules is None else {RULES: rules}),
-        }
-
-
-Rewrite = Callable[[Graph], Graph]
+_ENDLESS = 1 << 30
+_log = logging.getLogger("clinfer.generation")
 
 
 def next_burst(tokens: int, started: float) -> int:
@@ -80,121 +39,232 @@ def next_burst(tokens: int, started: float) -> int:
     return min(max(int(_BURST_SECONDS * tokens / (time.perf_counter() - started)), 1), _LONGEST_BURST)
 
 
-def _graph(source: ModelSource, rewrite: Rewrite, decoder: Decoder, in_place: Sequence[Cache]) -> Graph:
-    return stepping_graph(rewrite(source.graph), decoder, in_place)
+@dataclass
+class Usage:
+    """The first four hold now. The others count from the start."""
+
+    waiting: int = 0
+    running: int = 0
+    tokens_held: int = 0
+    capacity: int = 0
+    tokens_read: int = 0
+    tokens_reused: int = 0
+    tokens_drawn: int = 0
+    preemptions: int = 0
 
 
 class Generator:
-    """Holds one text's cache, so it serves one caller at a time."""
+    """One thread drives it. Up to `seats` texts run, within a cache of `cache_tokens`; the others wait.
+
+    With several seats the cache is paged, and one step serves all, unless there is an `objection`.
+    `rewrite` makes the decoder of the model's graph. Its `further` inputs are the conditions.
+    """
 
     def __init__(
-        self, model: Model, decoder: Decoder, rewrite: Rewrite = replace, further: Sequence[Port] = ()
+        self,
+        model: Model,
+        decoder: Decoder,
+        rewrite: Rewrite = replace,
+        further: Sequence[Port] = (),
+        *,
+        seats: int = 1,
+        cache_tokens: int | None = None,
     ) -> None:
-        """`rewrite` makes the decoder of the model's graph. Its `further` inputs are the conditions."""
         self._model, self._decoder, self._rewrite, self._further = model, decoder, rewrite, further
-        self._conditions: Mapping[str, RunTensor] | None = None  # that the cache was computed under
-        shape = decoder.tokens.shape
-        self._piece = 1 if shape and shape[-1] == 1 else PIECE
-        # A merged export's first branch knows no past, and its second may assume one token.
-        self._takes_whole_prompts = decoder.branch is not None or not decoder.caches
-        self.switches = find_length_switches(rewrite(model.outline), decoder)
-        self._marks: dict[str, Array] = {}  # inputs that nothing reads, whose names keep cached plans apart
-        if rope := decoder.long_rope:
-            self.switches, self._marks = LengthSwitches((rope.limit,)), {repr(rope): np.zeros(())}
-        self._has_wide_state = STATE in model.widened.names
-        self._reach = 0  # of the text that the cache was computed for
-        self._open(decoder.caches if decoder.branch is None else [])
+        outline, rope = rewrite(model.outline), decoder.long_rope
+        self.switches = LengthSwitches((rope.limit,)) if rope else find_length_switches(outline, decoder)
+        self._seats, self._capacity, self._kept = 1, _ENDLESS, cache_tokens or KEPT_TOKENS
+        if seats > 1 or cache_tokens is not None:
+            self._seats, self._capacity = room_for(model, decoder, seats, cache_tokens)
+        self._waiting: list[Continuation] = []
+        self._running: list[Continuation] = []  # the oldest first
+        self._last_read: dict[Continuation, int] = {}  # by the count of all tokens read
+        self._usage, self._burst, self._piece = Usage(), 1, _SHORTEST_PIECE
+        self._has_wide_state, self.objection = STATE in model.widened.names, ""
+        if self._seats > 1:
+            from clinfer.generation.paged_cache import objection_to_pages
 
-    def _open(self, in_place: Sequence[Cache]) -> None:
-        model, decoder = self._model, self._decoder
-        graph = cache(partial(_graph, model.source, self._rewrite, decoder, in_place))
-        self._runner = model.runner_of(graph, (*stepping_inputs(decoder, in_place), *self._further))
-        self._passed = [cache for cache in decoder.caches if cache not in in_place]
-        self._presents = [cache.present for cache in self._passed]
-        self._state, self.is_in_place = StateSlots(model.engine.device), bool(in_place)
-        self._checkpoints = Checkpoints(in_place)
-        self._forget()
+            objection = (
+                "it has an encoder" if further else objection_to_pages(outline, decoder, self.switches)
+            )
+            self.objection = objection or self._tried_pages(vocabulary(outline, decoder) or 2)
+        if self._seats == 1 or self.objection:
+            self._open(decoder.caches if decoder.branch is None else [])
+        if self.objection:
+            _log.info("texts take turns, and share no step, since %s", self.objection)
+
+    def _new_cache(self, in_place: Sequence[Cache], is_paged: bool, least: int = 0) -> KeyCache:
+        device, sizes = self._model.engine.device, (self._seats, max(self._capacity, least), self._kept)
+        if not is_paged:
+            return PrivateCache(device, self._decoder, in_place, self.switches, *sizes)
+        from clinfer.generation.paged_cache import PagedCache
+
+        return PagedCache(device, self._decoder, *sizes)
+
+    def _open(self, in_place: Sequence[Cache], is_paged: bool = False) -> None:
+        self._replace_cache(self._new_cache(in_place, is_paged))
+        self._stepper = Stepper(self._model, self._decoder, self._rewrite, self._further, self._cache)
+
+    def _replace_cache(self, cache: KeyCache) -> None:
+        self._waiting, self._running, self._cache = [*self._running, *self._waiting], [], cache
 
     def _forget(self) -> None:
-        self._held: list[int] = []  # the tokens that the cache stands for
-        self._pasts: dict[str, object] = {
-            c.past.name: np.zeros(c.empty_shape, c.past.dtype) for c in self._passed
-        }
+        self._replace_cache(self._new_cache(self._cache.in_place, self._cache.is_paged))
+
+    def _tried_pages(self, tokens: int) -> str:
+        """Opens them, and returns any objection."""
+        from clinfer.generation.padding_trial import change_by_padding
+
+        self._open(caches := self._decoder.caches, is_paged=True)
+        trial = partial(
+            change_by_padding, self._stepper, partial(self._new_cache, caches, True, 2 * PAGE), tokens
+        )
+        try:
+            change = self._model.widened.curing(self._stepper.runner, trial)
+        except (ModelError, UnsupportedError, InputError) as error:
+            self._stepper.runner.release()
+            return str(error)
+        config, types = self._model.config, {cache.past.dtype for cache in caches}
+        rounds = types != {np.dtype(np.float32)} or config.precision != "fp32" or config.round_activations
+        return "" if change <= (0.15 if rounds else 1e-3) else "padding a text changes its logits"
+
+    @property
+    def is_in_place(self) -> bool:
+        return bool(self._cache.in_place)
 
     @property
     def plans(self) -> int:
-        return sum(loaded.work is not None for loaded in self._runner.segments)
+        return sum(loaded.work is not None for loaded in self._stepper.runner.segments)
 
     @property
     def launches(self) -> int:
         """Of the plan that ran last."""
-        work = max(self._runner.segments, key=lambda loaded: loaded.last_used).work
+        work = max(self._stepper.runner.segments, key=lambda loaded: loaded.last_used).work
         return len(work.linked.plan.launches) if isinstance(work, ResidentPlan) else 0
 
-    def _step(
-        self, stream: Stream, tokens: Array | RunTensor, past: int, settings: dict[str, RunTensor]
-    ) -> RunTensor:
-        """Only enqueues. A text among the `settings` grows by the token."""
-        feeds = {
-            self._decoder.tokens.name: tokens,
-            LENGTH: np.array(past, np.int32),
-            **settings,
-            **self._marks,
-            **self._pasts,
-            **self._checkpoints.advance(past, tokens.shape[1]),
-        }
-        wanted = [FILTERED, LONGER_TEXT] if RULES in settings else [TOKEN]
-        run = self._runner.start(feeds, wanted + self._presents, stream)
-        run.follow(START, scope := dict(run.feeds))
-        self._pasts = {cache.past.name: scope[cache.present] for cache in self._passed}
-        if isinstance(longer := scope.get(LONGER_TEXT), RunTensor):
-            settings[TEXT] = longer
-        token = scope[wanted[0]]
-        assert isinstance(token, RunTensor)
-        return token
+    @property
+    def longest(self) -> int | None:
+        """The most tokens of one text, with its reply, that the cache has room for."""
+        return self._cache.capacity if self._capacity < _ENDLESS else None
 
-    def _rewind(self, text: list[int]) -> int:
-        """How many tokens of `text` the cache can stand for. At least one must be left to run."""
-        shared = min(len(self._held), len(text) - 1)
-        if self._held[:shared] != text[:shared]:
-            shared = next(at for at, (old, new) in enumerate(zip(self._held, text)) if old != new)
-        shared = self._checkpoints.go_back(len(self._held), shared)
-        can_go_on = len(text) - shared == 1 or not self._takes_whole_prompts
-        if (self._passed and shared < len(self._held)) or not can_go_on or not self._decoder.caches:
-            self._forget()
-            return 0
-        del self._held[shared:]
-        return shared
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._running)
 
-    def _continue(self, text: list[int], settings: dict[str, RunTensor], count: int) -> list[int]:
-        """The next `count` tokens. Each feeds the next run before the host has seen it."""
+    @property
+    def usage(self) -> Usage:
+        now = len(self._waiting), len(self._running), self._cache.tokens_held, self._cache.capacity
+        return replace(self._usage, **dict(zip(("waiting", "running", "tokens_held", "capacity"), now)))
+
+    def submit(self, text: Continuation) -> None:
+        if self.longest and text.end > self.longest:
+            raise InputError(
+                f"the text may grow to {text.end:,} tokens, and the cache holds {self.longest:,}"
+            )
+        if not text.has_ended:
+            self._waiting.append(text)
+
+    def cancel(self, text: Continuation) -> None:
+        text.has_ended = True
+        if text in self._waiting:
+            self._waiting.remove(text)
+        elif text in self._running:
+            self._release(text)
+
+    def _release(self, text: Continuation) -> None:
+        self._running.remove(text)
+        self._last_read.pop(text, None)
+        self._cache.release(text)
+
+    def _preempt(self, text: Continuation) -> None:
+        """It is read again later, as far as its pages are gone by then."""
+        self._release(text)
+        self._waiting.insert(0, text)
+        self._usage.preemptions += 1
+
+    def _admit(self) -> None:
+        for text in self._waiting.copy():
+            if len(self._running) == self._seats:
+                return
+            if self._cache.admit(text, self._running):
+                self._waiting.remove(text)
+                self._running.append(text)
+                self._usage.tokens_reused += text.held
+            elif not any(other.unread > 1 for other in self._running):  # else it may only await their pages
+                return
+
+    def _advance(self, texts: Sequence[Continuation], tokens: int, steps: int = 1) -> None:
+        """A text that the model refuses fails alone."""
+        lengths = sum(len(text.text) for text in texts)
+        try:
+            self._stepper.advance(self._cache, texts, tokens, steps)
+        except InputError as error:
+            if len(texts) > 1:
+                for text in texts:
+                    self._advance([text], tokens, steps)
+                return
+            if steps > 1:  # the fault may lie after a stop token, where the reply never gets
+                texts[0].goes_singly = True
+            else:
+                texts[0].fail(error)
+        self._usage.tokens_drawn += sum(len(text.text) for text in texts) - lengths
+        for text in (text for text in texts if text.has_ended):
+            self._release(text)
+
+    def _read(self, readers: list[Continuation], others_wait: bool) -> None:
+        """Prompts take turns, so a short one waits for one piece of each long one at most."""
+        left = min(self._piece, PIECE) if others_wait or len(readers) > 1 else PIECE
+        for text in sorted(readers, key=lambda text: self._last_read.get(text, -1)):
+            if not self._reserve(text, len(text.text)):
+                continue
+            end = self._cache.reach(text, min(text.held + left, len(text.text)))
+            tokens, started = end - text.held, time.perf_counter()
+            self._last_read[text] = self._usage.tokens_read = self._usage.tokens_read + tokens
+            self._advance([text], tokens)
+            if tokens >= _SHORTEST_PIECE // 2:
+                self._piece = max(
+                    int(_PIECE_SECONDS * tokens / (time.perf_counter() - started)), _SHORTEST_PIECE
+                )
+            if (left := left - tokens) < _SHORTEST_PIECE:
+                return
+
+    def _reserve(self, text: Continuation, end: int) -> bool:
+        """The youngest give way, so the oldest always gets to its end."""
+        while text in self._running and not self._cache.reserve(text, end):
+            self._preempt(self._running[-1])
+        return text in self._running
+
+    def _draw(self, texts: list[Continuation]) -> None:
+        steps = min(self._burst, *(text.free_run for text in texts))
+        steps = min(self._cache.reach(text, text.held + steps) - text.held for text in texts)
+        texts = [text for text in texts if self._reserve(text, text.held + steps)]
+        if texts:
+            started = time.perf_counter()
+            self._advance(texts, 1, steps)
+            self._burst = next_burst(steps, started)
+
+    def _step(self) -> None:
         if (is_wide := STATE in self._model.widened.names) != self._has_wide_state:
             self._has_wide_state = is_wide
-            self._runner.retire(self._model.widened.outdate)
+            self._stepper.runner.retire(self._model.widened.outdate)
             self._forget()
-        past = self._rewind(text)
-        piece = len(text) if self._takes_whole_prompts else self._piece
-        # The first piece goes past the model's last switch, so that every token is computed in one way.
-        starts = [past, *range(max(past + piece, self._reach * (piece > 1)), len(text), piece)]
-        whole = {TEXT: on_host(np.array(text, np.int32))} if RULES in settings else {}
-        held, self._held = self._held, []  # an interrupted run leaves it unknown
+        self._admit()
+        for text in self._running:
+            self._cache.align(text)
+        writers = [text for text in self._running if text.unread == 1]
+        readers = [text for text in self._running if text.unread > 1]
+        for texts in [writers] if self._cache.is_paged and writers else [[text] for text in writers]:
+            self._draw(texts)
+        self._read(readers, bool(writers))
+
+    def step(self) -> None:
+        """A burst of tokens for each reply, and a piece of the prompts."""
         try:
-            with self._model.stream(self._state) as stream:
-                for tensor in (settings | whole).values():
-                    stream.on_device(tensor)
-                for start, end in pairwise([*starts, len(text)]):
-                    stream.finish()
-                    tokens = np.array([text[start:end]], self._decoder.tokens.dtype)
-                    chosen = [self._step(stream, tokens, start, fed := settings | whole)]
-                for index in range(count - 1 if self._decoder.caches else 0):
-                    chosen.append(self._step(stream, chosen[-1], len(text) + index, fed))
-                stream.fetch(chosen)
-        except BaseException:
-            self._forget()
-            raise
-        new = [int(token.host.item()) for token in chosen if token.host is not None]
-        self._held = held + text[past:] + new[:-1]
-        return new
+            self._model.widened.curing(self._stepper.runner, self._step)
+        except NotInPlaceError:
+            if self._cache.is_paged or not self._cache.in_place:
+                raise
+            self._open([])
 
     def generate(
         self,
@@ -203,60 +273,70 @@ class Generator:
         most: int,
         conditions: Mapping[str, RunTensor] | None = None,
     ) -> Iterator[int]:
-        """Up to `most` tokens after the whole text `tokens`. What the last call read is not read again."""
-        if not len(tokens):
-            raise InputError("the prompt has no tokens")
-        settings = {name: on_host(array) for name, array in sampling.feeds(len(tokens)).items()}
-        settings |= conditions or {}
-        text, end, burst, longest = [*map(int, tokens)], len(tokens) + most, 1, _LONGEST_BURST
-        forced = sampling.filters.forced(end)
-        while len(text) < end:
-            if len(text) in forced:
-                text.append(forced[len(text)])
-                yield text[-1]
-                continue
-            # Where every length has its own way, transformers keeps the cache throughout a reply.
-            reach = self.switches.reach(len(tokens if self.switches.is_gradual else text))
-            if reach != self._reach or conditions is not self._conditions:
-                self._forget()
-                self._reach, self._conditions = reach, conditions
-            stops = [end, *forced, *(limit + 1 for limit in self.switches.limits)]
-            count = min(burst, *(stop - len(text) for stop in stops if stop > len(text)))
-            started = time.perf_counter()
-            try:
-                new = self._model.widened.curing(self._runner, partial(self._continue, text, settings, count))
-            except NotInPlaceError:
-                self._open([])
-                continue
-            except InputError:
-                if count == 1:
-                    raise
-                burst = longest = 1  # the fault may lie after a stop token, where the reply never gets
-                continue
-            if not self._passed:  # their tensors cannot be taken back to a stop token
-                burst = min(next_burst(len(new), started), longest)
-            text += new
-            yield from new
+        """Up to `most` tokens after the whole text `tokens`. What an earlier call read is not read again."""
+        return (
+            drawn.token for drawn in self.follow(Continuation(tokens, sampling, most, conditions=conditions))
+        )
+
+    def follow(self, text: Continuation) -> Iterator[Drawn]:
+        """Submits it, and steps as its tokens are asked for."""
+        self.submit(text)
+        try:
+            while not text.is_done:
+                if not (drawn := text.take()):
+                    self._make_way(text)
+                    self.step()
+                yield from drawn
+        finally:
+            self.cancel(text)
+
+    def _make_way(self, text: Continuation) -> None:
+        """With one seat, a text that is asked for does not wait for one that nobody may ask for again."""
+        if self._seats == 1 and text in self._waiting:
+            for other in self._running.copy():
+                self._preempt(other)
+            self._waiting.insert(0, self._waiting.pop(self._waiting.index(text)))
 
     def warm(self, context: int | None = None) -> None:
         """Run every kind of step, at every size for which a GPU chooses other kernels."""
-        sizes = [size for size in (PIECE >> halvings for halvings in range(10)) if size <= self._piece]
-        if self._model.engine.info.is_cpu:
-            sizes = sorted({min(16, self._piece), 1})
-        longest = min(context or _LONGEST_WARMED, _LONGEST_WARMED)
-        for sampling in (Sampling(), Sampling(filters=Filters(repetition_penalty=2.0))):
+        shape, is_cpu = self._decoder.tokens.shape, self._model.engine.info.is_cpu
+        most = 1 if shape and shape[-1] == 1 else PIECE
+        longest = min(context or _LONGEST_WARMED, self.longest or _LONGEST_WARMED, _LONGEST_WARMED)
+        sizes = sorted({min(16, most), 1}) if is_cpu else [most >> n for n in range(most.bit_length())]
+        filtered = Sampling(filters=Filters(repetition_penalty=2.0))
+        kinds = [(Sampling(), None), (filtered, None), *[(Sampling(), 1)] * (self._seats > 1)]
+        for kind in kinds:
             for size in sizes:
                 self._forget()
-                self._run_after([], size, sampling)
-                self._run_after(self._held, size, sampling)
+                held = self._rehearse([], size, *kind)
+                if self._cache.is_paged:
+                    held = self._rehearse([], PAGE + 1, *kind)[:PAGE]
+                self._rehearse(held, size, *kind)
             for limit in (limit for limit in self.switches.limits if limit + 4 < longest):
-                self._run_after([], limit + 1, sampling)
+                self._rehearse([], limit + 1, *kind)
                 for size in (size for size in sizes if limit + size + 4 < longest):
-                    self._run_after([0] * (limit + 1), size, sampling)
+                    self._rehearse([0] * (limit + 1), size, *kind)
+            batches = {min(2 << n, self._seats) for n in range(self._seats.bit_length())}
+            for batch in sorted(batches) if self._cache.is_paged else ():
+                self._model.widened.curing(self._stepper.runner, partial(self._rehearse_batch, batch, *kind))
+        self._forget()
+        self._usage = Usage()
 
-    def _run_after(self, text: list[int], size: int, sampling: Sampling) -> None:
+    def _rehearse(
+        self, text: list[int], size: int, sampling: Sampling, alternatives: int | None
+    ) -> list[int]:
+        """What the cache then holds."""
+        rehearsed = Continuation(text + [0] * size, sampling, 3, alternatives=alternatives)
         try:
-            list(self.generate(text + [0] * size, sampling, 3))
+            list(self.follow(rehearsed))
         except InputError:
-            if size <= 16:  # larger ones may be beyond a small model's context
+            if len(text) + size <= 16:  # longer ones may be beyond a small model's context
                 raise
+        return rehearsed.text[:-1]
+
+    def _rehearse_batch(self, batch: int, sampling: Sampling, alternatives: int | None) -> None:
+        cache = self._new_cache(self._cache.in_place, True, batch * PAGE)
+        texts = [Continuation([0], sampling, 3, alternatives=alternatives) for _ in range(batch)]
+        for text in texts:
+            cache.admit(text, [])
+        self._stepper.advance(cache, texts, 1, 3)

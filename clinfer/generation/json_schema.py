@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from clinfer.errors import ClinferError, InputError, ModelError
 from clinfer.files.model_folder import read_json_value, read_text
-from clinfer.generation.generator import Sampling
+from clinfer.generation.sampling import Sampling
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

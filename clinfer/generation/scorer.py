@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from clinfer.engine.running.runner import START
 from clinfer.engine.running.values import on_host
 from clinfer.errors import NotInPlaceError
 from clinfer.generation.beams import Beams, Hypothesis, search_beams
+from clinfer.generation.chooser import enqueue
 from clinfer.generation.decode_step import (
     LENGTH,
     LOGITS,
@@ -26,7 +26,9 @@ from clinfer.generation.decode_step import (
 )
 from clinfer.generation.decoder import Cache
 from clinfer.generation.encoder_decoder import EncoderDecoder, Source
-from clinfer.generation.generator import Sampling, next_burst
+from clinfer.generation.filters import NO_RULES
+from clinfer.generation.generator import next_burst
+from clinfer.generation.sampling import Sampling
 from clinfer.ir.graph import Graph, Node, Port
 from clinfer.ir.tensor import Array
 from clinfer.plan.plan import STATE
@@ -40,7 +42,6 @@ _TEXTS, _PARENTS, _RAW, _TOKEN, _EXTENDED, _CHANCE, _BEST, _BEST_TOKENS = (
     f"scorer:{name}" for name in ("texts", "parents", "raw", "token", "extended", "chance", "best", "tokens")
 )
 _INT32 = np.dtype(np.int32)
-_NO_RULES = np.array([1, 0, 0], np.float32).view(_INT32)  # a penalty of 1, no n-grams and no biases
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Scorer:
         inputs = (
             *stepping_inputs(self._decoder, in_place),
             *self._model.source_ports,
+            Port(RULES, _INT32, ("rules",)),
             Port(_TEXTS, _INT32, (self.beams.count, "room")),
         )
         self._runner = self._model.later.runner_of(cache(self._graph), inputs)
@@ -123,9 +125,7 @@ class Scorer:
 
     def _run(self, stream: Stream, feeds: dict[str, object], wanted: Sequence[str]) -> list[RunTensor]:
         """Only enqueues."""
-        run = self._runner.start({**feeds, **self._pasts, self._mark: np.zeros(())}, wanted, stream)
-        run.follow(START, scope := dict(run.feeds))
-        return [value for name in wanted if isinstance(value := scope[name], RunTensor)]
+        return enqueue(self._runner, stream, {**feeds, **self._pasts, self._mark: np.zeros(())}, *wanted)
 
     def _step(
         self, stream: Stream, past: int, tokens: object, texts: object, *wanted: str
@@ -154,7 +154,8 @@ class Scorer:
     def _begun(
         self, source: Source, sampling: Sampling, prompt: int, most: int, check: Check | None
     ) -> Iterator[Stream]:
-        later, feeds = self._model.later, {RULES: _NO_RULES, **sampling.feeds(prompt)}
+        later, rules = self._model.later, sampling.filters.rules(prompt)
+        feeds = {RULES: NO_RULES if rules is None else rules, **sampling.feeds()}
         self._fixed = {name: on_host(array) for name, array in feeds.items()} | source
         self._pasts = {c.past.name: np.zeros(c.empty_shape, c.past.dtype) for c in self._passed}
         self._room = prompt + most

@@ -9,7 +9,7 @@ from typing import Any
 from clinfer.errors import InputError, ModelError
 from clinfer.generation.beams import MOST_BEAMS, Beams
 from clinfer.generation.filters import Filters
-from clinfer.generation.generator import Sampling
+from clinfer.generation.sampling import Sampling
 from clinfer.generation.settings import Settings
 
 _USUAL_TOP_K = 50  # in transformers and in onnxruntime-genai

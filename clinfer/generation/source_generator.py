@@ -11,8 +11,9 @@ from clinfer.errors import InputError, ModelError
 from clinfer.files.model_folder import beside, read_json, setting
 from clinfer.generation.beams import Beams
 from clinfer.generation.encoder_decoder import EncoderDecoder, Source
-from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.generator import Generator
 from clinfer.generation.json_schema import Generate
+from clinfer.generation.sampling import Sampling
 from clinfer.generation.scorer import Scorer
 from clinfer.generation.settings import Settings
 

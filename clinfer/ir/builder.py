@@ -138,6 +138,16 @@ class FixedState:
     present: Tensor | None = None  # as the model sees it, once a layer writes it
 
 
+@dataclass(frozen=True)
+class PagedState:
+    """See `paged.py`. For a state of fixed size, the `table` has the row that each sequence writes."""
+
+    pool: Tensor
+    table: Tensor  # int32 [sequences, tokens], the new ones included
+    padding: Tensor  # int32 [sequences]: how many tokens each lacks of the longest
+    past: Tensor  # stands for the earlier tokens in shapes and in joins; no layer may read it
+
+
 class Builder:
     """Axes passed to these methods are never negative."""
 
@@ -155,6 +165,7 @@ class Builder:
         self.states: dict[str, tuple[Tensor, int]] = {}  # by slot: all that it holds, and the axis that grows
         self.private_slots: dict[str, int] = {}  # that one node lays out: the rows of its ring, or else 0
         self.fixed_states: dict[str, FixedState] = {}  # by slot
+        self.paged_states: dict[str, PagedState] = {}  # by slot
 
     def value(self, tensor: Tensor) -> Array:
         """The content of a tensor that steers lowering, such as a shape or a list of axes."""

@@ -28,15 +28,22 @@ class FilterLogits(Layer):
     """
 
     logit: Expr
-    text: Tensor  # int32 [length]
-    rules: Tensor  # int32
+    texts: Tensor  # int32, with a row for each of the output's
+    length: Expr  # of each text
+    rules: Tensor  # int32, likewise
     takes_epilogue: ClassVar[bool] = False
 
 
 @own_result.register
 def _filter_logits(layer: FilterLogits, memory: Memory) -> Array:
-    logits = evaluate_expr(layer.logit, layer.output.size, memory)
-    text, rules = fetch(layer.text, memory).tolist(), fetch(layer.rules, memory)
+    rows = layer.texts.shape[0]
+    logits = evaluate_expr(layer.logit, layer.output.size, memory).reshape(rows, -1)
+    lengths = evaluate_expr(layer.length, rows, memory)
+    texts = (text[:length].tolist() for text, length in zip(fetch(layer.texts, memory), lengths))
+    return np.array([*map(_filtered, logits, texts, fetch(layer.rules, memory))])
+
+
+def _filtered(logits: Array, text: list[int], rules: Array) -> Array:
     penalty, ngram, count = rules.view(np.float32)[0], int(rules[1]), rules[2]
     biases, length = np.zeros(logits.size, np.float32), len(text)
     records, prefixes = np.split(rules[HEAD:], [count * len(FIELDS)])

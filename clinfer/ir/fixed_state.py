@@ -16,13 +16,19 @@ from clinfer.ir.tensor import DType, State, Tensor, allocate, round_up
 _VECTOR = 16  # elements
 
 
+def stored_order(shape: Sequence[int]) -> list[int]:
+    """Of a state's axes. It is its own inverse."""
+    order = list(range(len(shape)))
+    if len(shape) > 2 and shape[-1] < min(_VECTOR, shape[-2]):  # a convolution reads across its channels
+        order[-2:] = order[-1], order[-2]
+    return order
+
+
 def open_fixed(
     g: Builder, slot: str, shape: Sequence[int], dtype: DType, versions: Sequence[int], length: int
 ) -> Tensor:
     """Zeros if the text's `length` is 0. Of the two `versions`, the first is read and the second written."""
-    order = list(range(len(shape)))
-    if len(shape) > 1 and shape[-1] < min(_VECTOR, shape[-2]):  # a convolution reads across its channels
-        order[-2:] = order[-1], order[-2]
+    order = stored_order(shape)
     old, new = (allocate(shape, ex.compute_type(dtype), order) for _ in versions)
     for tensor, version in zip((old, new), versions):
         tensor.value.state = State(slot, version * round_up(prod(shape), _VECTOR), is_fixed=True)

@@ -18,7 +18,7 @@ UNDEFINED_LOGITS = (
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sample(Layer):
-    """Draws one of `count` indices from softmax(logit / temperature); at temperature 0, takes the first best.
+    """Draws an index of each row from softmax(logit / temperature); at temperature 0, takes the first best.
 
     Only the `top_k` best take part, if that is not 0, and of those the fewest that hold `top_p` of their
     weight, and of those the ones with `min_p` of the best one's. Equal logits stay or go together. No sort is
@@ -27,14 +27,14 @@ class Sample(Layer):
 
     logit: Expr
     count: int
-    settings: Tensor  # float32: temperature, top_k, top_p, and perhaps min_p
-    seed: Tensor  # int32 [2]
-    position: int  # with the seed, it decides the random numbers
+    settings: Tensor  # float32 [rows, 4]: temperature, top_k, top_p and min_p
+    seed: Tensor  # int32 [rows, 2]
+    position: Expr  # of each row; with the seed, it decides the random numbers
     takes_epilogue: ClassVar[bool] = False
 
     @property
     def flops(self) -> int:
-        return self.count
+        return self.output.size * self.count
 
 
 def uniform(*keys: int) -> float:
@@ -49,23 +49,26 @@ def uniform(*keys: int) -> float:
 
 @own_result.register
 def _sample(layer: Sample, memory: Memory) -> Array:
-    logits = evaluate_expr(layer.logit, layer.count, memory).astype(np.float64)
-    temperature, top_k, top_p, min_p = [*fetch(layer.settings, memory), 0][:4]
-    seed = fetch(layer.seed, memory).tolist()
+    rows = layer.output.size
+    logits = evaluate_expr(layer.logit, rows * layer.count, memory).astype(np.float64).reshape(rows, -1)
+    keys = np.column_stack([fetch(layer.seed, memory), evaluate_expr(layer.position, rows, memory)]).tolist()
+    return np.array([*map(_drawn, logits, fetch(layer.settings, memory), keys)], np.int32)
+
+
+def _drawn(logits: Array, settings: Array, keys: list[int]) -> int:
+    temperature, top_k, top_p, min_p = settings
     if not np.isfinite(logits.max()):
         raise InputError(UNDEFINED_LOGITS)
     chosen, floor = logits.argmax(), -np.inf
     if temperature > 0:
         weights = np.exp((logits - logits.max()) / temperature)
-        least = np.sort(logits)[-int(top_k)] if 0 < top_k < layer.count else -np.inf
+        least = np.sort(logits)[-int(top_k)] if 0 < top_k < logits.size else -np.inf
         allowed = top_p * weights[logits >= least].sum()
-        for attempt in range(layer.count):
+        for attempt in range(logits.size):
             running = np.cumsum(weights * ((logits > floor) & (logits >= least)))
-            chosen = np.searchsorted(
-                running, uniform(*seed, int(layer.position), attempt) * running[-1], "right"
-            )
+            chosen = np.searchsorted(running, uniform(*keys, attempt) * running[-1], "right")
             floor = logits[chosen]
             is_within = top_p >= 1 or weights[logits > floor].sum() < allowed
             if floor == logits.max() or (is_within and weights[chosen] >= min_p):
                 break
-    return np.array([chosen], np.int32)
+    return int(chosen)

@@ -11,9 +11,8 @@ from clinfer.errors import NotInPlaceError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.layers import Map
+from clinfer.ir.paged import WIDEST_STORE, append_paged
 from clinfer.ir.tensor import DType, State, Tensor, Value, dense_strides
-
-_WIDEST_STORE = 8  # elements, to which kernels assume that a value is aligned
 
 
 def _view(slot: str, shape: Sequence[int], axis: int, dtype: DType, start: int = 0) -> Tensor:
@@ -27,7 +26,7 @@ def _view(slot: str, shape: Sequence[int], axis: int, dtype: DType, start: int =
 def open_state(g: Builder, slot: str, shape: Sequence[int], axis: int, dtype: DType) -> Tensor:
     """What earlier runs have left. Its length may be 0 or 1 and still be free."""
     past = _view(slot, shape, axis, dtype)
-    if past.strides[axis] % _WIDEST_STORE:
+    if past.strides[axis] % WIDEST_STORE:
         raise NotInPlaceError(f"the rows of {slot!r} are not whole vectors")
     g.states[slot] = past, axis
     return past
@@ -55,7 +54,12 @@ def write_rows(g: Builder, past: Tensor, first: int, new: Tensor, axis: int) -> 
 def append(g: Builder, past: Tensor, new: Tensor, axis: int) -> Tensor:
     """`past` must pass `is_state`. Views of it stay valid, since only rows after it are written."""
     assert past.value.state is not None
-    write_rows(g, past, past.shape[axis], new, axis)
-    present = rows_of(past, past.shape[axis] + new.shape[axis], axis)
+    if paged := g.paged_states.get(past.value.state.slot):
+        if past.shape[axis] + new.shape[axis] != paged.table.shape[1]:
+            raise NotInPlaceError(f"{past.value.state.slot!r} does not grow by the new tokens")
+        present = append_paged(g, paged, new, axis)
+    else:
+        write_rows(g, past, past.shape[axis], new, axis)
+        present = rows_of(past, past.shape[axis] + new.shape[axis], axis)
     g.states[past.value.state.slot] = present, axis
     return present

@@ -1,4 +1,4 @@
-"""The nodes that the engine adds to an encoder-decoder model, which may score several texts at once.
+"""The nodes that the engine adds to score several texts at once.
 
 `texts` has a row for each, of which the first `length` tokens count.
 """
@@ -12,15 +12,14 @@ import numpy as np
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
-from clinfer.ir.filtering import FilterLogits
 from clinfer.ir.graph import ENGINE_DOMAIN
 from clinfer.ir.layers import Map
 from clinfer.ir.state import open_state
-from clinfer.ir.tensor import Tensor, allocate
+from clinfer.ir.tensor import Tensor
+from clinfer.ops.generation import filtered_bits, last_tokens, own_lengths
 from clinfer.ops.onnx.elementwise import convert
-from clinfer.ops.onnx.movement import join
 from clinfer.ops.onnx.ordering import top_k_1
-from clinfer.ops.operands import float_type, integer, require, resized, scalar
+from clinfer.ops.operands import integer, require, resized
 from clinfer.ops.registry import operator
 
 _added = partial(operator, domain=ENGINE_DOMAIN)
@@ -56,10 +55,7 @@ def inherit(
 @_added("LastLogits")
 def last_logits(g: Builder, logits: Tensor) -> Tensor:
     """[texts, vocabulary], in float32."""
-    float_type(logits)
-    if logits.rank == 3:
-        logits = logits.slice(1, logits.shape[1] - 1, 1).viewed(logits.shape[::2])
-    return convert(g, logits, ex.FLOAT32)
+    return convert(g, last_tokens(g, logits), ex.FLOAT32)
 
 
 @_added("LogChances")
@@ -74,14 +70,8 @@ def log_chances(g: Builder, scores: Tensor) -> Tensor:
 
 @_added("Filter")
 def filter_rows(g: Builder, scores: Tensor, texts: Tensor, length: Tensor, rules: Tensor) -> Tensor:
-    filtered, own, known = [], ex.accumulator(ex.INT32), texts.slice(1, 0, integer(g, length))
-    for row in range(scores.shape[0]):
-        text = known.slice(0, row, 1)
-        bits, logit = allocate((1, scores.shape[1]), ex.INT32), ex.load(scores.slice(0, row, 1))
-        text = (g.copy(text) if row else text).viewed(text.shape[1:])  # the kernel reads from the start
-        layer = FilterLogits(output=bits.value, expr=own, logit=logit, text=text, rules=rules)
-        filtered.append(g.emit(layer, bits))
-    return g.map(lambda bits: ex.bitcast(bits, ex.FLOAT32), join(g, filtered, 0))
+    bits = filtered_bits(g, scores, texts, ex.argument(integer(g, length)), rules)
+    return g.map(lambda word: ex.bitcast(word, ex.FLOAT32), bits)
 
 
 @_added("Timestamps")
@@ -133,14 +123,17 @@ def timestamps(
 
 
 @_added("Extend")
-def extend(g: Builder, texts: Tensor, length: Tensor, token: Tensor) -> Tensor:
-    new, place = ex.cast(scalar(token), texts.dtype), ex.argument(integer(g, length))
+def extend(
+    g: Builder, texts: Tensor, length: Tensor, tokens: Tensor, padding: Tensor | None = None
+) -> Tensor:
+    new = ex.cast(ex.load(tokens.expand(texts.shape)), texts.dtype)
+    place = own_lengths(integer(g, length), padding, texts.shape)
     return g.generate(texts.shape, lambda i: ex.where(ex.equal(i[1], place), new, ex.load(texts)))
 
 
 @_added("ScoreOf")
-def score_of(g: Builder, scores: Tensor, token: Tensor) -> Tensor:
-    return g.generate((1,), lambda i: ex.at(scores, 0, ex.cast(scalar(token), ex.INT32)))
+def score_of(g: Builder, scores: Tensor, tokens: Tensor) -> Tensor:
+    return g.generate(scores.shape[:1], lambda i: ex.at(scores, i[0], ex.at(tokens, i[0], 0)))
 
 
 @_added("Best")

@@ -8,6 +8,7 @@ from clinfer.passes.fusion import fuse_into_producers, fuse_into_reductions, fus
 from clinfer.passes.halves import widen_halves
 from clinfer.passes.matmuls import fold_affine, merge_siblings, prepare_matmuls
 from clinfer.passes.matvecs import find_matvecs, fuse_prologues
+from clinfer.passes.paged import read_in_place
 from clinfer.passes.reciprocals import multiply_by_reciprocals
 from clinfer.passes.routing import shorten_routing
 from clinfer.passes.sharing import share_equal_maps
@@ -21,6 +22,7 @@ _PASSES = (
     fuse_into_producers,
     fuse_into_reductions,
     find_attention,
+    read_in_place,
     multiply_by_reciprocals,
     fuse_prologues,
     drop_dead,

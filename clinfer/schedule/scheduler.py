@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import clinfer.schedule.layers
 from clinfer.errors import UnsupportedError
-from clinfer.ir.layers import Layer, Map, Network
+from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import Array, Tensor
 from clinfer.ir.tracer import Tracer
 from clinfer.plan.device_info import DeviceInfo
@@ -96,7 +96,7 @@ def schedule(
 
     def plan_launches(layers: Sequence[Layer]) -> None:
         if len(layers) > 1:
-            plan_maps([x for x in layers if isinstance(x, Map)], context)
+            plan_maps(layers, context)
         else:
             plan_within_limit(layers[0], context)
 

@@ -13,11 +13,12 @@ from clinfer.errors import InputError, ModelError
 from clinfer.files.model_folder import beside
 from clinfer.generation.beams import Beams
 from clinfer.generation.encoder_decoder import EncoderDecoder
-from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.generator import Generator
 from clinfer.generation.json_schema import Generate, Schema, SchemaGuide, guided
 from clinfer.generation.length_switches import LengthSwitches
 from clinfer.generation.opening import LanguageModel
 from clinfer.generation.prompts import Chat, RunningText
+from clinfer.generation.sampling import Sampling
 from clinfer.generation.search import Search
 from clinfer.generation.settings import Settings
 from clinfer.generation.source_generator import SourceGenerator

@@ -15,7 +15,7 @@ from clinfer.files.model_parts import find_parts
 from clinfer.files.subtitles import Segment
 from clinfer.generation.beams import Beams, Hypothesis
 from clinfer.generation.encoder_decoder import EncoderDecoder, Source
-from clinfer.generation.generator import Sampling
+from clinfer.generation.sampling import Sampling
 from clinfer.generation.scorer import Scorer
 from clinfer.generation.search import Choices, Search
 from clinfer.generation.settings import Settings

@@ -18,7 +18,8 @@ from benchmarks.shape_programs import PROMPT, decoding_steps
 from benchmarks.timing import print_header, print_row, relative_error
 from clinfer.engine.model import Model
 from clinfer.generation.decoder import find_decoder
-from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.generator import Generator
+from clinfer.generation.sampling import Sampling
 
 TOKENS, LIMIT = 40, 1e-4
 

@@ -10,7 +10,8 @@ from clinfer.errors import InputError
 from clinfer.generation import generator as generation
 from clinfer.generation.decoder import find_decoder
 from clinfer.generation.filters import Filters
-from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.generator import Generator
+from clinfer.generation.sampling import Sampling
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.filtering import FilterLogits
@@ -66,10 +67,17 @@ def test_every_logit(profile):
     rng, engine, count = np.random.default_rng(0), engine_for(profile), 5003
     common = [0, 5, 2047, 2048, 4095, 4500, count - 1]
     for length in (2, 700):
-        shapes = {"logits": ((1, count), "f4"), "text": ((length,), "i4"), "rules": ((4000,), "i4")}
+        shapes = {"logits": ((1, count), "f4"), "text": ((1, length), "i4"), "rules": ((1, 4000), "i4")}
         x, bits = {name: allocate(*spec) for name, spec in shapes.items()}, allocate((1, count), "i4")
         own, logit = ex.accumulator(ex.INT32), ex.load(x["logits"])
-        layer = FilterLogits(output=bits.value, expr=own, logit=logit, text=x["text"], rules=x["rules"])
+        layer = FilterLogits(
+            output=bits.value,
+            expr=own,
+            logit=logit,
+            texts=x["text"],
+            length=ex.argument(length),
+            rules=x["rules"],
+        )
         network = Network((layer,), x, {"bits": bits})
         executable = engine.replay(engine.compile(network))
         for _ in range(25):
@@ -78,14 +86,14 @@ def test_every_logit(profile):
             logits, prompt = normal(rng, count) * 4, max(length - int(rng.integers(3)), 1)
             logits[rng.choice(common, 2)] = 1e30, -np.inf
             rules = np.resize(filters.rules(prompt), 4000)
-            feeds = {"logits": logits[None], "text": np.array(text, "i4"), "rules": rules}
+            feeds = {"logits": logits[None], "text": np.array([text], "i4"), "rules": rules[None]}
             expected = filtered(logits, text, prompt, filters)
             for results in (executable.run(feeds), evaluate_network(network, feeds)):
                 np.testing.assert_allclose(results["bits"][0].view("f4"), expected, 1e-5, 1e-5)
 
 
 def drawing(count):
-    g, shapes = Builder(), {"logits": ((1, count), "f4"), "settings": ((4,), "f4"), "seed": ((2,), "i4")}
+    g, shapes = Builder(), {"logits": ((1, count), "f4"), "settings": ((1, 4), "f4"), "seed": ((1, 2), "i4")}
     inputs = {name: allocate(*spec) for name, spec in shapes.items()}
     token = sample(g, *inputs.values(), constant(7, np.int64), dtype="int32")
     return Network(tuple(g.layers), inputs, {"token": token})
@@ -111,8 +119,8 @@ def test_min_p_comes_after_the_temperature_and_top_p(profile):
         shares *= (np.cumsum(shares) - shares < top_p) & (shares >= min_p * shares[0])
         expected, seen = np.bincount(order, shares / shares.sum(), logits.size), np.zeros(logits.size)
         for seed in range(draws):
-            settings = np.array([temperature, top_k, top_p, min_p], "f4")
-            feeds = {"logits": logits[None], "settings": settings, "seed": np.array([seed, 0], "i4")}
+            settings = np.array([[temperature, top_k, top_p, min_p]], "f4")
+            feeds = {"logits": logits[None], "settings": settings, "seed": np.array([[seed, 0]], "i4")}
             seen[token := executable.run(feeds)["token"].item()] += 1 / draws
             assert seed > 30 or token == evaluate_network(network, feeds)["token"].item()
         assert (abs(seen - expected) <= 4 * np.sqrt(expected / draws)).all()

@@ -13,8 +13,8 @@ from clinfer.engine.timings import Timings
 from clinfer.errors import ModelError
 from clinfer.files.model_folder import find_model
 from clinfer.generation.filters import Filters
-from clinfer.generation.generator import Sampling
 from clinfer.generation.prompts import Chat, RunningText
+from clinfer.generation.sampling import Sampling
 from clinfer.generation.search import Choices, Search
 from clinfer.generation.settings import Settings
 from clinfer.generation.stop_strings import StopStrings

@@ -14,7 +14,8 @@ from clinfer.engine.model import Model
 from clinfer.errors import InputError
 from clinfer.generation import generator as generation
 from clinfer.generation.decoder import find_decoder
-from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.generator import Generator
+from clinfer.generation.sampling import Sampling
 from clinfer.runtime import state
 from tests.support.kernels import PROFILES
 
@@ -54,7 +55,7 @@ def test_tokens_plans_and_launches(tmp_path, small_pieces, style, bits):
     assert len(tokens) == 300 and len(set(tokens)) > 10
     assert_greedy(path, PROMPT, tokens)
     assert generator.is_in_place and generator.plans == plans and not model.report()["host_nodes"]
-    plan = max(generator._runner.segments, key=lambda step: step.last_used).segment.plan
+    plan = max(generator._stepper.runner.segments, key=lambda step: step.last_used).segment.plan
     attentions = [at for at, launch in enumerate(plan.launches) if launch.kernel.startswith("attention")]
     assert attentions[1] - attentions[0] == 6
     weights = sum(block.memory.capacity for block in set(model.engine.weights.values()))

@@ -11,8 +11,9 @@ from benchmarks.decoder_graphs import STYLES, Llama, save_decoder
 from clinfer.engine.model import Model
 from clinfer.generation import generator as generation
 from clinfer.generation.decoder import find_decoder
-from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.generator import Generator
 from clinfer.generation.length_switches import LengthSwitches, find_length_switches
+from clinfer.generation.sampling import Sampling
 from clinfer.generation.settings import Settings
 from clinfer.loader import load_graph
 from tests.support.commands import assert_refused, clinfer, succeed

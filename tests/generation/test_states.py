@@ -62,16 +62,17 @@ def test_a_conversation(tmp_path, monkeypatch, name, profile, precision):
     assert generator.plans <= 4 and generator.is_in_place and len(set(reply)) > 5
     if SHAPES[name].mixers[0] == "window":
         row = SHAPES[name].kv_heads * SHAPES[name].head_size * (1 if name == "bytes" else 4)
-        assert generator._state.slots["past_key_values.0.key"].capacity <= 2 * (6 + SPARE_ROWS) * row
+        assert (
+            generator._cache.idle[0].state.slots["past_key_values.0.key"].capacity
+            <= 2 * (6 + SPARE_ROWS) * row
+        )
 
-    steps, step = [], generator._step
-    monkeypatch.setattr(generator, "_step", lambda *x: steps.append(x[2]) or step(*x))
     # A stop token within the last burst, and then an edit far before it.
     for kept, earliest in ((197, len(PROMPT) + 160), (20, 0)):
-        steps.clear()
+        reused = generator.usage.tokens_reused
         text = [*PROMPT, *reply[:kept], 5, 6, 7]
         assert_greedy(path, text, list(generator.generate(text, GREEDY, 40)), slack)
-        assert steps[0] >= earliest
+        assert generator.usage.tokens_reused - reused >= earliest
 
 
 def test_checkpoints_stand_for_the_text_that_they_claim():

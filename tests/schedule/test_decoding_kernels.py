@@ -131,15 +131,20 @@ def sampling_network(count):
     g = Builder()
     inputs = {
         "logits": allocate((1, count), "f4"),
-        "settings": allocate((3,), "f4"),
-        "seed": allocate((2,), "i4"),
+        "settings": allocate((1, 4), "f4"),
+        "seed": allocate((1, 2), "i4"),
     }
     token = sample(g, *inputs.values(), constant(7, np.int64), dtype="int32")
     return Network(tuple(g.layers), inputs, {"token": token})
 
 
 def sampling_feeds(logits, settings, seed):
-    return {"logits": logits[None], "settings": np.array(settings, "f4"), "seed": np.array([seed, -1], "i4")}
+    rows = {
+        "logits": logits,
+        "settings": np.array([*settings, 0][:4], "f4"),
+        "seed": np.array([seed, -1], "i4"),
+    }
+    return {name: row[None] for name, row in rows.items()}
 
 
 def shares_by_sorting(logits, temperature, top_k, top_p):

@@ -17,7 +17,8 @@ from clinfer.engine.model import Model
 from clinfer.engine.running.values import on_host
 from clinfer.errors import DeviceError
 from clinfer.generation.decoder import find_decoder
-from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.generator import Generator
+from clinfer.generation.sampling import Sampling
 from clinfer.plan.plan import part_bytes
 from clinfer.runtime import devices
 from clinfer.runtime.memory import Memory

@@ -239,6 +239,11 @@ def keep(
 ) -> Kept:
     """`sliding` is the window, if the past holds little more."""
     if past is not None and past.value.state and is_state(g, past, 2):
+        if past.value.state.slot in g.paged_states:
+            joined = append(g, past, new, 2)
+            return Kept(
+                joined, joined, lambda sequence: lengths.total(sequence) - ex.argument(joined.shape[2])
+            )
         if not lengths.are_all(g, past.shape[2] + new.shape[2]):
             raise NotInPlaceError("its lengths are not those of the cache and the new tokens")
         if (capacity := g.private_slots.get(past.value.state.slot)) is not None:

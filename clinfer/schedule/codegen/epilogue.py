@@ -3,6 +3,7 @@
 from clinfer.ir.expr import BOOL, FLOAT32
 from clinfer.ir.extent import divides
 from clinfer.ir.layers import Layer
+from clinfer.ir.paged import WriteRows
 from clinfer.ir.tensor import DType, Value
 from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.expression import add_function, write_expression
@@ -96,7 +97,14 @@ def write_epilogue(
     result_type = value_type(output.dtype, lanes)
     last = "own" if own is not None else "statistics" if statistics is not None else None
     pitch_name, count_name = builder.scalar_argument(pitch), builder.scalar_argument(cols)
-    lines = [f"const int pitch = {pitch_name}, count = {count_name}, at = row * pitch + col;"]
+    start = "row * pitch"
+    if isinstance(layer, WriteRows):
+        write_expression(
+            context, builder, f"place{suffix}", layer.place, Space({"run": output.rows}, "run", 1)
+        )
+        parts = layer.width // cols
+        start = f"(place{suffix}(ARGUMENTS, row / {parts}) * {parts} + row % {parts}) * pitch"
+    lines = [f"const int pitch = {pitch_name}, count = {count_name}, at = {start} + col;"]
     if lanes == 1:
         lines.append(access.store("at", "result"))
         if output.has_gaps:

@@ -7,6 +7,7 @@ from math import prod
 from clinfer.ir.expr import BOOL, FLOAT32, Expr, compute_type, walk
 from clinfer.ir.extent import common_factor, is_free, today
 from clinfer.ir.layers import Layer, Map, Normalize, Reduce
+from clinfer.ir.paged import WriteRows
 from clinfer.ir.reference import identity
 from clinfer.ir.tensor import POSITIONS, TEXEL, Dims, DType, Tensor, ceil_div, split_dims
 from clinfer.schedule.codegen.c_syntax import c_extreme, c_literal
@@ -43,19 +44,21 @@ def _row_length(layer: Layer, steps: int = 1, term: Expr | None = None) -> int:
         return layer.output.cols
     size = layer.output.size
     runs = [tensor.dims for tensor in _loads(layer.expr)]
+    if isinstance(layer, WriteRows):
+        runs.append([(layer.width, 1)])
     for tensor in _loads(term) if term is not None else []:
         runs.append((split_dims(tensor.dims, [size, steps]) or [[]])[0])
     return reduce(common_factor, (_last_run(dims) for dims in runs if dims), size)
 
 
-def map_lanes(layer: Map, context: Context) -> int:
+def map_lanes(layer: Layer, context: Context) -> int:
     cols, is_narrow = _row_length(layer), layer.output.dtype.itemsize <= 4 and layer.output.dtype != BOOL
     if not (is_narrow and (is_free(cols) or cols > 2 or layer.output.has_gaps)):
         return 1
     return context.lanes(cols) if context.has_state else context.wide_lanes(cols, layer.output)
 
 
-def plan_maps(layers: Sequence[Map], context: Context) -> None:
+def plan_maps(layers: Sequence[Layer], context: Context) -> None:
     """One launch for them all. None may read what another writes, and their lanes must be equal."""
     builder, group_size = context.start_kernel("map"), context.stage_group_size_or(context.group_size(128))
     groups, branches = 0, list[str]()
@@ -80,7 +83,8 @@ def plan_maps(layers: Sequence[Map], context: Context) -> None:
 
 
 @MAP.plans(Map)
-def plan_map(layer: Map, context: Context) -> None:
+@MAP.plans(WriteRows)
+def plan_map(layer: Layer, context: Context) -> None:
     plan_maps([layer], context)
 
 

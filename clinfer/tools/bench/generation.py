@@ -12,7 +12,8 @@ import numpy as np
 from clinfer.engine.model import Model
 from clinfer.errors import InputError
 from clinfer.generation.decoder import Decoder
-from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.generator import Generator
+from clinfer.generation.sampling import Sampling
 from clinfer.generation.settings import Settings
 from clinfer.generation.tables import longest_text, vocabulary
 from clinfer.tasks.rates import Rates

@@ -141,18 +141,18 @@ def _megakernel(m: Sample) -> None:
 
 
 def _sampling(m: Sample) -> None:
-    logits, text = m.normal(1, 3001), np.arange(6000) % 2900
+    logits, texts = m.normal(3, 3001), np.arange(18000).reshape(3, -1) % 2900
     biases: dict[tuple[int, ...], float] = {(token,): token % 3 - 1.0 for token in range(2000, 3001)}
-    rules = Filters(repetition_penalty=1.5, no_repeat_ngram_size=2, sequence_bias=biases).rules(text.size)
+    rules = Filters(repetition_penalty=1.5, no_repeat_ngram_size=2, sequence_bias=biases).rules(6000)
     assert rules is not None
-    filters = (m.feed(text.astype(np.int32)), m.feed(rules))
-    for settings, more in (([0, 0, 1, 0], ()), ([0.8, 30, 0.9, 0.1], ()), ([2, 0, 1, 0], filters)):
-        inputs = (
-            m.feed(np.array(settings, np.float32)),
-            m.feed(np.array([3, 4], np.int32)),
-            m.constant(np.array(5)),
-        )
-        m.output(m.op("Sample", logits, *inputs, *more, domain=GENERATION, dtype="int32"))
+    inputs = (
+        m.feed(np.array([[0, 0, 1, 0], [0.8, 30, 0.9, 0.1], [2, 0, 1, 0]], np.float32)),
+        m.feed(np.array([[3, 4], [5, 6], [7, 8]], np.int32)),
+        m.constant(np.array(6000)),
+        m.feed(np.array([0, 5, 4000], np.int32)),
+    )
+    for filters in ((), (m.feed(texts.astype(np.int32)), m.feed(rules))):
+        m.output(m.op("Sample", logits, *inputs, *filters, domain=GENERATION, dtype="int32"))
 
 
 def _products(m: Sample) -> None:

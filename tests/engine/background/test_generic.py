@@ -197,8 +197,8 @@ def test_a_conversation_goes_on_across_a_swap(tmp_path, style, bits, precision, 
         tokens = list(generator.generate(PROMPT, GREEDY, 20))
         assert model.kernels != "final" and generator.is_in_place
         swap(model)
-        held = len(generator._held)
         tokens += generator.generate(PROMPT + tokens, GREEDY, 20)
+    held = generator.usage.tokens_reused
     assert model.kernels == "final" and held == len(PROMPT) + 19 and len(set(tokens)) > 5
     assert_greedy(path, PROMPT, tokens, 1e-4 if precision == "fp32" else 3e-2)
 

@@ -11,7 +11,8 @@ import clinfer
 from clinfer.engine.model import Model
 from clinfer.errors import HalfOverflowError, InputError
 from clinfer.generation.decoder import find_decoder
-from clinfer.generation.generator import Generator, Sampling
+from clinfer.generation.generator import Generator
+from clinfer.generation.sampling import Sampling
 from clinfer.plan.plan import STATE
 from tests.support import kernels
 from tests.support.decoders import decoder_model, reference_logits
