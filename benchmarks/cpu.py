@@ -1,8 +1,9 @@
 """clinfer on a CPU device against the faster of ONNX Runtime and OpenVINO: batch 1, fp32, host to host.
 
-python -m benchmarks.cpu [--seeded] [--no-openvino] [NAME...]
+python -m benchmarks.cpu [--seeded] [--no-openvino] [--draw COUNT [--seed SEED]] [NAME...]
 
-The reference models come first, and then the field models, which are fetched or exported.
+By default the reference models come first, and then the field models, which are fetched or exported.
+Kernels were tuned on those, so the mean of a draw from the wider pool is the better forecast.
 """
 
 import argparse
@@ -64,16 +65,17 @@ def openvino_run(path, feeds: dict):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=[*zoo.ALL_NAMES, *FIELD_FEEDS])
+    zoo.add_choice_of_models(parser)
     parser.add_argument("--seeded", action="store_true", help="random weights for the reference models")
     parser.add_argument("--device", default="cpu", help="clinfer's device")
     parser.add_argument("--seconds", type=float, default=3, help="for each side of each row")
+    parser.add_argument("--turns", type=int, default=TURNS, help="of each side, with at least four runs each")
     parser.add_argument("--no-openvino", action="store_true", help="against ONNX Runtime alone")
     options = parser.parse_args()
     peers = {"ONNX Runtime": "onnxruntime"} | ({} if options.no_openvino else {"OpenVINO": "openvino"})
     ratios, worst = [], 0.0
     print_header(["Model", "clinfer, ms", *(f"{peer}, ms" for peer in peers), "Ratio", "Error"])
-    for name in options.names:
+    for name in zoo.chosen_models(options, [*zoo.ALL_NAMES, *FIELD_FEEDS]):
         path, feeds = case(name, options.seeded)
         ours = Model(path, options.device)
         theirs = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -82,11 +84,11 @@ def main() -> None:
         ]
         sides += [] if options.no_openvino else [openvino_run(path, feeds)]
         error = relative_error(sides[0](), sides[1]())
-        times = median_ms(sides, options.seconds, pause=0.3, turns=TURNS)
+        times = median_ms(sides, options.seconds, pause=0.3, turns=options.turns)
         ratios.append(times[0] / min(times[1:]))
         worst = error if not error <= worst else worst
         print_row([name, *(f"{ms:.2f}" for ms in times), f"{ratios[-1]:.2f}", f"{error:.1e}"])
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}.")
+    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}.")
     versions = " and ".join(f"{peer} {sys.modules[module].__version__}" for peer, module in peers.items())
     print(f"clinfer ran on {ours.report()['device']}; {versions} on the CPU.")
     if not worst <= 1e-4:

@@ -1,12 +1,13 @@
 """clinfer against PyTorch at its best on one NVIDIA GPU, every row's error checked.
 
-    python -m benchmarks.gpu [--seeded] [--portable] [NAME...]
+    python -m benchmarks.gpu [--seeded] [--portable] [--draw COUNT [--seed SEED]] [NAME...]
 
 PyTorch's time is the least of eager and `torch.compile` with freezing, each under a CUDA graph, with
 pinned or ordinary transfers. cudnn.benchmark is on, batch norm folded, TF32 off, and fp16 channels-last.
 "Host" times go from a host array to a host array; "device" times leave out both transfers.
 
-Each model and precision compiles in a process of its own, all at once. They are then timed one by one.
+Each model and precision compiles in a process of its own, several at once. They are then timed one by one.
+Stable Diffusion's batches are capped, since 32 pictures would exceed a tensor's limit.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import multiprocessing
 import os
 import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, product
@@ -31,6 +32,7 @@ from benchmarks.zoo_torch import OneOutput
 from clinfer.engine.model import Model
 
 BATCHES = (1, 32)
+LARGEST_BATCHES = {"sd_unet": 8, "sd_decoder": 2}
 PRECISIONS = ("fp32", "fp16")
 PLACES = ("host", "device")
 
@@ -40,7 +42,7 @@ def fold_batch_norm(model: nn.Module) -> nn.Module:
     for parent in list(model.modules()):
         children = list(parent.named_children())
         for (conv_name, conv), (norm_name, norm) in pairwise(children):
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+            if isinstance(conv, nn.Conv2d) and type(norm) is nn.BatchNorm2d:
                 setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
                 setattr(parent, norm_name, nn.Identity())
     return model
@@ -54,6 +56,11 @@ def drop_needless_mask(model: nn.Module) -> nn.Module:
     return model
 
 
+def narrowed(x: torch.Tensor) -> torch.Tensor:
+    order = torch.channels_last if x.dim() == 4 else torch.preserve_format
+    return x.to(torch.half, memory_format=order) if x.is_floating_point() else x
+
+
 class Graphed:
     """A model captured in a CUDA graph, with fp32 at both ends as clinfer has."""
 
@@ -63,11 +70,7 @@ class Graphed:
         self.inputs = [source.cuda() for source in self.sources]
 
         def forward(*inputs: torch.Tensor) -> torch.Tensor:
-            narrowed = [
-                x.to(torch.half, memory_format=torch.channels_last) if half and x.is_floating_point() else x
-                for x in inputs
-            ]
-            return model(*narrowed).float()
+            return model(*(map(narrowed, inputs) if half else inputs)).float()
 
         run = torch.compile(forward, dynamic=False) if compiled else forward
         torch.cuda.synchronize()
@@ -113,13 +116,15 @@ class Row:
 
 def prepare(name: str, precision: str, options: argparse.Namespace, turn) -> list:
     """A function for each batch that times it."""
-    torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     half, path = precision == "fp16", zoo.onnx_path(name, "torchscript", options.seeded)
-    model = drop_needless_mask(fold_batch_norm(zoo.torch_model(name, options.seeded)))
-    all_feeds = [zoo.inputs(name, batch) for batch in BATCHES]
-    references = [model(*map(torch.from_numpy, feeds.values())).numpy() for feeds in all_feeds]
-    model = model.cuda().half().to(memory_format=torch.channels_last) if half else model.cuda()
+    model = drop_needless_mask(fold_batch_norm(zoo.torch_model(name, options.seeded))).cuda()
+    all_feeds = [zoo.inputs(name, min(batch, LARGEST_BATCHES.get(name, batch))) for batch in options.batch]
+    references = [
+        model(*(torch.from_numpy(x).cuda() for x in feeds.values())).cpu().numpy() for feeds in all_feeds
+    ]
+    torch.backends.cudnn.benchmark = True
+    model = model.half().to(memory_format=torch.channels_last) if half else model
     session = Model(path, "gpu", precision=precision)
     storages = ("buffer", "image") if options.portable and not half else ()
     portable = [Model(path, "gpu", mem, disable="matrix,subgroups,megakernel") for mem in storages]
@@ -146,7 +151,7 @@ def prepare(name: str, precision: str, options: argparse.Namespace, turn) -> lis
 
         return measure
 
-    return list(map(timer, BATCHES, all_feeds, references))
+    return list(map(timer, options.batch, all_feeds, references))
 
 
 @torch.no_grad()
@@ -168,9 +173,10 @@ def report(rows: list[Row]) -> None:
     print_header(["Model", "Batch", "Precision", *sides, "Error"])
     for row in rows:
         cells = [f"{x:.2f}" for ours, theirs in row.times.values() for x in (ours, theirs, ours / theirs)]
-        print_row([row.name, row.batch, row.precision, *cells, f"{row.error:.0e}"])
+        batch = min(row.batch, LARGEST_BATCHES.get(row.name, row.batch))
+        print_row([row.name, batch, row.precision, *cells, f"{row.error:.0e}"])
     print()
-    for precision, batch, place in product(PRECISIONS, BATCHES, PLACES):
+    for precision, batch, place in product(PRECISIONS, sorted({row.batch for row in rows}), PLACES):
         times = [row.times[place] for row in rows if (row.precision, row.batch) == (precision, batch)]
         if ratios := [ours / theirs for ours, theirs in times]:
             mean = statistics.geometric_mean(ratios)
@@ -183,9 +189,19 @@ def report(rows: list[Row]) -> None:
     print(f"\nclinfer ran on {', '.join({row.device for row in rows})}; {peer}.")
 
 
+def compare_together(cases: list[tuple[str, str]], options: argparse.Namespace) -> dict[str, Future]:
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
+        shared = options, manager.Lock(), manager.Barrier(len(cases))
+        return {" ".join(case): pool.submit(compare, *case, *shared) for case in cases}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=zoo.ALL_NAMES)
+    zoo.add_choice_of_models(parser)
+    parser.add_argument("--precision", action="append", choices=PRECISIONS, help="repeatable; default: both")
+    parser.add_argument("--batch", action="append", type=int, help="repeatable; default: 1 and 32")
+    parser.add_argument("--at-once", type=int, default=20, help="how many processes share the GPU")
     parser.add_argument("--seeded", action="store_true", help="random weights; needs no network")
     parser.add_argument("--portable", action="store_true", help="also time fp32 without tensor cores")
     parser.add_argument("--seconds", type=float, default=0.15, help="for each side of each row")
@@ -195,13 +211,13 @@ def main() -> None:
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "OMP_NUM_THREADS": "1",
     }
-    cases, context = list(product(PRECISIONS, options.names)), multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        shared = options, manager.Lock(), manager.Barrier(len(cases))
-        futures = {
-            f"{name} {precision}": pool.submit(compare, name, precision, *shared) for precision, name in cases
-        }
-        faults = [f"{case}: {future.exception()!r}" for case, future in futures.items() if future.exception()]
+    options.batch, names, futures = options.batch or BATCHES, zoo.chosen_models(options), {}
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(partial(zoo.onnx_path, seeded=options.seeded), names))
+    cases = [(name, precision) for precision in options.precision or PRECISIONS for name in names]
+    for start in range(0, len(cases), options.at_once):
+        futures |= compare_together(cases[start : start + options.at_once], options)
+    faults = [f"{case}: {future.exception()!r}" for case, future in futures.items() if future.exception()]
     rows = [row for future in futures.values() if not future.exception() for row in future.result()]
     report(rows)
     faults += [

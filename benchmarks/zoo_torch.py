@@ -6,10 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks import zoo
+from benchmarks import generative, zoo
 
 CLASSES = 1000
 CALIBRATION_BATCH = 8
+TRACED_SIDE = 16  # of Stable Diffusion's latents, whose sides stay free
+GENERATIVE = {
+    "sd_unet": generative.UNet,
+    "sd_decoder": generative.image_decoder,
+    "dit": generative.DiffusionTransformer,
+    "rrdb": generative.SuperResolution,
+}
 
 
 class OneOutput(nn.Module):
@@ -37,7 +44,7 @@ class TextEncoder(nn.Module):
 def load(name: str, seeded: bool) -> nn.Module:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        if seeded or name in ("mobilenetv2", *zoo.OTHER_FAMILIES):
+        if seeded or name == "mobilenetv2" or name not in zoo.NAMES:
             model = _architecture(name)
             _randomise(model)
             _calibrate(name, model)
@@ -50,19 +57,19 @@ def export(name: str, seeded: bool, exporter: str, path: Path) -> None:
     model = load(name, seeded)
     # Two samples, because torch.export takes an axis of length one for a constant.
     feeds = zoo.inputs(name, batch=2)
-    example = tuple(torch.from_numpy(feed) for feed in feeds.values())
-    is_text = name == "minilm"
+    is_text = name in zoo.TEXT_MODELS
     axes = {0: "batch", 1: "sequence"} if is_text else {0: "batch"}
-    output = "last_hidden_state" if is_text else "logits"
+    output = "last_hidden_state" if is_text else "picture" if name in GENERATIVE else "logits"
+    free_axes = dict.fromkeys([*feeds, output], axes)
+    if name in zoo.STABLE_DIFFUSION:
+        feeds["sample"] = feeds["sample"][:, :, :TRACED_SIDE, :TRACED_SIDE].copy()
+        free_axes |= {"sample": axes | {2: "height", 3: "width"}, output: axes | {2: "lines", 3: "columns"}}
+    example = tuple(torch.from_numpy(feed) for feed in feeds.values())
     options: dict[str, Any]
     if exporter == "dynamo":
         options = {"dynamo": True, "external_data": True, "dynamic_shapes": tuple(axes for _ in example)}
     else:
-        options = {
-            "dynamo": False,
-            "opset_version": 17,
-            "dynamic_axes": dict.fromkeys([*feeds, output], axes),
-        }
+        options = {"dynamo": False, "opset_version": 17, "dynamic_axes": free_axes}
     if exporter == "opset13":
         options |= {"opset_version": 13, "do_constant_folding": False}
         if name == "vit":  # scaled_dot_product_attention exports only from opset 14 on
@@ -95,10 +102,18 @@ def _trained(name: str) -> nn.Module:
 
 
 def _architecture(name: str) -> nn.Module:
-    if name in ("resnet18", "mobilenetv2", *zoo.OTHER_FAMILIES):
+    if name in GENERATIVE:
+        return GENERATIVE[name]()
+    library = zoo.PICTURE_MODELS[name][0] if name in zoo.PICTURE_MODELS else ""
+    if library == "timm":
+        import timm
+
+        return timm.create_model(name)
+    if library or name == "resnet18":
         from torchvision import models
 
-        return models.get_model("mobilenet_v2" if name == "mobilenetv2" else name)
+        plain = {"aux_logits": False, "init_weights": False} if name in ("googlenet", "inception_v3") else {}
+        return models.get_model("mobilenet_v2" if name == "mobilenetv2" else name, **plain)
     import transformers as hf
 
     # The default configurations are ResNet-50 and ViT-Base/16.
@@ -106,12 +121,14 @@ def _architecture(name: str) -> nn.Module:
         return OneOutput(hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=CLASSES)))
     if name == "vit":
         return OneOutput(hf.ViTForImageClassification(hf.ViTConfig(num_labels=CLASSES)))
+    layers, width, heads, tokens = zoo.TEXT_MODELS[name]
     config = hf.BertConfig(
         vocab_size=zoo.VOCABULARY,
-        hidden_size=384,
-        num_hidden_layers=6,
-        num_attention_heads=12,
-        intermediate_size=1536,
+        hidden_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        intermediate_size=4 * width,
+        max_position_embeddings=max(tokens, 512),
     )
     return TextEncoder(hf.BertModel(config, add_pooling_layer=False))
 
@@ -123,7 +140,7 @@ def _randomise(model: nn.Module) -> None:
             # With a zero bias each ReLU and batch norm pair magnifies rounding errors by a fifth.
             module.weight.uniform_(0.4, 0.8)
             module.bias.normal_(0.7, 0.1)
-        elif isinstance(module, nn.LayerNorm):
+        elif isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
             module.weight.uniform_(0.8, 1.2)
             module.bias.normal_(0, 0.1)
         elif isinstance(module, nn.Linear):
@@ -142,7 +159,7 @@ def _residual_branch_ends(model: nn.Module) -> list[nn.BatchNorm2d]:
     return [
         [inner for path, inner in block.named_modules() if _is_branch_norm(path, inner)][-1]
         for block in model.modules()
-        if type(block).__name__ in ("BasicBlock", "ResNetBottleNeckLayer")
+        if type(block).__name__ in ("BasicBlock", "Bottleneck", "ResBottleneckBlock", "ResNetBottleNeckLayer")
         or getattr(block, "use_res_connect", False)
     ]
 
