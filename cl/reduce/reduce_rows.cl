@@ -1,5 +1,6 @@
 // Reduces each row in STAGES passes, TEAM work-items to a row. It then finishes either every element
-// from the statistics (softmax, layer norm) or, with ONE_RESULT, the row's one result.
+// from the statistics (softmax, layer norm) or, with ONE_RESULT, the row's one result; or it stores
+// [rows / plane_rows, RESULT_PLANES, plane_rows, repeats] of them.
 // A short row takes TURNS unrolled turns, so that its loads travel together and are not repeated.
 #define STRIDE (TEAM * TERM_LANES)
 #define BLOCK (256 * STRIDE)     // long sums go in blocks, which bounds their rounding error
@@ -71,6 +72,9 @@ KERNEL(reduce_rows) {
         }
 #if ONE_RESULT
         if (member == 0 && wanted < rows) epilogue(ARGUMENTS, row, 0, statistics[0]);
+#elif defined(RESULT_PLANES)
+        for (int at = member; at < RESULT_PLANES * repeats && wanted < rows; at += TEAM)
+            epilogue(ARGUMENTS, (row / plane_rows * RESULT_PLANES + at / repeats) * plane_rows + row % plane_rows, at % repeats, statistics);
 #elif TURNS
         RESULT results[TURNS];
         UNROLL for (int turn = 0; turn < TURNS; turn++) results[turn] = element(ARGUMENTS, row, SAFE_COLUMN(turn), statistics);

@@ -160,6 +160,8 @@ class Builder:
         self.dequantized: dict[Tensor, Quantized] = {}  # lets a product use the integers behind its floats
         self.packed: dict[Value, tuple[Tensor, Blocks]] = {}  # the same, for weights that stay packed
         self.negated: dict[Value, tuple[Tensor, Tensor]] = {}  # each result, and its operand
+        self.reshaped: dict[Tensor, Tensor] = {}  # each copy that a reshape made, and its original
+        self.doubled: dict[Tensor, Tensor] = {}  # each picture of pixels repeated 2x2, and its original
         self.counts: set[Value] = set()  # ranges of a free length, with no negative element
         self.uneven_spectra: set[Value | None] = set()  # of real signals whose length is no power of two
         self.states: dict[str, tuple[Tensor, int]] = {}  # by slot: all that it holds, and the axis that grows
@@ -245,7 +247,14 @@ class Builder:
         return self.emit(Map(output=result.value, expr=ex.load(x)), result)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        return x.view(shape) or self._shuffled_channels(x, shape) or self.copy(x).viewed(shape)
+        if (original := self.reshaped.get(x)) and all_same(original.shape, shape):
+            return original
+        if view := x.view(shape):
+            return view
+        result = self._shuffled_channels(x, shape) or self.copy(x).viewed(shape)
+        if x.value.data is None and x.value.state is None:
+            self.reshaped[result] = x
+        return result
 
     def _shuffled_channels(self, x: Tensor, shape: Sequence[int]) -> Tensor | None:
         """Merging the axes between the batch and the pixels leaves channels last, if they were."""

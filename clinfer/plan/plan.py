@@ -118,6 +118,9 @@ class Megakernel:
     stride: int  # words of the table for each stage
 
 
+IN_PLACE = "in place"  # the kernel of a Concat whose parts are written where it would put them
+
+
 @dataclass(frozen=True)
 class LayerInfo:
     """What a layer is and how it was scheduled, for reports and error messages."""

@@ -5,6 +5,7 @@ from math import inf
 
 from clinfer.ir.expr import FLOAT32, Expr, source, walk
 from clinfer.ir.layers import Layer, Normalize, Pool, Reduce
+from clinfer.ir.moments import Moments
 from clinfer.ir.ordered import Prefix, Scatter
 from clinfer.ir.tensor import Array, Value
 from clinfer.schedule.sensitivity import sensitive_values
@@ -96,7 +97,7 @@ def half_values(
     """Each with the name of its layer. Those that are `widened` have been seen to overflow."""
     wide: set[Value] = set()
     guards: dict[Expr | Value | None, float] = {}
-    kept = sensitive_values(layers)
+    kept = sensitive_values(layers) | {layer.output for layer in layers if isinstance(layer, Moments)}
     for layer in layers:
         _note_guards(layer, guards)
         if layer.name in widened or _is_wide(layer, wide, guards):

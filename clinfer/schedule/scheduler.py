@@ -12,7 +12,8 @@ from clinfer.ir.tensor import Array, Tensor
 from clinfer.ir.tracer import Tracer
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
-from clinfer.plan.plan import Binding, Launch, LayerInfo, Plan
+from clinfer.plan.plan import IN_PLACE, Binding, Launch, LayerInfo, Plan
+from clinfer.schedule.blocks import Blocks
 from clinfer.schedule.codegen.context import Context, Report, Tuning
 from clinfer.schedule.codegen.kernel_builder import AS_TEXELS, KernelBuilder
 from clinfer.schedule.formulas import with_registers
@@ -63,8 +64,17 @@ def _launch(builder: KernelBuilder, kernel: str, layer: int, memory: MemoryMap) 
     )
 
 
+def _traffic(layer: Layer, builders: Sequence[KernelBuilder], context: Context) -> int:
+    """Of a block, only the layer's own columns count."""
+    housed = [(context.storage(x), x.size) for x in (layer.output, *layer.sources()) if x in context.homes]
+    others = {storage for x in builders for storage, _ in x.accesses} - {block for block, _ in housed}
+    in_blocks = sum(size * block.dtype.itemsize for block, size in housed) if builders else 0
+    return in_blocks + sum(storage.nbytes for storage in others)
+
+
 def _describe(layer: Layer, report: Report, context: Context, memory: MemoryMap) -> LayerInfo:
-    storage = context.storage(layer.output)
+    storage, home = context.storage(layer.output), context.homes.get(layer.output, layer.output.whole())
+    where = memory.places[storage]
     return LayerInfo(
         name=layer.name,
         kind=layer.kind,
@@ -75,8 +85,8 @@ def _describe(layer: Layer, report: Report, context: Context, memory: MemoryMap)
         note="; ".join(report.notes),
         rows=layer.output.rows,
         cols=layer.output.cols,
-        pitch=layer.output.pitch,
-        place=memory.places[storage],
+        pitch=home.value.pitch,
+        place=replace(where, offset=where.offset + home.offset * storage.dtype.itemsize),
         flops=layer.flops,
         traffic=report.traffic,
         problem=report.problem,
@@ -93,12 +103,15 @@ def schedule(
 ) -> Scheduled:
     """`network` must have been through the passes. Its extents, if it has any, are the `tracer`'s."""
     context = Context(network, device, options, tuning or {}, widened)
+    blocks = Blocks(network, context)
 
     def plan_launches(layers: Sequence[Layer]) -> None:
         if len(layers) > 1:
             plan_maps(layers, context)
+        elif layer := blocks.as_planned(layers[0]):
+            plan_within_limit(layer, context)
         else:
-            plan_within_limit(layers[0], context)
+            context.report = Report(IN_PLACE)
 
     return assemble(network, context, tracer, sharing_launches(network.layers, context), plan_launches)
 
@@ -124,7 +137,7 @@ def assemble(
         try:
             plan_launches([*companions, layer])
             builders = context.builders[len(named) :]
-            context.report.traffic = sum(s.nbytes for s in {s for x in builders for s, _ in x.accesses})
+            context.report.traffic = _traffic(layer, builders, context)
             if device.quirks.watchdog:
                 work = layer.flops + FLOPS_OF_A_BYTE * context.report.traffic
                 builders = [piece for builder in builders for piece in cut_by_groups(builder, work)]

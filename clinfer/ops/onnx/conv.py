@@ -12,6 +12,7 @@ from clinfer.ir.extent import all_same, same
 from clinfer.ir.tensor import TEXEL, Tensor, constant
 from clinfer.ops import sliding
 from clinfer.ops.onnx.integer_matmul import dequantized_conv
+from clinfer.ops.onnx.subpixel import convolve_doubled
 from clinfer.ops.operands import float_type, require, require_rank, require_shape
 from clinfer.ops.registry import operator
 from clinfer.ops.sliding import Ints, Slide
@@ -105,5 +106,5 @@ def _unfold_depth(g: Builder, x: Tensor, axis: Slide, group: int) -> Tensor:
 def conv(g: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, **filtering: Any) -> Tensor:
     float_type(x, w, bias)
     axes, group = filter_slides(x, w, **filtering)
-    exact = dequantized_conv(g, x, w, axes, group)
-    return add_bias(g, exact or convolve(g, x, w, axes, group), bias)
+    cheaper = dequantized_conv(g, x, w, axes, group) or convolve_doubled(g, x, w, axes, group)
+    return add_bias(g, cheaper or convolve(g, x, w, axes, group), bias)

@@ -10,7 +10,8 @@ from clinfer.errors import ModelError
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices, check_size, sizes_tensor, storage_order
 from clinfer.ir.expr import Expr
-from clinfer.ir.extent import is_free, settled, today
+from clinfer.ir.extent import is_free, same, settled, today
+from clinfer.ir.joins import side_by_side
 from clinfer.ir.size_arithmetic import MOST_ELEMENTS
 from clinfer.ir.state import append, is_state
 from clinfer.ir.tensor import Tensor, coalesce, constant, empty
@@ -29,6 +30,11 @@ from clinfer.ops.operands import (
     valid_shape,
 )
 from clinfer.ops.registry import normal_axes, normal_axis, operator
+
+
+def _is_rows(x: Tensor, order: Sequence[int]) -> bool:
+    """Whether it is a whole value of several rows, with the last axis in this order along them."""
+    return x.permute(order).is_whole and same(x.value.cols, x.shape[order[-1]]) and not same(x.value.rows, 1)
 
 
 def join(g: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -60,6 +66,8 @@ def join(g: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
     starts = [0, *accumulate(part.shape[axis] for part in filled)]
     order, _ = storage_order(like, len(shape))
     outer = order[: order.index(axis)]
+    if outer and order[-1] == axis and all(_is_rows(x, order) and x is y for x, y in zip(filled, sources)):
+        return g.generate(shape, lambda _: side_by_side([part.value for part in filled]), like)
     # As one axis, those before the join need no divisions to find their indices.
     is_flat = len(outer) > 1 and all(
         len(coalesce((x.shape[a], x.strides[a]) for a in outer)) < 2 for x in sources

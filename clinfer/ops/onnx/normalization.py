@@ -8,6 +8,8 @@ import numpy as np
 from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder, Indices, Term
 from clinfer.ir.expr import Expr
+from clinfer.ir.extent import same
+from clinfer.ir.moments import standardize_groups
 from clinfer.ir.tensor import DType, Tensor
 from clinfer.ops.operands import float_type, require, require_choice, require_rank, require_shape
 from clinfer.ops.registry import normal_axes, normal_axis, operator
@@ -173,8 +175,25 @@ def instance_normalization(
     require_rank(x, "the input", 3)
     require_shape(scale, "scale", x.shape[1:2])
     require_shape(bias, "B", x.shape[1:2])
-    unit = _standardize(g, x, range(2, x.rank), epsilon, _working_type(x))
-    return _affine(g, unit, per_channel(scale, x.rank), per_channel(bias, x.rank), float_type(x, scale, bias))
+    wide, dtype, groups = _working_type(x), float_type(x, scale, bias), x.shape[1]
+    # PyTorch exports a group norm as this one, between two reshapes.
+    picture = g.reshaped.get(x, x)
+    if same(picture.shape[0], x.shape[0]) and (unit := standardize_groups(g, picture, groups, epsilon)):
+        return g.reshape(_scaled_groups(g, unit, scale, bias, dtype), x.shape)
+    unit = _standardize(g, x, range(2, x.rank), epsilon, wide)
+    return _affine(g, unit, per_channel(scale, x.rank), per_channel(bias, x.rank), dtype)
+
+
+def _scaled_groups(g: Builder, x: Tensor, scale: Tensor, bias: Tensor, dtype: DType) -> Tensor:
+    """Neighbouring channels may share a scale and a bias."""
+    if scale.is_constant and bias.is_constant and (scale.array() == 1).all() and not bias.array().any():
+        return x if x.dtype == dtype else g.map(lambda v: ex.cast(v, dtype), x)
+    groups, channels = scale.shape[0], x.shape[1]
+    scale, bias = (
+        per_channel(g.reshape(v.viewed((groups, 1)).expand((groups, channels // groups)), [channels]), x.rank)
+        for v in (scale, bias)
+    )
+    return _affine(g, x, scale, bias, dtype)
 
 
 def normalize_groups(
@@ -195,6 +214,8 @@ def normalize_groups(
     each = (groups, 1) if shared else grouped.shape[1:3]
     require_shape(scale, "scale", [prod(each)])
     require_shape(bias, "the bias", [prod(each)])
+    if wide == ex.FLOAT32 and (unit := standardize_groups(g, x, groups, epsilon)):
+        return _scaled_groups(g, unit, scale, bias, x.dtype)
     unit = _standardize(g, grouped, range(2, grouped.rank), epsilon, wide)
     scale, bias = (vector.viewed((*each, *[1] * len(plane))) for vector in (scale, bias))
     return g.reshape(_affine(g, unit, scale, bias, x.dtype), x.shape)

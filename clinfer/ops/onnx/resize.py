@@ -227,9 +227,14 @@ def _resample(
         tables = {n: _filter_tables(g, axis, transform, kernel, wide) for n, axis in moved.items()}
         return _interpolate(g, x, shape, tables)
     sources = {n: _nearest(g, axis, transform, rounding) for n, axis in moved.items()}
-    return g.generate(
+    y = g.generate(
         shape, lambda i: ex.at(x, *(sources[n](j) if n in sources else j for n, j in enumerate(i))), like=x
     )
+    index = ex.position((2,), 0)
+    doubled = [n for n in sources if sources[n](index) is index / 2 and same(shape[n], 2 * x.shape[n])]
+    if x.rank == 4 and sorted(doubled) == sorted(sources) == [2, 3] and x.value.data is None:
+        g.doubled[y] = x
+    return y
 
 
 def _scaled(length: int, scale: np.float32) -> int:

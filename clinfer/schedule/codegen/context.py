@@ -65,6 +65,7 @@ class Context:
         self.staging = staging_for(network, self.device, self.mem, options.precision)
         self.stage_group_size = 0  # that lets the layer in hand be a stage of a megakernel, if any does
         self._storages: dict[Value, Storage] = {}
+        self.homes: dict[Value, Tensor] = {}  # the values that are columns of a wider one
         self._constants: dict[str, Storage] = {}
         self._ports = {tensor.value for tensor in (*network.inputs.values(), *network.outputs.values())}
         is_fp16 = options.precision == "fp16"
@@ -240,12 +241,21 @@ class Context:
         """Fix the storage of a value that is not written yet."""
         self._storages[value] = storage
 
+    def house(self, value: Value, home: Tensor) -> None:
+        """Have it written as these columns of a value that is bound. Its readers must read that one."""
+        self.homes[value] = home
+        self.bind(value, self.storage(home.value))
+
+    def stored_type(self, value: Value) -> DType:
+        """Of an activation."""
+        return FLOAT16 if value in self._halves else value.dtype
+
     def place_output(self, value: Value, in_texels: bool = False) -> Storage:
         """Choose a value's storage. `in_texels` says that its kernel stores whole texels only."""
         if value.state or value in self._storages:
             return self.storage(value)
         self.require_type(value.dtype)
-        storage = self.scratch(FLOAT16 if value in self._halves else value.dtype, value.extent)
+        storage = self.scratch(self.stored_type(value), value.extent)
         if value in self._ports:
             storage.role = "output"
         if self.mem == "image":

@@ -1,7 +1,7 @@
 """Generates `epilogue`, which every kernel calls to apply the layer's expression and store the result."""
 
 from clinfer.ir.expr import BOOL, FLOAT32
-from clinfer.ir.extent import divides
+from clinfer.ir.extent import divides, same
 from clinfer.ir.layers import Layer
 from clinfer.ir.paged import WriteRows
 from clinfer.ir.tensor import DType, Value
@@ -59,6 +59,16 @@ def _define_overflow_check(
     builder.macros |= {f"OVERFLOWS{suffix}(col, result)": check, f"REPORT_OVERFLOW{suffix}(seen)": report}
 
 
+def _start_at_home(context: Context, builder: KernelBuilder, output: Value, cols: int) -> str:
+    """Of the kernel's `row`, which may be a piece of one of the output's."""
+    home, argument = context.homes[output], builder.scalar_argument
+    offset, pitch = argument(home.offset), argument(home.value.cols)
+    if same(cols, output.cols):
+        return f"{offset} + row * {pitch}"
+    pieces = argument(output.cols // cols)
+    return f"{offset} + row / {pieces} * {pitch} + row % {pieces} * count"
+
+
 def write_epilogue(
     context: Context,
     builder: KernelBuilder,
@@ -97,7 +107,7 @@ def write_epilogue(
     result_type = value_type(output.dtype, lanes)
     last = "own" if own is not None else "statistics" if statistics is not None else None
     pitch_name, count_name = builder.scalar_argument(pitch), builder.scalar_argument(cols)
-    start = "row * pitch"
+    start = "row * pitch" if output not in context.homes else _start_at_home(context, builder, output, cols)
     if isinstance(layer, WriteRows):
         write_expression(
             context, builder, f"place{suffix}", layer.place, Space({"run": output.rows}, "run", 1)

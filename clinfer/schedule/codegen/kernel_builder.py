@@ -138,11 +138,12 @@ class KernelBuilder:
         is_across = parts and parts[0].extent % run  # then asking for the one pointer fails
         self.macros[f"{name}_AT(at)"] = f"({f'{access.name} + (at)' if is_across else access.address('at')})"
 
-    def prefetcher(self, name: str, storage: Storage, writes: bool = False) -> None:
+    def prefetcher(self, name: str, storage: Storage, writes: bool = False, start: int | None = None) -> None:
         """For a buffer, define `PREFETCH_<name>(at)`, and `<name>_is_uncached`: whether that pays."""
         if not storage.is_image:
+            at = "(at)" if start is None else f"{self.scalar_argument(start)} + (at)"
             hint = (
-                f"PREFETCH({self.access(storage, writes).name} + (at))" if self.has_pointer(storage) else ""
+                f"PREFETCH({self.access(storage, writes).name} + {at})" if self.has_pointer(storage) else ""
             )
             self.macros[f"PREFETCH_{name}(at)"] = hint
             self.sizes(**{f"{name.lower()}_is_uncached": exceeds(storage.nbytes, _MOST_CACHED_BYTES)})

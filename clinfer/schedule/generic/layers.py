@@ -4,13 +4,16 @@ from collections.abc import Callable, Collection
 from dataclasses import MISSING, fields
 from typing import Any
 
+from clinfer.ir import expr as ex
 from clinfer.ir.integer import IntegerConv
 from clinfer.ir.layers import Attention, Conv, Layer, Map, MatMul, Network, Normalize, Pool, Reduce
 from clinfer.ir.matvec import MatVec
+from clinfer.ir.moments import Moments
 from clinfer.ir.ordered import LastIndex, Prefix, Sort
 from clinfer.ir.packed import PackedMatMul
 from clinfer.ir.recurrent import Recurrent
 from clinfer.ir.separable import SeparableConv
+from clinfer.ir.tensor import allocate
 from clinfer.ir.tracer import Tracer
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.plan.options import Options
@@ -36,6 +39,21 @@ def _plan_normalize(layer: Normalize, context: GenericContext) -> None:
     maps.plan_map(context, root, layer.output)
 
 
+def _plan_moments(layer: Moments, context: GenericContext) -> None:
+    batch, pixels, _ = layer.x.shape
+    grouped = layer.x.viewed((batch, pixels, layer.groups, layer.depth)).move_axis(1, 2)
+    x, sums = (
+        ex.cast(ex.load(grouped), ex.FLOAT32),
+        [allocate((batch * layer.groups, 1), ex.FLOAT32) for _ in range(2)],
+    )
+    mean = ex.load(sums[0].expand((batch * layer.groups, pixels * layer.depth))) / layer.count
+    for term, total in zip((x, ex.power(x - mean, 2)), sums):
+        maps.plan_reduction(context, "sum", term, pixels * layer.depth, layer.expr, total.value)
+    shape = (batch, 2, layer.groups, layer.depth)
+    spread = (ex.load(total.viewed((batch, 1, layer.groups, 1)).expand(shape)) for total in sums)
+    maps.plan_map(context, layer.finished(*spread), layer.output)
+
+
 def _plan_separable(layer: SeparableConv, context: GenericContext) -> None:
     for part in layer.parts:
         products.plan_conv(part, context)
@@ -46,6 +64,7 @@ _PLANNERS: dict[type[Layer], tuple[Callable[[Any, GenericContext], None], str]] 
     Map: (_plan_map, ""),
     Reduce: (_plan_reduce, "op term steps"),
     Normalize: (_plan_normalize, "ops terms length"),
+    Moments: (_plan_moments, "x groups epsilon"),
     Prefix: (maps.plan_prefix, "op x block"),
     LastIndex: (maps.plan_last_index, "slots"),
     Sort: (maps.plan_sort, "x count descending"),

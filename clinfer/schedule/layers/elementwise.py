@@ -23,7 +23,7 @@ _plain = partial(Variant, stage_in=ANY_STRETCH, shares_memory=False)
 MAP = _plain("map", "Elementwise", "Arithmetic, copies, gathers, padding and resampling", "map")
 ROWS = _plain("reduce_rows", "Reductions", "Along memory, with normalisations and softmax", "rows")
 COLUMNS = _plain("reduce_columns", "Reductions", "Across memory", "columns", rank=1, stage_in=("layers",))
-_LEAST_CPU_WORK = 16384  # elements that are worth waking another core for
+LEAST_CPU_WORK = 16384  # elements that are worth waking another core for
 _MOST_TURNS = 4  # vectors of a row that a GPU's work-item keeps in registers
 
 
@@ -51,8 +51,14 @@ def _row_length(layer: Layer, steps: int = 1, term: Expr | None = None) -> int:
     return reduce(common_factor, (_last_run(dims) for dims in runs if dims), size)
 
 
+def _map_cols(layer: Layer, context: Context) -> int:
+    cols = _row_length(layer)
+    return common_factor(cols, layer.output.cols) if layer.output in context.homes else cols
+
+
 def map_lanes(layer: Layer, context: Context) -> int:
-    cols, is_narrow = _row_length(layer), layer.output.dtype.itemsize <= 4 and layer.output.dtype != BOOL
+    cols = _map_cols(layer, context)
+    is_narrow = layer.output.dtype.itemsize <= 4 and layer.output.dtype != BOOL
     if not (is_narrow and (is_free(cols) or cols > 2 or layer.output.has_gaps)):
         return 1
     return context.lanes(cols) if context.has_state else context.wide_lanes(cols, layer.output)
@@ -63,10 +69,10 @@ def plan_maps(layers: Sequence[Layer], context: Context) -> None:
     builder, group_size = context.start_kernel("map"), context.stage_group_size_or(context.group_size(128))
     groups, branches = 0, list[str]()
     for index, layer in enumerate(layers):
-        cols, lanes, suffix = _row_length(layer), map_lanes(layer, context), f"_{index}"
+        cols, lanes, suffix = _map_cols(layer, context), map_lanes(layer, context), f"_{index}"
         row_items = ceil_div(cols, lanes)
         items = layer.output.size // cols * row_items
-        span = context.span(items, _LEAST_CPU_WORK // lanes)
+        span = context.span(items, LEAST_CPU_WORK // lanes)
         builder.sizes(**{f"items{suffix}": items, f"row_items{suffix}": row_items, f"span{suffix}": span})
         write_epilogue(context, builder, layer, cols, lanes, own=None, suffix=suffix)
         first = builder.scalar_argument(groups) if index else "0"
@@ -138,7 +144,7 @@ def _team(context: Context, work: int, teams: int, group_size: int) -> int:
     return team
 
 
-def _plan_rows(
+def plan_rows(
     context: Context, ops: Sequence[str], terms: Sequence[Expr], rows: int, length: int, lanes: int
 ) -> tuple[KernelBuilder, int]:
     dtype = compute_type(terms[0].dtype)
@@ -147,7 +153,7 @@ def _plan_rows(
     work = ceil_div(length, lanes)
     team = _team(context, work, rows, min(group_size, context.stage_group_size_or(group_size)))
     group_size = context.stage_group_size_or(min(group_size, max(team, 128)))
-    rows_per_team = context.span(rows, _LEAST_CPU_WORK // length)
+    rows_per_team = context.span(rows, LEAST_CPU_WORK // length)
     builder = context.start_kernel("reduce_rows")
     builder.sizes(rows=rows, length=length, rows_per_team=rows_per_team)
     space = Space({"row": rows, "col": length}, "col", lanes)
@@ -164,7 +170,7 @@ def _plan_rows(
 @ROWS.plans(Normalize)
 def plan_normalize(layer: Normalize, context: Context) -> None:
     rows, lanes = layer.output.size // layer.length, context.wide_lanes(layer.length, layer.output)
-    builder, lanes = _plan_rows(context, layer.ops, layer.terms, rows, layer.length, lanes)
+    builder, lanes = plan_rows(context, layer.ops, layer.terms, rows, layer.length, lanes)
     builder.define(ONE_RESULT=False)
     write_epilogue(context, builder, layer, layer.length, lanes, None, compute_type(layer.terms[0].dtype))
 
@@ -183,7 +189,7 @@ def _runs_along_steps(layer: Reduce, _: Context) -> bool:
 @ROWS.plans(Reduce, when=_runs_along_steps)
 def plan_reduce_rows(layer: Reduce, context: Context) -> None:
     lanes = context.lanes(layer.steps)
-    builder, _ = _plan_rows(context, [layer.op], [layer.term], layer.output.size, layer.steps, lanes)
+    builder, _ = plan_rows(context, [layer.op], [layer.term], layer.output.size, layer.steps, lanes)
     builder.define(ONE_RESULT=True)
     write_epilogue(context, builder, layer, 1, 1, compute_type(layer.term.dtype))
 
@@ -203,7 +209,7 @@ def plan_reduce_columns(layer: Reduce, context: Context) -> None:
     team, most = 1, min(group_size, context.typical(layer.steps) // 4)
     while team < most and context.typical(items) * team < 512 * context.device.cores:
         team *= 2
-    span = context.span(items, _LEAST_CPU_WORK // (lanes * layer.steps))
+    span = context.span(items, LEAST_CPU_WORK // (lanes * layer.steps))
     builder = context.start_kernel("reduce_columns")
     builder.sizes(items=items, row_items=row_items, steps=layer.steps, items_per_team=span)
     builder.define(TEAM=team)

@@ -218,8 +218,9 @@ class Launcher:
         self.read_b(builder, 16)
         self.epilogue(builder, 16)
         output = self.operands.layer.output
-        builder.prefetcher("OUTPUT", self.context.storage(output), writes=True)
-        builder.sizes(output_pitch=output.pitch if output.has_gaps else self.output_cols)
+        home, pitch = self.context.homes.get(output), output.pitch if output.has_gaps else self.output_cols
+        builder.prefetcher("OUTPUT", self.context.storage(output), True, home.offset if home else None)
+        builder.sizes(output_pitch=home.value.cols if home else pitch)
         block_rows, block_panels, blocks = cpu_blocks(problem, choice, self.context.device.cores)
         builder.sizes(block_rows=block_rows, block_panels=block_panels)
         builder.grid(blocks, 1)

@@ -15,7 +15,7 @@ from clinfer.engine.running.runner import START, Trace
 from clinfer.ir.extent import today
 from clinfer.ir.graph import Graph, Port
 from clinfer.ir.layers import Network
-from clinfer.ir.tensor import Array
+from clinfer.ir.tensor import TEXEL, Array, round_up
 from clinfer.ir.tracer import Tracer
 from clinfer.ops.lowering import unsupported
 from clinfer.plan.plan import Plan, weight_bytes
@@ -141,7 +141,9 @@ def _summarise_layers(number: int, network: Network, plan: Plan, rates: Rates) -
             note=info.note,
             shape=shapes.get(layer.output, (info.rows, info.cols)),
             flops=info.flops,
-            output_bytes=info.rows * info.pitch * np.dtype(info.place.dtype).itemsize,
+            output_bytes=info.rows
+            * min(info.pitch, round_up(info.cols, TEXEL))
+            * np.dtype(info.place.dtype).itemsize,
             traffic_bytes=info.traffic,
             estimated_ms=launches[index] * rates.launch_ms
             + max(info.flops / rates.gflops_per_s, info.traffic / rates.gb_per_s) / 1e6,

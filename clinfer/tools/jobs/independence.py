@@ -18,6 +18,7 @@ from clinfer.ir.extent import is_free, same, settled, today
 from clinfer.ir.graph import Graph
 from clinfer.ir.integer import IntegerConv
 from clinfer.ir.layers import Conv, Layer, Map, MatMul, Network, Normalize, Pool, Reduce
+from clinfer.ir.moments import Moments
 from clinfer.ir.ordered import Prefix, Sort
 from clinfer.ir.recurrent import Recurrent
 from clinfer.ir.reference import evaluate, evaluate_expr, fetch
@@ -81,7 +82,7 @@ def _units(layer: Layer) -> tuple[int, list[Tensor], list[Tensor]]:
             is_pointwise = window.taps == 1 and window.strides == (1, 1) and window.pads == (0, 0)
             is_pointwise &= [*map(today, window.output)] == [*map(today, x.shape[1:3])]
             return prod(x.shape[: 3 if is_pointwise else 1]), [x], layer.tensors()[1:]
-        case Prefix(x=x):
+        case Prefix(x=x) | Moments(x=x):
             return x.shape[0], [x], []
         case Sort(x=x):
             return prod(x.shape[:-1]), [x], []

@@ -198,6 +198,11 @@ def _columns(m: Sample) -> None:
     m.output(m.op("ReduceMean", m.normal(3, 150, 22), m.constant(np.array([1]))))
 
 
+def _group_norm(m: Sample) -> None:
+    picture = m.op("MaxPool", m.normal(2, 24, 19, 21), kernel_shape=[1, 1])
+    m.output(m.op("InstanceNormalization", picture, m.weight(24), m.weight(24)))
+
+
 def _attention(m: Sample, queries: int = 37, keys: int = 70) -> None:
     # Unlike inputs, these may lie in images and be made of halves.
     q, k, v = (m.op("Tanh", m.normal(1, 3, tokens, 32)) for tokens in (queries, keys, keys))
@@ -266,6 +271,7 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "rows": _rows,
     "columns": _columns,
     "windows": _windows,
+    "group norm": _group_norm,
     "prefix": _prefix,
     "sort": _sort,
     "scatter": _scatter,

@@ -1,11 +1,13 @@
 """Opens up a run: the plans that it takes, with their layers and inputs, and each layer's output."""
 
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from clinfer.engine.model import Model
 from clinfer.engine.running.loaded_segment import LoadedSegment
@@ -13,6 +15,7 @@ from clinfer.engine.running.runner import Trace
 from clinfer.ir.layers import Layer, Network
 from clinfer.ir.tensor import POSITIONS, Array, Value
 from clinfer.plan.options import Options
+from clinfer.plan.plan import IN_PLACE, LayerInfo
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import ResidentPlan, enqueue_launch
 from clinfer.runtime.replay import Replay
@@ -78,19 +81,31 @@ def record_run(session: Model, feeds: Feeds) -> Recording:
     return Recording(outputs, list(recorded.values()), trace.host_nodes, time.perf_counter() - start)
 
 
+def _read_output(executable: Replay, info: LayerInfo, output: Value) -> Array:
+    """Its rows may lie within those of a wider block."""
+    flat = read_place(executable, info.place, (output.rows - 1) * info.pitch + output.pitch)
+    return (
+        sliding_window_view(flat, output.pitch)[:: info.pitch].flatten()
+        if info.pitch > output.pitch
+        else flat
+    )
+
+
 def step_through(
     segment: RecordedPlan, wanted: Collection[Value] | None = None
 ) -> Iterator[tuple[int, Array]]:
     """Each layer's number and flat output as stored, read before a later layer can reuse the memory."""
     executable, plan = segment.executable, segment.executable.plan
     executable.upload(segment.feeds)
-    for index, (launch, step) in enumerate(zip(plan.launches, executable.steps)):
-        info, output = plan.layers[launch.layer], segment.network.layers[launch.layer].output
+    steps = defaultdict(list)
+    for launch, step in zip(plan.launches, executable.steps):
+        steps[launch.layer].append(step)
+    for index, (info, layer) in enumerate(zip(plan.layers, segment.network.layers)):
         with driver_errors(f"running layer {info.name!r}"):
-            enqueue_launch(executable.queue, *step)
-        is_last = index + 1 == len(plan.launches) or plan.launches[index + 1].layer != launch.layer
-        if is_last and (wanted is None or output in wanted):
-            yield launch.layer, read_place(executable, info.place, output.extent)
+            for step in steps[index]:
+                enqueue_launch(executable.queue, *step)
+        if (steps[index] or info.kernel == IN_PLACE) and (wanted is None or layer.output in wanted):
+            yield index, _read_output(executable, info, layer.output)
     with driver_errors("waiting for the device"):
         executable.queue.finish()
     executable.stream.finish()

@@ -14,7 +14,7 @@ from clinfer.ir import expr as ex
 from clinfer.ir.layers import Layer, Map, Network
 from clinfer.ir.tensor import Array, Tensor, Value, allocate
 from clinfer.plan.options import Options
-from clinfer.plan.plan import Place, Plan
+from clinfer.plan.plan import IN_PLACE, Place, Plan
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.replay import Replay
 from clinfer.schedule.matmul_choice import Problem, candidates
@@ -70,13 +70,12 @@ def _isolate(layer: Layer, plain: set[Value]) -> Network:
     """`layer` between stand-ins that are planned and never launched.
 
     Writers give the sources that are not `plain` buffers their half or image storage, and readers
-    keep all sources alive, so that the layer can run many times.
+    keep all sources alive, so that the layer can run many times. They read by index, so no source moves
+    into a block.
     """
     sources = computed_sources(layer)
     writers = [Map(output=v, expr=ex.argument(0, v.dtype)) for v in sources if v not in plain]
-    readers = [
-        Map(output=allocate((1,), v.dtype).value, expr=ex.load(Tensor(v, (1,), (1,)))) for v in sources
-    ]
+    readers = [Map(output=allocate((1,), v.dtype).value, expr=ex.at(_flat(v), 0)) for v in sources]
     inputs = {str(index): _flat(value) for index, value in enumerate(sources) if value in plain}
     outputs = {"": _flat(layer.output)} if layer.output in plain else {}
     return Network((*writers, layer, *readers), inputs, outputs)
@@ -107,7 +106,7 @@ def find_tasks(segments: list[RecordedPlan], engine: Engine) -> list[Task]:
         fresh = []
         for position, (layer, info) in enumerate(zip(layers, plan.layers), first):
             problem = problems.get(info.problem) if is_matmul(layer) else None
-            if problem is None and (engine.info.is_cpu or is_matmul(layer)):
+            if problem is None and (engine.info.is_cpu or is_matmul(layer) or info.kernel == IN_PLACE):
                 continue  # a CPU runs each work-item as a group of its own
             key = key_text(
                 matmul_fields(problem, options.conv) if problem else group_fields(layer, options, plan.mem)
