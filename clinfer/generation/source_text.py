@@ -99,6 +99,12 @@ class MarianTokenizer(Tokenizer):
         pieces = [*filter(None, [code[0]]), *pieces, *([_END] if is_framed else [])]
         return [self._ids.get(piece, self._ids[_UNKNOWN]) for piece in pieces]
 
+    def encode_as_text(self, text: str) -> list[int]:
+        return self.encode(text, is_framed=True)  # SentencePiece finds no special token in a text
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._pieces.get(token, "").replace("▁", " ").encode()
+
     def decode(self, ids: Sequence[int], *, keeps_special: bool = False) -> str:
         pieces = [
             self._pieces[n] for n in ids if n in self._pieces and (keeps_special or n not in self.added)

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import tokenizers
 
 from clinfer.errors import InputError, ModelError
 from clinfer.files.model_folder import read_json, read_text
+from clinfer.generation.byte_level import spelled_bytes
 
 # Version 1 has another interface. Exporters need transformers 4, which keeps the library below it.
 _IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
@@ -47,6 +48,36 @@ class Tokenizer:
 
     def id_of(self, spelling: str | None) -> int | None:
         return self._plain.token_to_id(spelling) if spelling else None
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before a text, and those that go after it."""
+        bare, framed = (self.encode("a", is_framed=is_framed) for is_framed in (False, True))
+        start = next((at for at in range(len(framed)) if framed[at:][: len(bare)] == bare), 0)
+        return framed[:start], framed[start + len(bare) :]
+
+    @cached_property
+    def pair_frame(self) -> list[tuple[int | None, int]]:
+        """The special tokens around two texts, with None in the place of each text; each with its type."""
+        texts = [self.encode("a"), self.encode("b")]
+        pair = self._plain.encode(("a", "b")) if _IS_COMPILED else self._plain.encode("a", "b")
+        frame: list[tuple[int | None, int]] = []
+        at = 0
+        while at < len(pair.ids):
+            is_text = bool(texts) and pair.ids[at:][: len(texts[0])] == texts[0]
+            frame.append((None if is_text else pair.ids[at], pair.type_ids[at]))
+            at += len(texts.pop(0)) if is_text else 1
+        if texts:
+            raise ModelError(f"the tokenizer {self._path} cannot join two texts")
+        return frame
+
+    def bytes_of(self, token: int) -> bytes:
+        """In the middle of a text. They may be part of a character. A special token gives its spelling."""
+        before = self.encode("a")
+        text = self.added.get(token) or self.decode([*before, token]).removeprefix(self.decode(before))
+        if "\ufffd" not in text or "\ufffd" in (piece := self._plain.id_to_token(token)):
+            return text.encode()
+        return bytes.fromhex(piece[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", piece) else spelled_bytes(piece)
 
     def special_spelling(self, token: int) -> str:
         """Empty for a token that has text."""
@@ -91,6 +122,13 @@ class Tokenizer:
         except Exception as error:
             raise InputError(f"the tokenizer {self._path} cannot encode the text: {error}") from None
 
+    def encode_as_text(self, text: str) -> list[int]:
+        """Framed, with no other special token whatever it spells."""
+        if not any(spelling in text for spelling in self.special):
+            return self.encode(text, is_framed=True)
+        opening, closing = self.frame
+        return [*opening, *self.encode(self.quote(text, self.special), guarded=self.special), *closing]
+
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         """Each is framed. The library works on several at once."""
         try:
@@ -127,7 +165,7 @@ class TextStream:
     """Turns tokens into text as they come, and loses no bytes that fail to make a character."""
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
-        self._tokenizer, self._step = tokenizer, tokenizer.decode_stream(before)
+        self.tokenizer, self._step = tokenizer, tokenizer.decode_stream(before)
         self._unshown: list[int] = []
 
     def add(self, token: int) -> str:
@@ -135,10 +173,10 @@ class TextStream:
         try:
             text = self._step(token)
         except Exception:  # with byte fallback, a stray byte spoils the character already shown before it
-            text, self._step = self.finish(), self._tokenizer.decode_stream(self._unshown)
+            text, self._step = self.finish(), self.tokenizer.decode_stream(self._unshown)
         if text:
             self._unshown = []
         return text or ""
 
     def finish(self) -> str:
-        return self._tokenizer.decode(self._unshown)
+        return self.tokenizer.decode(self._unshown)

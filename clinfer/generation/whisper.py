@@ -7,6 +7,7 @@ from typing import Any
 
 from clinfer.errors import InputError, ModelError
 from clinfer.files.model_folder import beside, read_json, setting
+from clinfer.generation.byte_level import spelled_bytes
 from clinfer.generation.decode_step import added_node
 from clinfer.generation.scorer import Timestamps
 from clinfer.generation.settings import Settings
@@ -15,8 +16,6 @@ from clinfer.ir.graph import Node, Port
 SPECTROGRAM = "LogMel"
 _FRAMES_PER_TIMESTAMP = 2
 _LEAST_MULTILINGUAL = 51865  # tokens
-# A token spells the bytes that cannot be printed with the letters from 256 on.
-_HIDDEN_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 _NAMES = """
 af afrikaans am amharic ar arabic as assamese az azerbaijani ba bashkir be belarusian bg bulgarian bn bengali
 bo tibetan br breton bs bosnian ca catalan cs czech cy welsh da danish de german el greek en english
@@ -130,8 +129,7 @@ class Vocabulary:
 
     def spelled(self, tokens: Iterable[int]) -> bytes:
         """In UTF-8. Special tokens and timestamps have no text."""
-        letters = "".join(self._pieces.get(token, "") for token in tokens if token < self.end)
-        return letters.translate(_HIDDEN_BYTES).encode("latin-1", "replace")
+        return spelled_bytes("".join(self._pieces.get(token, "") for token in tokens if token < self.end))
 
     def _forced(self) -> list[object]:
         pairs = self._settings.search("forced_decoder_ids")[0]

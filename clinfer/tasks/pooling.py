@@ -18,8 +18,8 @@ _POOLED = "sentence_embedding"
 _UNPOOLED = ("token_embeddings", "last_hidden_state")
 
 
-def token_weights(mode: str, lengths: Array, width: int, skipped: int) -> Array:
-    """Each token's share in its text's vector, as [text, token, 1]. The first `skipped` have none."""
+def token_weights(mode: str, lengths: Array, width: int, skipped: Array) -> Array:
+    """Each token's share in its text's vector, as [text, token, 1]. A text's first `skipped` have none."""
     place, end = np.arange(width), lengths[:, None]
     weights = ((place >= skipped) & (place < end)).astype(np.float32)
     if mode in ("cls", "lasttoken"):
@@ -97,6 +97,9 @@ class Head:
             shares = self._node("Where", counts, self._node("Mul", tokens, weights.name), absent)
             parts.append(self._node("ReduceMax" if mode == "max" else "ReduceSum", shares, axis, keepdims=0))
         self.result = self._node("Concat", *parts, axis=1)
+
+    def squash(self) -> None:
+        self.result = self._node("Sigmoid", self.result)
 
     def normalize(self) -> None:
         norm = self._node("ReduceL2", self.result, self._constant(np.array([1], np.int64)))

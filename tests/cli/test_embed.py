@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from clinfer.tasks import embedder
+from clinfer.tasks import embedder, text_encoder
 from tests.support.commands import DIGITS, assert_refused, clinfer, save_model, succeed
 from tests.support.decoders import write_json
 
@@ -111,7 +111,7 @@ def test_a_bare_folder_gives_unit_means_and_says_so(folder):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_lines_keep_their_order_across_windows_and_batches(folder, monkeypatch, encoding):
     monkeypatch.setattr(embedder, "_WINDOW_TEXTS", 5)
-    monkeypatch.setattr(embedder, "_CPU_BATCH", 14)
+    monkeypatch.setattr(text_encoder, "_CPU_BATCH", 14)
     texts = [*TEXTS, "", "a " * 500 + "b", " " * 500 + "c", *TEXTS[::-1]]
     (folder / "lines.txt").write_bytes("\r\n".join([*texts, "", ""]).encode(encoding))
     report = embed(folder, "--lines", folder / "lines.txt", "-o", folder / "out.npy")
