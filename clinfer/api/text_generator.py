@@ -117,16 +117,18 @@ class TextGenerator:
             raise ClinferError("the generator is closed")
 
     def _pieces(self, reply: Generator[str, None, "Reply"]) -> Iterator[str]:
-        while True:
-            with self._lock:  # for each piece, so that a stream that is given up blocks nobody
-                self._require_open()
-                try:
+        try:
+            while True:
+                with self._lock:  # for each piece, so that a stream that is given up blocks nobody
+                    self._require_open()
                     piece = next(reply)
-                except StopIteration as end:
-                    whole: Reply = end.value
-                    break
-            if piece:
-                yield piece
+                if piece:
+                    yield piece
+        except StopIteration as end:
+            whole: Reply = end.value
+        finally:
+            with self._lock:
+                reply.close()
         if whole.stop_reason == "interrupted":
             raise KeyboardInterrupt
         for note in whole.notes:

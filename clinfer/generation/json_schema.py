@@ -1,8 +1,7 @@
 """Keeps a reply to a JSON schema. llguidance says which tokens may come next, and the device chooses one."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,13 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from clinfer.errors import ClinferError, InputError, ModelError
 from clinfer.files.model_folder import read_json_value, read_text
-from clinfer.generation.sampling import Sampling
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 Schema = Mapping[str, Any] | bool
-Generate = Callable[[Sequence[int], Sampling, int], Iterator[int]]
 # Where any white space is allowed, a small model may write nothing else.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -27,6 +24,54 @@ def read_schema(path: Path) -> Schema:
     return schema
 
 
+def _schema_text(schema: Schema) -> str:
+    try:
+        whole = {} if schema is True else {"not": {}} if schema is False else dict(schema)
+        return json.dumps(
+            {**whole, "x-guidance": {**_LAYOUT, **whole.get("x-guidance", {})}}, allow_nan=False
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the JSON schema is not valid: {error}") from None
+
+
+def lark_rule(name: str, schema: Schema) -> str:
+    return f"{name}: %json {_schema_text(schema)}"
+
+
+class Guide:
+    """Follows one reply through a grammar."""
+
+    is_binding = True
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher, self._followed = matcher, 0
+
+    def _follow(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            raise InputError(
+                "the folder's settings forbid every token that the JSON schema allows; "
+                "--ignore no_repeat_ngram_size, bad_words_ids or suppress_tokens does without them"
+            )
+
+    def is_complete_after(self, reply: Sequence[int]) -> bool:
+        """Whether the grammar allows nothing more."""
+        for token in reply[self._followed :]:
+            self._follow(token)
+            self._followed += 1
+        return self.is_binding and self._matcher.is_stopped()
+
+    def allowed(self) -> bytes | None:
+        """A bit for each token that may come next."""
+        if not self.is_binding:
+            return None
+        allowed = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise InputError(
+                f"the JSON schema cannot be followed: {self._matcher.get_error().splitlines()[0]}"
+            )
+        return allowed
+
+
 class SchemaGuide:
     """For one tokenizer. It reads that at its first use."""
 
@@ -34,7 +79,9 @@ class SchemaGuide:
         self._path, self._stops = tokenizer, sorted(stops)
 
     @cached_property
-    def _tokenizer(self) -> "LLTokenizer":
+    def words(self) -> "LLTokenizer":
+        if not find_spec("llguidance"):
+            raise ClinferError("a JSON schema needs llguidance: pip install 'clinfer[generate]'")
         from llguidance import LLTokenizer
 
         try:
@@ -44,44 +91,14 @@ class SchemaGuide:
         except ValueError as error:
             raise ModelError(f"a JSON schema cannot guide the tokenizer {self._path}: {error}") from None
 
-    def matcher(self, schema: Schema) -> "LLMatcher":
-        if not find_spec("llguidance"):
-            raise ClinferError("a JSON schema needs llguidance: pip install 'clinfer[generate]'")
+    def matcher(self, grammar: str) -> "LLMatcher":
+        words = self.words
         from llguidance import LLMatcher
 
-        try:
-            whole = {} if schema is True else {"not": {}} if schema is False else dict(schema)
-            grammar = LLMatcher.grammar_from_json_schema(json.dumps(whole, allow_nan=False), _LAYOUT)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"the JSON schema is not valid: {error}") from None
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(words, grammar, log_level=0)
         if faults := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
             raise InputError(f"the JSON schema cannot be applied: {faults.strip().splitlines()[0]}")
         return matcher
 
-
-def guided(
-    matcher: "LLMatcher", generate: Generate, tokens: Sequence[int], sampling: Sampling, most: int
-) -> Iterator[int]:
-    """The schema says how the reply starts and ends, so the folder's settings for that do not count."""
-    filters = replace(
-        sampling.filters,
-        begin_suppress_tokens=(),
-        min_length=0,
-        min_new_tokens=0,
-        forced_bos_token_id=None,
-        forced_eos_token_id=None,
-    )
-    text = list(tokens)
-    while len(text) < len(tokens) + most and not matcher.is_stopped():
-        allowed = matcher.compute_bitmask()
-        if matcher.is_error():
-            raise InputError(f"the JSON schema cannot be followed: {matcher.get_error().splitlines()[0]}")
-        (token,) = generate(text, replace(sampling, filters=replace(filters, allowed=allowed)), 1)
-        if not matcher.consume_token(token):
-            raise InputError(
-                "the folder's settings forbid every token that the JSON schema allows; "
-                "--ignore no_repeat_ngram_size, bad_words_ids or suppress_tokens does without them"
-            )
-        text.append(token)
-        yield token
+    def guide(self, schema: Schema) -> Guide:
+        return Guide(self.matcher(f'{{"grammars": [{{"json_schema": {_schema_text(schema)}}}]}}'))

@@ -39,12 +39,13 @@ class Chat:
     def tokens_for(self, prompt: str) -> list[int]:
         return self.tokens_for_messages([{"role": "user", "content": prompt}])
 
-    def tokens_for_messages(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def tokens_for_messages(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> list[int]:
         """The template writes the first token itself, if the model has one."""
         new = [
             self._quoted(x) | {"content": self._message(x["role"], x["content"])["content"]} for x in messages
         ]
-        return self._tokenizer.encode(self._template.render([*self._messages, *new]), guarded=self._guarded)
+        text = self._template.render([*self._messages, *new], **self._quoted(variables))
+        return self._tokenizer.encode(text, guarded=self._guarded)
 
     def remember(self, prompt: str, reply: str) -> None:
         self._messages += [self._message("user", prompt), self._message("assistant", reply)]

@@ -218,7 +218,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def load(self, source: str, known: dict[str, Any]) -> Template:
         return self.from_string(_Measured().visit(self.parse(source)).set_environment(self), known)
 
-    def render(self, template: Template, **values: Any) -> str:
+    def render(self, template: Template, /, **values: Any) -> str:
         """The sandbox bounds one range, but not loops within loops, so the steps are counted."""
         steps, earlier = 0, sys.gettrace()
 

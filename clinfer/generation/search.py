@@ -2,8 +2,8 @@
 
 import math
 import secrets
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from clinfer.errors import InputError, ModelError
@@ -48,6 +48,9 @@ class Choices:
     stop: Sequence[str] = ()
     ignored: Sequence[str] = ()  # keys of the folder
     beams: int | None = None
+    presence_penalty: float = 0.0  # is taken from the logit of each token that the reply has
+    frequency_penalty: float = 0.0  # likewise, for each time that it has it
+    biases: Mapping[int, float] = field(default_factory=dict)  # are added to tokens' logits
 
     def __post_init__(self) -> None:
         if (temperature := self.temperature) is not None and not 0 <= temperature < math.inf:
@@ -207,10 +210,12 @@ class Search:
 
     def _filters(self) -> Filters:
         last, least_new = self._value("forced_eos_token_id", None), self._value("min_new_tokens", None)
+        biases = {tuple(tokens): bias for tokens, bias in self._value("sequence_bias", ())}
+        biases |= {(n,): bias + biases.get((n,), 0) for n, bias in self.choices.biases.items()}
         return Filters(
             repetition_penalty=self._value("repetition_penalty", 1.0, self.choices.repetition_penalty),
             no_repeat_ngram_size=int(self._value("no_repeat_ngram_size", 0)),
-            sequence_bias={tuple(tokens): bias for tokens, bias in self._value("sequence_bias", ())},
+            sequence_bias=biases,
             bad_words_ids=tuple(map(tuple, self._value("bad_words_ids", ()))),
             suppress_tokens=tuple(self._value("suppress_tokens", ())),
             begin_suppress_tokens=tuple(self._value("begin_suppress_tokens", ())),

@@ -1,18 +1,18 @@
 """Generates an encoder-decoder model's answer to a text, its source."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from clinfer.errors import InputError, ModelError
 from clinfer.files.model_folder import beside, read_json, setting
 from clinfer.generation.beams import Beams
-from clinfer.generation.encoder_decoder import EncoderDecoder, Source
+from clinfer.generation.continuation import Continuation, Drawn
+from clinfer.generation.encoder_decoder import EncoderDecoder
 from clinfer.generation.generator import Generator
-from clinfer.generation.json_schema import Generate
 from clinfer.generation.sampling import Sampling
 from clinfer.generation.scorer import Scorer
 from clinfer.generation.settings import Settings
@@ -21,9 +21,11 @@ _LENGTH_KEYS = ("max_encoder_position_embeddings", "max_position_embeddings")
 
 
 class SourceGenerator:
-    """Stands where a plain decoder has its `Generator`."""
+    """Its `generator` continues a text that begins with `start`, once the encoder has read the source."""
 
-    def __init__(self, model: EncoderDecoder, path: Path, settings: Settings, stops: Collection[int]) -> None:
+    def __init__(
+        self, model: EncoderDecoder, path: Path, settings: Settings, stops: Collection[int], **room: Any
+    ) -> None:
         self._model, self._stops = model, stops
         self._ports = [port for port in model.encoder.inputs if port.name not in model.encoder.optional]
         names = [port.name for port in self._ports]
@@ -41,31 +43,31 @@ class SourceGenerator:
             raise ModelError(f"the folder of {path} gives no id as decoder_start_token_id")
         self.start: int = start
         self._encode = model.encoder_after((), self._ports)
-        self._generator = Generator(model.later, model.decoder, model.step_graph, model.source_ports)
+        self.generator = Generator(model.later, model.decoder, model.step_graph, model.source_ports, **room)
         self._scorers: dict[Beams, Scorer] = {}
-        self.switches = self._generator.switches
 
-    def _read(self, tokens: Sequence[int]) -> Source:
-        ids = np.array([tokens])
-        feeds = {x.name: (ids if x.name == "input_ids" else ids * 0 + 1).astype(x.dtype) for x in self._ports}
-        return self._encode(feeds)
-
-    def answering(self, tokens: Sequence[int]) -> Generate:
-        """It continues a text that begins with `start`. The encoder reads `tokens` at its first call."""
+    def check(self, tokens: Sequence[int]) -> None:
         if self._longest and len(tokens) > self._longest:
             raise InputError(f"the prompt has {len(tokens):,} tokens, and the model reads {self._longest:,}")
-        source = cache(partial(self._read, tokens))
 
-        def generate(text: Sequence[int], sampling: Sampling, most: int) -> Iterator[int]:
-            size, beams = sampling.source_ngram_size, sampling.beams
-            copies = (tuple(tokens[at : at + size]) for at in range(len(tokens) - size + 1 if size else 0))
-            biases = {**sampling.filters.sequence_bias, **dict.fromkeys(copies, -np.inf)}
-            sampling = replace(sampling, filters=replace(sampling.filters, sequence_bias=biases))
-            if beams.count == 1:
-                yield from self._generator.generate(text, sampling, most, source())
-                return
-            if beams not in self._scorers:
-                self._scorers[beams] = Scorer(self._model, beams, self._stops)
-            yield from self._scorers[beams].decode(source(), text, sampling, most).tokens
+    @staticmethod
+    def without_copies(sampling: Sampling, tokens: Sequence[int]) -> Sampling:
+        """With its `source_ngram_size` applied to this source."""
+        size = sampling.source_ngram_size
+        copies = (tuple(tokens[at : at + size]) for at in range(len(tokens) - size + 1 if size else 0))
+        biases = {**sampling.filters.sequence_bias, **dict.fromkeys(copies, -np.inf)}
+        return replace(sampling, filters=replace(sampling.filters, sequence_bias=biases))
 
-        return generate
+    def read(self, tokens: Sequence[int], text: Continuation, sampling: Sampling) -> None:
+        """Runs the encoder. A beam search runs too, and leaves nothing for the generator."""
+        ids, beams = np.array([tokens]), sampling.beams
+        feeds = {x.name: (ids if x.name == "input_ids" else ids * 0 + 1).astype(x.dtype) for x in self._ports}
+        source = self._encode(feeds)
+        if beams.count == 1:
+            text.conditions = source
+            return
+        if beams not in self._scorers:
+            self._scorers[beams] = Scorer(self._model, beams, self._stops)
+        best = self._scorers[beams].decode(source, [self.start], sampling, text.end - text.prompt)
+        text.add([*map(Drawn, best.tokens[len(text.text) - text.prompt :])])  # after any forced first token
+        text.has_ended = True

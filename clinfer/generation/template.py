@@ -58,7 +58,8 @@ class ChatTemplate:
             reason = str(error) or type(error).__name__
             raise ModelError(f"the chat template in {self._path} {fault}: {reason}; --raw skips it") from None
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
         """The conversation, up to where the assistant's next reply starts."""
+        values = {"add_generation_prompt": True, **variables, "messages": messages}
         with self._explaining("failed"):
-            return self._sandbox.render(self._template, messages=messages, add_generation_prompt=True)
+            return self._sandbox.render(self._template, **values)

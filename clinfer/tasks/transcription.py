@@ -95,6 +95,16 @@ class Transcriber:
             self._scorers[beams] = Scorer(self.model, beams, [vocabulary.end], vocabulary.timestamps)
         return self._scorers[beams]
 
+    def _search(self, choices: Choices) -> Search:
+        return Search(self._settings, replace(choices, ignored=[*choices.ignored, "forced_decoder_ids"]))
+
+    def warm(self, choices: Choices) -> None:
+        """Plans and compiles the encoder and the decode step."""
+        source = self._encode({self._samples.name: np.zeros(self._features.window, np.float32)})
+        search, vocabulary = self._search(replace(choices, max_tokens=4)), self._vocabulary
+        self._scorer(search.sampling.beams).first_logits(source, vocabulary.start)
+        self._decoded(source, vocabulary.prompt(next(iter(vocabulary.languages), ""), False), search, None)
+
     def transcribe(
         self,
         blocks: Iterable[Array],
@@ -105,8 +115,7 @@ class Transcriber:
         check: Check | None = None,
     ) -> Transcript:
         """`blocks` hold float32 samples at `rate`. `check` is called now and then, and may raise."""
-        choices = choices or Choices()
-        search = Search(self._settings, replace(choices, ignored=[*choices.ignored, "forced_decoder_ids"]))
+        search = self._search(choices or Choices())
         translates = self._vocabulary.translates(translate)
         transcript = Transcript(self._vocabulary.language(language))
         hear = partial(self._heard, transcript, translates, search, check)

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from clinfer.generation.continuation import Drawn
 from clinfer.tasks import conversation
 from tests.support.commands import DIGITS, TIME_CAP, assert_refused, clinfer, command, succeed
 from tests.support.decoders import (
@@ -47,14 +48,14 @@ def script(monkeypatch, *replies):
     """Has the model say these bytes, or raise an exception among them. Returns the prompts that it gets."""
     prompts, waiting = [], list(replies)
 
-    def speak(self, tokens, sampling, most):
-        prompts.append(tokens)
+    def speak(self, text):
+        prompts.append(text.text)
         for token in waiting.pop(0):
             if not isinstance(token, int):
                 raise token
-            yield token
+            yield Drawn(token)
 
-    monkeypatch.setattr(conversation.Generator, "generate", speak)
+    monkeypatch.setattr(conversation.Generator, "follow", speak)
     return prompts
 
 

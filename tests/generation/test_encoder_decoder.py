@@ -100,7 +100,7 @@ def test_streams_take_turns_and_one_plan_serves_every_length(tmp_path):
         assert ["".join(pieces) for pieces in zip(*turns)] == alone
         texts = [bytes(n for n in expected(x, 20) if n < 256).decode(errors="replace") for x in PROMPTS]
         assert alone == texts and len(set(texts)) == len(PROMPTS)
-        assert model._conversation._generator._generator.plans <= 2  # the export treats an empty cache apart
+        assert model._conversation.generator.plans <= 2  # the export treats an empty cache apart
 
 
 @pytest.mark.parametrize("seed", range(24))
