@@ -68,6 +68,9 @@ test-small-devices: $(VENV)/.dev ## Tensors beyond one allocation's limit, and a
 test-endings: $(VENV)/.dev ## Ctrl-C at random moments, and every memory cap
 	$(SLOW) tests/cli/test_endings.py
 
+test-serve: $(VENV)/.dev ## 10,000 mixed requests to a server, and a fuzz of its parsers
+	$(SLOW) -s tests/server
+
 test-overflow: $(VENV)/.dev ## Overflows under fp16, in every kind of kernel
 	$(SLOW) tests/engine/running/test_overflow.py
 

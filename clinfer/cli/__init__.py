@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from clinfer.cli import bench, cache, devices, embed, exec, generate, inspect, run, transcribe, tune, verify
+from clinfer.cli import (
+    bench,
+    cache,
+    devices,
+    embed,
+    exec,
+    generate,
+    inspect,
+    run,
+    serve,
+    transcribe,
+    tune,
+    verify,
+)
 from clinfer.cli.failures import exit_status
 from clinfer.cli.lifetime import hasten_start, leave, show_compile_progress
 from clinfer.cli.terminal import plain
@@ -23,6 +36,7 @@ app.command()(run.run)
 app.command()(generate.generate)
 app.command()(transcribe.transcribe)
 app.command()(embed.embed)
+app.command()(serve.serve)
 app.command("exec", context_settings=exec.PARSING)(exec.execute)
 app.command()(bench.bench)
 app.command()(verify.verify)

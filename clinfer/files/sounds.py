@@ -75,10 +75,11 @@ def _decode(path: Path) -> list[tuple[Array, int]]:
 class Recording:
     """A file of any length. Making one checks its headers."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.seconds = path, 0.0
+    def __init__(self, path: Path, shown: Path | None = None) -> None:
+        """Errors name it as `shown`."""
+        self.path, self._shown, self.seconds = path, shown or path, 0.0
         self._streams: list[tuple[int, Stream]] = []  # each with its rate
-        with reading(path), _decoding(path) as data:
+        with reading(self._shown), _decoding(path) as data:
             for stream in streams_in(data):
                 with _Decoder(StreamFile(data, stream)) as sound:
                     self.seconds += (stream.samples or sound.frames) / sound.samplerate
@@ -88,7 +89,7 @@ class Recording:
 
     def blocks(self, wanted_rate: int) -> Iterator[Array]:
         """Its channels mixed into one, at this rate."""
-        with reading(self.path), _decoding(self.path) as data:
+        with reading(self._shown), _decoding(self.path) as data:
             for rate, alike in groupby(self._streams, lambda pair: pair[0]):
                 size = max(min(_BLOCK_SAMPLES, _BLOCK_SAMPLES * rate // wanted_rate), 1)
                 blocks = (block for _, stream in alike for block in _mixed_blocks(data, stream, size))

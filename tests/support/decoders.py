@@ -16,10 +16,10 @@ TEMPLATE = (
 VOCABULARY = 264  # a few rows more than either tokenizer has
 
 
-def decoder_model(total="past + new", vocabulary=VOCABULARY, seed=0):
+def decoder_model(total="past + new", vocabulary=VOCABULARY, seed=0, context=CONTEXT):
     """Embeddings, one causal attention whose cache is spelled with Concat, and a projection."""
     rng, size = np.random.default_rng(seed), WIDTH // HEADS
-    shapes = {"table": (vocabulary, WIDTH), "places": (CONTEXT, WIDTH), "head": (WIDTH, vocabulary)}
+    shapes = {"table": (vocabulary, WIDTH), "places": (context, WIDTH), "head": (WIDTH, vocabulary)}
     weights = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     weights |= {f"w{part}": rng.standard_normal((WIDTH, WIDTH), np.float32) / 6 for part in "qkv"}
     weights |= {"split": [0, 0, HEADS, size], "join": [0, 0, WIDTH], "middle": [1, 2], "odd": [1, 3]}

@@ -38,6 +38,11 @@ def declares_batches(ports: Sequence[Port]) -> bool:
     return all(is_free) and not any(port.containers for port in ports)
 
 
+def tolerance_of(precision: str) -> float:
+    """How far a result in a batch may lie from the lone one, as a share of its largest element."""
+    return 1e-2 if precision == "fp16" else 1e-4
+
+
 def _joined(arrays: Sequence[Array]) -> Array:
     """Without a copy if they lie end to end in one buffer, as a helper process leaves them."""
     first = arrays[0]
@@ -77,7 +82,9 @@ class Batcher:
         prove: Callable[[Arrays, int], None],
         size: int,
         tolerance: float,
+        subjects: str = "files",
     ) -> None:
+        self._subjects = subjects
         self._run, self._prove, self.size, self._tolerance = run, prove, size, tolerance
         self._objections: dict[tuple[object, ...], str] = {}  # "" for a shape that is proved
         self._witnessed: dict[tuple[object, ...], bool] = {}  # whether by files of different content
@@ -130,7 +137,8 @@ class Batcher:
             except ClinferError as error:
                 self.size = 1
                 warnings.warn(
-                    f"running files one at a time, since they cannot share a run: {error}", stacklevel=1
+                    f"running {self._subjects} one at a time, since they cannot share a run: {error}",
+                    stacklevel=1,
                 )
         return [self._alone(sample) for sample in group]
 

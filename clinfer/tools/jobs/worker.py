@@ -13,7 +13,7 @@ from clinfer.errors import ClinferError
 from clinfer.files.inputs import Feeder
 from clinfer.files.saving import flatten
 from clinfer.runtime.process import usable_cores
-from clinfer.tools.jobs.batching import Arrays, Batcher, Sample, declares_batches
+from clinfer.tools.jobs.batching import Arrays, Batcher, Sample, declares_batches, tolerance_of
 from clinfer.tools.jobs.job import Job, Outcome
 from clinfer.tools.jobs.job_files import JobFiles
 from clinfer.tools.jobs.stamps import job_digest, model_digest
@@ -46,7 +46,7 @@ class JobWorker:
         digest = job_digest(job, options, model_digest(model, graph), shared.feeds)
         is_cpu = self.session.engine.info.is_cpu
         size = job.batch or (_CPU_BATCH if is_cpu else _GPU_BATCH)
-        tolerance = 1e-2 if options.precision == "fp16" else 1e-4
+        tolerance = tolerance_of(options.precision)
         may_batch = declares_batches([*shared.waiting, *outputs])
         self.batcher = Batcher(self._run, self._prove, size if may_batch else 1, tolerance)
         own = [port for port in ports if port.name not in shared.feeds]

@@ -1,0 +1,1 @@
+"""`clinfer serve`: protocols and admission. It computes nothing."""
