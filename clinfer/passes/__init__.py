@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from clinfer.ir.layers import Network
 from clinfer.passes.attention import find_attention
+from clinfer.passes.broadcasts import inline_broadcasts
 from clinfer.passes.fusion import fuse_into_producers, fuse_into_reductions, fuse_quantising
 from clinfer.passes.halves import widen_halves
 from clinfer.passes.matmuls import fold_affine, merge_siblings, prepare_matmuls
@@ -29,6 +30,7 @@ _PASSES = (
     prepare_matmuls,
     share_equal_maps,
     fold_affine,
+    inline_broadcasts,
     merge_siblings,
 )
 

@@ -82,6 +82,16 @@ def test_a_repeated_map_is_computed_once(rng):
 
 
 @pytest.mark.parametrize("batch", [1, 3])
+def test_arithmetic_on_a_broadcast_vector_joins_its_readers(batch, rng):
+    net = Net()
+    both = net.op("Add", normal(rng, batch, 1, 16), Const(normal(rng, 16)))
+    scale, shift = net.op("Split", both, axis=2, num_outputs=2, outputs=2)
+    y = net.op("Mul", net.op("Softmax", normal(rng, batch, 40, 8)), net.op("Add", scale, number(1)))
+    net.op("Mul", net.op("MatMul", net.op("Add", y, shift), Const(normal(rng, 8, 8))), shift)
+    assert kinds(net) == ["Normalize", "MatMul"]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
 def test_a_transformer_layer_is_seven_kernels(batch):
     graph = load_graph(builtin.build("encoder"))
     specs = {port.name: ((batch, 20), port.dtype) for port in graph.inputs}
