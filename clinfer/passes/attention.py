@@ -3,7 +3,7 @@
 from math import prod
 
 from clinfer.ir import expr as ex
-from clinfer.ir.attention import fits_kernels
+from clinfer.ir.attention import can_attend, in_whole_texels
 from clinfer.ir.builder import Builder, in_texels
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import all_same, divides, same
@@ -88,7 +88,7 @@ def _match(second: MatMul, uses: Uses) -> tuple[list[Layer], Layer] | None:
     q, k, v = map(_with_heads, (first.a, first.b.move_axis(first.b.rank - 1, first.b.rank - 2), second.b))
     if q is None or k is None or v is None or not all_same((*q.shape[:2], k.shape[2]), v.shape[:3]):
         return None
-    if not fits_kernels(q, v):
+    if not can_attend(q, v):
         return None
 
     (q, q_factor, q_peeled), (k, k_factor, k_peeled) = _peel(q, uses, True, False), _peel(k, uses, True)
@@ -101,10 +101,10 @@ def _match(second: MatMul, uses: Uses) -> tuple[list[Layer], Layer] | None:
         return None
 
     batch, heads, queries, _ = q.shape
-    result = allocate((batch, heads, queries, v.shape[3]), own.dtype, (0, 2, 1, 3))
     g = Builder()
     g.origins = joined_origins(softmax, first, second, *q_peeled, *k_peeled, *v_peeled)
-    q, k, v = g.texels(q), g.texels(k), g.texels(v)
+    size, (q, k, v) = v.shape[3], (in_whole_texels(g, x) for x in (q, k, v))
+    result = allocate((batch, heads, queries, v.shape[3]), own.dtype, (0, 2, 1, 3)).slice(3, 0, size)
 
     def attention(layer: Layer | None, element: Expr) -> Attention:
         output = result.value if layer is None else layer.output
@@ -125,6 +125,7 @@ def _match(second: MatMul, uses: Uses) -> tuple[list[Layer], Layer] | None:
     if (
         isinstance(reader, Map)
         and second.expr is own
+        and size == v.shape[3]
         and reader.expr.op == "load"
         and not reader.output.has_gaps
     ):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from clinfer.ir import expr as ex
+from clinfer.ir.attention import fits_kernels
 from clinfer.ir.extent import is_free, same
 from clinfer.ir.layers import Attention, Layer, Map, Network
 from clinfer.ir.paged import ReadRows
@@ -28,7 +29,7 @@ def _through_table(layer: Attention, uses: Uses) -> Attention:
     if not (isinstance(keys, ReadRows) and isinstance(values, ReadRows) and keys.table == values.table):
         return layer
     k, v = _in_pool(layer.k, keys), _in_pool(layer.v, values)
-    if k is None or v is None:
+    if k is None or v is None or not fits_kernels(layer.q, layer.v):
         return layer
     padding = keys.padding.viewed((k.shape[0], 1, 1)).expand(layer.q.shape[:3])
     span = layer.span or (ex.load(padding), ex.argument(k.shape[2]))

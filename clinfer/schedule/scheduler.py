@@ -139,7 +139,7 @@ def assemble(
             builders = context.builders[len(named) :]
             context.report.traffic = _traffic(layer, builders, context)
             if device.quirks.watchdog:
-                work = layer.flops + FLOPS_OF_A_BYTE * context.report.traffic
+                work = (layer.flops + FLOPS_OF_A_BYTE * context.report.traffic) // context.report.slices
                 builders = [piece for builder in builders for piece in cut_by_groups(builder, work)]
                 context.builders[len(named) :] = builders
             for builder in builders:

@@ -6,7 +6,7 @@ import numpy as np
 
 from clinfer.errors import UnsupportedError
 from clinfer.ir import expr as ex
-from clinfer.ir.attention import Score, Span, attend, fits_kernels, within
+from clinfer.ir.attention import Score, Span, attend, can_attend, fits_kernels, within
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import greatest, same
@@ -258,10 +258,10 @@ def group_query_attention(
         _over_rows(keys, score, span, sink, local_window_size, indices),
     )
     sink = None if keys.has_sink_row else sink
-    is_fused = sink is None and not any(g.wanted[3:]) and fits_kernels(q, v)
+    is_fused = sink is None and not any(g.wanted[3:]) and can_attend(q, v)
     k, v = keys.rows, values.rows
     if not (
-        is_fused and same(tokens, 1) and k.dtype == v.dtype == np.int8
+        is_fused and fits_kernels(q, v) and same(tokens, 1) and k.dtype == v.dtype == np.int8
     ):  # else the kernels read the bytes
         k, v = key_codec.steps(g, k), value_codec.steps(g, v)
     y, *scores = [attend(g, q, k, v, *scoring)] if is_fused else _spelled_out(g, q, k, v, *scoring, sink)

@@ -5,7 +5,7 @@ from functools import reduce
 from math import inf
 
 from clinfer.ir import expr as ex
-from clinfer.ir.attention import attend, fits_kernels
+from clinfer.ir.attention import attend, can_attend
 from clinfer.ir.builder import Builder, Indices
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import least
@@ -179,7 +179,7 @@ def attention(
         and v.dtype == dtype
         and not any(g.wanted[3:])
         and 0 not in (*shape, size)
-        and fits_kernels(q, v)
+        and can_attend(q, v)
     ):
         require(k.shape[1] > 0 and heads % k.shape[1] == 0, f"{heads} heads cannot share {k.shape[1]}")
         y = attend(g, q, k, v, score, bias.span)

@@ -34,6 +34,7 @@ class Report:
     kernel: str = ""
     problem: str = ""
     traffic: int = 0
+    slices: int = 1  # among which the layer's work is shared evenly, each with launches of its own
     notes: list[str] = field(default_factory=list)
 
 
@@ -58,6 +59,7 @@ class Context:
         self.compiled_choices: dict[object, set[Choice]] = {}  # by what else shapes a product's kernel
         self.sorted_slots: dict[Tensor, tuple[Tensor, Tensor]] = {}  # so that scatters share a sort
         self.rounded_rows: dict[tuple[Tensor, int], tuple[Storage, Storage]] = {}  # bytes and their steps
+        self.packed_in_run: dict[object, Storage] = {}  # for the products of the layer in hand
         self.problems: dict[str, Problem] = {}
         self.failure_flag = Storage("flags", INT32, 1)
         self._counters = Storage("flags", INT32, 0)
@@ -94,6 +96,7 @@ class Context:
 
     def start_layer(self, layer: Layer) -> None:
         self.report, self._tuned_group_size, self._layer = Report(), None, layer
+        self.packed_in_run.clear()
         self.stage_group_size = (
             self.staging.group_size if self.staging and self.staging.is_short(layer) else 0
         )
@@ -107,7 +110,7 @@ class Context:
     def checkpoint(self) -> Callable[[], None]:
         """What it returns takes back all launches that are planned from now on."""
         launches, report = len(self.builders), replace(self.report, notes=list(self.report.notes))
-        lengths = [(table, len(table)) for table in (self._storages, self.sorted_slots)]
+        lengths = [(table, len(table)) for table in (self._storages, self.sorted_slots, self.packed_in_run)]
 
         def undo() -> None:
             del self.builders[launches:]

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from math import inf, prod
+from itertools import islice
+from math import prod
 
 import numpy as np
 
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import FLOAT16, FLOAT32, INT32
-from clinfer.ir.extent import all_same, least, same, today
+from clinfer.ir.extent import all_same, same, today
 from clinfer.ir.integer import EXACT_FLOAT_TERMS, IntegerConv
 from clinfer.ir.layers import Attention, Conv, Layer, MatMul, Pool, Window
 from clinfer.ir.matvec import MatVec, part_starts, width_of
@@ -18,13 +19,14 @@ from clinfer.schedule.generic import kernels
 from clinfer.schedule.generic.context import GenericContext
 from clinfer.schedule.generic.kernels import NoGenericKernelError
 from clinfer.schedule.generic.maps import copied, plan_map, with_own, with_statistics
+from clinfer.schedule.query_slices import query_slices, seen_values, softmax_of
 from clinfer.schedule.storage import Storage
 
 _CODES = 256
 _BATCH_LEVELS = ("inner", "middle", "outer")
 _LEAST_CPU_WORK = 1 << 15  # multiplications that are worth waking another core for
-_MOST_SCORE_BYTES = 1 << 29
 _ITEMS_OF_A_GPU_CORE = 256
+_MOST_SLICES = 32  # of attention; more would take longer than compiling its final kernels
 Batches = Sequence[tuple[int, int, int, int]]  # sizes, with the strides of A, B and C; outermost first
 
 
@@ -314,35 +316,30 @@ def _multiply_heads(context: GenericContext, a: Tensor, b: Tensor, result: Tenso
     _multiply_rows(context, a, _matrix_filters(context, b), one, batches)
 
 
-def _seen_values(context: GenericContext, layer: Attention) -> Tensor:
-    """With zeros past the last query's span, where a cache may hold anything."""
-    (batch, heads, queries, _), v = layer.q.shape, layer.v
-    ends = copied(context, layer.span[1], (batch, heads, queries))
-    last = Tensor(ends.value, v.shape, (heads * queries, heads // v.shape[1] * queries, 0, 0), queries - 1)
-    element = ex.cast(ex.load(v), FLOAT32)  # a cache may hold bytes
-    return copied(context, ex.where(ex.position(v.shape, 2) < ex.load(last), element, 0), v.shape)
-
-
 def plan_attention(layer: Attention, context: GenericContext) -> None:
     q, k = _floats(context, layer.q), _floats_or_halves(context, layer.k)
-    scores = allocate((*q.shape[:3], k.shape[2]), FLOAT32)
-    if 4 * scores.size > least(_MOST_SCORE_BYTES, context.device.max_allocation):
-        raise NoGenericKernelError
-    _multiply_heads(context, q, k.permute((0, 1, 3, 2)), scores)
-    score = ex.load(scores)
-    if layer.score.op != "accumulator":
-        plan_map(context, with_own(layer.score, score), scores.value)
-    top, total = ex.statistic(0, FLOAT32), ex.statistic(1, FLOAT32)
-    weight = ex.call("exp", score - top)
-    share = ex.where(ex.equal(top, -inf), 0, weight / total) if layer.span else weight / total
-    share = ex.where(ex.is_nan(share), 0, share) if layer.zero_undefined else share
-    rows, keys = prod(q.shape[:3]), k.shape[2]
-    plan_map(
-        context, with_statistics(context, ("max", "sum"), (score, weight), rows, keys, share), scores.value
+    (batch, heads, queries, _), keys, size = q.shape, k.shape[2], layer.v.shape[3]
+    if layer.span:
+        v = copied(context, seen_values(layer, copied(context, layer.span[1], q.shape[:3])), layer.v.shape)
+    else:
+        v = _floats_or_halves(context, layer.v)
+    result = _own_result(context, layer, size)
+    pitch = result.strides[0]
+    by_head = Tensor(
+        result.value, (batch, heads, queries, size), (queries * heads * pitch, pitch, heads * pitch, 1)
     )
-    v = _seen_values(context, layer) if layer.span else _floats_or_halves(context, layer.v)
-    result = _own_result(context, layer, v.shape[3])
-    pitch, (batch, heads, queries) = result.strides[0], q.shape[:3]
-    strides = (queries * heads * pitch, pitch, heads * pitch, 1)
-    _multiply_heads(context, scores, v, Tensor(result.value, (batch, heads, queries, v.shape[3]), strides))
+    slices = list(islice(query_slices(layer, context.device), _MOST_SLICES + 1))
+    if len(slices) > _MOST_SLICES:
+        raise NoGenericKernelError
+    for start, count, score in slices:
+        scores = allocate((batch, heads, count, keys), FLOAT32)
+        if 4 * scores.size > context.device.max_allocation:
+            raise NoGenericKernelError
+        _multiply_heads(context, q.slice(2, start, count), k.permute((0, 1, 3, 2)), scores)
+        if score.op != "accumulator":
+            plan_map(context, with_own(score, ex.load(scores)), scores.value)
+        terms, share = softmax_of(layer, ex.load(scores))
+        share = with_statistics(context, ("max", "sum"), terms, batch * heads * count, keys, share)
+        plan_map(context, share, scores.value)
+        _multiply_heads(context, scores, v, by_head.slice(2, start, count))
     _finish(context, layer, result)

@@ -4,7 +4,7 @@ from functools import partial
 
 from clinfer.ir.extent import divides
 from clinfer.ir.layers import Attention
-from clinfer.ir.tensor import ceil_div
+from clinfer.ir.tensor import ceil_div, round_up
 from clinfer.plan.capabilities import MATRIX_UNITS
 from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.expression import use_vector_math
@@ -30,21 +30,20 @@ _MATRIX_BANDS = 4  # sub-groups in a group of `attention_matrix`
 
 
 def _tensor_local_bytes(size: int) -> int:
-    return 512 * size + 4096
+    return 512 * round_up(size, 16) + 4096
 
 
-def _fits_tensor_cores(layer: Attention, context: Context) -> bool:
+def fits_tensor_cores(layer: Attention, context: Context) -> bool:
     operands, size = (layer.q, layer.k, layer.v), layer.q.shape[3]
     if (
         size != layer.v.shape[3]
-        or size % 16
-        or size > 128
+        or size > (160 if context.storage(layer.q.value).is_half else 128)  # which fill the registers
         or _tensor_local_bytes(size) > context.device.capabilities.large_local_memory
         or context.device.max_work_group < 128
     ):
         return False
     types = {context.storage(tensor.value).dtype for tensor in operands}
-    steps = [step for tensor in operands for step in (tensor.offset, *tensor.strides[:3])]
+    steps = [step for tensor in operands for step in (size, tensor.offset, *tensor.strides[:3])]
     return len(types) == 1 and all(divides(16, step * dtype.itemsize) for step in steps for dtype in types)
 
 
@@ -66,7 +65,7 @@ def _plan_panel(layer: Attention, context: Context) -> None:
     builder.grid(batch * heads * ceil_div(queries, 16 * vectors), 1)
 
 
-@TENSOR.plans(Attention, when=_fits_tensor_cores)
+@TENSOR.plans(Attention, when=fits_tensor_cores)
 def _plan_tensor(layer: Attention, context: Context) -> None:
     batch, heads, queries, size = layer.q.shape
     builder = start_attention(layer, context, "attention_tensor", 1, 4)

@@ -123,7 +123,9 @@ def pack(
     """Constants are packed once, on the host, after `transform`; anything else by a launch in every run."""
     tensor, scale = filters.tensor, filters.scale
     if not tensor.is_constant:
-        return _pack_on_device(context, filters, layout)
+        if (filters, layout) not in context.packed_in_run:
+            context.packed_in_run[filters, layout] = _pack_on_device(context, filters, layout)
+        return context.packed_in_run[filters, layout]
     scaled_by = scale and (scale.value.key, scale.strides, scale.offset)
     key = repr(
         (tensor.value.key, tensor.shape, tensor.dims, tensor.offset, scaled_by, layout, transform.__name__)
