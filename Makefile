@@ -47,6 +47,9 @@ test-ordering: $(VENV)/.dev ## Sorts and scatters of every type, as planned for 
 test-networks: $(VENV)/.dev ## Random layers
 	$(SLOW) $(addprefix tests/ops/test_,sweep.py quantize.py normalization.py microsoft_attention.py)
 
+test-pictures: $(VENV)/.dev ## Group norms, concatenations and attention of any width, as planned for CPUs and GPUs
+	$(SLOW) $(addprefix tests/schedule/test_,picture_fusions.py head_widths.py tensor_attention.py)
+
 test-graphs: $(VENV)/.dev ## Random and damaged graphs
 	$(SLOW) tests/models tests/loader/test_model_mutations.py $(addprefix tests/engine/running/test_,dynamic_random.py repeats.py)
 
@@ -115,6 +118,10 @@ current-decoders: $(VENV)/.dev $(BUILDER)/.ready ## Tiny Qwen3, Gemma, LFM2, Qwe
 
 experts: $(VENV)/.dev ## A mixture of experts beside a dense decoder
 	$(BIN)/python -m benchmarks.experts $(ARGS)
+
+diffusion: $(PROGRAMS)/.ready ## A tiny Stable Diffusion from optimum under `clinfer exec`, beside ONNX Runtime; makes it
+	$(PROGRAMS)/bin/pip install -q diffusers
+	$(PROGRAMS)/bin/python -m tests.checks.diffusion
 
 half-translation: $(PROGRAMS)/.ready ## flan-t5-small under fp16, beside ONNX Runtime; exports it
 	$(PROGRAMS)/bin/python -m tests.checks.half_translation
