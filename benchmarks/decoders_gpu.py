@@ -20,15 +20,20 @@ NAMES = ("135m-fp16", "1b-fp16", "1b-4bit")
 PROMPT, TOKENS = 16, 200
 
 
-def prepared(name: str, precision: str) -> Path:
-    """Saved, planned and compiled."""
+def seeded(name: str) -> Path:
+    """Such as 1b-4bit or 135m-fp16."""
     size, form = name.split("-")
 
     def save(folder: Path) -> None:
         folder.mkdir()
         save_decoder(folder / "model.onnx", SHAPES[size], "builder", np.float16, 4 * (form == "4bit"))
 
-    path = zoo.made_once(f"llama-{name}", save) / "model.onnx"
+    return zoo.made_once(f"llama-{name}", save) / "model.onnx"
+
+
+def prepared(name: str, precision: str) -> Path:
+    """Saved, planned and compiled."""
+    path = seeded(name)
     timed = Timed(path, "gpu", precision)
     for length in (PROMPT, 512):
         timed.seconds_a_token(length, 2)

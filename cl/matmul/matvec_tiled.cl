@@ -64,14 +64,14 @@ INLINE float column_product(uint4 first, uint4 second, float4 a, float4 b) {
 #if ROUNDS
 #define ROW_LEVELS 8
 INLINE float4 vector_of_row(PARAMETERS, int col, const float *statistics) {
-    const float4 near = row_at(ARGUMENTS, col, statistics), far = row_at(ARGUMENTS, col + 4, statistics);
+    const float4 near = row_at(ARGUMENTS, 0, col, statistics), far = row_at(ARGUMENTS, 0, col + 4, statistics);
     const float step = rounding_step(largest_magnitude(near, largest_magnitude(far, 0.0f)));
     const int2 words = rounded_levels(near, far, step);
     return (float4)(as_float(words.x), as_float(words.y), step, 0.0f);
 }
 #else
 #define ROW_LEVELS 4
-#define vector_of_row row_at
+INLINE float4 vector_of_row(PARAMETERS, int col, const float *statistics) { return row_at(ARGUMENTS, 0, col, statistics); }
 #endif
 #define CHUNK_VECTORS (CHUNK / ROW_LEVELS)
 
@@ -113,7 +113,7 @@ FOUR_WAVES KERNEL(matvec_tiled) {
     float statistics[STAGES + 1];
 #if STAGES
     UNROLL for (int round = 0; round < STAGES; round++) {
-        float result = share_of_stage(ARGUMENTS, round, me, GROUP_SIZE, statistics);
+        float result = share_of_stage(ARGUMENTS, 0, round, me, GROUP_SIZE, statistics);
 #if SUB_GROUP > 1
         UNROLL for (int mask = BAND / 2; mask > 0; mask /= 2) result = combine(round, result, from_lane_xor(result, mask));
 #elif BAND > 1
@@ -172,5 +172,5 @@ FOUR_WAVES KERNEL(matvec_tiled) {
         UNROLL_UNLESS_TIGHT for (int other = TEAM_BAND; other < TEAM; other += TEAM_BAND) sums += shares[me + other];
     }
 #endif
-    if (slice == 0 && wanted == tile) finish_columns(ARGUMENTS, tile, own_col, sums);
+    if (slice == 0 && wanted == tile) finish_columns(ARGUMENTS, 0, tile, own_col, sums);
 }

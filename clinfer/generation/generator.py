@@ -21,6 +21,7 @@ from clinfer.generation.sampling import Sampling
 from clinfer.generation.stepper import Rewrite, Stepper
 from clinfer.generation.tables import vocabulary
 from clinfer.ir.graph import Port
+from clinfer.ir.matvec import FEW_ROWS
 from clinfer.plan.plan import STATE
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.memory import RunTensor
@@ -302,7 +303,11 @@ class Generator:
         shape, is_cpu = self._decoder.tokens.shape, self._model.engine.info.is_cpu
         most = 1 if shape and shape[-1] == 1 else PIECE
         longest = min(context or _LONGEST_WARMED, self.longest or _LONGEST_WARMED, _LONGEST_WARMED)
-        sizes = sorted({min(16, most), 1}) if is_cpu else [most >> n for n in range(most.bit_length())]
+        sizes = (
+            sorted({min(size, most) for size in (FEW_ROWS + 1, FEW_ROWS, 1)})
+            if is_cpu
+            else [most >> n for n in range(most.bit_length())]
+        )
         filtered = Sampling(filters=Filters(repetition_penalty=2.0))
         kinds = [(Sampling(), None), (filtered, None), *[(Sampling(), 1)] * (self._seats > 1)]
         for kind in kinds:

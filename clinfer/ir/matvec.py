@@ -12,6 +12,16 @@ from clinfer.ir.tensor import Array, Tensor, Value, round_up
 
 Weights = Tensor | PackedWeights  # a constant [depth, cols]
 PART_STEP = 16  # each part's columns start at a multiple of it, so that no vector holds two parts'
+FEW_ROWS = 16  # in a decode step, for which a CPU's product still decodes its weights in registers
+_FEWEST_WEIGHTS = 1 << 12  # a smaller product is not worth a kernel of its own kind
+_LONGEST_ROW = 1 << 16  # kernels keep it in private or local memory
+
+
+def suits_matvec(weights: Weights) -> bool:
+    if isinstance(weights, Tensor):
+        return weights.size >= _FEWEST_WEIGHTS and weights.shape[0] <= _LONGEST_ROW
+    # A step along the depth takes one scale.
+    return weights.block % max(32 // weights.bits, 8) == 0 and weights.depth <= _LONGEST_ROW
 
 
 def width_of(weights: Weights) -> int:

@@ -8,16 +8,14 @@ from clinfer.ir.experts import Experts
 from clinfer.ir.expr import Expr
 from clinfer.ir.extent import is_free, same
 from clinfer.ir.layers import Layer, Map, MatMul, Network, Normalize
-from clinfer.ir.matvec import MatVec, Weights, part_starts
+from clinfer.ir.matvec import MatVec, Weights, part_starts, suits_matvec
 from clinfer.ir.packed import PackedMatMul
 from clinfer.ir.tensor import Tensor, Value
 from clinfer.passes.fusion import is_small
 from clinfer.passes.uses import Uses, joined_origins
 from clinfer.passes.views import moved
 
-_FEWEST_WEIGHTS = 1 << 12  # a smaller product is not worth a kernel of its own kind
 _MOST_PARTS = 4
-_LONGEST_ROW = 1 << 16  # kernels keep it in private or local memory
 
 
 def _weights(layer: Layer) -> tuple[Tensor, Weights] | None:
@@ -25,19 +23,15 @@ def _weights(layer: Layer) -> tuple[Tensor, Weights] | None:
     weights: Weights
     if isinstance(layer, PackedMatMul):
         depth, weights = layer.weights.depth, layer.weights
-        if weights.block % max(32 // weights.bits, 8):  # a step along the depth takes one scale
-            return None
     elif isinstance(layer, MatMul) and layer.b.is_constant and layer.scale is None:
         b = layer.b
         depth, weights = b.shape[-2], Tensor(b.value, b.shape[-2:], b.strides[-2:], b.offset)
-        if weights.size < _FEWEST_WEIGHTS:
-            return None
     else:
         return None
     if (
         is_free(layer.a.size)
         or layer.a.size != depth
-        or depth > _LONGEST_ROW
+        or not suits_matvec(weights)
         or layer.expr.op != "accumulator"
     ):
         return None

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from clinfer.ir.extent import today
-from clinfer.ir.layers import Layer, Network, Reduce
-from clinfer.ir.matvec import MatVec
+from clinfer.ir.layers import Layer, MatMul, Network, Reduce
+from clinfer.ir.matvec import FEW_ROWS, MatVec
+from clinfer.ir.packed import PackedMatMul
 from clinfer.plan.device_info import DeviceInfo
-from clinfer.schedule.variants import VARIANTS, Stretch, Variant
+from clinfer.schedule.variants import VARIANTS, Variant
 
 MEGAKERNEL = Variant(
     "chain",
@@ -49,11 +50,15 @@ class Staging:
 
 def staging_for(network: Network, device: DeviceInfo, mem: str, precision: str) -> Staging | None:
     layers, units = network.layers, device.cores
-    is_decoding = any(x.output.state for x in layers) and sum(isinstance(x, MatVec) for x in layers) > 1
+    has_state = any(x.output.state for x in layers)
+    is_decoding = has_state and sum(isinstance(x, MatVec) for x in layers) > 1
     if not MEGAKERNEL.is_usable(device, mem):
         return None
-    stretch: Stretch = "decoding" if is_decoding else "layers"
-    stages = (x for x in VARIANTS.values() if stretch in x.stage_in and x.suits(device, mem))
+    if device.is_cpu and has_state:
+        products = (x.a for x in layers if isinstance(x, MatMul | PackedMatMul) and x.a.rank == 2)
+        is_decoding = is_decoding or any(a.shape[0] <= FEW_ROWS for a in products)
+    stretches = ["decoding", *["layers"] * device.is_cpu] if is_decoding else ["layers"]
+    stages = (x for x in VARIANTS.values() if set(stretches) & set(x.stage_in) and x.suits(device, mem))
     templates = tuple(x.name for x in stages if x.is_plain or not device.is_cpu)
     if device.is_cpu:
         if not is_decoding and sum(today(x.flops) for x in layers) > _MOST_CPU_FLOPS * units * len(layers):

@@ -140,8 +140,8 @@ ROUNDED = {"4 bits": {}, "zeros": {"block": 64, "zeros": "packed"}, "8 bits": {"
 @pytest.mark.parametrize(
     ("profile", "form", "weights"),
     [
-        pytest.param(*form, weights, marks=() if index == place else SLOW)
-        for index, form in enumerate(FORMS)
+        pytest.param(*form, weights, marks=() if index % 2 == place else SLOW)
+        for index, form in enumerate([*FORMS[:2], ("cpu", "vnni"), ("narrow cpu", "pairs"), *FORMS[2:]])
         for place, weights in enumerate(ROUNDED)
     ],
 )
@@ -150,28 +150,38 @@ def test_rounding_errs_no_more_than_onnx_runtimes(profile, form, weights):
         net, rng = Net(), np.random.default_rng(6)
         rows = [
             normal(rng, count, 277) * np.where(rng.random(277) < 0.02, 30, 1).astype("f4")
-            for count in (1, 45)
+            for count in (1, 45, 3, 170)
         ]
         return net, [n_bits(net, rng, a, 277, 75, accuracy_level=level, **ROUNDED[weights]) for a in rows]
 
     (net, outputs), (rounding, _) = build(0), build(4)
     exact, theirs = net.run_onnxruntime(*outputs), rounding.run_onnxruntime(*outputs)
-    engine = engine_for(profile, round_activations=True)
-    results, plan = kernels.run(engine, net, *outputs, pick=first_of(f"{form} byte"))
-    assert ["byte" in kernel for kernel in kernels_of(plan)] == [form == "tiled", True]  # not one row on Mali
+    engine = engine_for(profile, {"has_vnni": False} if form == "pairs" else {}, round_activations=True)
+    if engine.info.is_cpu and not (engine.info.has_vnni if form == "vnni" else engine.info.has_avx2):
+        pytest.skip("the processor lacks the instruction")
+    results, plan = kernels.run(
+        engine, net, *outputs, pick=None if "cpu" in profile else first_of(f"{form} byte")
+    )
+    one, many, *_ = ("byte" in kernel for kernel in kernels_of(plan))
+    assert (one, many) == (
+        (False, False) if (form, weights) == ("pairs", "8 bits") else (form != "register", True)
+    )
     for ours, rounded, wanted in zip(results, theirs, exact):
         assert np.linalg.norm(ours - wanted) <= 1.001 * np.linalg.norm(rounded - wanted)
 
 
-def test_rounding_is_never_the_default_and_hides_no_nan():
+@pytest.mark.parametrize("profile", ["fast desktop", "cpu"])
+def test_rounding_is_never_the_default_and_hides_no_nan(profile):
     net, rng = Net(), np.random.default_rng(7)
     rows = [normal(rng, count, 277) for count in (1, 45)]
     rows[0][0, 9], rows[1][2, 270], rows[1][3, 0], rows[1][4] = np.nan, np.nan, np.inf, 0
     outputs = [n_bits(net, rng, a, 277, 75) for a in rows]
-    plan = engine_for("fast desktop").schedule(kernels.network_of(net, outputs)).plan
+    plan = engine_for(profile).schedule(kernels.network_of(net, outputs)).plan
     assert not any("byte" in kernel for kernel in kernels_of(plan))
-    engine = engine_for("fast desktop", round_activations=True)
-    (one, many), _ = kernels.run(engine, net, *outputs, pick=first_of("tiled byte"))
+    engine = engine_for(profile, round_activations=True)
+    (one, many), _ = kernels.run(
+        engine, net, *outputs, pick=None if profile == "cpu" else first_of("tiled byte")
+    )
     assert np.isnan(one).all() and not many[4].any()
     assert (
         np.flatnonzero(~np.isfinite(many).all(axis=1)).tolist() == [2, 3] and not np.isfinite(many[2:4]).any()

@@ -7,8 +7,9 @@ from math import gcd
 
 from clinfer.ir import expr as ex
 from clinfer.ir.expr import FLOAT16, FLOAT32
+from clinfer.ir.extent import exceeds, same, select
 from clinfer.ir.layers import Layer, Map, MatMul, Normalize
-from clinfer.ir.matvec import MatVec, Weights, part_starts, width_of
+from clinfer.ir.matvec import FEW_ROWS, MatVec, Weights, part_starts, suits_matvec, width_of
 from clinfer.ir.packed import PackedMatMul, PackedWeights
 from clinfer.ir.tensor import Tensor, allocate, ceil_div, round_up
 from clinfer.schedule.codegen.context import Context, plan_layer
@@ -20,9 +21,11 @@ from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.layers.elementwise import write_stages
 from clinfer.schedule.layers.packed import (
     GPU_PACKED_PANEL,
+    ROUND_PANELS,
     PackedLayout,
     describe_format,
     may_round,
+    rounds_on_panels,
     use_rounding,
 )
 from clinfer.schedule.layers.packing import Layout, filters_of, pack
@@ -31,9 +34,12 @@ from clinfer.schedule.storage import Storage
 from clinfer.schedule.variants import ANY_STRETCH, Variant
 
 _one_row = partial(Variant, work="One row", sample="one row", stage_in=ANY_STRETCH)
-PANEL = _one_row("matvec_panel", serves="One row times 4,096 weights or more", on="cpu")
+PANEL = _one_row(
+    "matvec_panel", serves="One row times 4,096 weights or more; up to 16 in a decode step", on="cpu"
+)
 TILED = _one_row("matvec_tiled", serves="One row times 4,096 weights or more", rank=1)
 _LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
+_HELD_BYTES, _MOST_ROWS = 256 << 10, 80  # of a CPU work-item
 _GROUP_SIZE = 256
 _BUSY_ITEMS = 768  # work-items on a compute unit, beyond which each takes more of the depth
 
@@ -79,21 +85,39 @@ def _describe_parts(builder: KernelBuilder, layer: MatVec, parts: list[_Part], t
     return first_tiles[-1]
 
 
-def _plan_panels(context: Context, builder: KernelBuilder, layer: MatVec, parts: list[_Part]) -> None:
-    is_packed = isinstance(layer.parts[0], PackedWeights)
-    room = context.device.tile_vectors  # unpacking takes three vectors for each sum
-    vectors = min(max(room // 3, 1) if is_packed else room, 4)
+def _plan_panels(
+    context: Context, builder: KernelBuilder, layer: MatVec, parts: list[_Part], rows: int
+) -> None:
+    weights, device, is_one = layer.parts[0], context.device, same(rows, 1)
+    is_packed, rounds = isinstance(weights, PackedWeights), rounds_on_panels(context, weights)
+    room = device.tile_vectors  # unpacking takes three vectors for each sum
+    vectors = min(max(room // 3, 1) if is_packed else room, 4) if is_one else max(room // 6, 1)
+    tile_rows = 1 if is_one else 5 if rounds and room > 6 else 4
     tiles = _describe_parts(builder, layer, parts, 16 * vectors)
-    if isinstance(weights := layer.parts[0], PackedWeights):
-        builder.define(STEP=gcd(weights.block, 32))
+    if isinstance(weights, PackedWeights):
+        builder.define(STEP=gcd(weights.block, 32), ROUNDS=rounds, DOT_vnni=bool(device.capabilities.dot4))
+        if rounds:
+            use_rounding(builder, weights)
+            builder.includes.append(ROUND_PANELS.name)
+            context.report.kernel += " byte"
     else:
         half = parts[0].storage.is_half
         builder.define(B_TYPE="half" if half else "float", WEIGHT_BYTES=2 if half else 4)
         builder.macros["LOAD_B(from)"] = "load_loose_halves16(from)" if half else "FROM_GLOBAL(16, from)"
     nbytes = sum(part.storage.nbytes for part in parts)
-    span = context.span(tiles, _LEAST_CPU_BYTES * tiles // nbytes)
-    builder.sizes(span=span)
-    builder.grid(ceil_div(tiles, span), 1)
+    most = (
+        1 if is_one else min(max(_HELD_BYTES // (layer.depth * (1 if rounds else 4)), tile_rows), _MOST_ROWS)
+    )
+    # Many rows are shared among the cores. With few, each core holds them all and takes some of the columns.
+    blocks, has_many = ceil_div(rows, most), exceeds(rows, FEW_ROWS * device.cores)
+    block_rows = ceil_div(rows, select(has_many, round_up(blocks, device.cores), blocks))
+    span = (
+        context.span(tiles, _LEAST_CPU_BYTES * tiles // nbytes) if is_one else ceil_div(tiles, device.cores)
+    )
+    span = select(has_many, tiles, span)
+    builder.define(TILE_ROWS=tile_rows, MOST_ROWS=most)
+    builder.sizes(span=span, rows=rows, block_rows=block_rows)
+    builder.grid(ceil_div(rows, block_rows) * ceil_div(tiles, span), 1)
 
 
 def _prefetch_constants(context: Context, builder: KernelBuilder, layer: MatVec) -> None:
@@ -173,7 +197,7 @@ def plan_matvec(layer: MatVec, context: Context) -> None:
     (context.planner_for(layer) or _plan_apart)(layer, context)
 
 
-def _plan(layer: MatVec, context: Context, on_panels: bool) -> None:
+def _plan(layer: MatVec, context: Context, on_panels: bool, rows: int = 1) -> None:
     dense = [filters_of(part) for part in layer.parts if isinstance(part, Tensor)]
     half = all((x.tensor.dtype == FLOAT16 or context.wants_half(layer)) and x.fits_half() for x in dense)
     parts = [_part(context, weights, on_panels, half) for weights in layer.parts]
@@ -181,14 +205,44 @@ def _plan(layer: MatVec, context: Context, on_panels: bool) -> None:
     lanes = 16 if on_panels else 4
     if isinstance(layer.parts[0], PackedWeights):
         describe_format(builder, layer.parts[0], lanes)
-    space = Space({"row": 1, "col": layer.depth}, "col", lanes)
+    space = Space({"row": rows, "col": layer.depth}, "col", lanes)
     builder.define(DEPTH=layer.depth, STAGES=len(layer.ops), VECTOR=f"float{lanes}")
     if layer.ops:
         write_stages(context, builder, layer.ops, layer.terms, space)
     row = layer.row if context.device.exact_division else with_inexact_scale(layer.row, layer.terms)
     write_expression(context, builder, "element_of_row", ex.cast(row, FLOAT32), space, statistics=FLOAT32)
-    write_epilogue(context, builder, layer, layer.output.size, lanes)
-    (_plan_panels if on_panels else _plan_tiles)(context, builder, layer, parts)
+    write_epilogue(context, builder, layer, part_starts(layer.parts)[-1], lanes)
+    if on_panels:
+        _plan_panels(context, builder, layer, parts, rows)
+    else:
+        _plan_tiles(context, builder, layer, parts)
+
+
+def _as_matvec(layer: MatMul | PackedMatMul) -> MatVec | None:
+    """With all its rows in `row`."""
+    if isinstance(layer, MatMul) and not (layer.b.is_constant and layer.b.rank == 2 and layer.scale is None):
+        return None
+    weights, depth = layer.b if isinstance(layer, MatMul) else layer.weights, layer.a.shape[-1]
+    if layer.a.rank != 2 or not suits_matvec(weights):
+        return None
+    form = {"output": layer.output, "expr": layer.expr, "origins": layer.origins}
+    return MatVec(**form, row=ex.load(layer.a), depth=int(depth), parts=(weights,))  # type: ignore[arg-type]
+
+
+def _takes_rows(layer: MatMul | PackedMatMul, context: Context) -> bool:
+    """Only a decoder's plans are worth a guard on their rows."""
+    if (matvec := _as_matvec(layer)) is None or context.device.tile_vectors < 4:
+        return False
+    rows = layer.a.shape[0]
+    return rounds_on_panels(context, matvec.parts[0]) or (context.has_state and rows <= FEW_ROWS)
+
+
+@PANEL.plans(MatMul, when=_takes_rows)
+@PANEL.plans(PackedMatMul, when=_takes_rows)
+def _plan_rows(layer: MatMul | PackedMatMul, context: Context) -> None:
+    matvec = _as_matvec(layer)
+    assert matvec
+    _plan(matvec, context, True, layer.a.shape[0])
 
 
 PANEL.plans(MatVec)(partial(_plan, on_panels=True))

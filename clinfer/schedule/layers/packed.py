@@ -13,10 +13,19 @@ from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.matmul_choice import GPU_DEPTH_STEP, ROUND_ROWS
 from clinfer.schedule.storage import Storage
+from clinfer.schedule.variants import Variant
 
 GPU_PACKED_PANEL = 8  # narrow, so that a product of one row has tiles enough to fill the device
 ROUNDED_BLOCK = 32  # levels of a row that are rounded to the same step
 _WORD = np.dtype(np.uint32)
+ROUND_PANELS = Variant(
+    "round_panels",
+    ROUND_ROWS.work,
+    "The same in `matvec_panel`, for any number of rows",
+    "rounded",
+    on="cpu",
+    needs=("pair_dot",),
+)
 
 
 @dataclass(frozen=True)
@@ -89,9 +98,17 @@ def describe_format(builder: KernelBuilder, weights: PackedWeights, lanes: int) 
         builder.define(TABLE_ENTRIES=", ".join(c_literal(entry, FLOAT32) for entry in weights.table))
 
 
-def may_round(context: Context, weights: PackedWeights) -> bool:
+def rounds_on_panels(context: Context, weights: object) -> bool:
+    """AVX2 without VNNI adds its products in shorts, which hold those of four bits."""
+    device = context.device
+    if not isinstance(weights, PackedWeights) or not may_round(context, weights, ROUND_PANELS):
+        return False
+    return bool(device.capabilities.dot4) or (weights.bits == 4 and "dot4" not in device.disabled)
+
+
+def may_round(context: Context, weights: PackedWeights, variant: Variant = ROUND_ROWS) -> bool:
     """Whether its product is to be one of bytes. Each weight less its zero point must fit in one."""
-    if not (context.options.round_activations and context.allows(ROUND_ROWS)):
+    if not (context.options.round_activations and context.allows(variant)):
         return False
     zeros = weights.zeros
     if weights.table or weights.block % ROUNDED_BLOCK or (zeros.ndim and zeros.dtype != np.uint8):

@@ -18,6 +18,7 @@ from clinfer.runtime.executable import WorkGroupError
 from clinfer.schedule.codegen.kernel_builder import kernel_file
 from clinfer.schedule.generic.kernels import ARGUMENT_BYTES
 from clinfer.schedule.generic.layers import schedule_generic
+from clinfer.schedule.layers.packed import ROUND_PANELS
 from clinfer.schedule.matmul_choice import HALF_SUMS, IM2COL, ROUND_ROWS
 from clinfer.schedule.scheduler import VARIANTS
 from clinfer.tools.selftest.samples import SAMPLES, Sample, sample_for
@@ -60,12 +61,16 @@ def trials_for(device: DeviceInfo) -> list[Trial]:
     ]
 
 
+def _rounds(trial: Trial) -> bool:
+    return trial.variant in (ROUND_ROWS.name, ROUND_PANELS.name)
+
+
 def _judge(trial: Trial, results: Mapping[str, Array], expected: Mapping[str, Array]) -> Verdict:
     with np.errstate(all="ignore"):
         errors = [np.linalg.norm(results[n] - want) / np.linalg.norm(want) for n, want in expected.items()]
     worst = float(np.max(errors))
     is_exact = all(want.dtype.kind != "f" for want in expected.values())
-    limit = _TOLERANCES["fp16" if trial.variant == ROUND_ROWS.name else trial.precision]
+    limit = _TOLERANCES["fp16" if _rounds(trial) else trial.precision]
     is_right = worst <= (0 if is_exact else limit)
     return Verdict(trial, "ok" if is_right else "failed", f"error {worst:.1e}")
 
@@ -99,7 +104,7 @@ def run_trial(device: Device, trial: Trial, failed: Sequence[str] = ()) -> Verdi
     network = model.network()
     expected = evaluate_network(network, model.feeds)
     try:
-        conv, rounds = "im2col" if trial.variant == IM2COL.name else "auto", trial.variant == ROUND_ROWS.name
+        conv, rounds = "im2col" if trial.variant == IM2COL.name else "auto", _rounds(trial)
         disable = ("matrix",) if trial.variant in (HALF_SUMS.name, ROUND_ROWS.name) else ()
         options = Options(trial.mem, trial.precision, conv=conv, round_activations=rounds, disable=disable)
         engine = Engine(device, options)
