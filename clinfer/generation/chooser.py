@@ -15,6 +15,7 @@ from clinfer.generation.decode_step import (
     RULES,
     SEED,
     SETTINGS,
+    TEXTS,
     TOKEN,
     TOTAL,
     added_node,
@@ -26,9 +27,9 @@ from clinfer.ir.tensor import Array, DType
 from clinfer.runtime.memory import RunTensor
 from clinfer.runtime.stream import Stream
 
-_TEXTS, _FILTERED, _EXTENDED, _CHOSEN, _RAW, _CHANCES, _CHANCE, _BEST, _BEST_TOKENS = (
+_FILTERED, _EXTENDED, _CHOSEN, _RAW, _CHANCES, _CHANCE, _BEST, _BEST_TOKENS = (
     f"chooser:{name}"
-    for name in ("texts", "filtered", "extended", "chosen", "raw", "chances", "chance", "best", "tokens")
+    for name in ("filtered", "extended", "chosen", "raw", "chances", "chance", "best", "tokens")
 )
 _INPUTS = (
     Port(LAST_LOGITS, None, ("sequences", 0)),
@@ -36,7 +37,7 @@ _INPUTS = (
     rows_port(SETTINGS, 4, dtype=np.float32),
     rows_port(SEED, 2),
     rows_port(PADDING),
-    rows_port(_TEXTS, "room"),
+    rows_port(TEXTS, "room"),
     rows_port(RULES, "rules"),
     Port(_CHOSEN, None, ("sequences", 1)),
 )
@@ -53,8 +54,8 @@ def choosing_runner(model: Model, tokens: DType) -> Runner:
         drawing = (LAST_LOGITS, SETTINGS, SEED, TOTAL, PADDING)
         nodes = (
             added_node("Sample", drawing, [TOKEN], dtype=tokens.name),
-            added_node("Sample", [*drawing, _TEXTS, RULES], [_FILTERED], dtype=tokens.name),
-            added_node("Extend", [_TEXTS, TOTAL, _FILTERED, PADDING], [_EXTENDED]),
+            added_node("Sample", [*drawing, TEXTS, RULES], [_FILTERED], dtype=tokens.name),
+            added_node("Extend", [TEXTS, TOTAL, _FILTERED, PADDING], [_EXTENDED]),
             added_node("LastLogits", [LAST_LOGITS], [_RAW]),
             added_node("LogChances", [_RAW], [_CHANCES]),
             added_node("ScoreOf", [_CHANCES, _CHOSEN], [_CHANCE]),
@@ -77,11 +78,8 @@ def stacked(rows: Sequence[Sequence[int] | Array], spare: int = 0) -> Array:
 class Chooser:
     """For one burst of `count` tokens, each of which feeds the next step before the host has seen it."""
 
-    def __init__(
-        self, runner: Runner, rows: Sequence[Continuation], texts: Sequence[Sequence[int]], count: int
-    ) -> None:
-        """`texts` are those that the rows' first logits follow."""
-        self._runner, self._rows = runner, rows
+    def __init__(self, runner: Runner, rows: Sequence[Continuation], count: int) -> None:
+        self._runner, self._rows, texts = runner, rows, [row.text for row in rows]
         arrays = {name: np.concatenate([row.settings[name] for row in rows]) for name in (SETTINGS, SEED)}
         self._filters = any(row.rules is not None for row in rows)
         self._scores = any(row.alternatives is not None for row in rows)
@@ -90,7 +88,7 @@ class Chooser:
             lengths = np.array([len(text) for text in texts], np.int32)
             arrays[PADDING] = lengths.max() - lengths
         if self._filters:
-            arrays[_TEXTS] = stacked(texts, count)
+            arrays[TEXTS] = stacked(texts, count)
             arrays[RULES] = stacked([NO_RULES if row.rules is None else row.rules for row in rows])
         self.feeds = {name: on_host(array) for name, array in arrays.items()}
         self._steps: list[list[RunTensor]] = []
@@ -102,7 +100,7 @@ class Chooser:
             return result
         feeds = {LAST_LOGITS: result, TOTAL: np.array(total, np.int32), **self.feeds}
         if self._filters:
-            token, self.feeds[_TEXTS] = enqueue(self._runner, stream, feeds, _FILTERED, _EXTENDED)
+            token, self.feeds[TEXTS] = enqueue(self._runner, stream, feeds, _FILTERED, _EXTENDED)
         else:
             (token,) = enqueue(self._runner, stream, feeds, TOKEN)
         self._steps.append([token])

@@ -18,6 +18,8 @@ from clinfer.ir.graph import ENGINE_DOMAIN, Graph, Node, Port
 LENGTH, SETTINGS, SEED, RULES, TOKEN, LAST_LOGITS = (
     f"generation:{name}" for name in ("past", "settings", "seed", "rules", "token", "last logits")
 )
+TEXTS, GUESSED, FILTERED_GUESSED = (f"generation:{name}" for name in ("texts", "guessed", "filtered guessed"))
+BEHIND = "generation:behind"  # of a step that checks a guess: how many of its tokens follow each
 PADDING = "generation:padding"  # how much shorter than the longest each text is
 PAGES, STATES = "generation:pages", "generation:states"  # of each text: its pages, and its versions' rows
 POOLS = "generation:pools"  # how many rows the slots of tokens have, and those of fixed states
@@ -138,3 +140,34 @@ def stepping_graph(
     )
     inputs = stepping_inputs(decoder, in_place, is_paged)
     return replace(graph, nodes=tuple(nodes), inputs=inputs, outputs=outputs)
+
+
+def guess_inputs() -> tuple[Port, ...]:
+    """With a row for each token of the step."""
+    types = {SETTINGS: np.dtype(np.float32)}
+    rows: dict[str, tuple[int | str, ...]] = {
+        SETTINGS: (4,),
+        SEED: (2,),
+        BEHIND: (),
+        TEXTS: ("room",),
+        RULES: ("rules",),
+    }
+    return tuple(Port(name, types.get(name, _INT32), ("tokens", *row)) for name, row in rows.items())
+
+
+def checking_graph(step: Graph, decoder: Decoder) -> Graph:
+    """A `stepping_graph` of one text that draws after each of its tokens: GUESSED, or FILTERED_GUESSED."""
+    every, dtype = "generation:every", _typed(decoder.tokens)
+    nodes = [
+        Node("Identity", node.name, node.inputs, node.outputs, 13) if node.outputs == (_LAST,) else node
+        for node in step.nodes
+    ]
+    drawing = [every, SETTINGS, SEED, TOTAL, BEHIND]
+    nodes += [
+        added_node("EveryToken", [LOGITS, decoder.tokens.name], [every]),
+        added_node("Sample", drawing, [GUESSED], dtype=dtype),
+        added_node("Sample", [*drawing, TEXTS, RULES], [FILTERED_GUESSED], dtype=dtype),
+    ]
+    inputs = {port.name: port for port in (*step.inputs, *guess_inputs())}
+    outputs = tuple(Port(name, decoder.tokens.dtype, None) for name in (GUESSED, FILTERED_GUESSED))
+    return replace(step, nodes=tuple(nodes), inputs=tuple(inputs.values()), outputs=outputs)

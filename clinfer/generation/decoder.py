@@ -42,6 +42,10 @@ class Decoder:
     long_rope: LongRope | None = None  # what the graph lacks, and only its folder tells
 
     @property
+    def takes_one_token(self) -> bool:
+        return bool(self.tokens.shape and self.tokens.shape[-1] == 1)
+
+    @property
     def position_streams(self) -> int:
         """The size of a first axis of `positions`, as for time, height and width; else 0."""
         shape = self.positions.shape if self.positions else None
@@ -86,6 +90,11 @@ def find_decoder(graph: Graph) -> Decoder:
         raise _refusal(f"clinfer does not know what to give its input {unknown.name!r}")
     _check_ports(decoder)
     return decoder
+
+
+def scales_rows_together(graph: Graph) -> bool:
+    """Whether a token's result depends on which others share its step."""
+    return any(node.op.startswith("DynamicQuantize") for node in all_nodes(graph))
 
 
 def _refusal(reason: str) -> ModelError:

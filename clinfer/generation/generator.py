@@ -9,10 +9,11 @@ from functools import partial
 import numpy as np
 
 from clinfer.engine.model import Model
-from clinfer.errors import InputError, ModelError, NotInPlaceError, UnsupportedError
+from clinfer.errors import HalfOverflowError, InputError, ModelError, NotInPlaceError, UnsupportedError
 from clinfer.generation.continuation import Continuation, Drawn
 from clinfer.generation.decoder import Cache, Decoder
 from clinfer.generation.filters import Filters
+from clinfer.generation.guessing import LONGEST_GUESS, GuessCosts, Guesser, can_check_guesses
 from clinfer.generation.key_cache import KEPT_TOKENS, KeyCache, room_for
 from clinfer.generation.length_switches import LengthSwitches, find_length_switches
 from clinfer.generation.pages import PAGE
@@ -25,6 +26,7 @@ from clinfer.ir.matvec import FEW_ROWS
 from clinfer.plan.plan import STATE
 from clinfer.runtime.executable import ResidentPlan
 from clinfer.runtime.memory import RunTensor
+from clinfer.runtime.programs import NotCachedError
 
 PIECE = 512  # tokens of a prompt in one run, which bounds its memory
 _SHORTEST_PIECE, _PIECE_SECONDS = 32, 0.2  # while other texts wait for their next token
@@ -51,6 +53,7 @@ class Usage:
     tokens_read: int = 0
     tokens_reused: int = 0
     tokens_drawn: int = 0
+    tokens_guessed: int = 0
     preemptions: int = 0
 
 
@@ -58,6 +61,7 @@ class Generator:
     """One thread drives it. Up to `seats` texts run, within a cache of `cache_tokens`; the others wait.
 
     With several seats the cache is paged, and one step serves all, unless there is an `objection`.
+    With `guesses`, a text that runs alone may gain several tokens in a step.
     `rewrite` makes the decoder of the model's graph. Its `further` inputs are the conditions.
     """
 
@@ -70,6 +74,7 @@ class Generator:
         *,
         seats: int = 1,
         cache_tokens: int | None = None,
+        guesses: bool = False,
     ) -> None:
         self._model, self._decoder, self._rewrite, self._further = model, decoder, rewrite, further
         outline, rope = rewrite(model.outline), decoder.long_rope
@@ -81,6 +86,9 @@ class Generator:
         self._running: list[Continuation] = []  # the oldest first
         self._last_read: dict[Continuation, int] = {}  # by the count of all tokens read
         self._usage, self._burst, self._piece = Usage(), 1, _SHORTEST_PIECE
+        self._guessers: dict[Continuation, Guesser] = {}
+        self._guesses = guesses and not further and can_check_guesses(outline, decoder, self.switches)
+        self._guess_costs = GuessCosts.of(outline, model.config, model.engine.info.is_cpu)
         self._has_wide_state, self.objection = STATE in model.widened.names, ""
         if self._seats > 1:
             from clinfer.generation.paged_cache import objection_to_pages
@@ -175,6 +183,7 @@ class Generator:
     def _release(self, text: Continuation) -> None:
         self._running.remove(text)
         self._last_read.pop(text, None)
+        self._guessers.pop(text, None)
         self._cache.release(text)
 
     def _preempt(self, text: Continuation) -> None:
@@ -235,8 +244,38 @@ class Generator:
             self._preempt(self._running[-1])
         return text in self._running
 
+    def _guesser(self, text: Continuation) -> Guesser | None:
+        if not (self._guesses and self._cache.in_place) or text.goes_singly or text.alternatives is not None:
+            return None
+        if text not in self._guessers:
+            self._guessers[text] = Guesser(text.text, self._guess_costs)
+        return self._guessers[text]
+
+    def _check(self, text: Continuation, guess: list[int]) -> None:
+        """Any fault may come from a wrong guess, so it is left for the ordinary steps to find."""
+        length, guesser = len(text.text), self._guessers[text]
+        try:
+            if self._cache.reserve(text, length + len(guess)) and self._stepper.check(
+                self._cache, text, guess
+            ):
+                guesser.learn(len(guess), gained := len(text.text) - length)
+                self._usage.tokens_drawn += gained
+                self._usage.tokens_guessed += gained - 1
+        except (HalfOverflowError, InputError):
+            guesser.next_look = text.end
+        except (ModelError, UnsupportedError, NotCachedError) as error:
+            _log.info("no guesses are checked, since %s", error)
+            self._guesses = False
+        if text.has_ended:
+            self._release(text)
+
     def _draw(self, texts: list[Continuation]) -> None:
         steps = min(self._burst, *(text.free_run for text in texts))
+        if len(texts) == 1 and texts[0] in self._running and (guesser := self._guesser(texts[0])):
+            (text,), length = texts, len(texts[0].text)
+            if guess := guesser.guess(self._cache.reach(text, text.held + text.free_run) - length):
+                return self._check(text, guess)  # if that gains nothing, the next step does not look
+            steps = min(steps, max(guesser.next_look - length, 1))
         steps = min(self._cache.reach(text, text.held + steps) - text.held for text in texts)
         texts = [text for text in texts if self._reserve(text, text.held + steps)]
         if texts:
@@ -247,7 +286,8 @@ class Generator:
     def _step(self) -> None:
         if (is_wide := STATE in self._model.widened.names) != self._has_wide_state:
             self._has_wide_state = is_wide
-            self._stepper.runner.retire(self._model.widened.outdate)
+            for runner in (self._stepper.runner, self._stepper.checking):
+                runner.retire(self._model.widened.outdate)
             self._forget()
         self._admit()
         for text in self._running:
@@ -300,14 +340,10 @@ class Generator:
 
     def warm(self, context: int | None = None) -> None:
         """Run every kind of step, at every size for which a GPU chooses other kernels."""
-        shape, is_cpu = self._decoder.tokens.shape, self._model.engine.info.is_cpu
-        most = 1 if shape and shape[-1] == 1 else PIECE
+        is_cpu, most = self._model.engine.info.is_cpu, 1 if self._decoder.takes_one_token else PIECE
         longest = min(context or _LONGEST_WARMED, self.longest or _LONGEST_WARMED, _LONGEST_WARMED)
-        sizes = (
-            sorted({min(size, most) for size in (FEW_ROWS + 1, FEW_ROWS, 1)})
-            if is_cpu
-            else [most >> n for n in range(most.bit_length())]
-        )
+        sizes = {FEW_ROWS + 1, FEW_ROWS, 1} if is_cpu else {most >> n for n in range(most.bit_length())}
+        sizes, guesses, self._guesses = {min(size, most) for size in sizes}, self._guesses, False
         filtered = Sampling(filters=Filters(repetition_penalty=2.0))
         kinds = [(Sampling(), None), (filtered, None), *[(Sampling(), 1)] * (self._seats > 1)]
         for kind in kinds:
@@ -324,8 +360,20 @@ class Generator:
             batches = {min(2 << n, self._seats) for n in range(self._seats.bit_length())}
             for batch in sorted(batches) if self._cache.is_paged else ():
                 self._model.widened.curing(self._stepper.runner, partial(self._rehearse_batch, batch, *kind))
+        self._guesses = guesses
+        for sampling in (Sampling(), filtered):
+            self._forget()
+            self._rehearse_guess(Continuation([0] * 4, sampling, LONGEST_GUESS + 2))
         self._forget()
         self._usage = Usage()
+
+    def _rehearse_guess(self, text: Continuation) -> None:
+        if self._guesser(text) and text.end <= (self.longest or text.end):
+            self.submit(text)
+            self.step()
+            self._cache.align(text)
+            self._check(text, [0] * LONGEST_GUESS)
+            self.cancel(text)
 
     def _rehearse(
         self, text: list[int], size: int, sampling: Sampling, alternatives: int | None

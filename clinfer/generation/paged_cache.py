@@ -14,15 +14,14 @@ from clinfer.engine.running.values import on_host
 from clinfer.generation.chooser import stacked
 from clinfer.generation.continuation import Continuation
 from clinfer.generation.decode_step import PADDING, PAGES, POOLS, STATES, VERSIONS
-from clinfer.generation.decoder import Cache, Decoder
+from clinfer.generation.decoder import Cache, Decoder, scales_rows_together
 from clinfer.generation.length_switches import LengthSwitches
 from clinfer.generation.pages import PAGE, Page, Pages, pages_for
-from clinfer.ir.graph import Graph, all_nodes
+from clinfer.ir.graph import Graph
 from clinfer.runtime.devices import Device
 from clinfer.runtime.memory import RunTensor
 from clinfer.runtime.state import StateSlots
 
-_WHOLE_TENSOR_SCALES = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 _NO_VERSION = -1  # all zeros
 
 
@@ -32,19 +31,15 @@ def objection_to_pages(graph: Graph, decoder: Decoder, switches: LengthSwitches)
     growing = {cache.past.name for cache in decoder.caches if cache.axis is not None}
     readers = [node for node in graph.nodes if node.op != "Shape" and growing.intersection(node.inputs)]
     grouped = [node for node in readers if node.op == "GroupQueryAttention"]
+    is_fixed = any(not port.shape or isinstance(port.shape[0], int) for port in ports)
+    has_positions = decoder.positions or grouped == readers
     objections = {
         "it has no cache, or a branch for the prompt": not decoder.caches or decoder.branch,
-        "it was exported for a fixed batch, or for single tokens": (
-            decoder.tokens.shape and decoder.tokens.shape[-1] == 1
-        )
-        or any(not port.shape or isinstance(port.shape[0], int) for port in ports),
-        "it takes no mask, or no positions": not decoder.mask
-        or not (decoder.positions or grouped == readers),
+        "it was exported for a fixed batch, or for single tokens": is_fixed or decoder.takes_one_token,
+        "it takes no mask, or no positions": not (decoder.mask and has_positions),
         "its attention has a bias for each key": any(any(node.inputs[10:11]) for node in grouped),
         "it computes long texts in another way": switches != LengthSwitches(),
-        "it quantises a whole batch with one scale": any(
-            x.op in _WHOLE_TENSOR_SCALES for x in all_nodes(graph)
-        ),
+        "it quantises a whole batch with one scale": scales_rows_together(graph),
     }
     return next((objection for objection, holds in objections.items() if holds), "")
 

@@ -72,7 +72,6 @@ class PrivateCache:
         self._seats, self.capacity, self._kept = seats, capacity, kept
         # A merged export's first branch knows no past, and its second may assume one token.
         self._takes_whole_prompts = decoder.branch is not None or not decoder.caches
-        self._takes_one_token = bool(decoder.tokens.shape and decoder.tokens.shape[-1] == 1)
         self.idle: list[_Seat] = []  # the least recently used first
         self._taken: dict[Continuation, _Seat] = {}
 
@@ -118,7 +117,7 @@ class PrivateCache:
     def reach(self, text: Continuation, end: int) -> int:
         length = len(text.text)
         if text.unread > 1:
-            if self._takes_whole_prompts or self._takes_one_token:
+            if self._takes_whole_prompts or self._decoder.takes_one_token:
                 return length if self._takes_whole_prompts else text.held + 1
             # The first piece goes past the model's last switch, so that every token is computed in one way.
             return min(max(end, self._taken[text].reach), length)

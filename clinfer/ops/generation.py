@@ -172,6 +172,12 @@ def last_tokens(g: Builder, logits: Tensor) -> Tensor:
     return logits.slice(1, logits.shape[1] - 1, 1).viewed(logits.shape[::2]) if logits.rank == 3 else logits
 
 
+@_added("EveryToken")
+def every_token(g: Builder, logits: Tensor, tokens: Tensor) -> Tensor:
+    require(logits.rank == 3 and logits.shape[1] == tokens.shape[1], "it has logits for its last token only")
+    return logits.viewed(logits.shape[1:])
+
+
 @_added("LastRow")
 def last_row(g: Builder, x: Tensor) -> Tensor:
     return x.slice(x.rank - 2, x.shape[-2] - 1, 1) if x.rank > 1 else x

@@ -66,7 +66,7 @@ def misbehaving(device, trial, failed):
 def test_every_kernel_has_a_trial():
     files = (x for x in resource_folder("cl").glob("*/*.cl") if x.parent.name != "generic")  # tried as one
     kernels = {path.stem for path in files if f"KERNEL({path.stem})" in path.read_text()}
-    assert kernels | {"half_sums"} == set(VARIANTS)  # which is a header of several
+    assert kernels | {"half_sums", "round_panels"} == set(VARIANTS)  # which are parts of others
     tried = (variant for variant in VARIANTS.values() if not variant.name.endswith("_join"))
     assert {variant.sample for variant in tried} == set(SAMPLES)
 

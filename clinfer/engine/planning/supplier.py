@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from clinfer.engine.device.executor import Engine
 from clinfer.engine.device.weights import MissingWeightsError
 from clinfer.engine.planning.plan_cache import PlanCache
 from clinfer.engine.running.loaded_segment import LoadedSegment, Target
-from clinfer.engine.running.runner import START, Run
+from clinfer.engine.running.runner import START, Route, Run
 from clinfer.engine.running.values import Scope
 from clinfer.plan.formulas import Register
 from clinfer.plan.segment import Position, Source
@@ -20,7 +21,7 @@ from clinfer.runtime.process import seldom_collecting
 
 if TYPE_CHECKING:
     from clinfer.engine.background.upgrades import Upgrades
-    from clinfer.engine.planning.tiers import Tiers
+    from clinfer.engine.planning.tiers import Replacer, Tiers
 
 
 @dataclass
@@ -33,6 +34,7 @@ class SegmentSupplier:
     awaits_megakernels: bool = True
     may_outlive: bool = False  # the processes that compile for it
     _upgrades: "Upgrades | None" = None
+    _optional: "dict[Route, Replacer]" = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -76,6 +78,22 @@ class SegmentSupplier:
             loaded.network = loaded.tracer = None
         return loaded
 
+    def is_ready(self, run: Run) -> bool:
+        """For a run that can be done without. With tiers it must have final kernels, which this asks for."""
+        scope, route = dict(run.feeds), run.route
+        if not self.has_tiers or run.find(START, scope):
+            return True
+        if route not in self._optional:
+            with suppress(MissingWeightsError), run.runner.timings.phase("load"):
+                if self.cache and (loaded := self.cache.load(run, START, scope, False)):
+                    run.runner.insert(route, START, loaded)
+                    return True
+            from clinfer.engine.planning.tiers import Replacer
+
+            self._optional[route] = Replacer(self._tiers, self._plan, self.cache)
+        self._optional[route](run, START, scope)
+        return False
+
     def _plan(self, run: Run, position: Position, scope: Scope, target: Target) -> LoadedSegment:
         with run.runner.timings.phase("import"):
             from clinfer.engine.planning.planner import Planner
@@ -110,6 +128,7 @@ class SegmentSupplier:
         """Load nothing more in the background."""
         if self._upgrades:
             self._upgrades.stop(waits)
+        self._optional.clear()
 
     def remember(self, run: Run) -> None:
         if self.cache:

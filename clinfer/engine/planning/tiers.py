@@ -180,7 +180,7 @@ class Tiers:
             loaded = plans(run, position, scope, target)
         if isinstance(loaded.work, GenericPlan):
             self.engine.start_probe()  # which needs a thread, and none can start once the program ends
-            loaded.on_use = _Replacer(self, plans, cache, loaded, target.found[-1])
+            loaded.on_use = Replacer(self, plans, cache, loaded, target.found[-1])
         elif loaded.work and self.engine.lacks_calibration:  # for later plans
             self.upgrades.add(self.calibrate())
         return loaded
@@ -198,17 +198,24 @@ class _First(_Lowering):
         return work
 
 
-class _Replacer:
-    """Hears of each run of one generic segment, and sees that a final one for its sizes is on the way."""
+class Replacer:
+    """Hears of each run of one generic segment, and sees that a final one for its sizes is on the way.
+
+    Without a `generic` one, it hears of runs that are not made until they have a final one.
+    """
 
     def __init__(
-        self, tiers: Tiers, plans: Plans, cache: PlanCache | None, generic: LoadedSegment, first: _Lowered
+        self,
+        tiers: Tiers,
+        plans: Plans,
+        cache: PlanCache | None,
+        generic: LoadedSegment | None = None,
+        first: _Lowered | None = None,
     ) -> None:
-        assert isinstance(generic.work, GenericPlan)
         self._engine, self._upgrades, self._plans, self._cache = tiers.engine, tiers.upgrades, plans, cache
-        self._tiers = tiers
-        self._segment, self._work = generic.segment, generic.work
-        self._first: _Lowered | None = first
+        self._tiers, self._first = tiers, first
+        self._segment = generic.segment if generic else None
+        self._work = generic.work if generic and isinstance(generic.work, GenericPlan) else None
         self._coming: list[Signature] = []  # or given up
         self._is_planning, self._runs, self._lock = False, 0, threading.Lock()
 
@@ -218,7 +225,8 @@ class _Replacer:
             if self._is_planning or any(_serves(signature, scope, run) for signature in list(self._coming)):
                 return
             self._is_planning = True
-        self._work.hold()
+        if self._work:
+            self._work.hold()
         self._upgrades.add(self._replace(_EndedRun(run), position, _copied(scope)))
 
     def _replace(self, run: Run, position: Position, scope: Scope) -> Job:
@@ -229,11 +237,12 @@ class _Replacer:
             self._is_planning = False
         else:
             final = self._cached(run, position, scope) or (yield from self._planned(run, position, scope))
-            is_whole = final.segment.signature == self._segment.signature
+            is_whole = self._segment is not None and final.segment.signature == self._segment.signature
             if not self._engine.widened.outdate(final.segment.plan):
                 run.runner.insert(run.route, position, final, lambda x: is_whole and x.work is self._work)
             self._coming.remove(final.segment.signature)
-        self._work.let_go()
+        if self._work:
+            self._work.let_go()
 
     def _expect(self, signature: Signature) -> None:
         self._coming.append(signature)
@@ -250,7 +259,7 @@ class _Replacer:
         self, run: Run, position: Position, scope: Scope
     ) -> Generator[Callable[[], bool], None, LoadedSegment]:
         engine, segment, lowered, self._first = self._engine, self._segment, self._first, None
-        if lowered is None:
+        if lowered is None or segment is None:
             with run.runner.lock:
                 loaded = self._plans(run, position, scope, _Lowering(engine))
             assert isinstance(loaded.work, _Lowered)

@@ -141,7 +141,7 @@ def _exercise_generation(session: Model, model: str, notes: list[str]) -> int:
         return 0
     try:
         settings = Settings(Path(model))
-        generator = Generator(session, decoder := settings.decoder(session.outline))
+        generator = Generator(session, decoder := settings.decoder(session.outline), guesses=True)
         generator.warm(longest_text(session.outline, decoder, settings.context_length))
     except (InputError, ModelError) as error:
         notes.append(f"it is not ready for `generate`: {error}")
