@@ -95,7 +95,7 @@ def _converse(answer: Callable[[str], "Reply"]) -> None:
         raise InputError("the prompt is empty: give PROMPT, or lines on standard input")
 
 
-@options.with_session_flags()
+@options.with_session_flags(generates=True)
 def generate(
     folder: Folder,
     prompt: Prompt = None,

@@ -38,9 +38,10 @@ def _parameter(name: str, further_choice: str) -> inspect.Parameter:
 
 
 def with_session_flags(
-    without: tuple[str, ...] = (), accepting_all: tuple[str, ...] = ()
+    without: tuple[str, ...] = (), accepting_all: tuple[str, ...] = (), generates: bool = False
 ) -> Callable[[Command], Command]:
     """Puts the flags of `SessionConfig` in the place of a command's `keywords`, which gets those given."""
+    without += () if generates else ("speculation",)
     names = [name for name, x in _DECLARED.items() if x.metadata["declaration"].flag and name not in without]
     names.sort(key=lambda name: name != "device")
     flags = [_parameter(name, "all" if name in accepting_all else "") for name in names]

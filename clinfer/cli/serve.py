@@ -54,7 +54,7 @@ def _key(file: Path | None) -> str | None:
     return key
 
 
-@options.with_session_flags()
+@options.with_session_flags(generates=True)
 def serve(
     models: Models,
     host: Host = "127.0.0.1",

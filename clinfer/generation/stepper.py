@@ -105,7 +105,7 @@ class Stepper:
             with self._model.stream(turn.state) as stream:
                 if self._model.supplier.is_ready(self.checking.start(feeds, [wanted], stream)):
                     stream.fetch(tokens := enqueue(self.checking, stream, feeds, wanted))
-                    drawn = np.ravel(tokens[0].host).tolist()
+                    drawn = np.asarray(tokens[0].host).ravel().tolist()
         except BaseException:
             turn.end(has_failed=True)
             raise

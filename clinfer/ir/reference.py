@@ -158,7 +158,7 @@ def _attention(layer: Attention, memory: Memory) -> Array:
         if layer.rows is None:
             return fetch(x, memory)
         pool = fetch(replace(x, shape=(1, x.shape[1], x.value.rows, x.shape[3])), memory)[0]
-        return np.swapaxes(pool[:, fetch(layer.rows, memory)], 0, 1)
+        return np.asarray(pool[:, fetch(layer.rows, memory)]).swapaxes(0, 1)
 
     k, v = (tokens_of(x).repeat(layer.q.shape[1] // x.shape[1], axis=1) for x in (layer.k, layer.v))
     products = fetch(layer.q, memory) @ k.swapaxes(2, 3)

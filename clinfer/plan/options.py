@@ -93,6 +93,7 @@ class SessionConfig(Options):
     awaits_megakernels: bool = option(
         False, "", "For timing: a repeated run waits for them.", variable="CLINFER_AWAIT_MEGAKERNELS"
     )
+    speculation: bool = option(True, "--no-speculation", "Guess no tokens ahead from the text so far.")
     no_host: bool = option(False, "--no-host", "Fail instead of computing a node on the host.")
     pinned_outputs: bool = option(
         False, "", "Return large outputs in memory that the device writes directly."

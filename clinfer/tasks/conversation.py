@@ -103,7 +103,7 @@ class Conversation:
             self._source = SourceGenerator(session, model, settings, self._stops, **room)
             self.generator = self._source.generator
         else:
-            self.generator = Generator(session, decoder, **room)
+            self.generator = Generator(session, decoder, guesses=session.config.speculation, **room)
         # An export that was traced on a short text has lost the branch for long ones.
         unscaled = None if self.generator.switches != LengthSwitches() else settings.unscaled_length
         self._lacks_long_form = bool(unscaled and unscaled < (self.context_length or math.inf))

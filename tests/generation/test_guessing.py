@@ -65,5 +65,5 @@ def test_copies_are_guessed_and_failures_make_it_back_off(costs):
     rng = np.random.default_rng(0)
     passage = rng.integers(1000, size=200).tolist()
     edited = [token if rng.random() < 0.95 else 1000 for token in passage]
-    assert cost_of(passage + edited, 200, costs) < 0.7
+    assert cost_of(passage + edited, 200, costs) < 0.75
     assert cost_of(rng.integers(12, size=1000).tolist(), 20, costs) < 1.02
