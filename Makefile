@@ -179,6 +179,10 @@ bench-tuning: $(VENV)/.bench ## Storage, method and the gains of `clinfer tune`
 bench-embed: $(PROGRAMS)/.ready ## `clinfer embed` beside fastembed
 	$(PROGRAMS)/bin/python -m benchmarks.embed $(ARGS)
 
+bench-serving: $(OPTIMUM)/.ready smollm2-4bit ## Streams, second turns and embeddings over HTTP; beside llama-server, if it is on the PATH
+	$(OPTIMUM)/bin/pip install -q -e '.[serve,hub]'
+	$(OPTIMUM)/bin/python -m benchmarks.serving $(ARGS)
+
 bench-tables: $(VENV)/.dev ## A forest on tables of up to a million rows
 	$(BIN)/python -m benchmarks.tables $(ARGS)
 

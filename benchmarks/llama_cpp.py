@@ -16,8 +16,8 @@ WITHOUT_MATRIX_UNITS = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT
 _Q4_0 = np.dtype([("scale", np.float16), ("codes", np.uint8, BLOCK // 2)])
 
 
-def _writer(path: Path, shape: Llama):
-    """Its file serves for timing only: it has no tokenizer, and its rotations pair other elements."""
+def _writer(path: Path, shape: Llama, has_words: bool = False):
+    """Its file serves for timing only: its tokens are made up, and its rotations pair other elements."""
     import gguf
 
     writer = gguf.GGUFWriter(path, "llama")
@@ -31,7 +31,10 @@ def _writer(path: Path, shape: Llama):
     writer.add_value_length(shape.head_size)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_vocab_size(shape.vocabulary)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("llama" if has_words else "none")
+    if has_words:  # which llama-server needs
+        first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+        writer.add_token_list(first + [f"w{n}" for n in range(len(first), shape.vocabulary)])
     return writer
 
 
@@ -56,11 +59,11 @@ def _convert(path: Path) -> None:
     floats.unlink()
 
 
-def save_seeded(path: Path, shape: Llama) -> None:
+def save_seeded(path: Path, shape: Llama, has_words: bool = False) -> None:
     """Random Q4_0 blocks, scaled as in `decoder_graphs`. The embedding is also the last product's weight."""
     import gguf
 
-    writer, rng = _writer(path, shape), np.random.default_rng(0)
+    writer, rng = _writer(path, shape, has_words), np.random.default_rng(0)
 
     def add_matrix(name: str, depth: int, cols: int) -> None:
         count = cols * depth // BLOCK
