@@ -1,7 +1,9 @@
 """Keeps a reply to a JSON schema. llguidance says which tokens may come next, and the device chooses one."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
 Schema = Mapping[str, Any] | bool
 # Where any white space is allowed, a small model may write nothing else.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance takes some kilobytes of stack for each link in a chain of references, and crashes without them.
+_MOST_VALUES, _STACK_BYTES = 10_000, 128 << 20
+_resizing = threading.Lock()
 
 
 def read_schema(path: Path) -> Schema:
@@ -24,7 +29,27 @@ def read_schema(path: Path) -> Schema:
     return schema
 
 
+def check_size(schema: Schema) -> None:
+    values: list[Any] = [schema]
+    for value in values:
+        values += value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+        if len(values) > _MOST_VALUES:
+            raise InputError(f"the JSON schema has over {_MOST_VALUES:,} values, which is the limit")
+
+
+def _on_a_deep_stack(work: Callable[[], "LLMatcher"]) -> "LLMatcher":
+    with ThreadPoolExecutor(1) as pool:
+        with _resizing:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
 def _schema_text(schema: Schema) -> str:
+    check_size(schema)
     try:
         whole = {} if schema is True else {"not": {}} if schema is False else dict(schema)
         return json.dumps(
@@ -95,7 +120,7 @@ class SchemaGuide:
         words = self.words
         from llguidance import LLMatcher
 
-        matcher = LLMatcher(words, grammar, log_level=0)
+        matcher = _on_a_deep_stack(lambda: LLMatcher(words, grammar, log_level=0))
         if faults := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
             raise InputError(f"the JSON schema cannot be applied: {faults.strip().splitlines()[0]}")
         return matcher

@@ -1,25 +1,36 @@
 """Calls of tools. Their spelling is learned from the chat template, by having it write some."""
 
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clinfer.errors import InputError, ModelError
-from clinfer.generation.json_schema import Guide, Schema, SchemaGuide, lark_rule
+from clinfer.generation.json_schema import Guide, Schema, SchemaGuide, check_size, lark_rule
 from clinfer.generation.stop_strings import StopStrings
 from clinfer.generation.template import ChatTemplate
 from clinfer.generation.tokenizer import TextStream, Tokenizer
+from clinfer.generation.tool_arguments import (
+    NUMBERS,
+    TEXTS,
+    AsJson,
+    KeyByKey,
+    Parameters,
+    Speller,
+    json_text,
+    loosened,
+)
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_NAME, _SAID, _ARGUMENTS = "probe_name", "probe words", {"probe_key": "probe_value"}
-_PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key"}}}
+_LARGEST_GRAMMAR = 4 << 20  # characters
+_NAME, _SAID = "probe_name", "probe words"
+_PARAMETERS = {"type": "object", "properties": {key: {"type": "string", "description": ""} for key in TEXTS}}
 _TOOL = {"type": "function", "function": {"name": _NAME, "description": "A tool", "parameters": _PARAMETERS}}
-_CALL = rf'{_NAME}(.*?)\{{\s*"probe_key":\s*"probe_value"\s*\}}'
+_JSON = r"\s*".join(map(re.escape, re.findall(r'"\w+"|\S', json_text(TEXTS))))
 
 
 class Call(NamedTuple):
@@ -37,27 +48,23 @@ class Tools:
 
 @dataclass(frozen=True)
 class CallFormat:
-    """`opening`, a name, `middle` and JSON; further calls, each after `separator`; then `closing`."""
+    """`opening`, a name and `arguments`; further calls, each after `separator`; then `closing`."""
 
     opening: str
-    middle: str
+    arguments: AsJson | KeyByKey
     closing: str
     takes_text: bool  # the template wants a call's arguments as JSON, and not as a mapping
-    separator: str | None = None  # None if a reply has room for one call only
+    separator: str  # empty if a reply has room for one call only
 
     def shown(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """As the template wants it."""
         if not (self.takes_text and message.get("tool_calls")):
             return message
         calls = [
-            {**call, "function": {**call["function"], "arguments": _text(call["function"]["arguments"])}}
+            {**call, "function": {**call["function"], "arguments": json_text(call["function"]["arguments"])}}
             for call in message["tool_calls"]
         ]
         return {**message, "tool_calls": calls}
-
-
-def _text(arguments: Any) -> str:
-    return json.dumps(arguments, ensure_ascii=False)
 
 
 def _written_calls(template: ChatTemplate, endings: Collection[str], count: int, arguments: Any) -> str:
@@ -80,20 +87,29 @@ def _written_calls(template: ChatTemplate, endings: Collection[str], count: int,
 
 def find_call_format(template: ChatTemplate, endings: Collection[str]) -> CallFormat:
     """`endings` spell the stop tokens."""
-    for arguments in (_ARGUMENTS, _text(_ARGUMENTS)):
-        one, two = (_written_calls(template, endings, count, arguments) for count in (1, 2))
-        if found := re.fullmatch(f"(.+?){_CALL}(.*)", one, re.DOTALL):
-            form = CallFormat(found[1], found[2], found[3], isinstance(arguments, str))
-            several = re.match(f".+?{_CALL}(.+?){_CALL}", two, re.DOTALL)
-            return replace(form, separator=several[2]) if several else form
-    raise InputError("the model takes no tools: its chat template writes no calls with JSON arguments")
+    write = partial(_written_calls, template, endings)
+    takes_text = not re.search(r"(?<!')probe_key", write(1, TEXTS))  # it fails, or writes Python's dict
+    probe = json_text(TEXTS) if takes_text else TEXTS
+    opening, _, rest = write(1, probe).partition(_NAME)
+    learned: tuple[AsJson | KeyByKey, str] | None
+    if found := re.fullmatch(f"(.*?){_JSON}(.*)", rest, re.DOTALL):
+        learned = AsJson(found[1]), found[2]
+    else:
+        numbers, nothing = (write(1, arguments).partition(_NAME)[2] for arguments in (NUMBERS, {}))
+        learned = KeyByKey.learned(numbers, rest, nothing)
+    if not (learned and opening) or _NAME in rest:
+        raise InputError("the model takes no tools: its chat template writes no calls that can be read")
+    arguments, closing = learned
+    first, two = opening + _NAME + rest.removesuffix(closing), write(2, probe)
+    separator = two.removeprefix(first).partition(_NAME)[0] if two.count(_NAME) == 2 else ""
+    return CallFormat(opening, arguments, closing, takes_text, separator if two.startswith(first) else "")
 
 
 class CallReader:
     """Parts a reply's text from the calls that follow it."""
 
-    def __init__(self, form: CallFormat, names: Collection[str], tokenizer: Tokenizer) -> None:
-        self._form, self._names = form, names
+    def __init__(self, form: CallFormat, schemas: Mapping[str, Parameters], tokenizer: Tokenizer) -> None:
+        self._form, self._schemas = form, schemas
         tokens = (n for n, spelling in tokenizer.added.items() if form.opening.startswith(spelling))
         self.token = max(tokens, key=lambda n: len(tokenizer.added[n]), default=None)
         self.mark = form.opening.split()[0] if self.token is None else tokenizer.added[self.token]
@@ -122,14 +138,14 @@ class CallReader:
     def finish(self, text: str) -> tuple[str, list[Call]]:
         """The rest of the text, and the calls."""
         text, calls = self.add(text), list[Call]()
-        rest, lead = self.written, self._form.opening
-        names, middle = "|".join(map(re.escape, self._names)), re.escape(self._form.middle)
-        while lead and (found := re.match(f"{re.escape(lead)}({names}){middle}(?={{|$)", rest)):
-            rest, end = rest[found.end() :], None
-            with suppress(ValueError, RecursionError):
-                end = json.JSONDecoder().raw_decode(rest)[1]
-            calls.append(Call(found[1], rest[:end]))
-            rest, lead = rest[end:] if end else "", self._form.separator or ""
+        form, rest, lead = self._form, self.written, self._form.opening
+        while lead and (
+            name := max((x for x in self._schemas if rest.startswith(lead + x)), key=len, default="")
+        ):
+            followers = form.closing, form.separator or form.closing
+            arguments, rest = form.arguments.read(rest[len(lead + name) :], self._schemas[name], followers)
+            calls.append(Call(name, arguments))
+            lead = form.separator
         return text + ("" if calls else self.written or self._watch.finish("")), calls
 
 
@@ -156,6 +172,14 @@ class _WaitingGuide(Guide):
                 self.is_binding = self._matcher.try_consume_tokens(tokens) == len(tokens)
 
 
+def _parameters(function: Mapping[str, Any]) -> Parameters:
+    schema = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
+    if schema["type"] != "object":
+        raise InputError(f"the parameters of {function['name']} must have the type object")
+    check_size(schema)
+    return schema
+
+
 def guide_calls(
     form: CallFormat, tools: Tools, schema: Schema | None, guides: SchemaGuide, tokenizer: Tokenizer
 ) -> tuple[Guide, CallReader]:
@@ -163,38 +187,38 @@ def guide_calls(
     functions = [x for x in tools.functions if tools.chosen in (None, x["name"])]
     if not functions:
         raise InputError(f"tool_choice names {tools.chosen!r:.80}, which is not among the tools")
-    specials = {text: n for n, text in tokenizer.added.items() if guides.words.is_special_token(n)}
-    pattern = f"({'|'.join(map(re.escape, sorted(specials, key=len, reverse=True))) or '(?!)'})"
-
-    def spelled(text: str) -> str:
-        parts = filter(None, re.split(pattern, text))
-        return " ".join(f"<[{specials[part]}]>" if part in specials else _text(part) for part in parts)
-
-    def arguments(function: Mapping[str, Any]) -> Schema:
-        wanted = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
-        if wanted["type"] != "object":
-            raise InputError(f"the parameters of {function['name']} must have the type object")
-        try:
-            guides.guide(wanted)
-        except InputError as error:
-            if function.get("strict"):
-                raise InputError(f"in the parameters of {function['name']}, {error}") from None
-            return {"type": "object"}
-        return wanted
-
+    spelled = Speller({text: n for n, text in tokenizer.added.items() if guides.words.is_special_token(n)})
+    schemas = {function["name"]: _parameters(function) for function in functions}
+    strict = {function["name"] for function in functions if function.get("strict")}
     allows_several = tools.allows_several and not tools.chosen and form.separator
-    further = f"({spelled(form.separator or '')} call)*" if allows_several else ""
+    further = f"({spelled(form.separator)} call)*" if allows_several else ""
     may_answer = schema is not None and not tools.is_required
-    calls = (f"{_text(x['name'])} {spelled(form.middle)} tool{n}" for n, x in enumerate(functions))
-    rules = [
-        f"start: calls {'| answer' if may_answer else ''}",
-        f"calls: {spelled(form.opening)} call {further} {spelled(form.closing)}",
-        f"call: {' | '.join(calls)}",
-        *(lark_rule(f"tool{n}", arguments(function)) for n, function in enumerate(functions)),
-        *([] if schema is None else [lark_rule("answer", schema)]),
-    ]
-    matcher, names = guides.matcher("\n".join(rules)), [function["name"] for function in functions]
-    readers = [CallReader(form, names, tokenizer) for _ in range(2)]
+
+    def compiled(names: Collection[str]) -> "LLMatcher":
+        rules = [
+            f"start: calls {'| answer' if may_answer else ''}",
+            f"calls: {spelled(form.opening)} call {further} {spelled(form.closing)}",
+            f"call: {' | '.join(f'{spelled(name)} tool{n}' for n, name in enumerate(names))}",
+            *([] if schema is None else [lark_rule("answer", schema)]),
+        ]
+        size = 0
+        for n, name in enumerate(names):
+            for rule in form.arguments.rules(f"tool{n}", schemas[name], spelled, name in strict):
+                rules.append(rule)
+                if (size := size + len(rule)) > _LARGEST_GRAMMAR:
+                    raise InputError("the tools' schemas are too large")
+        return guides.matcher("\n".join(rules))
+
+    try:
+        matcher = compiled(schemas)
+    except InputError:
+        for name in schemas.keys() - strict:
+            try:
+                compiled([name])
+            except InputError:
+                schemas[name] = loosened(schemas[name])
+        matcher = compiled(schemas)
+    readers = [CallReader(form, schemas, tokenizer) for _ in range(2)]
     if tools.is_required or may_answer:
         return Guide(matcher), readers[0]
     return _WaitingGuide(matcher, guides.words, readers[1], tokenizer), readers[0]

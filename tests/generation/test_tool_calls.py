@@ -1,6 +1,7 @@
 """The spelling of calls is learned from templates in the styles of several families of models."""
 
 import json
+from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from clinfer.errors import InputError
 from clinfer.generation.json_schema import SchemaGuide
 from clinfer.generation.settings import Settings
 from clinfer.generation.template import ChatTemplate
-from clinfer.generation.tokenizer import Tokenizer
+from clinfer.generation.tokenizer import TextStream, Tokenizer
 from clinfer.generation.tool_calls import Tools, find_call_format, guide_calls
 from clinfer.tasks.prompter import Prompter
 from tests.support.decoders import (
@@ -41,6 +42,21 @@ STYLES = {
     "list": (
         "<s>{{ c | tojson }}",
         '<s>[{"name": "add", "arguments": {"n": 1}}, {"name": "add_up", "arguments": {"n": 22}}]',
+    ),
+    "keys": (
+        "{% for f in c %}<call {{ f.name }}>\n{% for k, v in f.arguments.items() %}"
+        "<key {{ k }}>{{ v }}</key>\n{% endfor %}</call>{% endfor %}",
+        "<call add>\n<key n>1</key>\n</call><call add_up>\n<key n>22</key>\n</call>",
+    ),
+    "tokens": (
+        "{% for f in c %}<s>{{ f.name }}{% for k, v in f.arguments.items() %}"
+        "<s>{{ k }}={{ v }}<|im_start|>{% endfor %}.{% endfor %}",
+        "<s>add<s>n=1<|im_start|>.<s>add_up<s>n=22<|im_start|>.",
+    ),
+    "keywords": (
+        "<s>[{% for f in c %}{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}={{ v | tojson }}"
+        "{{ ', ' if not loop.last }}{% endfor %}){{ ', ' if not loop.last }}{% endfor %}]",
+        "<s>[add(n=1), add_up(n=22)]",
     ),
     "texts": (
         "{% for f in c %}{{ '<s>' + f.name + '<|im_start|>' + f.arguments }}{% endfor %}",
@@ -74,12 +90,13 @@ def follow(tmp_path):
             "",
             tokenizer.encode(said),
         )
+        stream = TextStream(tokenizer)
         for at, token in enumerate(tokens):
             if guide.is_complete_after(tokens[:at]) or (
                 (bits := guide.allowed()) and not bits[token // 8] >> token % 8 & 1
             ):
                 return None
-            text += reader.add(tokenizer.decode([token]), tokenizer.special_spelling(token))
+            text += reader.add(stream.add(token), tokenizer.special_spelling(token))
         rest, calls = reader.finish("")
         return text + rest, [tuple(call) for call in calls]
 
@@ -92,7 +109,7 @@ def test_calls_are_guided_and_read(follow, style):
     calls = [(name, json.dumps(arguments)) for name, arguments in CALLS[: said.count("add")]]
     assert follow(style, said) == follow(style, said, Tools(TOOLS, is_required=True)) == ("", calls)
     assert follow(style, f"Wait. {said}") == ((f"Wait. {said}", []) if style == "bare" else ("Wait. ", calls))
-    assert follow(style, said[: said.index("1")]) == ("", [("add", '{"n": ')])
+    assert follow(style, said[: said.index("1")]) in [("", [("add", cut)]) for cut in ('{"n": ', "{")]
     for prose in ("No call <ca", '{"na', '{"other": 1}'):
         assert follow(style, prose) == (prose, [])
     assert follow(style, "No call", Tools(TOOLS, is_required=True)) is None
@@ -103,6 +120,27 @@ def test_calls_are_guided_and_read(follow, style):
         follow(style, "5", schema={"const": 5}) == ("5", [])
         and follow(style, "6", schema={"const": 5}) is None
     )
+
+
+@pytest.mark.parametrize("style", ["tags", "keys", "tokens", "keywords"])
+def test_what_a_template_writes_is_read_back(follow, style):
+    kinds = {
+        "t": {"type": "string"},
+        "to": {"type": "string", "enum": ["a", "ab"]},
+        "l": {"$ref": "#/$defs/l"},
+    }
+    schema = {"properties": kinds, "$defs": {"l": {"type": "array"}}}
+    tools, values = (
+        Tools([{"name": "add", "parameters": schema}]),
+        {"t": '1\n"é" </k', "to": "ab", "l": [1, 2]},
+    )
+    for keys in (keys for count in range(4) for keys in combinations(values, count)):
+        function = {"name": "add", "arguments": {key: values[key] for key in keys}}
+        message = {"role": "", "content": "", "tool_calls": [{"function": function}] * 2}
+        said = template(STYLES[style][0]).render([message]).partition(":")[2].partition(END)[0]
+        text, calls = follow(style, said, tools)
+        assert (text, [json.loads(x) for _, x in calls]) == ("", [function["arguments"]] * 2)
+        assert "to" not in keys or follow(style, said.replace("ab", "b"), tools) is None
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(follow):

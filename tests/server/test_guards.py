@@ -134,6 +134,13 @@ def test_limits(guarded):
         assert flood.recv(100).startswith(b"HTTP/1.1 400")
 
 
+def test_a_long_chain_of_references_does_not_end_the_server(server):
+    for links, status in ((3000, 200), (4000, 400)):
+        chain = {f"{n}": {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(links)} | {f"{links}": {}}
+        form = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/$defs/0", "$defs": chain}}}
+        assert server.call(ROUTE, ASKED | {"response_format": form})[0] == status
+
+
 def test_bodies_as_clients_send_them(guarded):
     assert guarded.call(ROUTE, json.dumps(ASKED | {"stop": None}).encode("utf-8-sig"))[0] == 200
     assert_answers(guarded, headers={"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"})
