@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 # Those that end in _total are counters.
 READINGS = {
-    "requests_open": "Requests that run or wait",
+    "requests_open": "Requests that run or wait; one with several replies counts for each",
     "streams_running": "Replies that are in the batch",
     "streams_waiting": "Replies that wait for a seat or for room in the cache",
     "cache_tokens_held": "Tokens of running replies in the cache",

@@ -190,9 +190,9 @@ def models_of(request: Request) -> Models:
     return models
 
 
-def admitted(request: Request, name: str | None, kind: type[Kind]) -> Kind:
-    """The model's worker, with a place in its queue for as long as the request lasts."""
+def admitted(request: Request, name: str | None, kind: type[Kind], places: int = 1) -> Kind:
+    """The model's worker, with places in its queue for as long as the request lasts."""
     worker, visit = models_of(request).worker(name, kind), visit_of(request)
     visit.model = worker.home.name
-    worker.admit(visit.resources)
+    worker.admit(visit.resources, places)
     return worker

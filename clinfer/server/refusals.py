@@ -31,7 +31,7 @@ class RefusalError(Exception):
         return Response(json.dumps(content), self.status, _HEADERS.get(self.status), "application/json")
 
 
-def explained(error: Exception) -> RefusalError:
+def explained(error: BaseException) -> RefusalError:
     if isinstance(error, RefusalError):
         return error
     if isinstance(error, DeviceError | MemoryError | OSError):

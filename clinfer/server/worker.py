@@ -49,7 +49,7 @@ class Home:
     session: Model
     device: Device
 
-    def explained(self, error: Exception) -> RefusalError:
+    def explained(self, error: BaseException) -> RefusalError:
         """With no word of where the model lies."""
         refusal, folder = explained(error), self.path.parent
         for place in (folder, folder.parent)[: len(folder.parts) - 1]:
@@ -121,15 +121,15 @@ class Worker(Generic[Work, Result]):
         """For the metrics."""
         return {"requests_open": self.requests}
 
-    def _leave(self) -> None:
-        self.requests -= 1
+    def _leave(self, places: int) -> None:
+        self.requests -= places
 
-    def admit(self, resources: ExitStack) -> None:
+    def admit(self, resources: ExitStack, places: int) -> None:
         if self.home.device.is_lost:
             raise RefusalError(503, "the device is lost")
         limits.enforce(limits.QUEUE, self.requests + 1, f"the queue of {self.home.name}", 429)
-        self.requests += 1
-        resources.callback(self._leave)
+        self.requests += places
+        resources.callback(self._leave, places)
 
     def submit(
         self, works: Sequence[Work], resources: ExitStack, is_streamed: bool = False
@@ -156,7 +156,7 @@ class Worker(Generic[Work, Result]):
         """An error within ends these jobs, and no others."""
         try:
             yield
-        except Exception as error:
+        except BaseException as error:  # as the panic of a library in Rust is
             refusal = self.home.explained(error)
             if not isinstance(error, InputError | RefusalError):
                 self.home.device.check(self.home.session)

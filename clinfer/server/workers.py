@@ -143,8 +143,8 @@ class _EncoderWorker(Worker[Texts, Array], Generic[Encoder]):
                     self._open(job.work)
         ready = sorted((job for job in jobs if not job.is_over), key=lambda job: job.work.turn)
         if places := list(islice(((job, at) for job in ready for at in job.work.waiting), _ROWS_IN_VIEW)):
-            batches = self.encoder.batches([job.work.rows[at] for job, at in places])
-            self._run_batch([places[at] for at in next(batch for batch in batches if 0 in batch)])
+            batch = self.encoder.first_batch([job.work.rows[at] for job, at in places])
+            self._run_batch([places[at] for at in batch])
 
     def _run_batch(self, places: list[_Place]) -> None:
         jobs = dict.fromkeys(job for job, _ in places)

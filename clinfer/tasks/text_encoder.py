@@ -20,6 +20,7 @@ from clinfer.tasks.pooling import Head, token_weights
 # Tokens in a run. On a CPU the activations then stay in its caches.
 _CPU_BATCH, _GPU_BATCH = 1024, 16384
 _MOST_PADDING = 1 / 32  # of a batch's tokens
+_FEW_ROWS = 128
 _CHARACTERS_PER_TOKEN = 32  # more than any real text has
 _ROLES = ("past", "mask", "type", "segment", "position")  # words in the names of inputs
 
@@ -107,6 +108,21 @@ class TextEncoder:
             start += len(chosen)
         if start < len(order):
             yield order[start:]
+
+    def first_batch(self, rows: Sequence[Row]) -> Array:
+        """One with the first row, when the others can wait for further rows of their length."""
+        lengths = np.array([len(row.tokens) for row in rows], np.int64)
+        if len(rows) > _FEW_ROWS or self._rows or self._width or not (self._has_mask and lengths.all()):
+            return next(batch for batch in self.batches(rows) if 0 in batch)
+        # The stretch of the sorted rows that wastes least for each. A run costs as much as some padding.
+        order = np.argsort(-lengths, kind="stable")
+        place, totals = int(order.argmin()), np.cumsum([0, *lengths[order]])
+        starts, ends = np.arange(place + 1)[:, None], np.arange(place + 1, len(rows) + 1)
+        sizes = (ends - starts) * lengths[order][starts]
+        waste = (sizes - totals[ends] + totals[starts] + _MOST_PADDING * self._budget) / (ends - starts)
+        waste[(sizes > self._budget) & (ends - starts > 1)] = np.inf
+        start, end = np.unravel_index(waste.argmin(), waste.shape)
+        return order[start : ends[end]]
 
     def _feeds(self, rows: list[Row]) -> dict[str, Array]:
         rows = rows + rows[:1] * ((self._rows or 0) - len(rows))

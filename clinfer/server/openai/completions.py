@@ -14,7 +14,7 @@ from clinfer.generation.json_schema import Schema
 from clinfer.generation.search import Choices, Search
 from clinfer.generation.tool_calls import Tools
 from clinfer.server import limits
-from clinfer.server.bodies import checked, event_response, json_response, parsed
+from clinfer.server.bodies import event_response, json_response, parsed
 from clinfer.server.gate import visit_of
 from clinfer.server.models import admitted
 from clinfer.server.openai.choices import ChatChoice, Choice, TextChoice, joined
@@ -24,6 +24,7 @@ from clinfer.server.openai.parameters import (
     Completion,
     Generation,
     Message,
+    parameters_of,
     texts_or_tokens,
 )
 from clinfer.server.refusals import RefusalError
@@ -128,8 +129,8 @@ async def _respond(
 
 
 async def chat(request: Request) -> Response:
-    asked = checked(parsed(visit_of(request).body, "the body"), Chat)
-    worker = admitted(request, asked.model, LanguageWorker)
+    asked = parameters_of(request, Chat)
+    worker = admitted(request, asked.model, LanguageWorker, asked.n)
     if asked.top_logprobs and not asked.logprobs:
         raise RefusalError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     form = Form(_schema(asked), _tools(asked), asked.top_logprobs if asked.logprobs else None)
@@ -150,8 +151,9 @@ async def chat(request: Request) -> Response:
 
 
 async def completions(request: Request) -> Response:
-    asked = checked(parsed(visit_of(request).body, "the body"), Completion)
-    worker = admitted(request, asked.model, LanguageWorker)
+    asked = parameters_of(request, Completion)
+    given, texts = texts_or_tokens(asked.prompt, "prompt", MOST_CHOICES // asked.n), list[str]()
+    worker = admitted(request, asked.model, LanguageWorker, len(given) * asked.n)
     if asked.best_of not in (None, asked.n):
         raise RefusalError(400, "best_of is supported only if it equals n", "best_of", "unsupported_value")
     if asked.echo and asked.logprobs is not None:
@@ -159,7 +161,6 @@ async def completions(request: Request) -> Response:
             400, "a prompt gets no logprobs, so they exclude echo", "echo", "unsupported_value"
         )
     conversation, form = worker.conversation, Form(_schema(asked), None, asked.logprobs)
-    given, texts = texts_or_tokens(asked.prompt, "prompt", MOST_CHOICES // asked.n), list[str]()
     if asked.suffix and not all(isinstance(prompt, str) for prompt in given):
         raise RefusalError(400, "suffix needs a prompt that is text", "suffix", "unsupported_value")
 

@@ -9,10 +9,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from clinfer.ir.tensor import Array
-from clinfer.server.bodies import checked, json_response, parsed
+from clinfer.server.bodies import json_response
 from clinfer.server.gate import visit_of
 from clinfer.server.models import admitted
-from clinfer.server.openai.parameters import Embedding, Rerank, texts_or_tokens
+from clinfer.server.openai.parameters import Embedding, Rerank, parameters_of, texts_or_tokens
 from clinfer.server.refusals import RefusalError
 from clinfer.server.workers import EmbeddingWorker, RerankWorker, Texts
 from clinfer.tasks.embedder import shortened
@@ -34,7 +34,7 @@ def _about(name: str, texts: Texts) -> dict[str, Any]:
 
 
 async def embeddings(request: Request) -> Response:
-    asked = checked(parsed(visit_of(request).body, "the body"), Embedding)
+    asked = parameters_of(request, Embedding)
     worker = admitted(request, asked.model, EmbeddingWorker)
     inputs, embedder = texts_or_tokens(asked.input, "input", _MOST_INPUTS), worker.encoder
 
@@ -54,7 +54,7 @@ async def embeddings(request: Request) -> Response:
 
 
 async def rerank(request: Request) -> Response:
-    asked = checked(parsed(visit_of(request).body, "the body"), Rerank)
+    asked = parameters_of(request, Rerank)
     worker = admitted(request, asked.model, RerankWorker)
     documents = [x if isinstance(x, str) else x.text for x in asked.documents]
     texts = Texts(lambda: worker.encoder.rows(asked.query, documents), asked.truncate)

@@ -3,10 +3,17 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
+from starlette.requests import Request
 
+from clinfer.server.bodies import Asked, checked, parsed
+from clinfer.server.gate import visit_of
 from clinfer.server.refusals import RefusalError
 
 MOST_CHOICES = 128  # replies in one request
+_WITHOUT_EFFECT = {
+    *("metadata", "prediction", "prompt_cache_key", "prompt_cache_retention"),
+    *("safety_identifier", "service_tier", "store", "user"),
+}
 
 Id = Annotated[int, Meta(ge=0, lt=2**31)]
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -60,15 +67,6 @@ class Generation(Strict, kw_only=True):
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
     min_p: Share | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    # These change no answer.
-    user: Any = None
-    metadata: Any = None
-    store: Any = None
-    service_tier: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
-    prompt_cache_retention: Any = None
-    prediction: Any = None
 
 
 class Completion(Generation, kw_only=True):
@@ -140,7 +138,6 @@ class Embedding(Strict, kw_only=True):
     dimensions: Count | None = None
     truncate: bool = False
     prompt_name: str | None = None
-    user: Any = None
 
 
 class Document(Strict, kw_only=True):
@@ -164,6 +161,11 @@ class Transcription(Strict, kw_only=True):
     stream: bool = False
     granularity: Literal["segment"] = field(default="segment", name="timestamp_granularities[]")
     chunking_strategy: Literal["auto"] = "auto"
+
+
+def parameters_of(request: Request, kind: type[Asked]) -> Asked:
+    fields = parsed(visit_of(request).body, "the body")
+    return checked({name: value for name, value in fields.items() if name not in _WITHOUT_EFFECT}, kind)
 
 
 def texts_or_tokens(given: str | list[Any], param: str, most: int) -> list[str | list[int]]:
