@@ -12,6 +12,8 @@ from tests.support.commands import succeed
 from tests.support.servers import serving, text_of
 from tests.tasks.test_transcription import FEW_KERNELS, RATE, babble
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package says so of two routes
+
 
 @pytest.fixture(scope="module")
 def client(folders):
