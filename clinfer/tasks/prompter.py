@@ -92,14 +92,18 @@ class Prompter:
         text = _lone_text(messages)
         return Prompt(self.plain().tokens_for(text) if text.strip() else [], not self._has_encoder)
 
+    def with_calls(self, messages: Messages) -> Messages:
+        """Their calls of tools, as the template takes them. One that would leave them out is refused."""
+        if any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
+            return [*map(self.call_format.shown, messages)]
+        return messages
+
     def of_messages(self, messages: Messages, tools: Tools | None = None, /, **variables: Any) -> Prompt:
         """Special tokens stay text. The `variables` are for the template."""
         self._check_size(len(repr(messages)))
         if unknown := [x for x in variables if not self.template or x not in self.template.source]:
             raise InputError(f"the model's chat template takes no {unknown[0]}")
-        if tools or any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
-            messages = [*map(self.call_format.shown, messages)]
-        if tools:
+        if tools and self.call_format:
             shown = ({key: x[key] for key in x if key != "strict"} for x in tools.functions)
             variables["tools"] = [{"type": "function", "function": function} for function in shown]
         if not any(message["content"].strip() for message in messages):
