@@ -103,7 +103,7 @@ class Prompter:
         self._check_size(len(repr(messages)))
         if unknown := [x for x in variables if not self.template or x not in self.template.source]:
             raise InputError(f"the model's chat template takes no {unknown[0]}")
-        if tools and self.call_format:
+        if tools:
             shown = ({key: x[key] for key in x if key != "strict"} for x in tools.functions)
             variables["tools"] = [{"type": "function", "function": function} for function in shown]
         if not any(message["content"].strip() for message in messages):

@@ -155,6 +155,20 @@ def test_a_template_without_calls_is_refused():
         find_call_format(ChatTemplate(TEMPLATE, Path("template"), {}), [END])
 
 
+def test_earlier_calls_take_the_form_that_the_template_wants(tmp_path):
+    def shown(source):
+        write_json(tmp_path, tokenizer=byte_tokenizer(), tokenizer_config={"chat_template": source})
+        tokenizer, settings = Tokenizer(tmp_path / "tokenizer.json"), Settings(tmp_path / "model.onnx")
+        calls = [{"function": {"name": "add", "arguments": {"n": 1}}}]
+        prompter = Prompter(tokenizer, settings, byte_ids(END), None, None)
+        (message,) = prompter.with_calls([{"role": "assistant", "content": "", "tool_calls": calls}])
+        return message["tool_calls"][0]["function"]["arguments"]
+
+    assert [shown(template(STYLES[x][0]).source) for x in ("tags", "texts")] == [{"n": 1}, '{"n": 1}']
+    with pytest.raises(InputError, match="takes no tools"):
+        shown(TEMPLATE)
+
+
 def test_a_tokens_bytes(tmp_path):
     write_json(tmp_path, letters=byte_tokenizer(), pieces=piece_tokenizer())
     letters, pieces = (Tokenizer(tmp_path / f"{name}.json") for name in ("letters", "pieces"))

@@ -138,9 +138,8 @@ async def chat(request: Request) -> Response:
     conversation, messages = worker.conversation, [*map(_message, asked.messages)]
 
     def draft(search: Search) -> list[Draft]:
-        prompt = conversation.prompter.of_messages(
-            messages, form.tools, **asked.chat_template_kwargs | effort
-        )
+        prompter, variables = conversation.prompter, asked.chat_template_kwargs | effort
+        prompt = prompter.of_messages(prompter.with_calls(messages), form.tools, **variables)
         return [conversation.draft(prompt, search, form, turn) for turn in range(asked.n)]
 
     drafts = await worker.prepared(
