@@ -1,7 +1,12 @@
 // Convolution in narrow groups, on CPUs. As a product each group would copy its windows for a few filters
 // only; here the input is read where it lies, and one vector of 16 filters may span several groups.
 // Each run of PART filters lies in one group. The weights are packed as [panel, tap, channel, 16].
+// With IN_ONE_VECTOR a group is PART channels as well, so a vector's inputs are one load and a shuffle for each channel.
 #define PARTS (16 / PART)
+// From the second operand, since Oclgrind 21.10 takes lane 11 of a shuffle for uninitialised.
+#define QUARTER(first, channel) 16 + first + channel, 16 + first + channel, 16 + first + channel, 16 + first + channel
+#define TERM(channel) sums[i] += FROM_GLOBAL(16, weights + 16 * channel) * __builtin_shufflevector( \
+    inputs, inputs, QUARTER(0, channel), QUARTER(4 / PART * PART, channel), QUARTER(8, channel), QUARTER(12 / PART * PART, channel));
 
 KERNEL(conv_grouped) {
     UNPACK_ARGUMENTS();
@@ -34,6 +39,16 @@ KERNEL(conv_grouped) {
             NO_UNROLL for (int tap = 0; tap < taps; tap++) {
                 __global const float *pixel[ITEM_ROWS];
                 UNROLL for (int i = 0; i < ITEM_ROWS; i++) pixel[i] = pixels[tap * BLOCK_ROWS + row + i];
+#if IN_ONE_VECTOR && defined(__clang__)
+                UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
+                    const float16 inputs = FROM_GLOBAL(16, pixel[i] + col);
+                    TERM(0) TERM(1) TERM(2) TERM(3)
+#if PART == 8
+                    TERM(4) TERM(5) TERM(6) TERM(7)
+#endif
+                }
+                weights += 16 * PART;
+#else
                 NO_UNROLL for (long channel = 0; channel < group_channels; channel++, weights += 16) {
                     const float16 weight = LOAD_FLOATS(16, __global, weights);
                     UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
@@ -43,6 +58,7 @@ KERNEL(conv_grouped) {
                         sums[i] += inputs * weight;
                     }
                 }
+#endif
             }
             float16 finished[ITEM_ROWS];  // a copy, so that the sums stay in registers
             UNROLL for (int i = 0; i < ITEM_ROWS; i++) finished[i] = sums[i];

@@ -216,7 +216,7 @@ def test_winograd(profile, mem):
 
 def test_narrow_groups():
     net, rng, cases = Net(), np.random.default_rng(10), []
-    for channels, filters in [(4, 4), (12, 4), (8, 8), (4, 24), (16, 16), (20, 32), (3, 2), (5, 12)]:
+    for channels, filters in [(4, 4), (12, 4), (8, 8), (4, 12), (16, 16), (20, 32), (3, 2), (5, 12)]:
         group, batch = rng.integers(2, 8), rng.integers(1, 4)
         geometry = {name: rng.integers(1, 3, 2).tolist() for name in ("strides", "dilations")}
         geometry |= {"pads": rng.integers(0, 3, 4).tolist(), "group": int(group)}

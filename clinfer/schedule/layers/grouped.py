@@ -6,7 +6,7 @@ import numpy as np
 
 from clinfer.ir.expr import FLOAT32
 from clinfer.ir.layers import Conv
-from clinfer.ir.tensor import ceil_div
+from clinfer.ir.tensor import ceil_div, round_up
 from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.epilogue import write_epilogue
 from clinfer.schedule.layers.packing import Filters, Layout, pack
@@ -15,7 +15,7 @@ from clinfer.schedule.matmul_choice import product_variant
 
 GROUPED = product_variant(
     "conv_grouped",
-    serves="Conv in groups of up to 32 filters",
+    serves="Conv in groups of up to 16 filters, or of 32",
     sample="grouped convolution",
     rank=2,
     on="cpu",
@@ -25,14 +25,15 @@ GROUPED = product_variant(
 )
 _PANEL, _BLOCK_ROWS = 16, 50
 _MOST_TAPS = 25
-_WIDEST_GROUP = 32  # in filters; more repay a product's copy of the windows
+_WIDEST_GROUP = 32  # in filters; more, or 17 to 31, repay a product's copy of the windows
 
 
 def _fits(layer: Conv, context: Context) -> bool:
+    group_cols = layer.weight.shape[0] // layer.groups
     return (
         context.device.has_int64
         and layer.groups > 1
-        and layer.weight.shape[0] // layer.groups <= _WIDEST_GROUP
+        and (group_cols <= _PANEL or group_cols == _WIDEST_GROUP)
         and 1 < layer.window.taps <= _MOST_TAPS
         and layer.weight.is_constant
         and context.storage(layer.x.value).dtype == FLOAT32
@@ -43,7 +44,11 @@ def _fits(layer: Conv, context: Context) -> bool:
 def plan_grouped(layer: Conv, context: Context) -> None:
     x, window = layer.x, layer.window
     cols, *_, group_channels = layer.weight.shape
-    rows, channels, group_cols = x.shape[0] * prod(window.output), x.shape[3], cols // layer.groups
+    rows, channels, group_cols = (
+        x.shape[0] * prod(window.output),
+        round_up(x.shape[3], _PANEL),
+        cols // layer.groups,
+    )
     layout = Layout(_PANEL, window.taps * group_channels, FLOAT32, channel_step=1)
     weights = pack(context, Filters(layer.weight, layer.scale), layout)
     zeros = context.constant(
@@ -52,12 +57,16 @@ def plan_grouped(layer: Conv, context: Context) -> None:
 
     blocks, panels = ceil_div(rows, _BLOCK_ROWS), ceil_div(cols, _PANEL)
     block_cols = _PANEL * ceil_div(panels, ceil_div(4 * context.device.cores, blocks))
-    item_rows = min(context.device.tile_vectors, 5)
+    in_one_vector = group_cols == group_channels and group_cols in (4, 8)
+    # Ten sums in flight hide the latency of two pipes, unless blending the inputs takes longer anyway.
+    is_tall = context.device.tile_vectors > 10 and (in_one_vector or group_cols % _PANEL == 0)
+    item_rows = 10 if is_tall else min(context.device.tile_vectors, 5)
     builder = context.start_kernel("conv_grouped")
     context.report.kernel = f"grouped by {item_rows}x{_PANEL}"
     builder.define(
         PART=gcd(group_cols, _PANEL), ITEM_ROWS=item_rows, BLOCK_ROWS=_BLOCK_ROWS, MOST_TAPS=_MOST_TAPS
     )
+    builder.define(IN_ONE_VECTOR=in_one_vector)
     builder.sizes(
         rows=rows, cols=cols, block_cols=block_cols, group_cols=group_cols, group_channels=group_channels
     )
