@@ -14,12 +14,13 @@ from clinfer.ir.joins import joined_values
 from clinfer.ir.layers import Conv, Layer, Map, MatMul, Network, Normalize, Pool, Reduce
 from clinfer.ir.moments import Moments
 from clinfer.ir.separable import SeparableConv
+from clinfer.ir.subpixel import Subpixel
 from clinfer.ir.tensor import Tensor, Value
 from clinfer.ir.views import compose
 from clinfer.schedule.codegen.context import Context
 
 _STEP = 8  # columns, so that each part's halves start at a multiple of 16 bytes
-_READERS = (Map, Reduce, Normalize, Moments, Conv, MatMul, Pool)  # which take any strides
+_READERS = (Map, Reduce, Normalize, Moments, Conv, MatMul, Pool, Subpixel)  # which take any strides
 
 
 def _joins_in(layer: Layer) -> Iterator[tuple[Expr, list[Value]]]:
@@ -33,8 +34,8 @@ def _writes_rows(layer: Layer | None) -> bool:
     """Whether its kernels store by rows that are those of its output."""
     if isinstance(layer, SeparableConv):
         layer = layer.projection
-    if isinstance(layer, Conv):
-        return layer.weight.shape[0] == layer.output.cols
+    if isinstance(layer, Conv | Subpixel):
+        return layer.weight.shape[0 if isinstance(layer, Conv) else 3] == layer.output.cols
     return layer.x.shape[3] == layer.output.cols if isinstance(layer, Pool) else isinstance(layer, Map)
 
 

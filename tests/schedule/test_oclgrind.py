@@ -60,7 +60,9 @@ def winograd(net, rng):
 
 
 def grouped(net, rng):
-    return [add_conv(net, rng, (8, 7), 24, 12, (3, 2), group=3, pads=[1] * 4)[0]]
+    return [
+        add_conv(net, rng, (8, 7), channels, 12, (3, 2), group=3, pads=[1] * 4)[0] for channels in (24, 12)
+    ]
 
 
 def stem(net, rng):
@@ -99,6 +101,17 @@ def maps_and_reductions(net, rng):
         *(net.op("Tanh", net.op("Slice", rows, [first], [first + 17], [1])) for first in (1, 2, 3)),
         net.op("Softmax", rows),
         net.op("Gather", rows, np.array([2, -3])),
+    ]
+
+
+def pictures(net, rng):
+    """A group norm of a block that two layers write; and a doubled picture."""
+    parts = (add_conv(net, rng, (9, 8), 3, 8, (1, 1))[0] for _ in range(2))
+    gain, scales = Const(normal(rng, 16)), Const([1, 1, 2, 2], np.float32)
+    doubled = net.op("Resize", normal(rng, 1, 1, 32, 32), None, scales)
+    return [
+        net.op("GroupNormalization", net.op("Concat", *parts, axis=1), gain, gain, num_groups=2),
+        net.op("Conv", doubled, Const(normal(rng, 4, 1, 3, 3)), pads=[1] * 4),
     ]
 
 
@@ -274,6 +287,7 @@ def _cases():
             low_bits,
             integer_products,
             fully_masked_attention,
+            pictures,
         ):
             yield f"{build.__name__}-{profile}", partial(prepare, build, profile)
 

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from clinfer.engine.model import Model
 from clinfer.ir.reference import evaluate, evaluate_network
@@ -199,6 +200,17 @@ def test_a_doubled_picture_on_the_device(profile, mem, precision, rng):
     assert_close(results, [convolve(x.repeat(2, 2).repeat(2, 3), weight, pads=[1] * 4)], LIMITS[precision])
 
 
+@pytest.mark.parametrize("profile", ["cpu", pytest.param("desktop", marks=slow)])
+def test_a_doubled_infinity_gives_what_its_own_terms_do(profile, rng):
+    net, x, weight = Net(), normal(rng, 2, 5, 32, 33), normal(rng, 16, 5, 3, 3)
+    x[0, 1, 0, 0], x[1, 2, 7, 9], x[1, 4, -1, -1], weight[3] = np.inf, -np.inf, np.nan, 0
+    net.op("Conv", net.op("Resize", x, None, Const([1, 1, 2, 2], np.float32)), Const(weight), pads=[1] * 4)
+    with np.errstate(invalid="ignore"):
+        expected = convolve(x.repeat(2, 2).repeat(2, 3), weight, pads=[1] * 4)
+    for y in (*kernels.run(engine_for(profile), net)[0], *net.run_numpy()):
+        np.testing.assert_allclose(y, expected, 1e-5, 1e-5)
+
+
 def small_unet(rng):
     """With a skip that is joined to a doubled picture, and a group norm of the two."""
     net, scales = Net(), Const([1, 1, 2, 2], np.float32)
@@ -232,3 +244,18 @@ def test_the_tools_see_each_part_of_a_block(rng):
         assert all(layer.output in memory for layer in layers)
         trial = Candidate(find_tasks([segment], session.engine)[1], None, session.engine)
         assert trial.agrees(trial.bind(session.engine))
+
+
+@slow
+@pytest.mark.parametrize("precision", LIMITS)
+def test_a_model_in_float16(precision, rng):
+    net = small_unet(rng)
+    net.feeds["x0"] = normal(rng, 1, 4, 64, 66)
+    expected = net.run_onnxruntime()
+    net.feeds["x0"] = net.feeds["x0"].astype(np.float16)
+    for weight in net.initializers:
+        if (array := numpy_helper.to_array(weight)).dtype == np.float32 and array.tolist() != [1, 1, 2, 2]:
+            weight.CopyFrom(numpy_helper.from_array(array.astype(np.float16), weight.name))
+    with Model(net.model(), precision=precision) as session:
+        assert_close(session.run(None, net.feeds), expected, LIMITS["fp16"])
+        assert {"Subpixel", "Moments"} <= {layer.kind for layer in plan_for(session, net.feeds).layers}

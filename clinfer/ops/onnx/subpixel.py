@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from clinfer.ir import expr as ex
 from clinfer.ir.builder import Builder
 from clinfer.ir.extent import all_same
 from clinfer.ir.layers import Window
-from clinfer.ir.tensor import TEXEL, Tensor, constant
+from clinfer.ir.subpixel import Subpixel
+from clinfer.ir.tensor import TEXEL, Tensor, allocate, constant
 from clinfer.ops.sliding import Slide
 from clinfer.spool import spooled
 
@@ -39,9 +41,17 @@ def convolve_doubled(g: Builder, x: Tensor, w: Tensor, axes: Sequence[Slide], gr
         return None
     if not np.abs(w.value.extremes).max() < np.finfo(np.float32).max / 4:
         return None
-    y = g.conv2d(small, _summed(w), Window((2, 2), (1, 1), (1, 1), (1, 1), (height + 1, width + 1)), 1)
+    pixels = g.texels(small.move_axis(1, 3))
+    y = g.conv2d(
+        pixels.move_axis(3, 1), _summed(w), Window((2, 2), (1, 1), (1, 1), (1, 1), (height + 1, width + 1)), 1
+    )
     # The second place along an axis comes from the next window.
     picture, _, line, pixel = y.strides
     strides = (picture, line, line + 2 * filters, pixel, pixel + filters, 1)
     places = Tensor(y.value, (batch, height, 2, width, 2, filters), strides, y.offset)
-    return g.copy(places, padded=True).viewed((batch, 2 * height, 2 * width, filters)).move_axis(3, 1)
+    result, by_tap = (
+        allocate((batch, 2 * height, 2 * width, filters), x.dtype, padded=True),
+        g.copy(w.permute((2, 3, 1, 0))),
+    )
+    layer = Subpixel(output=result.value, expr=ex.accumulator(x.dtype), sums=places, x=pixels, weight=by_tap)
+    return g.emit(layer, result).move_axis(3, 1)

@@ -22,6 +22,7 @@ from clinfer.ir.moments import Moments
 from clinfer.ir.ordered import Prefix, Sort
 from clinfer.ir.recurrent import Recurrent
 from clinfer.ir.reference import evaluate, evaluate_expr, fetch
+from clinfer.ir.subpixel import Subpixel
 from clinfer.ir.tensor import POSITIONS, Array, Dims, Tensor, Value, coalesce, split_dims
 from clinfer.ir.tracer import Tracer
 from clinfer.ops.lowering import lower
@@ -82,6 +83,8 @@ def _units(layer: Layer) -> tuple[int, list[Tensor], list[Tensor]]:
             is_pointwise = window.taps == 1 and window.strides == (1, 1) and window.pads == (0, 0)
             is_pointwise &= [*map(today, window.output)] == [*map(today, x.shape[1:3])]
             return prod(x.shape[: 3 if is_pointwise else 1]), [x], layer.tensors()[1:]
+        case Subpixel(sums=sums, x=x):
+            return x.shape[0], [sums, x], []
         case Prefix(x=x) | Moments(x=x):
             return x.shape[0], [x], []
         case Sort(x=x):

@@ -198,6 +198,11 @@ def _columns(m: Sample) -> None:
     m.output(m.op("ReduceMean", m.normal(3, 150, 22), m.constant(np.array([1]))))
 
 
+def _doubled_picture(m: Sample) -> None:
+    doubled = m.op("Resize", m.normal(1, 5, 33, 32), "", m.constant(np.array([1, 1, 2, 2], np.float32)))
+    m.output(m.op("Conv", doubled, m.weight(8, 5, 3, 3), pads=[1] * 4))
+
+
 def _group_norm(m: Sample) -> None:
     picture = m.op("MaxPool", m.normal(2, 24, 19, 21), kernel_shape=[1, 1])
     m.output(m.op("InstanceNormalization", picture, m.weight(24), m.weight(24)))
@@ -272,6 +277,7 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "columns": _columns,
     "windows": _windows,
     "group norm": _group_norm,
+    "doubled picture": _doubled_picture,
     "prefix": _prefix,
     "sort": _sort,
     "scatter": _scatter,
