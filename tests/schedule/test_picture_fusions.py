@@ -8,8 +8,10 @@ from onnx import numpy_helper
 
 from clinfer.engine.model import Model
 from clinfer.ir.reference import evaluate, evaluate_network
+from clinfer.loader import load_graph
 from clinfer.passes import optimise
 from clinfer.plan.plan import IN_PLACE
+from clinfer.tools.jobs.independence import prove_independent
 from clinfer.tools.shared.recording import record_run, step_through
 from clinfer.tools.tune.candidates import Candidate, find_tasks
 from tests.support import kernels
@@ -259,3 +261,8 @@ def test_a_model_in_float16(precision, rng):
     with Model(net.model(), precision=precision) as session:
         assert_close(session.run(None, net.feeds), expected, LIMITS["fp16"])
         assert {"Subpixel", "Moments"} <= {layer.kind for layer in plan_for(session, net.feeds).layers}
+
+
+def test_a_jobs_pictures_may_still_share_a_batch(rng):
+    model = with_free_axes(small_unet(rng).model(), {"x0": ("batch", None, "height", "width")})
+    prove_independent(load_graph(model), {"x0": normal(rng, 1, 4, 64, 66)}, {}, 4)
