@@ -6,6 +6,7 @@ OPTIMUM ?= build/optimum
 BUILDER ?= build/builder
 PROGRAMS ?= build/programs
 SPEECH ?= build/speech
+ZOO := $(or $(CLINFER_ZOO),build/zoo)
 SLOW = $(BIN)/pytest -q -m slow $(ARGS)
 
 run: $(VENV)/.runtime ## Classify a handwritten digit
@@ -86,8 +87,8 @@ test-starts: $(VENV)/.dev ## How `clinfer bench` times a start
 test-decoders: $(VENV)/.dev ## Experts, linear attention, rings and 8-bit caches, as planned for CPUs and GPUs
 	$(SLOW) tests/generation/test_states.py $(addprefix tests/ops/test_,experts.py linear_attention.py float8.py group_query_attention.py)
 
-test-batching: $(VENV)/.dev ## Mixes of requests on every kind of decoder, as planned for CPUs and GPUs
-	$(SLOW) tests/generation/test_batching.py
+test-batching: $(VENV)/.dev ## Mixes of requests, and guessed tokens, on every kind of decoder, as planned for CPUs and GPUs
+	$(SLOW) tests/generation/test_batching.py tests/generation/test_guessing.py
 
 test-warm-decoder: $(VENV)/.dev ## Generating from a freshly warmed cache
 	$(SLOW) tests/tools/test_decoder_commands.py
@@ -182,6 +183,13 @@ bench-embed: $(PROGRAMS)/.ready ## `clinfer embed` beside fastembed
 bench-serving: $(OPTIMUM)/.ready smollm2-4bit ## Streams, second turns and embeddings over HTTP; beside llama-server, if it is on the PATH
 	$(OPTIMUM)/bin/pip install -q -e '.[serve,hub]'
 	$(OPTIMUM)/bin/python -m benchmarks.serving $(ARGS)
+
+bench-streams: $(VENV)/.bench smollm2-4bit ## The engine's total rate over many streams, without HTTP
+	$(BIN)/python -m benchmarks.streams $(or $(ARGS),$(ZOO)/smollm2-4bit)
+
+bench-speculation: $(OPTIMUM)/.ready ## Replies with and without guessed tokens
+	$(OPTIMUM)/bin/python -m benchmarks.field_files smollm2-optimum
+	$(OPTIMUM)/bin/python -m benchmarks.speculation $(ZOO)/smollm2-optimum $(ARGS)
 
 bench-tables: $(VENV)/.dev ## A forest on tables of up to a million rows
 	$(BIN)/python -m benchmarks.tables $(ARGS)

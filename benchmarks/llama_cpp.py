@@ -97,6 +97,20 @@ def bench(path: Path, *options: object, environment: dict[str, str] | None = Non
     return [row | {"rate": statistics.median(row["samples_ts"])} for row in json.loads(done.stdout)]
 
 
+def stream_rates(
+    path: Path, streams: list[int], prompt: int, tokens: int, *options: object
+) -> dict[int, float]:
+    """`llama-batched-bench`'s total rates of decoding. A process starts slowly, so the best counts."""
+    counts = ",".join(map(str, streams * 3))
+    sizes = ["-npp", prompt, "-ntg", tokens, "-npl", counts, "-c", 256 * max(streams)]
+    command = ["llama-batched-bench", "-m", path.resolve(), "--output-format", "jsonl", *sizes, *options]
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"llama-batched-bench failed:\n{done.stderr[-2000:]}")
+    rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    return {count: max(row["speed_tg"] for row in rows if row["pl"] == count) for count in streams}
+
+
 def rates(prompt: int, tokens: int, threads: int) -> list[float]:
     """SmolLM2-135M's tokens a second: decoding, and reading a prompt."""
     rows = bench(zoo.made_once("smollm2-q4_0.gguf", _convert), "-p", prompt, "-n", tokens, "-t", threads)

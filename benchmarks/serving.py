@@ -117,10 +117,14 @@ def streams(options: argparse.Namespace) -> None:
         (1, options.streams),
         *map(field_files.folder, ("smollm2-optimum", "smollm2-4bit")),
     )
+    flags = (
+        options.device,
+        "--no-speculation",
+    )  # replies to random tokens are easy to guess
     servers = {
-        "fp32": clinfer(plain, options.device),
-        "4 bits": clinfer(packed, options.device),
-        "4 bits, --round-activations": clinfer(packed, options.device, "--round-activations"),
+        "fp32": clinfer(plain, *flags),
+        "4 bits": clinfer(packed, *flags),
+        "4 bits, --round-activations": clinfer(packed, *flags, "--round-activations"),
     }
     if options.llama_server:
         gguf = zoo.made_once(

@@ -6,10 +6,13 @@ python -m benchmarks.streams FOLDER | 1b-4bit [--streams 1 8 32] [--device gpu -
 import argparse
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks import llama_cpp, zoo
+from benchmarks.decoder_graphs import SHAPES
 from benchmarks.decoders import PROMPT, Timed
 from benchmarks.decoders_gpu import seeded
 from benchmarks.timing import print_header, print_row
@@ -47,6 +50,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--round-activations", action="store_true")
+    parser.add_argument(
+        "--llama-cpp", action="store_true", help="for a seeded shape; needs llama-batched-bench"
+    )
     options = parser.parse_args()
     path = find_model(Path(options.model)) if Path(options.model).exists() else seeded(options.model)
     settings = {
@@ -67,6 +73,14 @@ def main() -> None:
     print_header(["Path", "Streams", "Tokens/s", "Over `generate`"])
     for (name, _, count), rate in zip(sides, rates):
         print_row([name, count, f"{rate:.0f}", f"{rate / rates[0]:.2f}"])
+    if options.llama_cpp:
+        size, layers = options.model.split("-")[0], 0 if timed.model.engine.info.is_cpu else 99
+        file = zoo.made_once(f"llama-{size}-q4_0.gguf", partial(llama_cpp.save_seeded, shape=SHAPES[size]))
+        theirs = llama_cpp.stream_rates(
+            file, options.streams, options.context, options.tokens, "-ngl", layers
+        )
+        for count, rate in theirs.items():
+            print_row(["llama.cpp", count, f"{rate:.0f}", f"{rate / rates[0]:.2f}"])
     print(f"\nclinfer ran on {timed.model.report()['device']}. {paged.objection}")
 
 

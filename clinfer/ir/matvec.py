@@ -13,6 +13,7 @@ from clinfer.ir.tensor import Array, Tensor, Value, round_up
 Weights = Tensor | PackedWeights  # a constant [depth, cols]
 PART_STEP = 16  # each part's columns start at a multiple of it, so that no vector holds two parts'
 FEW_ROWS = 16  # in a decode step, for which a CPU's product still decodes its weights in registers
+FEW_TENSOR_ROWS = 32  # likewise, on tensor cores
 _FEWEST_WEIGHTS = 1 << 12  # a smaller product is not worth a kernel of its own kind
 _LONGEST_ROW = 1 << 16  # kernels keep it in private or local memory
 

@@ -54,6 +54,12 @@ class PackedWeights:
         zeros = self.zeros.dtype.name if self.zeros.ndim else float(self.zeros)
         return self.bits, self.block, self.scales.dtype.name, zeros, self.table
 
+    @property
+    def has_plain_nibbles(self) -> bool:
+        """Four bits with whole zero points, in whole blocks of a multiple of 32."""
+        are_whole = self.zeros.dtype == np.uint8 if self.zeros.ndim else float(self.zeros) in range(16)
+        return self.bits == 4 and are_whole and not self.table and self.block % 32 == 0 == self.depth % 32
+
     @cached_property
     def largest(self) -> float:
         """No weight's magnitude is above it."""

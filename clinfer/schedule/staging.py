@@ -1,10 +1,11 @@
 """Whether a plan gets megakernels, and what their stages must then be like."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from clinfer.ir.extent import today
-from clinfer.ir.layers import Layer, MatMul, Network, Reduce
-from clinfer.ir.matvec import FEW_ROWS, MatVec
+from clinfer.ir.extent import same, today
+from clinfer.ir.layers import Attention, Layer, MatMul, Network, Reduce
+from clinfer.ir.matvec import FEW_ROWS, FEW_TENSOR_ROWS, MatVec
 from clinfer.ir.packed import PackedMatMul
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.schedule.variants import VARIANTS, Variant
@@ -48,15 +49,27 @@ class Staging:
         return flops <= _MOST_FLOPS * self.units and max(elements) * self.itemsize <= _MOST_BYTES * self.units
 
 
+def _is_decode_step(layers: Sequence[Layer], device: DeviceInfo, precision: str) -> bool:
+    """Whether its products have one row, or so few that their kernel for those can be a stage."""
+    if sum(isinstance(x, MatVec) for x in layers) > 1:
+        return True
+    products = [x for x in layers if isinstance(x, MatMul | PackedMatMul) and x.a.rank == 2]
+    if device.is_cpu:
+        return any(x.a.shape[0] <= FEW_ROWS for x in products)
+    packed = (x for x in products if isinstance(x, PackedMatMul) and x.weights.has_plain_nibbles)
+    return (
+        precision == "fp16"
+        and device.capabilities.tensor_cores
+        and all(same(x.q.shape[2], 1) for x in layers if isinstance(x, Attention))
+        and any(x.a.shape[0] <= FEW_TENSOR_ROWS for x in packed)
+    )
+
+
 def staging_for(network: Network, device: DeviceInfo, mem: str, precision: str) -> Staging | None:
     layers, units = network.layers, device.cores
-    has_state = any(x.output.state for x in layers)
-    is_decoding = has_state and sum(isinstance(x, MatVec) for x in layers) > 1
     if not MEGAKERNEL.is_usable(device, mem):
         return None
-    if device.is_cpu and has_state:
-        products = (x.a for x in layers if isinstance(x, MatMul | PackedMatMul) and x.a.rank == 2)
-        is_decoding = is_decoding or any(a.shape[0] <= FEW_ROWS for a in products)
+    is_decoding = any(x.output.state for x in layers) and _is_decode_step(layers, device, precision)
     stretches = ["decoding", *["layers"] * device.is_cpu] if is_decoding else ["layers"]
     stages = (x for x in VARIANTS.values() if set(stretches) & set(x.stage_in) and x.suits(device, mem))
     templates = tuple(x.name for x in stages if x.is_plain or not device.is_cpu)

@@ -19,7 +19,7 @@ from clinfer.generation.pages import PAGE, Pages
 from clinfer.generation.sampling import Sampling
 from tests.generation.test_filters import filtered
 from tests.support.decoders import VOCABULARY, decoder_model
-from tests.support.kernels import PROFILES
+from tests.support.kernels import PROFILES, engine_for
 
 TINY = Llama(2, 64, heads=4, kv_heads=2, head_size=32, hidden=64, vocabulary=211, context=300, window=6)
 MODELS = {
@@ -131,6 +131,18 @@ def test_every_kind_of_decoder(tmp_path, name, profile, precision):
     assert model.run_a_mix(1, 40, slack).tokens_reused
     model.reopen(cache_tokens=6 * PAGE)
     assert model.run_a_mix(2, 40, slack).preemptions
+
+
+def test_many_texts_in_one_megakernel_on_tensor_cores(tmp_path):
+    engine_for("nvidia")
+    model = served(tmp_path, "builder", seats=24, precision="fp16", background=False, awaits_megakernels=True)
+    for count in (3, 12, 24):
+        texts = [Continuation([n] * (1 + 3 * n), GREEDY, 60, alternatives=5) for n in range(count)]
+        finish(model.generator, *texts)
+        for text in texts:
+            model.check(text, GREEDY, 0.08)
+    plans = [loaded.segment.plan for loaded in model.generator._stepper.runner.segments]
+    assert any("matvec_tensor" in {layer.kernel for layer in plan.layers} for plan in plans)
 
 
 def test_a_model_that_padding_misleads_takes_turns(tmp_path):

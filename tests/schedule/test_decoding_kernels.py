@@ -180,3 +180,19 @@ def test_the_device_draws_the_same_tokens(profile):
         logits[77] = fault
         with pytest.raises(InputError, match="logits hold NaN"):
             executable.run(sampling_feeds(logits, (1, 5, 0.5), 0))
+
+
+@pytest.mark.parametrize("form", [{}, {"block": 128, "zeros": "packed"}, {"dtype": np.float16}])
+def test_a_few_rows_on_tensor_cores(form):
+    kernels.skip_if_disabled("tensor")
+    engine = engine_for("nvidia", precision="fp16")
+    net, rng, outputs = Net(), np.random.default_rng(0), []
+    for rows, depth, cols in ((2, 32, 5), (8, 2048, 64), (13, 1120, 77), (32, 4352, 130), (27, 64, 500)):
+        a = rng.integers(-8, 8, (rows, depth)) * np.where(rng.random(depth) < 0.01, 64, 1 / 8)
+        a = net.op("Abs", a.astype(form.get("dtype", np.float32)))
+        outputs.append(n_bits(net, rng, a, depth, cols, **form))
+    results, plan = kernels.run(engine, net, *outputs)
+    assert_close(
+        results, [x.astype(float) for x in net.run_numpy(*outputs)], 1e-3 if "dtype" in form else 1e-5
+    )
+    assert [layer.kernel for layer in plan.layers].count("matvec_tensor") == len(outputs)

@@ -17,6 +17,7 @@ from tests.ops.test_group_query_attention import add_gqa
 from tests.ops.test_linear_attention import operands
 from tests.schedule.test_matmul_kernels import add_conv
 from tests.schedule.test_row_kernels import add_attention, spatial
+from tests.support.emulation import EmulatingPrograms
 from tests.support.graphs import Const, Net
 from tests.support.kernels import (
     LIMITS,
@@ -35,6 +36,7 @@ STORAGES = [("buffer", "fp32"), ("buffer", "fp16"), ("image", "fp16")]
 NVIDIA_ONLY = {
     "attention_tensor",
     "gemm_tensor",
+    "matvec_tensor",
     "tensor_cores",
     "tensor_probe",
     "tensor_tiles",
@@ -316,8 +318,9 @@ def test_every_portable_source_has_a_case():
         sources.update(engine.schedule(network).plan.kernels.values())
     files = {name: text for name, text in files.items() if not name.startswith("generic_")}
     unused = {name for name, text in files.items() if not any(text in source for source in sources)}
-    # One times kernels, and is in no plan; one is PoCL's alone; test_vendor_kernels.py has the others.
-    assert unused == NVIDIA_ONLY | {"hold", "trigonometry", "gemm_matrix", "attention_matrix", "matrix_units"}
+    # One times kernels, and is in no plan; two are for PoCL alone; test_vendor_kernels.py has the others.
+    others = {"hold", "trigonometry", "round_panels", "gemm_matrix", "attention_matrix", "matrix_units"}
+    assert unused == NVIDIA_ONLY | others
 
 
 FAULTS = [
@@ -364,6 +367,25 @@ def test_clean(complaints, name):
     if text := complaints():
         pytest.fail(text[:3000], pytrace=False)
     assert_close(results, net.run_onnxruntime(*outputs), LIMITS[engine.options.precision])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rows", "depth", "cols", "zeros"),
+    [(3, 1120, 37, None), (13, 96, 37, "packed"), (27, 64, 70, None), (27, 32, 5, None)],
+)
+def test_a_few_rows_on_emulated_tensor_cores(complaints, monkeypatch, rows, depth, cols, zeros):
+    monkeypatch.setattr("clinfer.engine.device.probe.tensor_core_fault", lambda *_: None)
+    posing = {"platform": "NVIDIA CUDA", "compute_capability": 80, "compute_units": 4}
+    device = device_for("image")  # without the check of uninitialised values, which crashes on it
+    engine = engine_for("desktop", posing, device, precision="fp16")
+    net, rng = Net(), np.random.default_rng(0)
+    outputs = [n_bits(net, rng, net.op("Tanh", normal(rng, rows, depth)), depth, cols, zeros=zeros)]
+    network = tuned_network(engine, net, outputs, None)
+    engine.programs = EmulatingPrograms(engine.device, "mma")
+    assert engine.schedule(network).plan.layers[-1].kernel == "matvec_tensor"
+    assert_close(simulate(engine, network, net.feeds), net.run_onnxruntime(*outputs), LIMITS["fp16"])
+    assert not complaints()
 
 
 @pytest.mark.slow

@@ -1,11 +1,12 @@
-"""AMD's and Intel's instructions in plain OpenCL C, so that the kernels which use them run on any device.
+"""Makers' instructions in plain OpenCL C, so that the kernels which use them run on any device.
 
-The layouts are those of the RDNA 3, RDNA 4 and CDNA 2 instruction set manuals, and of the extensions
+The layouts are those of the manuals for RDNA 3, RDNA 4, CDNA 2 and PTX, and of the extensions
 cl_intel_subgroup_matrix_multiply_accumulate and cl_intel_subgroups. Lanes meet in local memory.
 """
 
 import re
 
+from clinfer.resources import resource_folder
 from clinfer.runtime.programs import Programs
 
 # For D = A B + C: the lane and the half that hold A[i][k] and B[k][j], and the i and j of a lane's sum `r`.
@@ -21,6 +22,12 @@ _LAYOUTS = {
     "mfma": ("k / 4 * 16 + i, k % 4", "k / 4 * 16 + j, k % 4", "lane / 16 * 4 + r", "lane % 16"),
     "dpas8": ("k / 2, 2 * i + k % 2", "j, k", "r", "lane"),
     "dpas16": ("k, i", "j, k", "r", "lane"),
+    "mma": (
+        "i % 8 * 4 + k % 8 / 2, k / 8 * 4 + i / 8 * 2 + k % 2",
+        "j * 4 + k % 8 / 2, k / 8 * 2 + k % 2",
+        "lane / 4 + r / 2 * 8",
+        "lane % 4 * 2 + r % 2",
+    ),
 }
 # Each one's name, and the types of A, B and the sums. Halves travel as words, since a device may have none.
 _SIGNATURES = {
@@ -29,6 +36,7 @@ _SIGNATURES = {
     "mfma": ("__builtin_amdgcn_mfma_f32_16x16x16f16", "uint2", "uint2", 4),
     "dpas8": ("intel_sub_group_f16_f16_matrix_mad_k16", "int8", "int8", 8),
     "dpas16": ("intel_sub_group_f16_f16_matrix_mad_k16", "short8", "int8", 8),
+    "mma": ("multiply_fp16", "uint4", "uint2", 4),
 }
 _MATRIX = """
 #undef as_half4
@@ -97,13 +105,24 @@ CALLED float4 floats_of_both(uint2 bits) { return vload_half4(0, (const half *)&
 #define total_of_pair(pair) floats_of(add_halves(as_uint(pair), as_uint((pair).yx), 0x3c003c00)).x
 """
 _REQUIRED_SIZE = re.compile(r"__attribute__\(\(intel_reqd_sub_group_size\((\d+)\)\)\)")
-_USES = re.compile("__builtin_amdgcn|sub_group_shuffle|matrix_mad|arm_dot_acc")
+_USES = re.compile("__builtin_amdgcn|sub_group_shuffle|matrix_mad|arm_dot_acc|block_sums")
+
+
+def _without_ptx(source):
+    """For `matvec_tensor`."""
+    header = (resource_folder("cl") / "vendor" / "tensor_cores.cl").read_text(encoding="utf-8")
+    less = "vstore_half2(vload_half2(0, (half *)&a) - vload_half2(0, (half *)&b), 0, (half *)&difference);"
+    source = re.sub(r'asm\("sub.f16x2.*', less, source.replace(header, ""))
+    source = source.replace("uint4 row) {", "uint4 row, __local uint8 *room) {")
+    source = re.sub(r"(block_sums\(., ., row)", r"\1, room", source)
+    return source.replace("masked_into(bits, mask, as_float(raise))", "(bits) & mask | raise")
 
 
 def _emulating(source, instruction, wave):
     """Intel's kernels get the sub-groups that they ask for, and otherwise the compiler's whim."""
     if required := _REQUIRED_SIZE.search(source):
         wave, source = int(required[1]), source.replace(required[0], "")
+    source = _without_ptx(source) if instruction == "mma" else source
     text = f"#define WAVE {wave}\n{_OTHERS}"
     if instruction in _LAYOUTS:
         keys = ("a", "b", "i", "j", "name", "a_type", "b_type", "count")

@@ -28,6 +28,7 @@ _FEW_QUERIES = 3
 _MOST_CPU_HEADS = 32
 _LEAST_CPU_SCORES = 1024  # that are worth waking another core for
 _MOST_SPLITS = 32
+_MANY_TEXTS = 16
 _TURNS_OF_A_SPLIT = 3  # through its loop, for a group of `attention_split`
 _SPLIT_BANDS = 8  # partial results of one group
 
@@ -74,8 +75,9 @@ def _split_shape(layer: Attention, context: Context) -> _SplitShape | None:
     band, is_roomy = max(team, device.capabilities.subgroup_width), device.traits.registers >= 128
     # More heads to a group read the keys less often, but leave fewer groups.
     most_heads = context.typical(batch) * heads * queries * _MOST_SPLITS // (2 * device.cores)
-    together = largest_divisor(common_sharing(layer), min(most_heads, 2 if is_roomy else 1))
-    at_once = 1 if not is_roomy else 2 if together > 1 or context.stage_group_size else 4
+    wanted_heads = 1 if not is_roomy else 4 if context.typical(batch) >= _MANY_TEXTS else 2
+    together = largest_divisor(common_sharing(layer), min(most_heads, wanted_heads))
+    at_once = 1 if not is_roomy or together > 2 else 2 if together > 1 or context.stage_group_size else 4
     local_bytes = (
         context.staging.local_bytes if context.staging and context.stage_group_size else device.local_memory
     )

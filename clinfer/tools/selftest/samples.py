@@ -167,6 +167,12 @@ def _halves(m: Sample) -> None:
     _attention(m)
 
 
+def _few_rows(m: Sample) -> None:
+    for rows in (3, 29):
+        hidden = m.op("Tanh", m.op("MatMul", m.normal(rows, 20), m.weight(20, 1120)))
+        m.output(_packed(m, hidden, 1120, 77))
+
+
 def _rounded(m: Sample) -> None:
     for rows in (1, 300):
         m.output(_packed(m, m.normal(rows, 530), 530, 301))
@@ -290,6 +296,7 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "products and integers": _products_and_integers,
     "integers": _integers,
     "one row": _one_row,
+    "few rows": _few_rows,
     "rounded": _rounded,
     "convolution": _convolution,
     "wide convolution": _wide_convolution,
