@@ -208,6 +208,8 @@ class Generator:
         lengths = sum(len(text.text) for text in texts)
         try:
             self._stepper.advance(self._cache, texts, tokens, steps)
+        except HalfOverflowError:
+            raise  # `step` cures it
         except InputError as error:
             if len(texts) > 1:
                 for text in texts:
@@ -261,7 +263,7 @@ class Generator:
                 guesser.learn(len(guess), gained := len(text.text) - length)
                 self._usage.tokens_drawn += gained
                 self._usage.tokens_guessed += gained - 1
-        except (HalfOverflowError, InputError):
+        except InputError:
             guesser.next_look = text.end
         except (ModelError, UnsupportedError, NotCachedError) as error:
             _log.info("no guesses are checked, since %s", error)

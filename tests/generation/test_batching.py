@@ -17,6 +17,7 @@ from clinfer.generation.filters import Filters
 from clinfer.generation.generator import Generator
 from clinfer.generation.pages import PAGE, Pages
 from clinfer.generation.sampling import Sampling
+from clinfer.plan.plan import STATE
 from tests.generation.test_filters import filtered
 from tests.support.decoders import VOCABULARY, decoder_model
 from tests.support.kernels import PROFILES, engine_for
@@ -143,6 +144,24 @@ def test_many_texts_in_one_megakernel_on_tensor_cores(tmp_path):
             model.check(text, GREEDY, 0.08)
     plans = [loaded.segment.plan for loaded in model.generator._stepper.runner.segments]
     assert any("matvec_tensor" in {layer.kernel for layer in plan.layers} for plan in plans)
+
+
+@pytest.mark.slow
+def test_an_overflow_among_many_texts_is_cured(tmp_path):
+    """The first layer's values are far beyond the halves' range, and its next product scales them back."""
+    proto = onnx.load(path := save_decoder(tmp_path / "model.onnx", TINY, "concat"))
+    weights = {x.name: x for x in proto.graph.initializer}
+    products = [
+        weights[x.input[1]] for x in proto.graph.node if x.op_type == "MatMul" and x.input[1] in weights
+    ]
+    for tensor, factor in zip(products[2:4], (2.0**17, 2.0**-17)):
+        tensor.CopyFrom(
+            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * factor, tensor.name)
+        )
+    onnx.save(proto, path)
+    model = Served(path, precision="fp16", disable="megakernel")
+    model.run_a_mix(0, 12, 0.08, kinds=2)
+    assert STATE in model.model.widened.names and not model.generator.objection
 
 
 def test_a_model_that_padding_misleads_takes_turns(tmp_path):

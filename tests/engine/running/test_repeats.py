@@ -33,7 +33,8 @@ def branching_network(rng):
     x = net.op("Relu", conv(normal(rng, 1, 3, 12, 12), 3, 32, 3))
     for _ in range(2):
         branches = [conv(x, 32, 32, 3, group=32), net.op("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4)]
-        x = conv(net.op("Concat", *branches, conv(x, 32, 32, 3), axis=1), 96, 32, 1)
+        branches.append(conv(net.op("MaxPool", x, kernel_shape=[3, 1], pads=[1, 0] * 2), 32, 32, 3))
+        x = conv(net.op("Concat", *branches, axis=1), 96, 32, 1)
         x = net.op("Mul", x, net.op("Sigmoid", conv(net.op("GlobalAveragePool", x), 32, 32, 1)))
     rows = net.op("LayerNormalization", net.op("Transpose", x, perm=[0, 2, 3, 1]), Const(normal(rng, 32)))
     model = onnx.load_from_string(net.model(rows))
