@@ -1,12 +1,5 @@
 // A work-group finds the CHOSEN largest of a row's EXPERTS keys. Each key's rank is the number of those ahead of it.
 #define KEY_QUADS ((EXPERTS + 3) / 4)
-#if GROUP_SIZE > 1
-#define GROUP_SPACE __local
-#define MEET() barrier(CLK_LOCAL_MEM_FENCE)
-#else
-#define GROUP_SPACE __private
-#define MEET()
-#endif
 
 typedef struct { int4 keys[KEY_QUADS]; int experts[CHOSEN]; } Choice;
 

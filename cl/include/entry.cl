@@ -12,6 +12,15 @@
 #define LOCAL_ID ((ID)get_local_id(0))
 #endif
 
+// A group of one does without barriers, over which PoCL's compiler takes seconds.
+#if GROUP_SIZE > 1
+#define GROUP_SPACE __local
+#define MEET() barrier(CLK_LOCAL_MEM_FENCE)
+#else
+#define GROUP_SPACE __private
+#define MEET()
+#endif
+
 // Declares `name` again in an inner block, plus a zero that the compiler cannot see: the sign of a count. So after
 // a loop it derives again what it would else have kept in registers through it.
 #define AFRESH(name, count) const int name##_again = name + (FEW_REGISTERS ? (uint)(count) >> 31 : 0), name = name##_again

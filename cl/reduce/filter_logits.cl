@@ -12,8 +12,8 @@ INLINE float bias_of(PARAMETERS, int row, int length, int rule) {
 
 KERNEL(filter_logits) {
     UNPACK_ARGUMENTS();
-    __local float biases[SPAN];
-    __local uchar is_seen[SPAN], is_banned[SPAN];  // work-items that meet here all write 1
+    GROUP_SPACE float biases[SPAN];
+    GROUP_SPACE uchar is_seen[SPAN], is_banned[SPAN];  // work-items that meet here all write 1
     const int me = LOCAL_ID, spans = (count + SPAN - 1) / SPAN, row = GROUP_ID / spans, first = GROUP_ID % spans * SPAN;
     const int length = length_of(ARGUMENTS, row);
     const int ngram = RULE_AT(1), rules = RULE_AT(2);
@@ -26,7 +26,7 @@ KERNEL(filter_logits) {
         biases[at] = 0.0f, is_seen[at] = 0;
         is_banned[at] = word < words ? !(RULE_AT(mask + word) >> (first + at) % 32 & 1) : has_mask;
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
+    MEET();
 
     for (int rule = me; rule < rules; rule += GROUP_SIZE) {
         const int token = RULE(rule, TOKEN);
@@ -43,7 +43,7 @@ KERNEL(filter_logits) {
         for (int back = 1; back < ngram && repeats; back++) repeats = TEXT_AT(at - back) == TEXT_AT(length - back);
         if (repeats) is_banned[token - first] = 1;
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
+    MEET();
 
     for (int at = me; at < LEAST(SPAN, count - first); at += GROUP_SIZE) {
         float score = logit(ARGUMENTS, row, first + at) + biases[at];

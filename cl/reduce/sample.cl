@@ -40,15 +40,15 @@ INLINE int ordered(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
 // Leaves `mine` combined over the group, and each work-item's own in `shares`.
 #define ACROSS_GROUP(mine, combine) { \
-    barrier(CLK_LOCAL_MEM_FENCE); \
+    MEET(); \
     shares[PADDED(me)] = mine; \
-    barrier(CLK_LOCAL_MEM_FENCE); \
+    MEET(); \
     if (me < FAN_IN) { \
         mine = shares[me * (BAND + 1)]; \
         UNROLL for (int other = 1; other < BAND; other++) mine = combine(mine, shares[me * (BAND + 1) + other]); \
         bands[me] = mine; \
     } \
-    barrier(CLK_LOCAL_MEM_FENCE); \
+    MEET(); \
     mine = bands[0]; \
     UNROLL for (int other = 1; other < FAN_IN; other++) mine = combine(mine, bands[other]); \
 }
@@ -67,7 +67,7 @@ INLINE int ordered(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
 KERNEL(sample) {
     UNPACK_ARGUMENTS();
-    __local float shares[GROUP_SIZE + FAN_IN], bands[FAN_IN], drawn[4];
+    GROUP_SPACE float shares[GROUP_SIZE + FAN_IN], bands[FAN_IN], drawn[4];
     const int row = GROUP_ID, position = position_of(ARGUMENTS, row);
     const int me = LOCAL_ID, each = (count + GROUP_SIZE * LANES - 1) / (GROUP_SIZE * LANES) * LANES;
     const int begin = LEAST(me * each, count), end = LEAST(begin + each, count);
@@ -124,7 +124,7 @@ KERNEL(sample) {
             PICK(owner, shares, band * (BAND + 1), BAND)
             drawn[2] = owner - band, drawn[3] = target;
         }
-        barrier(CLK_LOCAL_MEM_FENCE);
+        MEET();
         target = drawn[3];
         if (me == drawn[2] && !is_settled) {
             int vector = begin, lane = 0;
@@ -139,7 +139,7 @@ KERNEL(sample) {
             TO_ARRAY(LANES, lanes, logits_at(ARGUMENTS, row, vector));
             drawn[0] = vector + lane, drawn[1] = lanes[lane];
         }
-        barrier(CLK_LOCAL_MEM_FENCE);
+        MEET();
         chosen = drawn[0], lowest = drawn[1];
         is_open = !is_settled && (top_p < 1.0f || lowest < least);
     }

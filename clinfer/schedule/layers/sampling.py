@@ -1,5 +1,7 @@
 """Plans FilterLogits and Sample layers."""
 
+from functools import partial
+
 from clinfer.errors import UnsupportedError
 from clinfer.ir.filtering import FIELDS, HEAD, MASK, FilterLogits
 from clinfer.ir.sampling import UNDEFINED_LOGITS, Sample
@@ -10,8 +12,9 @@ from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.variants import Variant
 
-FILTER_LOGITS = Variant("filter_logits", "Filtering logits", "Penalties and forbidden tokens", "sampling")
-SAMPLE = Variant("sample", "Sampling", "The next token", "sampling")
+_plain = partial(Variant, sample="sampling", shares_memory=False)
+FILTER_LOGITS = _plain("filter_logits", "Filtering logits", "Penalties and forbidden tokens")
+SAMPLE = _plain("sample", "Sampling", "The next token")
 _MOST_TOKENS = 1 << 24  # the kernel holds their indices as floats
 _FILTERED_SPAN = 2048  # tokens of one group, which keeps six bytes of local memory for each
 
