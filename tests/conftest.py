@@ -30,6 +30,12 @@ def pytest_addoption(parser):
     parser.addoption("--kernels", help="run every session on these: generic, generic-gpu or swapped")
 
 
+def pytest_configure(config):
+    from tests.support.emulation import PosedPrograms
+
+    PosedPrograms.optimises = config.getoption("markexpr") != "not slow"
+
+
 @pytest.fixture(autouse=True)
 def chosen_kernels(request):
     if not (mode := request.config.getoption("--kernels")):

@@ -132,7 +132,17 @@ def _emulating(source, instruction, wave):
     )
 
 
-class EmulatingPrograms(Programs):
+class PosedPrograms(Programs):
+    """Of plans for GPUs. On the embedded PoCL, optimising them would be most of a test's time."""
+
+    optimises = True  # the default suite does not
+
+    def _build(self, source):
+        is_hurried = self.device.info.quirks.is_embedded and not self.optimises
+        return super()._build("#pragma clang optimize off\n" * is_hurried + source)
+
+
+class EmulatingPrograms(PosedPrograms):
     def __init__(self, device, instruction="", wave=32):
         super().__init__(device)
         self._emulated, self._has_half = (instruction, wave), device.info.capabilities.half

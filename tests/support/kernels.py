@@ -13,7 +13,7 @@ from clinfer.ops.lowering import lower
 from clinfer.plan.options import Options, SessionConfig
 from clinfer.runtime.devices import choose_device
 from clinfer.schedule.matmul_choice import candidates
-from tests.support.emulation import EmulatingPrograms
+from tests.support.emulation import EmulatingPrograms, PosedPrograms
 from tests.support.graphs import Const
 
 # What the scheduler is told of the device. The plans run on whichever device is the default.
@@ -46,8 +46,10 @@ def skip_if_disabled(variant):
 
 
 @functools.cache
-def programs_of(device, emulates=False):
-    return EmulatingPrograms(device) if emulates else Engine(device, Options()).programs
+def programs_of(device, emulates=False, is_posed=False):
+    if emulates:
+        return EmulatingPrograms(device)
+    return PosedPrograms(device, shares_work=False) if is_posed else Engine(device, Options()).programs
 
 
 def in_every_storage(*case, halves="buffer"):
@@ -77,7 +79,8 @@ def engine_for(profile, changes=None, device=None, **options):
     if options.get("mem") == "image" and not device.info.has_images:
         pytest.skip("needs images")
     engine = Engine(device, Options(**{"disable": DISABLED, **options}))
-    engine.programs = programs_of(device, profile.startswith("fast"))
+    is_posed = device.info.is_cpu and "cpu" not in profile
+    engine.programs = programs_of(device, profile.startswith("fast"), is_posed)
     engine.info = replace(device.info, **{**PROFILES[profile], **(changes or {})}).without(DISABLED)
     return engine
 
