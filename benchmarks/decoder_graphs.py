@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from benchmarks import zoo
+
 STYLES = ("builder", "concat", "attention")  # GroupQueryAttention, plain operators, the standard Attention
 BLOCK = 32
 _POOL = 1 << 24  # larger weights repeat their random numbers, from another start each
@@ -273,3 +275,14 @@ def save_decoder(path: Path, shape: Llama, style: str, dtype: type = np.float32,
     graph = helper.make_graph(w.nodes, "llama", inputs, outputs, tensors)
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), path)
     return path
+
+
+def seeded_decoder(name: str) -> Path:
+    """Such as 1b-4bit or 135m-fp16."""
+    size, form = name.split("-")
+
+    def save(folder: Path) -> None:
+        folder.mkdir()
+        save_decoder(folder / "model.onnx", SHAPES[size], "builder", np.float16, 4 * (form == "4bit"))
+
+    return zoo.made_once(f"llama-{name}", save) / "model.onnx"

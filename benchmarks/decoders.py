@@ -1,8 +1,9 @@
-"""SmolLM2-135M on a CPU device, from optimum and in 4 bits, beside ONNX Runtime and llama.cpp.
+"""Language models on a CPU device, beside ONNX Runtime and llama.cpp.
 
-    python -m benchmarks.decoders [--llama-cpp] [smollm2-optimum] [smollm2-4bit]
+    python -m benchmarks.decoders [--llama-cpp] [--round-activations] [NAME...]
 
-ONNX Runtime runs in a plain loop and, where the folder is its builder's, under onnxruntime-genai.
+A name is smollm2-optimum, smollm2-4bit or a seeded shape, such as 1b-4bit. On SmolLM2, clinfer's and ONNX
+Runtime's sessions also run in a plain loop, and onnxruntime-genai runs its builder's folder.
 """
 
 import argparse
@@ -10,18 +11,22 @@ import re
 import statistics
 import time
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import field_files, llama_cpp
+from benchmarks.decoder_graphs import seeded_decoder
 from benchmarks.shape_programs import decoding_steps
 from benchmarks.timing import print_header, print_row
+from clinfer import InferenceSession
 from clinfer.engine.model import Model
 from clinfer.generation.decoder import find_decoder
 from clinfer.generation.generator import Generator
 from clinfer.generation.sampling import Sampling
+from clinfer.runtime.process import usable_cores
 
 PROMPT, TOKENS, LONG_PROMPT, LONG_CONTEXT = 16, 100, 512, 4096
 
@@ -74,10 +79,8 @@ class Timed(Side):
 
 
 class PlainLoop(Side):
-    def __init__(self, path: Path) -> None:
-        import onnxruntime
-
-        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    def __init__(self, session: object) -> None:
+        self._session = session
 
     def tokens(self, prompt: list[int], count: int) -> Iterator[int]:
         steps, token = decoding_steps(self._session, prompt), None
@@ -101,6 +104,35 @@ class GenAI(Side):
             yield generator.get_next_tokens()[0]
 
 
+class LlamaCpp(Side):
+    """On seeded Q4_0 weights of that shape."""
+
+    def __init__(self, size: str) -> None:
+        self._bench = partial(llama_cpp.bench, llama_cpp.seeded(size), "-t", usable_cores(), "-r", 1)
+
+    def prompt_seconds(self, length: int) -> float:
+        return length / self._bench("-p", length, "-n", 0)[0]["rate"]
+
+    def seconds_a_token(self, length: int, count: int) -> float:
+        return 1 / self._bench("-p", 0, "-d", length, "-n", count)[0]["rate"]
+
+
+def sides_for(name: str, options: argparse.Namespace) -> dict[str, Side]:
+    is_seeded, settings = name not in field_files.FOLDERS, {"round_activations": options.round_activations}
+    path = seeded_decoder(name) if is_seeded else field_files.folder(name) / "model.onnx"
+    sides: dict[str, Side] = {"clinfer": Timed(path, "cpu", **settings)}
+    if not is_seeded:
+        import onnxruntime
+
+        sides["clinfer, plain loop"] = PlainLoop(InferenceSession(path, "cpu", **settings))
+        sides["ONNX Runtime"] = PlainLoop(onnxruntime.InferenceSession(path))
+    if find_spec("onnxruntime_genai") and path.with_name("genai_config.json").exists():
+        sides["onnxruntime-genai"] = GenAI(path)
+    if options.llama_cpp and name.endswith("4bit"):
+        sides["llama.cpp"] = LlamaCpp(name.split("-")[0] if is_seeded else "135m")
+    return sides
+
+
 def long_context_cells(timed: Timed) -> list[str]:
     """The last two are against a short context."""
     turns = [[timed.seconds_a_token(n, TOKENS) for n in (PROMPT, LONG_CONTEXT)] for _ in range(3)]
@@ -118,16 +150,14 @@ def long_context_cells(timed: Timed) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(field_files.FOLDERS))
-    parser.add_argument("--llama-cpp", action="store_true", help="its programs must be on the PATH")
+    parser.add_argument("--llama-cpp", action="store_true", help="llama-bench must be on the PATH")
+    parser.add_argument("--round-activations", action="store_true")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--long", action="store_true", help=f"also time a token at {LONG_CONTEXT} of context")
     options, long_rows = parser.parse_args(), []
     print_header(["File", "Runtime", "Tokens/s", f"Prompt of {LONG_PROMPT}, tokens/s"])
     for name in options.names:
-        path = field_files.folder(name) / "model.onnx"
-        sides = {"clinfer": (timed := Timed(path, "cpu")), "ONNX Runtime": PlainLoop(path)}
-        if find_spec("onnxruntime_genai") and path.with_name("genai_config.json").exists():
-            sides["onnxruntime-genai"] = GenAI(path)
+        timed = (sides := sides_for(name, options))["clinfer"]
         times = {runtime: [] for runtime in sides}
         for _ in range(options.turns + 1):
             for runtime, side in sides.items():
@@ -139,9 +169,6 @@ def main() -> None:
             token, prompt = map(statistics.median, zip(*turns[1:]))
             print_row([name, runtime, f"{1 / token:.1f}", f"{LONG_PROMPT / prompt:.0f}"])
         long_rows += [[name, *long_context_cells(timed)]] if options.long else []
-    if options.llama_cpp:
-        decoding, prompt = llama_cpp.rates(LONG_PROMPT, TOKENS, timed.model.engine.info.compute_units)
-        print_row(["Q4_0", "llama.cpp", f"{decoding:.1f}", f"{prompt:.0f}"])
     if long_rows:
         print_header(["File", *Timed.LONG_CONTEXT_TITLES])
     for row in long_rows:

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import zoo
-from benchmarks.decoder_graphs import SHAPES, save_decoder
+from benchmarks.decoder_graphs import SHAPES, seeded_decoder
 from benchmarks.decoders import Timed, long_context_cells, resident_megabytes
 from benchmarks.timing import print_header, print_row
 
@@ -20,20 +19,9 @@ NAMES = ("135m-fp16", "1b-fp16", "1b-4bit")
 PROMPT, TOKENS = 16, 200
 
 
-def seeded(name: str) -> Path:
-    """Such as 1b-4bit or 135m-fp16."""
-    size, form = name.split("-")
-
-    def save(folder: Path) -> None:
-        folder.mkdir()
-        save_decoder(folder / "model.onnx", SHAPES[size], "builder", np.float16, 4 * (form == "4bit"))
-
-    return zoo.made_once(f"llama-{name}", save) / "model.onnx"
-
-
 def prepared(name: str, precision: str) -> Path:
     """Saved, planned and compiled."""
-    path = seeded(name)
+    path = seeded_decoder(name)
     timed = Timed(path, "gpu", precision)
     for length in (PROMPT, 512):
         timed.seconds_a_token(length, 2)

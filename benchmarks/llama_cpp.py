@@ -1,16 +1,16 @@
-"""llama.cpp's rates in 4 bits. `llama-bench` must be on the PATH, and for SmolLM2 `llama-quantize`."""
+"""llama.cpp's rates in 4 bits. `llama-bench` must be on the PATH."""
 
 import json
 import os
 import statistics
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import zoo
 from benchmarks.decoder_graphs import BLOCK, SHAPES, Llama
-from benchmarks.field_files import SMOLLM2
 
 WITHOUT_MATRIX_UNITS = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
 _Q4_0 = np.dtype([("scale", np.float16), ("codes", np.uint8, BLOCK // 2)])
@@ -45,20 +45,6 @@ def _finish(writer) -> None:
     writer.close()
 
 
-def _convert(path: Path) -> None:
-    import gguf
-    from transformers import AutoModelForCausalLM
-
-    model, floats = AutoModelForCausalLM.from_pretrained(SMOLLM2).float(), path.with_suffix(".f32")
-    writer = _writer(floats, shape := SHAPES["135m"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.layers)
-    for name, weight in model.named_parameters():
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.detach().numpy())
-    _finish(writer)
-    subprocess.run(["llama-quantize", "--pure", floats, path, "Q4_0"], check=True, capture_output=True)
-    floats.unlink()
-
-
 def save_seeded(path: Path, shape: Llama, has_words: bool = False) -> None:
     """Random Q4_0 blocks, scaled as in `decoder_graphs`. The embedding is also the last product's weight."""
     import gguf
@@ -88,6 +74,11 @@ def save_seeded(path: Path, shape: Llama, has_words: bool = False) -> None:
     _finish(writer)
 
 
+def seeded(size: str, has_words: bool = False) -> Path:
+    name = f"llama-{size}-q4_0{'-words' * has_words}.gguf"
+    return zoo.made_once(name, partial(save_seeded, shape=SHAPES[size], has_words=has_words))
+
+
 def bench(path: Path, *options: object, environment: dict[str, str] | None = None) -> list[dict]:
     """`llama-bench`'s rows, each with its median "rate" in tokens a second."""
     command = ["llama-bench", "-m", path.resolve(), "-o", "json", *map(str, options)]
@@ -109,9 +100,3 @@ def stream_rates(
         raise RuntimeError(f"llama-batched-bench failed:\n{done.stderr[-2000:]}")
     rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     return {count: max(row["speed_tg"] for row in rows if row["pl"] == count) for count in streams}
-
-
-def rates(prompt: int, tokens: int, threads: int) -> list[float]:
-    """SmolLM2-135M's tokens a second: decoding, and reading a prompt."""
-    rows = bench(zoo.made_once("smollm2-q4_0.gguf", _convert), "-p", prompt, "-n", tokens, "-t", threads)
-    return [row["rate"] for row in reversed(rows)]

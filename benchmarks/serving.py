@@ -24,8 +24,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
-from benchmarks import field_files, llama_cpp, zoo
-from benchmarks.decoder_graphs import SHAPES
+from benchmarks import field_files, llama_cpp
 from benchmarks.embed import NAME, sentences
 from benchmarks.timing import print_header, print_row
 from clinfer.engine.model import Model
@@ -127,9 +126,7 @@ def streams(options: argparse.Namespace) -> None:
         "4 bits, --round-activations": clinfer(packed, *flags, "--round-activations"),
     }
     if options.llama_server:
-        gguf = zoo.made_once(
-            "seeded-135m-q4_0.gguf", lambda x: llama_cpp.save_seeded(x, SHAPES["135m"], True)
-        )
+        gguf = llama_cpp.seeded("135m", has_words=True)
         sizes = "--parallel", options.streams, "--ctx-size", 512 * options.streams
         threads = "--threads", usable_cores()
         servers["llama-server, Q4_0"] = running(options.llama_server, "-m", gguf, *sizes, *threads)

@@ -6,15 +6,13 @@ python -m benchmarks.streams FOLDER | 1b-4bit [--streams 1 8 32] [--device gpu -
 import argparse
 import statistics
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import llama_cpp, zoo
-from benchmarks.decoder_graphs import SHAPES
+from benchmarks import llama_cpp
+from benchmarks.decoder_graphs import seeded_decoder
 from benchmarks.decoders import PROMPT, Timed
-from benchmarks.decoders_gpu import seeded
 from benchmarks.timing import print_header, print_row
 from clinfer.files.model_folder import find_model
 from clinfer.generation.continuation import Continuation
@@ -54,7 +52,7 @@ def main() -> None:
         "--llama-cpp", action="store_true", help="for a seeded shape; needs llama-batched-bench"
     )
     options = parser.parse_args()
-    path = find_model(Path(options.model)) if Path(options.model).exists() else seeded(options.model)
+    path = find_model(Path(options.model)) if Path(options.model).exists() else seeded_decoder(options.model)
     settings = {
         "round_activations": options.round_activations,
         "background": False,
@@ -75,7 +73,7 @@ def main() -> None:
         print_row([name, count, f"{rate:.0f}", f"{rate / rates[0]:.2f}"])
     if options.llama_cpp:
         size, layers = options.model.split("-")[0], 0 if timed.model.engine.info.is_cpu else 99
-        file = zoo.made_once(f"llama-{size}-q4_0.gguf", partial(llama_cpp.save_seeded, shape=SHAPES[size]))
+        file = llama_cpp.seeded(size)
         theirs = llama_cpp.stream_rates(
             file, options.streams, options.context, options.tokens, "-ngl", layers
         )
