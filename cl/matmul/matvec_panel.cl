@@ -4,7 +4,9 @@
 #define EACH_VECTOR UNROLL for (int j = 0; j < VECTORS; j++)
 #define EACH_ROW UNROLL for (int i = 0; i < TILE_ROWS; i++) if (i < height)
 #define STEPS ((DEPTH + STEP - 1) / STEP)
-#define AHEAD 2048  // bytes. The processor's own prefetcher stops at the end of each page.
+// Our prefetch, in bytes, since the processor's stops at the end of each page. A column has `bytes`, of which some are `done`.
+// At a panel's end it skips the tile's other panels, which are read alongside.
+#define ONWARD(done, bytes) (AHEAD + ((done) * panel + AHEAD >= (bytes) * panel ? MOST(TILE_COLS - panel, 0) * (bytes) : 0))
 #define START(j, levels) (panels[j] * (levels) * panel + within[j])
 #define BLOCK(j) (START(j, PACKED_DEPTH / SCALE_BLOCK) + step / (SCALE_BLOCK / STEP) * panel)
 
@@ -30,6 +32,7 @@ INLINE void sum_tile(PARAMETERS, int tile, const float *held, const int height, 
     __global const uint *words[VECTORS];
     EACH_VECTOR words[j] = b.words + START(j, PACKED_DEPTH / PER_WORD);
     NO_UNROLL for (int step = 0; step < STEPS; step++) {
+        const long ahead = ONWARD(step * (STEP * BITS / 8), PACKED_DEPTH * BITS / 8) / 4;
         float16 zeros[VECTORS];
         EACH_VECTOR zeros[j] = zeros_of(b, BLOCK(j));
 #if ROUNDS
@@ -46,7 +49,7 @@ INLINE void sum_tile(PARAMETERS, int tile, const float *held, const int height, 
         NO_UNROLL for (int word = step * (STEP / PER_WORD); word < (step + 1) * (STEP / PER_WORD); word++) {
             uint16 codes[VECTORS];
             EACH_VECTOR {
-                PREFETCH(words[j] + word * panel + AHEAD / 4);
+                PREFETCH(words[j] + word * panel + ahead);
                 codes[j] = WORDS_AT(words[j] + word * panel);
             }
 #if ROUNDS
@@ -65,7 +68,7 @@ INLINE void sum_tile(PARAMETERS, int tile, const float *held, const int height, 
         }
         EACH_VECTOR {
             const uint block = BLOCK(j);
-            PREFETCH(b.words + b.scales_at + (block >> HALF_SCALES) + AHEAD / 8);
+            PREFETCH(b.words + b.scales_at + (block >> HALF_SCALES) + (TILE_COLS * (PACKED_DEPTH / SCALE_BLOCK) >> HALF_SCALES));
             const float16 scales = scales_of(b, block);
             EACH_ROW sums[i][j] += PART(j) * scales;
         }
@@ -79,7 +82,7 @@ INLINE void sum_tile(PARAMETERS, int tile, const float *held, const int height, 
         EACH_ROW EACH_VECTOR parts[i][j] = 0.0f;
         NO_UNROLL for (long level = block; level < LEAST(block + 256, PACKED_DEPTH); level++)
             EACH_VECTOR {
-                PREFETCH(weights[j] + level * panel + AHEAD / WEIGHT_BYTES);
+                PREFETCH(weights[j] + level * panel + ONWARD(level * WEIGHT_BYTES, PACKED_DEPTH * WEIGHT_BYTES) / WEIGHT_BYTES);
                 const float16 loaded = LOAD_B(weights[j] + level * panel);
                 EACH_ROW parts[i][j] += held[i * ROW_PITCH + level] * loaded;
             }

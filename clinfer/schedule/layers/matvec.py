@@ -40,6 +40,7 @@ PANEL = _one_row(
 TILED = _one_row("matvec_tiled", serves="One row times 4,096 weights or more", rank=1)
 _LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
 _HELD_BYTES, _MOST_ROWS = 256 << 10, 80  # of a CPU work-item
+_PREFETCHED_BYTES = 2048  # over all the panels that it reads at once
 _GROUP_SIZE = 256
 _BUSY_ITEMS = 768  # work-items on a compute unit, beyond which each takes more of the depth
 
@@ -90,8 +91,8 @@ def _plan_panels(
 ) -> None:
     weights, device, is_one = layer.parts[0], context.device, same(rows, 1)
     is_packed, rounds = isinstance(weights, PackedWeights), rounds_on_panels(context, weights)
-    room = device.tile_vectors  # unpacking takes three vectors for each sum
-    vectors = min(max(room // 3, 1) if is_packed else room, 4) if is_one else max(room // 6, 1)
+    room = device.tile_vectors  # unpacking to floats takes three vectors for each sum
+    vectors = min(max(room // 3, 1) if is_packed and not rounds else room, 4) if is_one else max(room // 6, 1)
     tile_rows = 1 if is_one else 5 if rounds and room > 6 else 4
     tiles = _describe_parts(builder, layer, parts, 16 * vectors)
     if isinstance(weights, PackedWeights):
@@ -115,7 +116,8 @@ def _plan_panels(
         context.span(tiles, _LEAST_CPU_BYTES * tiles // nbytes) if is_one else ceil_div(tiles, device.cores)
     )
     span = select(has_many, tiles, span)
-    builder.define(TILE_ROWS=tile_rows, MOST_ROWS=most)
+    ahead = _PREFETCHED_BYTES // ceil_div(16 * vectors, max(part.panel for part in parts))
+    builder.define(TILE_ROWS=tile_rows, MOST_ROWS=most, AHEAD=ahead)
     builder.sizes(span=span, rows=rows, block_rows=block_rows)
     builder.grid(ceil_div(rows, block_rows) * ceil_div(tiles, span), 1)
 
