@@ -24,10 +24,11 @@ _serials = itertools.count()
 class Memory(KeptInChild):
     """A buffer or an image. Kernels remember its serial number, which does not keep it alive."""
 
-    __slots__ = ("capacity", "handle", "serial")
+    __slots__ = ("capacity", "handle", "host", "serial")
 
     def __init__(self, handle: cl.Buffer | cl.Image, capacity: int) -> None:
         self.handle, self.capacity, self.serial = handle, capacity, next(_serials)
+        self.host: memoryview | None = None  # its bytes, once `Stream.view` has found them
 
     def spans(self, offset: int, nbytes: int) -> Iterable[Span]:
         return ((self.handle, offset, slice(0, nbytes)),)

@@ -1,6 +1,5 @@
 """A plan at one size that stays bound to its memory, so that each further run only launches it."""
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ import pyopencl as cl
 from clinfer.runtime.devices import driver_errors
 from clinfer.runtime.executable import Binding, Executable, LinkedPlan
 from clinfer.runtime.in_use import InUse, release_finished
-from clinfer.runtime.memory import Array, Memory, SplitMemory
+from clinfer.runtime.memory import Array
 from clinfer.runtime.state import StateSlots
 from clinfer.runtime.stream import FLAGS, Stream
 
@@ -20,15 +19,6 @@ if TYPE_CHECKING:
 
 _COMMAND_BUFFERS = "cl_khr_command_buffer"
 _REPEATS_BEFORE_RECORDING = 4  # so that shapes that come in pairs record nothing
-
-
-def _host_view(queue: cl.CommandQueue, memory: Memory, like: Array) -> Array:
-    """Valid while `memory` lives; the queue must be idle. A copy would wake a thread of PoCL's, at 20 µs."""
-    mapped, _ = cl.enqueue_map_buffer(queue, memory.handle, cl.map_flags.READ, 0, (1,), np.dtype("u1"))
-    content = (ctypes.c_char * like.nbytes).from_address(mapped.ctypes.data)
-    del mapped
-    queue.finish()
-    return np.ndarray(like.shape, like.dtype, memoryview(content))
 
 
 class BoundPlan:
@@ -54,21 +44,16 @@ class BoundPlan:
         self.stream.bound = self.token, (leases, outputs)
 
     def map_memory(self, feeds: Mapping[str, Array]) -> None:
-        """If kernels run on the host's threads, `repeat` then reaches ports and the flag where they lie.
-
-        A GPU's caches need a command for each mapping and for its end, so there a plain transfer is quicker.
-        """
-        stream, queue, can_fail = self.stream, self.stream.queue, self.executable.plan.can_fail
+        """If kernels run on the host's threads, `repeat` then reaches ports and the flag where they lie."""
+        stream, view, can_fail = self.stream, self.stream.view, self.executable.plan.can_fail
         memories = [*(memory for _, memory in self._inputs), *(memory for memory, _, _ in self._outputs)]
-        if not stream.device.info.quirks.runs_on_host_threads or SplitMemory in map(type, memories):
-            return
-        with driver_errors("mapping memory"):
-            stream.drain()  # mapping would wait too, deaf to Ctrl-C
-            outputs = ((memory, np.empty(shape, dtype)) for memory, shape, dtype in self._outputs)
+        if all(map(stream.can_view, filter(None, memories))) and any(memories):
+            with driver_errors("waiting for the device"):
+                stream.drain()
             self._views = (
-                [(name, _host_view(queue, memory, feeds[name])) for name, memory in self._inputs],
-                [_host_view(queue, memory, like) if memory else like for memory, like in outputs],
-                _host_view(queue, stream.arena.slots[FLAGS], np.empty(1, np.int32)) if can_fail else None,
+                [(name, view(memory, feeds[name].shape, feeds[name].dtype)) for name, memory in self._inputs],
+                [view(x, shape, dtype) if x else np.empty(shape, dtype) for x, shape, dtype in self._outputs],
+                view(stream.arena.slots[FLAGS], (1,), np.dtype(np.int32)) if can_fail else None,
             )
 
     def repeat(self, feeds: Mapping[str, Array]) -> list[Array]:

@@ -4,6 +4,7 @@ The driver allocates that buffer (`ALLOC_HOST_PTR`), as Intel and Arm both advis
 (`USE_HOST_PTR`) is copied by Mali's driver, and by Intel's unless it starts on a page.
 """
 
+import ctypes
 import math
 import mmap
 import time
@@ -16,7 +17,7 @@ import pyopencl as cl
 
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.after_fork import KeptInChild, private_in_children
-from clinfer.runtime.memory import Array, Lease
+from clinfer.runtime.memory import Array, Lease, Memory
 from clinfer.runtime.process import is_forked
 
 _TRIED_BYTES, _TRIES = 8 << 20, 4
@@ -63,6 +64,15 @@ def maps_in_place(device: Device) -> bool:
             best = np.minimum(best, [*np.diff(times), time.perf_counter() - start])
     mapping, reading_twice, copying = best
     return bool(mapping < copying / 2 and reading_twice < 8 * copying)
+
+
+def host_bytes(device: Device, memory: Memory) -> memoryview:
+    """Where a driver that runs on the host's threads keeps a buffer, for as long as that lives."""
+    with driver_errors("mapping memory"):
+        mapped = _map(queue := _idle_queue(device), memory.handle, 1)
+        content = (ctypes.c_char * memory.capacity).from_address(mapped.ctypes.data)
+        _unmap(queue, mapped)
+    return memoryview(content)
 
 
 def may_lend(device: Device, nbytes: int) -> bool:

@@ -47,8 +47,10 @@ class Stream(KeptInChild):
         pinned_outputs: bool = False,
         zero_copy: bool = False,
     ) -> None:
-        self.device, self.queue, self.power, self.zero_copy = device, queue, power, zero_copy
+        self.device, self.queue, self.power = device, queue, power
         self._lends = pinned_outputs and device.info.quirks.cached_pinned_memory
+        self._is_hosted = zero_copy and device.info.quirks.runs_on_host_threads
+        self._may_linger = False  # whether an abandoned run may still be in the queue
         self.arena, self.pool = Arena(device), Pool(device, zero_copy)
         self.transfers = self._new_transfers()
         self.state: StateSlots | None = None  # of the run that has the stream now
@@ -79,11 +81,27 @@ class Stream(KeptInChild):
             shape, dtype, lease=self.pool.take(footprint(prod(shape) * dtype.itemsize, dtype.itemsize))
         )
 
+    def can_view(self, memory: Memory) -> bool:
+        """A GPU's caches need a command for each mapping, so there a plain transfer is quicker."""
+        return self._is_hosted and type(memory) is Memory
+
+    def view(self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+        """Only while the queue is idle, and `memory` lives. A transfer would wake a thread, at 20 µs."""
+        if memory.host is None:
+            from clinfer.runtime.shared import host_bytes
+
+            memory.host = host_bytes(self.device, memory)
+        return np.ndarray(shape, dtype, memory.host)
+
     def on_device(self, tensor: RunTensor) -> Lease:
         """Uploads it, if this run has not yet."""
         if tensor.lease is None:
             lease = self.pool.take(footprint(tensor.nbytes, tensor.dtype.itemsize))
-            self.copy(tensor, lease.memory)
+            is_idle = self.transfers.last is None and not (self.in_use.held or self._may_linger)
+            if is_idle and tensor.host is not None and self.can_view(lease.memory):
+                self.view(lease.memory, tensor.shape, tensor.dtype)[...] = tensor.host
+            else:
+                self.copy(tensor, lease.memory)
             tensor.lease = lease
         return tensor.lease
 
@@ -119,6 +137,7 @@ class Stream(KeptInChild):
         keep its buffer as that content. Returns whether one did.
         """
         arrays, kept = dict[RunTensor, Array](), dict[Lease, RunTensor]()
+        viewed: dict[RunTensor, Memory] = {}
         for x in dict.fromkeys(tensors):
             if x.host is not None:
                 continue
@@ -127,9 +146,13 @@ class Stream(KeptInChild):
                 arrays[x] = np.empty(x.shape, x.dtype)
             elif in_use is not None and self._may_lend(x.lease, x) and x.lease not in (*in_use, *kept):
                 kept[x.lease] = x
+            elif self.can_view(x.lease.memory) and not self._may_linger:
+                viewed[x] = x.lease.memory
             else:
                 arrays[x] = self.download(x.lease.memory, x.shape, x.dtype)
         self.finish()
+        for x, memory in viewed.items():
+            arrays[x] = self.view(memory, x.shape, x.dtype).copy()
         for lease, x in kept.items():
             from clinfer.runtime.shared import lend
 
@@ -188,6 +211,7 @@ class Stream(KeptInChild):
             self._waiter.wait([*launched, self.transfers.last], self.transfers.receive_early)
         except cl.Error as error:
             raise self._locate(error) from None
+        self._may_linger = False
         self.in_use.release()
         self.transfers.deliver()
         checks = self._checks
@@ -241,6 +265,7 @@ class Stream(KeptInChild):
         self.bound = None  # a bound plan would write to memory that the device still reads
 
     def _leave_work(self, *in_use: object) -> None:
+        self._may_linger = True
         release_finished()
         left, self.in_use = self.in_use, InUse(self.queue, self)
         left.hold((in_use, dict(vars(self.transfers)), dict(self.arena.slots)))

@@ -5,11 +5,15 @@ import os
 from dataclasses import replace
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import clinfer
 from clinfer.runtime import devices, memory, recording, replay, shared
+from clinfer.runtime.devices import choose_device
 from clinfer.runtime.drivers import command_buffers
+from clinfer.runtime.memory import RunTensor
+from clinfer.runtime.stream import Stream
 from tests.support.graphs import Const, Net, assert_matches
 from tests.support.kernels import normal
 
@@ -147,3 +151,21 @@ def test_the_drivers_command_buffer_runs_a_plan(monkeypatch):
     monkeypatch.setattr(recording, "_LONGEST", np.inf)
     repeat_a_model(60)
     assert races == [True]
+
+
+@pytest.mark.parametrize("is_abandoned", [False, True])
+def test_an_input_is_not_written_under_a_command_that_still_uses_its_buffer(is_abandoned):
+    device, numbers = choose_device(), np.arange(64, dtype=np.int32)
+    stream, gate = (
+        Stream(device, cl.CommandQueue(device.context), zero_copy=True),
+        cl.UserEvent(device.context),
+    )
+    memory = stream.on_device(RunTensor(numbers.shape, numbers.dtype, -numbers)).memory
+    stream.transfers.last = cl.enqueue_fill_buffer(stream.queue, memory.handle, np.int32(7), 0, 256, [gate])
+    if is_abandoned:
+        stream.abandon(KeyboardInterrupt())
+    lease = stream.on_device(RunTensor(numbers.shape, numbers.dtype, numbers))
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    stream.drain()
+    stream.fetch([result := RunTensor(numbers.shape, numbers.dtype, lease=lease)])
+    assert lease.memory is memory and result.host.tolist() == numbers.tolist()

@@ -30,7 +30,6 @@ class Shortcut:
         if bound is None or stream.bound is None or stream.bound[0] is not bound.token:
             executable = self.linked.executable_on(stream)
             bound = BoundPlan(executable, executable.bind(self.variables), self.names, self.results)
-            if stream.zero_copy:
-                bound.map_memory(given)
+            bound.map_memory(given)
             self._bound[stream] = bound
         return bound.repeat(given)

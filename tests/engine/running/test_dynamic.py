@@ -409,7 +409,8 @@ def test_a_loop_moves_an_outer_tensor_once_and_its_state_never(monkeypatch):
     monkeypatch.setattr(Transfers, "upload", lambda self, x, *a: moved.append(x.size) or upload(self, x, *a))
     monkeypatch.setattr(Transfers, "download", lambda *a: moved.append(np.prod(a[2])) or download(*a))
     feeds = {"x": random_array(RNG, (40, 4)), "w": W, "count": integer(40)}
-    assert_matches(Model(RECURRENCE).run(None, feeds), run_onnxruntime(RECURRENCE, feeds))
+    results = Model(RECURRENCE, disable="zero-copy").run(None, feeds)
+    assert_matches(results, run_onnxruntime(RECURRENCE, feeds))
     assert sorted(size for size in moved if size > 1) == [4, 4, 16, 160, 160]
 
 
