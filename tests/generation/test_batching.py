@@ -85,6 +85,8 @@ class Served:
                 text = Continuation(prompt, sampling, most, stops=stops, alternatives=alternatives)
                 texts[text], stems[0] = sampling, text.text  # a later turn may go on from its reply
                 generator.submit(text)
+            # In place of those that the clock gives.
+            generator._burst, generator._piece = int(rng.choice([1, 5, 32])), int(rng.choice([32, 512]))
             generator.step()
             if texts and rng.random() < 0.1:
                 generator.cancel([*texts][rng.integers(len(texts))])
@@ -96,6 +98,8 @@ class Served:
 
 def served(folder, name, profile=None, **options):
     shape, style, bits = MODELS[name]
+    if shape.experts and options.get("precision") == "fp16":  # rounding would decide close routes
+        shape = replace(shape, experts=shape.chosen)
     return Served(save_decoder(folder / "model.onnx", shape, style, bits=bits), profile, **options)
 
 
