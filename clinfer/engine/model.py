@@ -193,6 +193,7 @@ class Model:
             with self._starting:
                 source = self.source
                 self._runner = self._runner or self.runner_of(lambda: source.graph, self.inputs)
+                self._runner.is_derived = False
         return self._runner
 
     @property

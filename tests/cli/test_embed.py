@@ -181,6 +181,13 @@ def test_a_model_of_fixed_shape_is_padded_and_sets_the_cut(folder):
     assert_vectors(embed(folder, *TEXTS)["vectors"], unit(means(TEXTS, part=slice(4))))
 
 
+def test_a_cache_that_has_served_it_can_be_warmed(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("clinfer.engine.builtin.NAMES", ("digits",))
+    succeed("embed", folder, "a text", "--cache-dir", tmp_path / "cache")
+    report = json.loads(succeed("cache", "warm", "--json", "--cache-dir", tmp_path / "cache").out)
+    assert [row["model"] for row in report["results"]] == ["digits"]
+
+
 def test_bad_calls_are_explained_and_lose_no_earlier_output(folder):
     (output := folder / "out.npy").write_bytes(b"earlier")
     (lines := folder / "lines.txt").write_bytes(b"a\nb\0\n")

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from http.client import HTTPConnection
 
 import numpy as np
 import onnx
@@ -62,6 +63,17 @@ def _snapshot(hub, name):
     return hub / f"models--Xenova--{name}/snapshots/0"
 
 
+def ask_a_server(command, body, **options):
+    line, pipes = command.partition("&")[0].split(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([*line, "--port", "0"], text=True, **pipes, **options) as server:
+        try:
+            address = next(re.search(r"127.0.0.1:\d+", x)[0] for x in server.stdout if "listening on" in x)
+            (connection := HTTPConnection(address)).request("POST", "/v1/chat/completions", body)
+            assert json.load(connection.getresponse())["choices"][0]["finish_reason"]
+        finally:
+            server.terminate()
+
+
 def follow_the_readme(folder, environment):
     """Runs its examples as they are written, with stand-ins for the files that they download."""
     for name in ("resnet", "photos", "models"):
@@ -92,7 +104,10 @@ def follow_the_readme(folder, environment):
     commands = re.findall(r"^clinfer .*", readme, re.M)
     assert {"run", "embed", "generate", "exec", "transcribe"} <= {command.split()[1] for command in commands}
     for command in commands:
-        call("sh", "-c", command, **away)
+        if command.startswith("clinfer serve"):
+            ask_a_server(command, re.search(r"^curl .* -d '(.*)'", readme, re.M)[1], **away)
+        else:
+            call("sh", "-c", command, **away)
     for script in re.findall(r"```python\n(.*?)```", readme, re.S):
         assert call("python", "-c", script, **away)
 
@@ -111,7 +126,7 @@ def test_an_installed_copy_works(source, tmp_path):
     call(
         programs / "pip",
         "install",
-        f"clinfer[generate,hub] @ {source(tmp_path)}",
+        f"clinfer[serve,hub] @ {source(tmp_path)}",
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": ""},
     )

@@ -110,6 +110,7 @@ class Runner:
         timings: Timings | None = None,
     ) -> None:
         self.graph, self.supplier, self.no_host, self.timings = graph, supplier, no_host, timings or Timings()
+        self.is_derived = True  # its graph is not the model's own, so `cache warm` cannot repeat its runs
         self.host_nodes: dict[str, None] = {}  # of all runs so far, in order
         self.planned = 0  # segments
         self.mem: str | None = None  # of the latest plan
@@ -271,7 +272,7 @@ class Run:
         if self.stream is not None:
             with self._phase("download"):
                 self._has_lent = self.stream.fetch(fetched, taken)
-        if self._has_added:
+        if self._has_added and not self.runner.is_derived:
             self.runner.supplier.remember(self)
         return [x if name in on_device else self._owned(x) for name, x in zip(self.route.wanted, results)]
 
