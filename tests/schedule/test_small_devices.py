@@ -171,7 +171,7 @@ QUICK = list(MODELS)[:3]
 @pytest.mark.parametrize(
     ("name", "profile", "mem", "precision"),
     [
-        (pytest.param if name in QUICK and way[0] == "cpu" else slow)(name, *way)
+        (pytest.param if name in QUICK and way[0] != "desktop" else slow)(name, *way)
         for name in MODELS
         for way in [("cpu", "buffer", "fp32"), ("desktop", "buffer", "fp32"), ("mobile", "image", "fp16")]
     ],

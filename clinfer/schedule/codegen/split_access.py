@@ -54,7 +54,7 @@ class SplitAccess:
         return self._define(self._pointer_type(writes), "target" if writes else "source", writes, lines)
 
     def _at(self, pointer: str) -> Access:
-        return replace(self.parts[0], name=pointer)
+        return replace(self.parts[0], name=pointer, has_short_offsets=False)  # which need a named buffer
 
     def _vector(self, writes: bool, lanes: int, whole: str) -> tuple[list[str], list[Access]]:
         """Lines that end with `whole` unless the vector lies across two parts; and then each lane's place."""
