@@ -41,7 +41,8 @@ def test_the_same_tokens(tmp_path, monkeypatch, name, profile, seats):
             assert list(guessing.generate(PROMPT, sampling, 150)) == expected
             assert guessing.usage.tokens_guessed > guessed + 60
         assert list(guessing.generate(PROMPT, sampling, 150)) == expected
-    assert guessing.usage.tokens_read < 3 * len(PROMPT)
+    has_ring = name == "sinks and experts"  # which cannot go back a whole reply
+    assert (guessing.usage.tokens_read < 3 * len(PROMPT)) != has_ring
 
 
 def cost_of(whole, start, costs):
