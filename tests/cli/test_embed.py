@@ -5,7 +5,7 @@ import pytest
 
 from clinfer.tasks import embedder, text_encoder
 from tests.support.commands import DIGITS, assert_refused, clinfer, save_model, succeed
-from tests.support.decoders import write_json
+from tests.support.decoders import word_tokenizer, write_json
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefgh", "é"]
 WIDTH, LONGEST = 8, 7
@@ -39,21 +39,7 @@ def save_encoder(folder, nodes=MIXING, ids=IDS, outputs=None):
 @pytest.fixture
 def folder(tmp_path):
     save_encoder(tmp_path)
-    special = {name: {"id": name, "ids": [WORDS.index(name)], "tokens": [name]} for name in WORDS[2:4]}
-    cls, sep = ({"SpecialToken": {"id": name, "type_id": 0}} for name in special)
-    single = [cls, {"Sequence": {"id": "A", "type_id": 0}}, sep]
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": single,
-            "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}, sep],
-            "special_tokens": special,
-        },
-        "model": {"type": "WordLevel", "vocab": {w: n for n, w in enumerate(WORDS)}, "unk_token": "[UNK]"},
-    }
+    tokenizer = word_tokenizer(WORDS)
     write_json(tmp_path, tokenizer=tokenizer, tokenizer_config={"model_max_length": LONGEST})
     return tmp_path
 

@@ -144,3 +144,24 @@ def decoder_folder(folder, model=None):
     config = {"bos_token": BEGIN, "chat_template": TEMPLATE}
     write_json(folder, tokenizer=byte_tokenizer(), tokenizer_config=config)
     return folder
+
+
+def word_tokenizer(words):
+    """As BERT frames texts. The third and fourth words are [CLS] and [SEP]."""
+
+    def part(kind, name, number):
+        return {kind: {"id": name, "type_id": number}}
+
+    single = [part("SpecialToken", "[CLS]", 0), part("Sequence", "A", 0), part("SpecialToken", "[SEP]", 0)]
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, part("Sequence", "B", 1), part("SpecialToken", "[SEP]", 1)],
+            "special_tokens": {x: {"id": x, "ids": [words.index(x)], "tokens": [x]} for x in words[2:4]},
+        },
+        "model": {"type": "WordLevel", "vocab": {w: n for n, w in enumerate(words)}, "unk_token": "[UNK]"},
+    }

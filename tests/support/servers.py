@@ -16,7 +16,16 @@ import onnxruntime
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.commands import TIME_CAP, command, save_model, wait_until
-from tests.support.decoders import END, HEADS, WIDTH, byte_ids, decoder_folder, decoder_model, write_json
+from tests.support.decoders import (
+    END,
+    HEADS,
+    WIDTH,
+    byte_ids,
+    decoder_folder,
+    decoder_model,
+    word_tokenizer,
+    write_json,
+)
 from tests.support.encoder_decoders import log_softmax
 
 WORDS, LONGEST = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefgh"], 12
@@ -92,22 +101,7 @@ def encoder_folder(folder, scores=False):
         folder / "model.onnx", nodes, inputs, outputs, table=TABLE, kinds=KINDS, weights=WEIGHTS / 8, one=[1]
     )
 
-    def part(kind, name, number):
-        return {kind: {"id": name, "type_id": number}}
-
-    single = [part("SpecialToken", "[CLS]", 0), part("Sequence", "A", 0), part("SpecialToken", "[SEP]", 0)]
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": single,
-            "pair": [*single, part("Sequence", "B", 1), part("SpecialToken", "[SEP]", 1)],
-            "special_tokens": {x: {"id": x, "ids": [WORDS.index(x)], "tokens": [x]} for x in WORDS[2:4]},
-        },
-        "model": {"type": "WordLevel", "vocab": {w: n for n, w in enumerate(WORDS)}, "unk_token": "[UNK]"},
-    }
+    tokenizer = word_tokenizer(WORDS)
     write_json(folder, tokenizer=tokenizer, tokenizer_config={"model_max_length": LONGEST})
     return folder
 
