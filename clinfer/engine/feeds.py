@@ -28,10 +28,7 @@ def _as_array(port: Port, given: Any) -> Any:
         array = array.astype(str).astype(object)
     if port.dtype is not None and array.dtype != port.dtype:
         raise InputError(f"input {port.name!r} has type {array.dtype}, and the model takes {port.dtype}")
-    if port.shape is not None and (
-        len(array.shape) != len(port.shape)
-        or any(isinstance(want, int) and want != have for want, have in zip(port.shape, array.shape))
-    ):
+    if not port.takes(array.shape):
         have, want = shape_text(array.shape), shape_text(port.shape)
         raise InputError(f"input {port.name!r} has shape {have}, and the model takes {want}")
     return array
@@ -39,7 +36,10 @@ def _as_array(port: Port, given: Any) -> Any:
 
 def _as_value(port: Port, given: Any) -> Any:
     """A sequence is a list of arrays, and an empty optional is None."""
-    if port.is_map and not hasattr(given, "dtype"):
+    if type(given) is np.ndarray and port.dtype is given.dtype and not port.containers:
+        if port.takes(given.shape):  # a decoder has a hundred such inputs at every token
+            return given
+    elif port.is_map and not hasattr(given, "dtype"):
         from clinfer.engine.dictionaries import as_rows
 
         given = as_rows(port, given)

@@ -285,10 +285,10 @@ class Model:
                         return run.outputs(on_device)
                 seconds = self.timings.seconds
                 start = time.perf_counter() - sum(seconds.values())
+                run.is_repeated = request is not None and request == last_request
                 outputs = run.outputs(on_device)
                 seconds["run"] += max(time.perf_counter() - sum(seconds.values()) - start, 0)
-                is_repeated = request is not None and request == last_request
-                self._last = request, run.shortcut() if is_repeated else None
+                self._last = request, run.shortcut() if run.is_repeated else None
                 return outputs
 
         return self.widened.curing(chosen, attempt)

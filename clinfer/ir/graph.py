@@ -30,6 +30,14 @@ class Port:
     keys: tuple[int | str, ...] = ()  # of a ZipMap's output, which is a matrix here: each column's class
     is_map: bool = False  # an input that is given as a dictionary, and fed as a row in the order of `keys`
 
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        for wanted, size in zip(self.shape, shape):
+            if wanted != size and isinstance(wanted, int):
+                return False
+        return len(shape) == len(self.shape)
+
 
 @dataclass(frozen=True)
 class Node:

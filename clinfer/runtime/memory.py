@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from functools import lru_cache
 from math import inf, prod
 from typing import Any
 
@@ -24,11 +25,12 @@ _serials = itertools.count()
 class Memory(KeptInChild):
     """A buffer or an image. Kernels remember its serial number, which does not keep it alive."""
 
-    __slots__ = ("capacity", "handle", "host", "serial")
+    __slots__ = ("address", "capacity", "handle", "host", "serial")
 
     def __init__(self, handle: cl.Buffer | cl.Image, capacity: int) -> None:
         self.handle, self.capacity, self.serial = handle, capacity, next(_serials)
-        self.host: memoryview | None = None  # its bytes, once `Stream.view` has found them
+        self.host: memoryview | None = None  # its bytes and their address, once `host_bytes` has found them
+        self.address = 0
 
     def spans(self, offset: int, nbytes: int) -> Iterable[Span]:
         return ((self.handle, offset, slice(0, nbytes)),)
@@ -53,6 +55,7 @@ class SplitMemory(Memory):
                 yield part.handle, max(-start, 0), slice(max(start, 0), end)
 
 
+@lru_cache(1024)
 def size_class(nbytes: int) -> int:
     """With room to grow: up to a half more for a small buffer, and an eighth for a large one."""
     step = 1 << max(nbytes.bit_length() - (2 if nbytes < 16 << 20 else 4), 8)
@@ -157,7 +160,7 @@ class Pool:
 class RunTensor:
     """A dense tensor of a run in progress: on the host, on the device, or both. Nothing writes to it."""
 
-    __slots__ = ("dtype", "host", "is_private", "lease", "origin", "shape")
+    __slots__ = ("dtype", "host", "is_private", "lease", "nbytes", "origin", "shape")
 
     def __init__(
         self,
@@ -168,12 +171,9 @@ class RunTensor:
         origin: object = None,
     ) -> None:
         self.shape, self.dtype, self.host, self.lease = shape, dtype, host, lease
+        self.nbytes = prod(shape) * dtype.itemsize
         self.origin = origin  # what planning may know of it
         self.is_private = False  # `host` was downloaded for it, and nobody else has that array
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
 
     def reshaped(self, shape: tuple[int, ...], origin: object = None) -> "RunTensor":
         return RunTensor(

@@ -1,4 +1,6 @@
-"""On a device that shares the host's memory, gives callers a large output in the buffer that kernels wrote.
+"""On a device that shares the host's memory, gives callers an output in the buffer that kernels wrote.
+
+Where kernels run on the host's threads, such an array is also read where it lies if it is fed back.
 
 The driver allocates that buffer (`ALLOC_HOST_PTR`), as Intel and Arm both advise. The host's own memory
 (`USE_HOST_PTR`) is copied by Mali's driver, and by Intel's unless it starts on a page.
@@ -8,21 +10,23 @@ import ctypes
 import math
 import mmap
 import time
-from contextlib import suppress
 from functools import cache
 from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
 
+from clinfer.plan.plan import footprint
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.after_fork import KeptInChild, private_in_children
-from clinfer.runtime.memory import Array, Lease, Memory
+from clinfer.runtime.memory import Array, Lease, Memory, RunTensor
 from clinfer.runtime.process import is_forked
 
 _TRIED_BYTES, _TRIES = 8 << 20, 4
 _SHARE_OF_MEMORY = 4  # callers may hold this part of the device's; further outputs are copies
-_on_loan: dict[int, int] = {}  # bytes, by address
+_MOST_LOANS = 1024  # a caller that keeps every output is better served by copies
+_BYTES: dict[str, object] = {"typestr": "|u1", "version": 3}
+_on_loan: dict[int, tuple[Device, Lease, int]] = {}  # with their bytes, by address
 
 
 @cache
@@ -68,41 +72,64 @@ def maps_in_place(device: Device) -> bool:
 
 def host_bytes(device: Device, memory: Memory) -> memoryview:
     """Where a driver that runs on the host's threads keeps a buffer, for as long as that lives."""
-    with driver_errors("mapping memory"):
-        mapped = _map(queue := _idle_queue(device), memory.handle, 1)
-        content = (ctypes.c_char * memory.capacity).from_address(mapped.ctypes.data)
-        _unmap(queue, mapped)
-    return memoryview(content)
+    if memory.host is None:
+        with driver_errors("mapping memory"):
+            mapped = _map(queue := _idle_queue(device), memory.handle, 1)
+            memory.address = mapped.ctypes.data
+            _unmap(queue, mapped)
+        memory.host = memoryview((ctypes.c_char * memory.capacity).from_address(memory.address))
+    return memory.host
 
 
-def may_lend(device: Device, nbytes: int) -> bool:
-    has_room = sum(_on_loan.copy().values()) + nbytes <= device.info.global_memory // _SHARE_OF_MEMORY
-    return has_room and maps_in_place(device)
+def room_for_loans(device: Device) -> int:
+    """In bytes."""
+    if len(_on_loan) >= _MOST_LOANS or not maps_in_place(device):
+        return 0
+    return device.info.global_memory // _SHARE_OF_MEMORY - sum([x[2] for x in _on_loan.copy().values()])
 
 
 class _Loan(KeptInChild):
     """The base of a lent array and of all its views. The buffer goes back to its pool after them."""
 
     def __init__(self, device: Device, lease: Lease, nbytes: int) -> None:
-        self._queue, self._lease, self._lists = _idle_queue(device), lease, (_on_loan, private_in_children)
-        self._mapped = mapped = _map(self._queue, lease.memory.handle, nbytes)
-        self.__array_interface__ = mapped.__array_interface__
-        _on_loan[address := mapped.ctypes.data] = nbytes
-        # What starts within a page lies on the heap, which a forked child gets a copy of anyway.
-        if not device.info.is_cpu and address % mmap.PAGESIZE == 0:
-            private_in_children[address] = mapped.data
+        self._lease, self._lists, self._queue = lease, (_on_loan, private_in_children), None
+        if device.info.quirks.runs_on_host_threads:
+            host_bytes(device, lease.memory)
+            address = lease.memory.address
+        else:
+            with driver_errors("mapping an output"):
+                self._queue = _idle_queue(device)
+                self._mapped = _map(self._queue, lease.memory.handle, nbytes)
+            address = self._mapped.ctypes.data
+            # What starts within a page lies on the heap, which a forked child gets a copy of anyway.
+            if not device.info.is_cpu and address % mmap.PAGESIZE == 0:
+                private_in_children[address] = self._mapped.data
+        self.__array_interface__ = _BYTES | {"data": (address, False), "shape": (nbytes,)}
+        self._address, _on_loan[address] = address, (device, lease, nbytes)
 
     def __del__(self) -> None:  # type: ignore[override]
-        with suppress(AttributeError, TypeError, cl.Error):  # it was never mapped, or Python is ending
+        try:
             if is_forked():
                 super().__del__()
                 return
             for listed in self._lists:
-                listed.pop(self._mapped.ctypes.data, None)
-            _unmap(self._queue, self._mapped)
+                listed.pop(self._address, None)
+            if self._queue is not None:
+                _unmap(self._queue, self._mapped)
+        except (AttributeError, TypeError, cl.Error):  # it was never mapped, or Python is ending
+            pass
 
 
-def lend(device: Device, lease: Lease, nbytes: int) -> Array:
-    """Its bytes, which are the caller's own. Every command that uses the buffer must have ended."""
-    with driver_errors("mapping an output"):
-        return np.asarray(_Loan(device, lease, nbytes))
+def lend(device: Device, lease: Lease, tensor: RunTensor) -> Array:
+    """The caller's own. Every command that uses the buffer must have ended."""
+    return np.ndarray(tensor.shape, tensor.dtype, np.asarray(_Loan(device, lease, tensor.nbytes)))
+
+
+def holding(device: Device, array: Array) -> Lease | None:
+    """The lent buffer that starts with this array, if kernels can read it there."""
+    if not (_on_loan and array.base is not None and array.flags.c_contiguous):
+        return None
+    lender, lease, _ = _on_loan.get(array.ctypes.data, (None, None, 0))
+    if lease and lender is device and footprint(array.nbytes, array.itemsize) <= lease.memory.capacity:
+        return lease
+    return None

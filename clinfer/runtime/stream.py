@@ -12,17 +12,19 @@ import pyopencl as cl
 
 from clinfer.errors import ClinferError, DeviceError, HalfOverflowError, InputError
 from clinfer.plan.plan import FIRST_OVERFLOW, Plan, footprint
+from clinfer.runtime import shared
 from clinfer.runtime.devices import Device, driver_errors
 from clinfer.runtime.drivers.after_fork import KeptInChild
 from clinfer.runtime.drivers.private_calls import copy_buffer
 from clinfer.runtime.in_use import InUse, release_finished
-from clinfer.runtime.memory import Arena, Array, Lease, Memory, Pool, RunTensor, SplitMemory
+from clinfer.runtime.memory import Arena, Array, Lease, Memory, Pool, RunTensor
 from clinfer.runtime.state import StateSlots
 from clinfer.runtime.transfer import Transfers
 from clinfer.runtime.waiting import Check, Waiter
 
 FLAGS = ("flags", 0, 0, 0)  # their slot in the arena
 _MOST_PENDING = 128  # plans; a longer queue holds memory, and is deaf to Ctrl-C
+_LEAST_OF_A_CACHE, _FEWEST_OF_A_CACHE = 16 << 10, 4  # bytes of an output, and such outputs
 _PACE = 4  # launches; a run that may be stopped has twice as many in the queue at most
 
 
@@ -87,11 +89,11 @@ class Stream(KeptInChild):
 
     def view(self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
         """Only while the queue is idle, and `memory` lives. A transfer would wake a thread, at 20 µs."""
-        if memory.host is None:
-            from clinfer.runtime.shared import host_bytes
+        return np.ndarray(shape, dtype, shared.host_bytes(self.device, memory))
 
-            memory.host = host_bytes(self.device, memory)
-        return np.ndarray(shape, dtype, memory.host)
+    def holder_of(self, array: Array) -> Lease | None:
+        """Of an earlier output. The run must be waited for, since its caller may then drop the array."""
+        return shared.holding(self.device, array) if self._is_hosted else None
 
     def on_device(self, tensor: RunTensor) -> Lease:
         """Uploads it, if this run has not yet."""
@@ -130,22 +132,18 @@ class Stream(KeptInChild):
         except cl.Error as error:
             raise DeviceError(f"the OpenCL driver failed while sending a tensor: {error}") from None
 
-    def fetch(self, tensors: Iterable[RunTensor], in_use: Collection[object] | None = None) -> bool:
+    def fetch(self, tensors: Iterable[RunTensor], lent: Collection[RunTensor] = ()) -> None:
         """Wait for all work so far, and give each tensor its content on the host.
 
-        At the end of a run, `in_use` names the leases that outlive it. A large tensor in any other may then
-        keep its buffer as that content. Returns whether one did.
+        Those that are `lent` give up their buffers for that.
         """
-        arrays, kept = dict[RunTensor, Array](), dict[Lease, RunTensor]()
-        viewed: dict[RunTensor, Memory] = {}
+        arrays, viewed = dict[RunTensor, Array](), dict[RunTensor, Memory]()
         for x in dict.fromkeys(tensors):
-            if x.host is not None:
+            if x.host is not None or x in lent:
                 continue
             if x.lease is None:
                 assert not x.nbytes
                 arrays[x] = np.empty(x.shape, x.dtype)
-            elif in_use is not None and self._may_lend(x.lease, x) and x.lease not in (*in_use, *kept):
-                kept[x.lease] = x
             elif self.can_view(x.lease.memory) and not self._may_linger:
                 viewed[x] = x.lease.memory
             else:
@@ -153,20 +151,30 @@ class Stream(KeptInChild):
         self.finish()
         for x, memory in viewed.items():
             arrays[x] = self.view(memory, x.shape, x.dtype).copy()
-        for lease, x in kept.items():
-            from clinfer.runtime.shared import lend
-
-            arrays[x], x.lease = lend(self.device, lease, x.nbytes).view(x.dtype).reshape(x.shape), None
+        for x in lent:
+            assert x.lease is not None
+            arrays[x], x.lease = shared.lend(self.device, x.lease, x), None
         for tensor, array in arrays.items():
             tensor.host, tensor.is_private = array, True
-        return bool(kept)
 
-    def _may_lend(self, lease: Lease, tensor: RunTensor) -> bool:
-        if tensor.nbytes < self.pool.least_shared or isinstance(lease.memory, SplitMemory):
-            return False
-        from clinfer.runtime.shared import may_lend
+    def worth_lending(
+        self, outputs: Sequence[RunTensor], in_use: Collection[object], is_repeated: bool
+    ) -> set[RunTensor]:
+        """The large ones; or on the host's threads many small ones, which are a cache that will come back.
 
-        return may_lend(self.device, tensor.nbytes)
+        `in_use` names the leases that outlive the run. A repeated run does better to keep its buffers.
+        """
+        least, lent = self.pool.least_shared, set[RunTensor]()
+        if self._is_hosted and not is_repeated and not self._may_linger:
+            is_cache = sum([x.nbytes >= _LEAST_OF_A_CACHE for x in outputs]) >= _FEWEST_OF_A_CACHE
+            least = min(least, _LEAST_OF_A_CACHE) if is_cache else least
+        large = {x.lease: x for x in reversed(outputs) if x.host is None and x.nbytes >= least}
+        room = shared.room_for_loans(self.device) if large else 0
+        for lease, x in large.items():
+            if lease and lease not in in_use and type(lease.memory) is Memory and x.nbytes <= room:
+                room -= x.nbytes
+                lent.add(x)
+        return lent
 
     def download(self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
         """A new array, which is whole after `finish`."""

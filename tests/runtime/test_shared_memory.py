@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pyopencl as cl
 import pytest
 
@@ -104,6 +105,62 @@ def test_a_forked_child_has_its_own_copy(monkeypatch):
         del y
         os._exit(int(not was_right))
     assert os.waitpid(child, 0)[1] == 0 and is_lent(y) and (y == -1).all()
+
+
+def growing_caches():
+    """Each of its four outputs is an input, doubled, with one more row."""
+    net, row = Net(), Const(np.ones((1, 256), np.float32))
+    pasts = [net.name(np.zeros((1, 256), np.float32)) for _ in range(4)]
+    presents = [net.op("Concat", net.op("Add", x, x), row, axis=0) for x in pasts]
+    model = onnx.load_from_string(net.model(*presents))
+    for port in (*model.graph.input, *model.graph.output):
+        port.type.tensor_type.ClearField("shape")
+    return clinfer.InferenceSession(model.SerializeToString()), pasts
+
+
+def on_host_threads(monkeypatch):
+    monkeypatch.setattr(memory, "LEAST_SHARED", 1 << 30)
+    if not choose_device().info.quirks.runs_on_host_threads:
+        pytest.skip("needs PoCL")
+
+
+FED_BACK = {
+    "as it is": (lambda x: x, True),
+    "through another library": (lambda x: np.asarray(memoryview(x)), True),
+    "overwritten": (lambda x: np.negative(x, out=x), True),
+    "its first rows": (lambda x: x[:-2], True),
+    "its last rows": (lambda x: x[1:], False),
+    "transposed": (lambda x: x.reshape(256, -1).T, False),
+    "a copy": (np.copy, False),
+}
+
+
+@pytest.mark.parametrize("form", FED_BACK)
+def test_a_cache_that_is_fed_back_is_not_copied(monkeypatch, form):
+    on_host_threads(monkeypatch)
+    change, is_in_place = FED_BACK[form]
+    found, holding = [], shared.holding
+    monkeypatch.setattr(shared, "holding", lambda *given: found.append(holding(*given)) or found[-1])
+    (first, names), (second, _) = growing_caches(), growing_caches()
+    for rows, session in (20, first), (30, second):
+        caches = first.run(None, dict(zip(names, normal(np.random.default_rng(0), 4, rows, 256))))
+        assert all(map(is_lent, caches))
+        fed = [*map(change, caches)]
+        before = [*map(np.copy, fed)]
+        caches = session.run(None, dict(zip(names, fed)))
+        assert [x is not None for x in found[-4:]] == [is_in_place] * 4
+        np.testing.assert_array_equal(fed, before)
+        np.testing.assert_array_equal(caches, [np.vstack([2 * x, np.ones((1, 256))]) for x in before])
+
+
+def test_small_outputs_are_copies_if_shapes_repeat_or_the_caller_keeps_them_all(monkeypatch):
+    on_host_threads(monkeypatch)
+    monkeypatch.setattr(shared, "_MOST_LOANS", 12)
+    session, names = growing_caches()
+    kept = [session.run(None, dict.fromkeys(names, np.full((n, 256), n, "f"))) for n in (19, 20, 20, 21, 22)]
+    assert [is_lent(outputs[0]) for outputs in kept] == [True, True, False, True, False]
+    session.close()
+    assert [outputs[3][0, 0] for outputs in kept] == [38, 40, 40, 42, 44]
 
 
 class FakeBuffer:

@@ -195,6 +195,7 @@ class Run:
     ) -> None:
         self.runner, self.route, self.stream, self.feeds, self._trace = runner, route, stream, feeds, trace
         self.in_stages = False  # waits after each stage, so as to time them apart
+        self.is_repeated = False  # the last one had the same shapes
         self.trips = self.segments_taken = 0
         self.depends_on_values = False  # whether the values of the inputs had a say in its segments
         self._has_added = self._has_lent = False
@@ -255,6 +256,10 @@ class Run:
 
     def outputs(self, on_device: Collection[str] = ()) -> list[Any]:
         """Each is an array that the caller owns, a list of them or None; or else a tensor of its own."""
+        if self.stream is not None:
+            for x in self.feeds.values():
+                if isinstance(x, RunTensor) and x.lease is None and x.host is not None:
+                    x.lease = self.stream.holder_of(x.host)
         self.follow(START, scope := dict(self.feeds))
         results: list[Any] = []
         fetched: list[RunTensor] = []
@@ -271,7 +276,9 @@ class Run:
                 fetched += [value] if isinstance(value, RunTensor) else []
         if self.stream is not None:
             with self._phase("download"):
-                self._has_lent = self.stream.fetch(fetched, taken)
+                lent = self.stream.worth_lending(fetched, taken, self.is_repeated)
+                self.stream.fetch(fetched, lent)
+                self._has_lent = bool(lent)
         if self._has_added and not self.runner.is_derived:
             self.runner.supplier.remember(self)
         return [x if name in on_device else self._owned(x) for name, x in zip(self.route.wanted, results)]
