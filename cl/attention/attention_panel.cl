@@ -2,13 +2,14 @@
 // and values are broadcast. A work-item takes VECTORS x 16 queries of one head.
 // A tile of sums is AT_ONCE of those vectors by TILE keys, or by TILE or four of a value's elements.
 #define BLOCK (TILE == 6 ? 66 : 64)  // keys between updates of the maximum
+#define TRIP (AT_ONCE == 1 ? 4 : 1)  // terms, as in gemm_panel
 #define IN_TURN (VECTORS / AT_ONCE)
 #define IN_LANE(array, at, lane) ((float *)array[(lane) / (16 * AT_ONCE)][at])[(lane) % (16 * AT_ONCE)]
 #define EACH_SUM(count) UNROLL for (int i = 0; i < (count); i++) UNROLL for (int j = 0; j < AT_ONCE; j++)
 #define ADD_VALUES(width) { \
     float16 parts[width][AT_ONCE]; \
     EACH_SUM(width) parts[i][j] = 0.0f; \
-    NO_UNROLL for (int key = 0; key < count; key++) EACH_SUM(width) parts[i][j] += v_block[key][at + i] * weights[key][j]; \
+    UNROLL_BY(TRIP) for (int key = 0; key < count; key++) EACH_SUM(width) parts[i][j] += v_block[key][at + i] * weights[key][j]; \
     EACH_SUM(width) own_sums[at + i][j] = own_sums[at + i][j] * decays[j] + parts[i][j]; \
 }
 
@@ -50,8 +51,8 @@ KERNEL(attention_panel) {
             for (int key = 0; key < count; key += TILE) {
                 float16 products[TILE][AT_ONCE];
                 EACH_SUM(TILE) products[i][j] = 0.0f;
-                NO_UNROLL for (int at = 0; at < HEAD_SIZE; at += 2)
-                    UNROLL for (int step = at; step < at + 2; step++)
+                NO_UNROLL for (int at = 0; at < HEAD_SIZE; at += MOST(TRIP, 2))
+                    UNROLL for (int step = at; step < at + MOST(TRIP, 2); step++)
                         EACH_SUM(TILE) products[i][j] += k_block[key + i][step] * q[turn][step][j];
                 EACH_SUM(TILE) weights[key + i][j] = products[i][j];
             }

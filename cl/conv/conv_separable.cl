@@ -7,7 +7,7 @@
 #define MULTIPLY_TILE(products, vectors, depth, element_of_a, panel) \
     float16 sums[PIXELS][vectors], products[vectors][PIXELS];  /* a copy, so that the sums stay in registers */ \
     FOR_SUMS(vectors) sums[i][j] = 0.0f; \
-    UNROLL_BY(2) for (long level = 0; level < (depth); level++) \
+    UNROLL_BY((vectors) == 1 ? 4 : 2) for (long level = 0; level < (depth); level++) \
         FOR_SUMS(vectors) sums[i][j] += (element_of_a) * FROM_GLOBAL(16, (panel) + (level * (vectors) + j) * 16); \
     FOR_SUMS(vectors) products[j][i] = sums[i][j];
 

@@ -15,7 +15,11 @@
 #define ASSURED (POINTS + 1)
 #define PLANES (PAIR_DOT ? POINTS : POINTS + 2)
 #define EACH_SUM UNROLL for (int i = 0; i < ITEM_TILES; i++) UNROLL for (int j = 0; j < VECTORS; j++)
-#define PATCH_PITCH (MOST_TILES * MOST_WORDS + 16)  // the spare line keeps the points in different cache sets
+#define ADD_WORD(word) UNROLL for (int j = 0; j < VECTORS; j++) { \
+    const float16 b = LOAD_FLOATS(16, __global, weights + (word) * PANEL + j * 16); \
+    UNROLL for (int i = 0; i < ITEM_TILES; i++) sums[i][j] += PRODUCT(a[i][word], b); \
+}
+#define TRIP (VECTORS == 1 ? 4 : 1)  // words, as in gemm_panel
 #define SUMS_PITCH (MOST_TILES * VECTORS + 1)
 
 #if PAIR_DOT
@@ -130,7 +134,9 @@ KERNEL(conv_winograd) {
     const int across = (out_width + TILE - 1) / TILE, down = (out_height + TILE - 1) / TILE;
     const int shares = (cols + block_cols - 1) / block_cols, share = GLOBAL_ID % shares;
     const int first_tile = GLOBAL_ID / shares * block_tiles, my_tiles = LEAST(block_tiles, tiles - first_tile);
-    float16 patches[PLANES * PATCH_PITCH / 16];
+    // An odd number of cache lines keeps the points in different sets.
+    const int tile_pitch = (words + 15) / 16 * 16, point_pitch = block_tiles * tile_pitch | 16;
+    float16 patches[PLANES * (MOST_TILES * MOST_WORDS / 16 + 1)];
     Sums products[PLANES * SUMS_PITCH];
 
     for (int tile = 0; tile < my_tiles; tile++) {
@@ -153,11 +159,11 @@ KERNEL(conv_winograd) {
 #endif
                 spread(patch + SIDE * y, 1);
             }
-            float *to = (float *)patches + tile * MOST_WORDS + word;
+            float *to = (float *)patches + tile * tile_pitch + word;
             EACH_LINE for (int x = 0; x < SIDE; x++) {
                 spread(patch + x, SIDE);
                 UNROLL for (int y = 0; y < SIDE; y++)
-                    TO_ARRAY(VECTOR_WORDS, to + (SIDE * y + x) * PATCH_PITCH, AS_WORDS(patch[SIDE * y + x]));
+                    TO_ARRAY(VECTOR_WORDS, to + (SIDE * y + x) * point_pitch, AS_WORDS(patch[SIDE * y + x]));
 #if !PAIR_DOT
                 energy += (IS_OUTER(x) ? OUTER_WEIGHT : 1.0f) * energy_of(patch + x);
 #endif
@@ -166,9 +172,9 @@ KERNEL(conv_winograd) {
             float16 lightest = windows.lightest[0];
             UNROLL for (int x = 1; x < TILE; x++)
                 if (left + pad_left + x < out_width) lightest = LEAST(windows.lightest[x], lightest);
-            TO_ARRAY(16, to + ASSURED * PATCH_PITCH, lightest);
+            TO_ARRAY(16, to + ASSURED * point_pitch, lightest);
             // Only zeros are beyond doubt: the squares of tiny numbers would vanish.
-            TO_ARRAY(16, to + DOUBT * PATCH_PITCH, energy + (windows.all > 0.0f ? LEAST_ENERGY : 0.0f));
+            TO_ARRAY(16, to + DOUBT * point_pitch, energy + (windows.all > 0.0f ? LEAST_ENERGY : 0.0f));
 #endif
         }
     }
@@ -179,19 +185,20 @@ KERNEL(conv_winograd) {
             for (int tile = 0; tile < my_tiles; tile += ITEM_TILES) {
                 const float *a[ITEM_TILES];
                 UNROLL for (int i = 0; i < ITEM_TILES; i++)
-                    a[i] = (const float *)patches + point * PATCH_PITCH + LEAST(tile + i, my_tiles - 1) * MOST_WORDS;
-                __global const float *ahead = weights + (PANEL + tile / ITEM_TILES % VECTORS * 16) * words;
+                    a[i] = (const float *)patches + point * point_pitch + LEAST(tile + i, my_tiles - 1) * tile_pitch;
+                __global const float *ahead = weights + (PANEL + tile / ITEM_TILES % (VECTORS * TRIP) * (16 / TRIP)) * words;
                 Sums *totals = products + point * SUMS_PITCH + tile * VECTORS;
                 NO_UNROLL for (long block = 0; block < words; block += BLOCK_WORDS) {  // which bounds the rounding error
                     Sums sums[ITEM_TILES][VECTORS];
                     EACH_SUM sums[i][j] = 0;
-                    NO_UNROLL for (long word = block; word < LEAST(block + BLOCK_WORDS, words); word++) {
-                        PREFETCH(ahead + word * 16);
-                        UNROLL for (int j = 0; j < VECTORS; j++) {
-                            const float16 b = LOAD_FLOATS(16, __global, weights + word * PANEL + j * 16);
-                            UNROLL for (int i = 0; i < ITEM_TILES; i++) sums[i][j] += PRODUCT(a[i][word], b);
-                        }
+                    const long end = LEAST(block + BLOCK_WORDS, words);
+                    long word = block;
+                    NO_UNROLL for (; word + TRIP <= end; word += TRIP) {
+                        PREFETCH(ahead + word * (16 / TRIP));
+                        if (TRIP > 1) PREFETCH_NEAR(a[0] + ITEM_TILES * (tile_pitch + word));
+                        UNROLL for (int turn = 0; turn < TRIP; turn++) ADD_WORD(word + turn)
                     }
+                    NO_UNROLL for (; word < end; word++) ADD_WORD(word)
                     if (block) EACH_SUM sums[i][j] += totals[i * VECTORS + j];
                     EACH_SUM totals[i * VECTORS + j] = sums[i][j];
                 }

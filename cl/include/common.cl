@@ -38,6 +38,7 @@ ALL_LOOSE(float) ALL_LOOSE(char) ALL_LOOSE(uchar) ALL_LOOSE(short) ALL_LOOSE(ush
 #define STORE_VECTOR(type, lanes, space, pointer, value) (*(space loose_##type##lanes *)(pointer) = (value))
 #define HIGH_PRODUCT(a, b) ((ulong)(uint)(a) * (uint)(b) >> 32)
 #define PREFETCH(pointer) __builtin_prefetch(pointer, 0, 2)
+#define PREFETCH_NEAR(pointer) __builtin_prefetch(pointer, 0, 3)
 // With AVX2, the dot products of two shorts, in the bits of the float `a`, with sixteen such pairs.
 #define EIGHT_PAIR_SUMS(a, b) as_int8(__builtin_ia32_pmaddwd256(as_short16((float8)(a)), as_short16(b)))
 #define PAIR_SUMS(a, b) ((int16)(EIGHT_PAIR_SUMS(a, (b).lo), EIGHT_PAIR_SUMS(a, (b).hi)))
@@ -47,6 +48,7 @@ ALL_LOOSE(float) ALL_LOOSE(char) ALL_LOOSE(uchar) ALL_LOOSE(short) ALL_LOOSE(ush
 #define LOAD_VECTOR(type, lanes, space, pointer) vload##lanes(0, pointer)
 #define STORE_VECTOR(type, lanes, space, pointer, value) vstore##lanes(value, 0, pointer)
 #define HIGH_PRODUCT(a, b) mul_hi((uint)(a), (uint)(b))
+#define PREFETCH_NEAR(pointer)
 #ifdef __NV_CL_C_VERSION
 #define PREFETCH(pointer) asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer))
 #else

@@ -68,24 +68,33 @@ INLINE void stage_row(PARAMETERS, RowOfA row, Depth position, int count, float *
 }
 #endif
 
+// Narrow tiles are bound by the instructions that a core can issue, so they take more levels for each loop's trip.
+#if VECTORS == 1 && !BYTE_DOT && !PAIR_DOT
+#define TRIP 4
+#else
+#define TRIP 2
+#endif
 #define B_IS_HALF (STAGE_B && !PACKED && !INTEGER_SUMS)
 #if B_IS_HALF
 // Staging would otherwise wait for memory, which with few rows takes as long as the sums.
-#define FETCH_AHEAD(level) UNROLL for (int line = 0; line < PANEL; line += 32) PREFETCH(B_POINTER + next_at + (level) * PANEL + line)
+#define FETCH_AHEAD(level) UNROLL for (int line = 0; line < TRIP * PANEL; line += 32) PREFETCH(B_POINTER + next_at + (level) * PANEL + line)
 #elif STAGE_B
 #define FETCH_AHEAD(level)
 #else
-#define FETCH_AHEAD(level) PREFETCH(ahead + (level) * 16)
+#define FETCH_AHEAD(level) \
+    if (TRIP == 4 && half_step > 16) PREFETCH(ahead + 16), PREFETCH(ahead + 48); \
+    PREFETCH(ahead), PREFETCH(ahead + half_step), ahead += 2 * half_step
 #endif
 #define SUM_TILE(tile_height) \
-    NO_UNROLL for (long level = 0; level < count; level += 2) \
-        UNROLL for (int turn = 0; turn < 2; turn++) { \
+    NO_UNROLL for (long level = 0; level < count; level += TRIP) { \
+        FETCH_AHEAD(level); \
+        UNROLL for (int turn = 0; turn < TRIP; turn++) { \
             float16 b[VECTORS]; \
             UNROLL for (int j = 0; j < VECTORS; j++) b[j] = LOAD_FLOATS(16, B_SPACE, b_panel + (level + turn) * PANEL + j * 16); \
-            FETCH_AHEAD(level + turn); \
             UNROLL for (int i = 0; i < (tile_height); i++) \
                 UNROLL for (int j = 0; j < VECTORS; j++) ADD_PRODUCT(sums[i][j], a[i][level + turn], b[j]); \
-        }
+        } \
+    }
 
 KERNEL(gemm_panel) {
     UNPACK_ARGUMENTS();
@@ -101,6 +110,10 @@ KERNEL(gemm_panel) {
     const int tiles = (my_rows + ITEM_ROWS - 1) / ITEM_ROWS;
     const int full_rows = (my_rows - tiles * (ITEM_ROWS - 1)) * ITEM_ROWS;
 
+    // The first few row tiles each fetch a share of the next block of B.
+    const int shares = TRIP == 2 ? VECTORS : tiles == 3 ? 2 : LEAST(tiles, 4), share_step = TRIP * PANEL / shares;
+
+    A_SPACE const float *starts[MOST_ROWS];
     float16 carried[CARRIED_SUMS / 16];
 #if STAGE_A
     float16 staged_a[MOST_ROWS * BLOCK_DEPTH / 16 + 1];
@@ -122,6 +135,12 @@ KERNEL(gemm_panel) {
         for (int row = 0; row < my_rows; row++)
             stage_row(ARGUMENTS, row_of_a(ARGUMENTS, batch, top + row), position, count, (float *)staged_a + row * BLOCK_DEPTH);
 #endif
+#endif
+        NO_UNROLL for (int row = 0; row < tiles * ITEM_ROWS; row++)
+#if STAGE_A
+            starts[row] = (__private const float *)staged_a + LEAST(row, my_rows - 1) * BLOCK_DEPTH;
+#else
+            starts[row] = A_POINTER + ROW_START(row_of_a(ARGUMENTS, batch, top + row)) + k;
 #endif
         for (int panel = 0; panel < my_panels; panel++) {
             const int left = (first_panel + panel) * PANEL, b_at = COLUMN_OF_B(batch, left) + k * PANEL;
@@ -150,17 +169,13 @@ KERNEL(gemm_panel) {
             __global const float *b_panel = B_POINTER + b_at;
             __global const float *b_next = B_POINTER + next_at;
 #endif
-            for (int row = 0, tile_height; row < my_rows; row += tile_height) {
+            for (int row = 0, share = 0, tile_height; row < my_rows; row += tile_height, share = share + 1 < shares ? share + 1 : 0) {
                 tile_height = !SHORTENS_TILES || row < full_rows ? ITEM_ROWS : ITEM_ROWS - 1;
                 A_SPACE const float *a[ITEM_ROWS];
                 float16 sums[ITEM_ROWS][VECTORS];
                 float16 *kept = carried + (depth > BLOCK_DEPTH ? (panel * block_rows + row) * VECTORS : 0);
                 UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
-#if STAGE_A
-                    a[i] = (__private const float *)staged_a + LEAST(row + i, my_rows - 1) * BLOCK_DEPTH;
-#else
-                    a[i] = A_POINTER + ROW_START(row_of_a(ARGUMENTS, batch, top + row + i)) + k;
-#endif
+                    a[i] = starts[row + i];
                     UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = 0.0f;
                 }
 #ifdef PREFETCH_OUTPUT
@@ -171,11 +186,11 @@ KERNEL(gemm_panel) {
                         UNROLL for (int j = 0; j < VECTORS; j++) PREFETCH_OUTPUT(corner + i * output_pitch + j * 16);
 #endif
 #if !STAGE_B
-                // The first few row tiles each fetch a share of the next block of B.
-                __global const float *ahead = b_next + row / ITEM_ROWS % VECTORS * count * 16;
+                __global const float *ahead = b_next + share * (count / TRIP * share_step);
+                long half_step = share_step / 2;
 #if defined(PREFETCH_A) && !STAGE_A
                 // Where short rows stream from memory, the next tiles' are needed sooner.
-                if (a_is_uncached && count == depth && !panel) ahead = a[0] + ITEM_ROWS * a_row_stride;
+                if (a_is_uncached && count == depth && !panel) ahead = a[0] + ITEM_ROWS * a_row_stride, half_step = 16;
 #endif
 #endif
                 if (tile_height == ITEM_ROWS) SUM_TILE(ITEM_ROWS)

@@ -353,9 +353,12 @@ def _cpu_candidates(problem: Problem, device: DeviceInfo) -> list[Choice]:
     shapes = _cpu_shapes(problem.cols, device)
     if problem.rows <= 2:
         shapes.insert(0, (1, shapes[0][1]))
+    blocks = [(100, 256, 256), (100, 256, 128), (48, 512, 256), (200, 128, 384)]
+    if device.vector_width < 16:  # a narrow panel of this depth still fits the first cache
+        blocks.insert(0, (100, 256, 384))
     return [
         Choice("panel", round_up(tile_rows, rows), tile_cols // cols * cols, depth, rows, cols)
-        for tile_rows, tile_cols, depth in ((100, 256, 256), (100, 256, 128), (48, 512, 256), (200, 128, 384))
+        for tile_rows, tile_cols, depth in blocks
         for rows, cols in shapes
     ]
 

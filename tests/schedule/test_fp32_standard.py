@@ -100,6 +100,7 @@ def test_convolutions_as_products(profile, variant, conv, rounds):
     [
         ("cpu", "buffer", "winograd", (2, 27, 18, 21), (61, 27, 3, 3), 1),
         ("narrow cpu", "buffer", "winograd", (1, 256, 14, 15), (21, 256, 3, 3), 1),
+        pytest.param("narrow cpu", "buffer", "winograd", (1, 512, 14, 15), (21, 512, 3, 3), 1, marks=SLOW),
         pytest.param("cpu", "image", "winograd", (1, 130, 23, 13), (35, 130, 3, 3), 1, marks=SLOW),
         ("cpu", "buffer", "grouped", (1, 15, 9, 11), (21, 5, 3, 3), 3),
         ("cpu", "buffer", "stem", (2, 3, 9, 41), (23, 3, 3, 3), 1),

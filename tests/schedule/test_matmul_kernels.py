@@ -209,21 +209,29 @@ def test_winograd(profile, mem):
         add_conv(net, rng, (27, 30), 27, 61, (3, 3), pads=[1, 0, 2, 1]),
         add_conv(net, rng, (13, 9), 141, 125, (3, 3), batch=7),
         add_conv(net, rng, (14, 14), 256, 123, (3, 3), pads=[1] * 4),
+        add_conv(net, rng, (22, 21), 509, 19, (3, 3)),
     ]
     plan = check(engine_for(profile, mem=mem), net, cases, "fp32")
-    assert [layer.kernel.split()[0] for layer in plan.layers if layer.kind == "Conv"] == ["winograd"] * 3
+    assert [layer.kernel.split()[0] for layer in plan.layers if layer.kind == "Conv"] == ["winograd"] * 4
 
 
-def test_narrow_groups():
+@pytest.mark.parametrize(
+    ("profile", "widths"),
+    [
+        ("cpu", [(4, 4), (12, 4), (8, 8), (4, 12), (16, 16), (20, 32), (3, 2), (5, 12)]),
+        ("narrow cpu", [(24, 24), (7, 24)]),
+    ],
+)
+def test_narrow_groups(profile, widths):
     net, rng, cases = Net(), np.random.default_rng(10), []
-    for channels, filters in [(4, 4), (12, 4), (8, 8), (4, 12), (16, 16), (20, 32), (3, 2), (5, 12)]:
+    for channels, filters in widths:
         group, batch = rng.integers(2, 8), rng.integers(1, 4)
         geometry = {name: rng.integers(1, 3, 2).tolist() for name in ("strides", "dilations")}
         geometry |= {"pads": rng.integers(0, 3, 4).tolist(), "group": int(group)}
         size, window = rng.integers(9, 15, 2), rng.integers([1, 2], 6)
         cases.append(add_conv(net, rng, size, group * channels, group * filters, window, batch, **geometry))
-    plan = check(engine_for("cpu", mem="buffer"), net, cases, "fp32")
-    assert [layer.kernel.split()[0] for layer in plan.layers if layer.kind == "Conv"] == ["grouped"] * 8
+    plan = check(engine_for(profile, mem="buffer"), net, cases, "fp32")
+    assert [x.kernel.split()[0] for x in plan.layers if x.kind == "Conv"] == ["grouped"] * len(widths)
 
 
 @pytest.mark.parametrize(("profile", "precision"), [("cpu", "fp32"), ("cpu", "fp16"), ("narrow cpu", "fp32")])

@@ -1,6 +1,7 @@
 """The map, reduction, window and attention kernels against NumPy, over odd sizes."""
 
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -139,7 +140,7 @@ def test_functions_hold_over_the_whole_range(profile, op, function):
         )
 
 
-def add_attention(net, rng, batch, heads, queries, keys, size, mask, zero_undefined=False):
+def add_attention(net, rng, batch, heads, queries, keys, size, mask, zero_undefined=False, kind=np.asarray):
     def split(x):
         return x.reshape(batch, -1, heads, size).transpose(0, 2, 1, 3).astype(np.float64)
 
@@ -149,7 +150,7 @@ def add_attention(net, rng, batch, heads, queries, keys, size, mask, zero_undefi
         for x, order in ((q, (0, 2, 1, 3)), (k, (0, 2, 3, 1)), (v, (0, 2, 1, 3)))
     )
     scores = net.op("Div", net.op("MatMul", q_name, k_name), Const(math.sqrt(size), np.float32))
-    weights = net.op("Softmax", net.op("Add", scores, mask))
+    weights = net.op("Softmax", net.op("Add", scores, kind(mask)))
     with np.errstate(invalid="ignore"):
         expected = softmax((split(q) @ split(k).swapaxes(2, 3) / math.sqrt(size)).astype(np.float32) + mask)
     if zero_undefined:
@@ -181,6 +182,17 @@ def test_attention(profile, mem, precision):
     variant = {"cpu": "panel", "mobile": "register", "nvidia": "tensor"}.get(profile, "tiled")
     used = [layer.kernel for layer in plan.layers if layer.kind == "Attention"]
     assert used.count(f"attention_{variant}") == (0 if kernels.is_disabled(variant) else 2)
+
+
+def test_a_cpu_reads_biases_and_masks_with_their_queries_last():
+    net, rng = Net(), np.random.default_rng(9)
+    shapes = [((3, 49, 50), Const), ((2, 1, 49, 50), np.asarray), ((2, 3, 49, 50), np.asarray)]
+    cases = [add_attention(net, rng, 2, 3, 49, 50, 32, 9 * normal(rng, *x), kind=kind) for x, kind in shapes]
+    plan = check(net, cases, "narrow cpu", "buffer", "fp32")
+    launches = Counter(x.layer for x in plan.launches if plan.layers[x.layer].kind == "Attention")
+    assert sorted(launches.values()) == [1, 1, 2]  # only a fed mask that heads share is copied in each run
+    sources = [plan.kernels[x.kernel] for x in plan.launches if x.kernel.startswith("attention")]
+    assert ["const int lane = 15" in source for source in sources] == [False, False, True]
 
 
 @pytest.mark.parametrize("profile", ["cpu", "desktop"])

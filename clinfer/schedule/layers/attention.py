@@ -1,12 +1,14 @@
 """Plans Attention layers with any number of queries."""
 
+from dataclasses import replace
 from functools import partial
 
-from clinfer.ir.extent import divides
-from clinfer.ir.layers import Attention
-from clinfer.ir.tensor import ceil_div, round_up
+from clinfer.ir import expr as ex
+from clinfer.ir.extent import divides, same, today
+from clinfer.ir.layers import Attention, Map
+from clinfer.ir.tensor import Tensor, allocate, ceil_div, round_up, split_dims
 from clinfer.plan.capabilities import MATRIX_UNITS
-from clinfer.schedule.codegen.context import Context
+from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.expression import use_vector_math
 from clinfer.schedule.layers.attention_operands import (
     cpu_lanes,
@@ -54,11 +56,37 @@ def _fits_local_memory(layer: Attention, context: Context) -> bool:
     return is_wanted and needed <= device.local_memory and device.max_work_group >= 64
 
 
+def _with_queries_last(node: ex.Expr, layer: Attention, context: Context) -> ex.Expr | None:
+    """A bias or a mask from a transposed copy, if that is constant or serves several heads."""
+    if node.op != "load" or ex.source(node) is None or node.dtype.itemsize > 4:
+        return None
+    (batch, heads, queries, _), keys, read = layer.q.shape, layer.k.shape[2], node.payload
+    outer, *inner = split_dims(read.dims, (batch * heads, queries, keys)) or [[]]
+    if [len(dims) for dims in inner] != [1, 1] or any(same(inner[0][0][1], stride) for stride in (0, 1)):
+        return None
+    shape, strides = zip(*outer, *inner[1], *inner[0])
+    sizes = tuple(1 if same(stride, 0) else size for size, stride in zip(shape, strides))
+    once, copy = Tensor(read.value, sizes, strides, read.offset), allocate(sizes, read.dtype)
+    if once.is_constant:
+        key, is_shared = f"transposed {read.value.key, sizes, strides, read.offset}", bool(read.value.label)
+        storage = context.constant(key, copy.dtype, copy.size, lambda: once.array().ravel(), is_shared)
+        context.bind(copy.value, storage)
+    elif today(once.size) < today(read.size) and 8 * once.size < context.device.max_allocation:
+        context.bind(copy.value, context.scratch(copy.dtype, copy.size))
+        plan_layer(Map(output=copy.value, expr=ex.load(once)), context)
+    else:
+        return None
+    return ex.load(copy.expand(shape).move_axis(len(shape) - 1, len(shape) - 2))
+
+
 @PANEL.plans(Attention)
 def _plan_panel(layer: Attention, context: Context) -> None:
     batch, heads, queries, _ = layer.q.shape
     vectors = 1 if context.typical(queries) <= 16 else 4
-    builder = start_attention(layer, context, "attention_panel", 16, cpu_lanes(layer))
+    context.report.kernel = PANEL.name
+    # Its lanes are queries, so it would otherwise gather each vector of such a tensor.
+    score = ex.rewrite(layer.score, partial(_with_queries_last, layer=layer, context=context))
+    builder = start_attention(replace(layer, score=score), context, "attention_panel", 16, cpu_lanes(layer))
     use_vector_math(builder, 16)
     at_once, room = vectors if context.device.vector_width >= 16 else 1, context.device.tile_vectors
     builder.define(VECTORS=vectors, AT_ONCE=at_once, TILE=min(room // 2 * 2, 6) if at_once == 1 else 4)

@@ -15,7 +15,7 @@ from clinfer.schedule.matmul_choice import product_variant
 
 GROUPED = product_variant(
     "conv_grouped",
-    serves="Conv in groups of up to 16 filters, or of 32",
+    serves="Conv in groups of up to 16 filters, or of 32; with AVX2, of 24",
     sample="grouped convolution",
     rank=2,
     on="cpu",
@@ -25,15 +25,16 @@ GROUPED = product_variant(
 )
 _PANEL, _BLOCK_ROWS = 16, 50
 _MOST_TAPS = 25
-_WIDEST_GROUP = 32  # in filters; more, or 17 to 31, repay a product's copy of the windows
+_WIDEST_GROUP = 32  # in filters; more repay a product's copy of the windows
 
 
 def _fits(layer: Conv, context: Context) -> bool:
     group_cols = layer.weight.shape[0] // layer.groups
+    vector = min(max(context.device.vector_width, 8), _PANEL)  # between whole ones, nothing is blended
     return (
         context.device.has_int64
         and layer.groups > 1
-        and (group_cols <= _PANEL or group_cols == _WIDEST_GROUP)
+        and (group_cols <= _PANEL or (group_cols <= _WIDEST_GROUP and group_cols % vector == 0))
         and 1 < layer.window.taps <= _MOST_TAPS
         and layer.weight.is_constant
         and context.storage(layer.x.value).dtype == FLOAT32

@@ -19,18 +19,19 @@ from clinfer.schedule.matmul_choice import product_variant
 
 WINOGRAD = product_variant(
     "conv_winograd",
-    serves="3×3 Conv of stride 1 and 24 to 256 channels; with AVX2 and no VNNI, 16 to 512 in 8 bits",
+    serves="3×3 Conv of stride 1 and 24 to 512 channels; with AVX2 and no VNNI, from 16 in 8 bits",
     sample="wide convolution",
     rank=1,
     on="cpu",
     takes_halves=False,
     stage_in=("layers",),
 )
-_MOST_TILES = 25  # in one block
+_BLOCKS = {128: 25, 256: 25, 512: 15}  # the most words of a pixel, and then the most tiles in one block
 # The transformed weights are four times as large, so they pay only when enough tiles share them.
 _FEWEST_TILES = 16
+_LAYERS_IN_MEMORY = 64  # so many with five times their weights must fit the device
 # Fewer do not repay the transforms, and more overflow the cache. From 918 on, integer sums could overflow.
-_CHANNELS = {Conv: range(24, 257), IntegerConv: range(16, 513)}
+_CHANNELS = {Conv: range(24, 513), IntegerConv: range(16, 513)}
 _TILE_SIDES = {Conv: 4, IntegerConv: 2}  # larger tiles of bytes would not fit in shorts
 
 # A filter's three taps as a polynomial at each of the kernel's six points, over Lagrange's denominators.
@@ -61,7 +62,8 @@ def _suits_floats(layer: Conv, context: Context) -> bool:
     largest = float(np.abs(layer.weight.value.extremes).max()) * scale
     are_round = all(not (weights * 16 % 1).any() for weights in layer.weight.array())
     types = {context.storage(layer.x.value).dtype, layer.weight.dtype}  # halves stay small, untransformed
-    return types == {FLOAT32} and largest < _LARGEST_WEIGHT and not are_round
+    has_room = _LAYERS_IN_MEMORY * 5 * 4 * layer.weight.size < context.device.global_memory
+    return types == {FLOAT32} and has_room and largest < _LARGEST_WEIGHT and not are_round
 
 
 def suits_winograd(layer: Conv | IntegerConv, context: Context) -> bool:
@@ -136,7 +138,8 @@ def start_winograd(layer: Conv | IntegerConv, context: Context, panel: int, word
     """All but how its operands are read. `words` are those of one pixel."""
     cols, tiles, cores = layer.weight.shape[0], _tiles(layer), context.device.cores
     # With too few tiles for every core, the cores share out the filters and each transforms the patches.
-    fewest_blocks, panels = ceil_div(tiles, _MOST_TILES), ceil_div(cols, panel)
+    most_words = min(most for most in _BLOCKS if most >= words)
+    fewest_blocks, panels = ceil_div(tiles, _BLOCKS[most_words]), ceil_div(cols, panel)
     shares = least(panels, greatest(cores // fewest_blocks, 1))
     block_cols = ceil_div(panels, shares) * panel
     block_tiles = ceil_div(tiles, round_up(fewest_blocks, greatest(cores // shares, 1)))
@@ -147,8 +150,8 @@ def start_winograd(layer: Conv | IntegerConv, context: Context, panel: int, word
     builder.define(
         PAIR_DOT=is_integer, TILE=_TILE_SIDES[type(layer)], BLOCK_WORDS=_BLOCK * (4 if is_integer else 1)
     )
-    builder.define(PANEL=panel, ITEM_TILES=item_tiles, MOST_TILES=_MOST_TILES)
-    builder.define(MOST_WORDS=144 if words <= 144 else 272)  # not powers of two, for the cache's sake
+    builder.define(PANEL=panel, ITEM_TILES=item_tiles, MOST_TILES=_BLOCKS[most_words])
+    builder.define(MOST_WORDS=most_words)
     builder.sizes(tiles=tiles, block_tiles=block_tiles, block_cols=block_cols, cols=cols, words=words)
     describe_picture(builder, layer.x, layer.window)
     write_epilogue(context, builder, layer, cols, 16, INT32 if is_integer else FLOAT32)
