@@ -1,9 +1,11 @@
 """Access, limits, and what happens when a client or the device fails."""
 
 import gzip
+import http.client
 import json
 import signal
 import sys
+import time
 
 import pytest
 from starlette.datastructures import Headers
@@ -155,6 +157,28 @@ def test_slow_clients_are_sent_away(guarded):
         assert_answers(guarded)
         assert sorted(upload.getresponse().status for upload in uploads) == [408, 429]
         assert silent.recv(1) == halting.recv(1) == b""
+
+
+@pytest.mark.slow
+def test_a_client_that_stops_reading_is_sent_away_and_a_slow_reader_is_not(folders):
+    size, part = 48 << 20, 4 << 20  # more than the sockets hold
+    tensor = {
+        "name": "x",
+        "datatype": "FP32",
+        "shape": [size // 32, 8],
+        "parameters": {"binary_data_size": size},
+    }
+    head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
+    asked = "/v2/models/centred/infer", head + bytes(size), {"Inference-Header-Content-Length": len(head)}
+    with serving(folders / "centred.onnx", CLINFER_SERVE_MAX_WAIT="2") as server:
+        stalled = server.begin(*asked).getresponse()
+        slow, received = server.begin(*asked).getresponse(), 0
+        while count := len(slow.read(part)):
+            received += count
+            time.sleep(0.5)
+        assert received > size
+        with pytest.raises((ConnectionResetError, http.client.IncompleteRead)):
+            stalled.read()
 
 
 def test_a_full_queue_refuses_and_clients_that_leave_free_their_pages(guarded, switches):
