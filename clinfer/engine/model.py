@@ -23,7 +23,13 @@ from clinfer.engine.timings import Timings
 from clinfer.errors import ClinferError, HalfOverflowError
 from clinfer.ir.graph import Graph, Port, all_nodes
 from clinfer.plan.options import SessionConfig
-from clinfer.runtime.process import can_start_python, is_forked, may_still_fork, require_unforked
+from clinfer.runtime.process import (
+    can_start_python,
+    is_forked,
+    may_still_fork,
+    require_unforked,
+    seldom_collecting,
+)
 
 if TYPE_CHECKING:
     from clinfer.engine.device.executor import Engine
@@ -49,6 +55,7 @@ def _title(origin: object) -> str:
 class Model:
     """Any number of threads may call it; each run in flight has a stream of its own."""
 
+    @seldom_collecting()
     def __init__(
         self,
         origin: Origin,
@@ -280,7 +287,7 @@ class Model:
             with self.stream(None, check) as stream:
                 run = chosen.start(feeds, wanted, stream, trace)
                 if not self._has_run:
-                    with self.timings.phase("run"):
+                    with self.timings.phase("run"), seldom_collecting():
                         self._has_run = run.in_stages = True
                         return run.outputs(on_device)
                 seconds = self.timings.seconds

@@ -85,8 +85,8 @@ def in_texels(x: Tensor) -> bool:
 def _without_repeats(x: Tensor) -> Tensor:
     """`x` with one element along each axis on which it is known not to change."""
     shape = tuple(size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides))
-    once = replace(x, shape=shape)
-    if once.is_constant and x.dtype == np.bool_ and x.size and once.array().all() == once.array().any():
+    once = Tensor(x.value, shape, x.strides, x.offset)
+    if x.dtype == np.bool_ and once.is_constant and x.size and once.array().all() == once.array().any():
         return replace(x, shape=(1,) * x.rank)
     return once
 

@@ -37,13 +37,14 @@ _interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 
 
 class Expr:
-    __slots__ = ("__weakref__", "args", "dtype", "op", "payload")
+    __slots__ = ("__weakref__", "args", "below", "dtype", "op", "payload")
     __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
 
     op: str
     dtype: DType
     args: tuple[Expr, ...]
     payload: Any
+    below: tuple[Expr, ...] | None  # all that it is made of, once `walk` has found that
 
     def __new__(cls, op: str, dtype: DType, args: tuple[Expr, ...] = (), payload: Any = None) -> Expr:
         key = (op, dtype, args, payload.tobytes() if isinstance(payload, np.generic) else payload)
@@ -51,6 +52,7 @@ class Expr:
         if found is None:
             found = _interned[key] = super().__new__(cls)
             found.op, found.dtype, found.args, found.payload = op, dtype, args, payload
+            found.below = None if args else ()
         return found
 
     def __repr__(self) -> str:
@@ -166,7 +168,7 @@ def load(tensor: Tensor) -> Expr:
         and tensor.size
         and not any(s for _, s in tensor.dims)
         and not is_free(tensor.offset)
-        and not value.dtype.name.startswith("float8")  # no argument has such a type
+        and (value.dtype.itemsize > 1 or "float8" not in value.dtype.name)  # no argument has such a type
     ):
         return argument(content[tensor.offset], tensor.dtype)
     return Expr("load", tensor.dtype, payload=tensor)
@@ -284,25 +286,35 @@ def bitcast(x: Expr, dtype: DTypeLike) -> Expr:
     return x if x.dtype == dtype else Expr("bitcast", np.dtype(dtype), (x,))
 
 
+def _below(root: Expr) -> tuple[Expr, ...]:
+    if root.below is None:
+        order: dict[Expr, None] = {}
+        stack = [(root, iter(root.args))]
+        while stack:
+            for arg in stack[-1][1]:
+                if arg not in order:
+                    stack.append((arg, iter(arg.args)))
+                    break
+            else:
+                order[stack.pop()[0]] = None
+        root.below = tuple(order)[:-1]  # without itself, which would be a cycle
+    return root.below
+
+
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every distinct node, each after its arguments."""
-    order: dict[Expr, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order[node] = None
-        elif node not in order:
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
-    return list(order)
+    nodes: list[Expr] = []
+    for root in roots:
+        nodes += (*_below(root), root)
+    return list(dict.fromkeys(nodes))
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Rebuild from the leaves up, replacing each node for which `rule` returns one."""
     new: dict[Expr, Expr] = {}
     for node in walk([root]):
-        rebuilt = Expr(node.op, node.dtype, tuple(new[arg] for arg in node.args), node.payload)
+        args = tuple([new[arg] for arg in node.args])
+        rebuilt = node if args == node.args else Expr(node.op, node.dtype, args, node.payload)
         replacement = rule(rebuilt)
         new[node] = rebuilt if replacement is None else replacement
     return new[root]

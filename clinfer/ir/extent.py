@@ -53,6 +53,7 @@ class Extent(_Integer):
 
     def __init__(self, tracer: Algebra, terms: Polynomial, today: int) -> None:
         self.tracer, self.terms, self.today = tracer, terms, today
+        self.token = object()  # stands for it in keys, where `==` would leave a guard
 
     __add__ = __radd__ = _method("add", operator.add)
     __mul__ = __rmul__ = _method("mul", operator.mul)

@@ -7,7 +7,7 @@ own result (`accumulator`): that is where activations, biases and residuals are 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Any, ClassVar, Literal, Self
@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Literal, Self
 from clinfer.ir.expr import Expr, source, walk
 from clinfer.ir.extent import is_free
 from clinfer.ir.tensor import Tensor, Value
+from clinfer.members import member_names
 
 ReduceOp = Literal["sum", "prod", "max", "min"]
 
@@ -47,15 +48,20 @@ class Layer:
         return self.output.size
 
     def _members(self) -> dict[str, Any]:
-        return {member.name: getattr(self, member.name) for member in fields(self)}
+        return {name: getattr(self, name) for name in member_names(type(self))}
 
     def tensors(self) -> list[Tensor]:
         """The inputs that the kernel indexes itself, as opposed to those in expressions."""
         return [member for member in self._members().values() if isinstance(member, Tensor)]
 
     def exprs(self) -> list[Expr]:
-        members = (m if isinstance(m, tuple) else (m,) for m in self._members().values())
-        return [item for member in members for item in member if isinstance(item, Expr)]
+        found = []
+        for member in self._members().values():
+            if isinstance(member, Expr):
+                found.append(member)
+            elif isinstance(member, tuple):
+                found += [item for item in member if isinstance(item, Expr)]
+        return found
 
     def sources(self) -> list[Value]:
         """Every value that the layer reads, once each."""

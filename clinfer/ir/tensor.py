@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -193,9 +193,8 @@ class Tensor:
     def permute(self, order: Sequence[int]) -> Tensor:
         if sorted(order) != list(range(self.rank)):
             raise ModelError(f"{list(order)} is not an order of {self.rank} axes")
-        return replace(
-            self, shape=tuple(self.shape[a] for a in order), strides=tuple(self.strides[a] for a in order)
-        )
+        shape, strides = tuple([self.shape[a] for a in order]), tuple([self.strides[a] for a in order])
+        return Tensor(self.value, shape, strides, self.offset)
 
     def move_axis(self, source: int, target: int) -> Tensor:
         order = [axis for axis in range(self.rank) if axis != source]

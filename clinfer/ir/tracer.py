@@ -77,7 +77,11 @@ class Tracer:
         return {name for name, terms in reduced.items() if poly.as_number(terms) is not None}
 
     def apply(self, op: str, first: int, second: int) -> Any:
-        key = (op, *((id(x),) if type(x) is Extent else x for x in (first, second)))
+        key = (
+            op,
+            first.token if type(first) is Extent else first,
+            second.token if type(second) is Extent else second,
+        )
         if (answer := self._answers.get(key)) is None:
             answer = self._compute(op, self._terms(first), self._terms(second))
             self._answers[key] = answer = self._extent(answer) if type(answer) is tuple else answer

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -190,9 +190,9 @@ class _Reader:
             given = scope.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
             if given is not None:
                 attributes[_text(attribute.name)] = given
-        node = Node(op, name, tuple(inputs), outputs, 0, {}, domain)
+        node = partial(Node, op, name, tuple(inputs), outputs, domain=domain)
         if key := self._local_function(proto):
-            return self._expand(self._functions[key], node, attributes, scope)
+            return self._expand(self._functions[key], node(0), attributes, scope)
         imported = scope.opsets.get(domain, schemas.IMPLIED_OPSETS.get(domain, 1))
         opset = schemas.effective_opset(domain, op, imported)
         try:
@@ -202,14 +202,13 @@ class _Reader:
             if schema is not None and self._has_lowering and not self._has_lowering(domain, op, opset):
                 types = [self._type(value, scope) for value in proto.input]
                 if body := schemas.function_body(schema, opset, proto, types):
-                    return self._expand(body, node, attributes, scope)
-            inner = replace(scope, prefix=f"{name}/", depth=scope.depth + 1)
-            values = {key: self._attribute(key, value, inner) for key, value in attributes.items()}
+                    return self._expand(body, node(0), attributes, scope)
+            values = {key: self._attribute(key, value, name, scope) for key, value in attributes.items()}
         except ModelError as error:
             raise type(error)(f"{subject}: {error}") from None
-        return [replace(node, opset=opset, attributes=values)]
+        return [node(opset, values)]
 
-    def _attribute(self, name: str, attribute: AttributeProto, scope: _Scope) -> Any:
+    def _attribute(self, name: str, attribute: AttributeProto, node: str, scope: _Scope) -> Any:
         match attribute.type:
             case AttributeProto.FLOAT:
                 return attribute.f
@@ -228,7 +227,8 @@ class _Reader:
             case AttributeProto.SPARSE_TENSOR:
                 return self._tensors.sparse(attribute.sparse_tensor)
             case AttributeProto.GRAPH:
-                return self.graph(attribute.g, replace(scope, names=scope.names.new_child()))
+                names, depth = scope.names.new_child(), scope.depth + 1
+                return self.graph(attribute.g, replace(scope, names=names, prefix=f"{node}/", depth=depth))
             case AttributeProto.TYPE_PROTO:
                 port = _port(name, attribute.tp)
                 return (*port.containers, str(port.dtype))

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from functools import cache
 from math import prod
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def are_identical(first: Array, second: Array) -> bool:
     return np.array_equal(first.reshape(-1).view(stored), second.reshape(-1).view(stored))
 
 
+@cache
 def _stored_bits(dtype: DType) -> int | None:
     """Of one element; None for a type that is left to onnx to decode."""
     is_plain = dtype.kind in "biuf" or dtype.name.startswith(("bfloat16", "float8"))

@@ -84,10 +84,8 @@ def _apply(g: Builder, node: Node, inputs: Sequence[Item | None]) -> Results:
                 and not x.is_constant
             ):
                 raise UnsupportedError(f"element type {x.dtype} can only be moved, cast and dequantised")
-    try:
-        operator.signature.bind(g, *inputs, **node.attributes)
-    except TypeError as error:
-        raise ModelError(f"its inputs or attributes are wrong: {error}") from None
+    if objection := operator.objection(len(inputs), tuple(node.attributes)):
+        raise ModelError(f"its inputs or attributes are wrong: {objection}")
 
     def call(operands: Operands, attributes: Mapping[str, Any]) -> Any:
         result = operator.function(g, *operands, **attributes)

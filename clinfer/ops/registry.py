@@ -7,7 +7,7 @@ parameters are the attributes. An attribute that it does not name is refused, so
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar
 
 from clinfer.errors import ModelError
@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Role = Literal["device", "sequence", "host", "random", "loop"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operator:
     function: Callable[..., Any]
     since: int
@@ -35,6 +35,15 @@ class Operator:
         named = (name for name, p in self.signature.parameters.items() if p.kind is p.KEYWORD_ONLY)
         return frozenset([*named, *self.further])
 
+    @lru_cache(4096)  # noqa: B019  # operators last as long as the process
+    def objection(self, inputs: int, attributes: tuple[str, ...]) -> str | None:
+        """Why a node with so many inputs, and these attributes, cannot call it."""
+        try:
+            self.signature.bind(*[None] * (1 + inputs), **dict.fromkeys(attributes))
+        except TypeError as error:
+            return str(error)
+        return None
+
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
@@ -48,14 +57,17 @@ def operator(
         versions = OPERATORS.setdefault((domain, op), [])
         assert all(version.since != since for version in versions), f"{op}-{since} is registered twice"
         versions.append(Operator(function, since, role, tuple(further)))
+        versions.sort(key=lambda version: version.since)
         return function
 
     return register
 
 
 def find_version(domain: str, op: str, opset: int) -> Operator | None:
-    known = (version for version in OPERATORS.get((domain, op), ()) if version.since <= opset)
-    return max(known, key=lambda version: version.since, default=None)
+    for version in reversed(OPERATORS.get((domain, op), ())):
+        if version.since <= opset:
+            return version
+    return None
 
 
 def find(node: Node) -> Operator | None:

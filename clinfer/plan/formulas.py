@@ -2,9 +2,11 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
+
+from clinfer.members import member_names
 
 Data = TypeVar("Data")
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
@@ -75,10 +77,13 @@ def rewritten(data: Data, kind: type, change: Callable[[Any], Any]) -> Data:
         if type(item) is kind:
             return change(item)
         if type(item) is tuple:
-            return tuple([part if type(part) in (int, str) else visit(part) for part in item])
-        if is_dataclass(item) and not isinstance(item, type | Formulas):
-            return replace(item, **{field.name: visit(getattr(item, field.name)) for field in fields(item)})
-        return item
+            return tuple([part if type(part) is int else visit(part) for part in item])
+        if type(item) is Formulas or not (names := member_names(type(item))):
+            return item
+        members = [getattr(item, name) for name in names]
+        return type(item)(
+            **{name: x if type(x) in (int, str) else visit(x) for name, x in zip(names, members)}
+        )
 
     result: Data = visit(data)
     return result

@@ -39,7 +39,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def seldom_collecting() -> Iterator[None]:
-    """Planning makes many objects and little garbage, and each full collection stops every thread."""
+    """Loading and planning make many objects and little garbage, and a collection stops every thread."""
     usual = gc.get_threshold()[0]
     is_ours = 0 < usual < _YOUNG_OBJECTS  # or another thread has raised it, and will lower it
     try:

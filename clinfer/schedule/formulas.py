@@ -1,6 +1,6 @@
 """Writes extents down as the formulas that a plan carries."""
 
-from functools import reduce
+from functools import cache, reduce
 
 from clinfer.ir import polynomial as poly
 from clinfer.ir.extent import Extent, plain
@@ -60,6 +60,7 @@ def with_registers(data: Data, tracer: Tracer | None) -> tuple[Data, Formulas]:
         return data, Formulas()
     writer, registers = _Writer(tracer), dict[Operand, Register]()
 
+    @cache
     def written(extent: Extent) -> Register | int:
         if type(size := plain(extent)) is not Extent:
             return size

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
@@ -45,14 +46,17 @@ class Storage:
         return self.extent * self.dtype.itemsize
 
 
+@cache
 def is_supported_type(dtype: DType) -> bool:
     return dtype.name in _C_TYPES
 
 
+@cache
 def stored_type(dtype: DType) -> str:
     return _C_TYPES[dtype.name]
 
 
+@cache
 def value_type(dtype: DType, lanes: int = 1) -> str:
     """The C type in which values are computed. A bool is 0 or 1, and a vector of them 0 or -1."""
     name = {"bool": "int", "float16": "float"}.get(dtype.name) or _C_TYPES[dtype.name]
