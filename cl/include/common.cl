@@ -73,6 +73,9 @@ ALL_LOOSE(float) ALL_LOOSE(char) ALL_LOOSE(uchar) ALL_LOOSE(short) ALL_LOOSE(ush
 #define FROM_GLOBAL(lanes, pointer) LOAD_FLOATS(lanes, __global, pointer)
 #define TO_ARRAY(lanes, array, value) STORE_VECTOR(float, lanes, __private, array, value)
 
+// Mesa's compiler drops a conversion to halves and back. Setting their signs again changes nothing, and hides it.
+#define HALF_SIGNS(lanes, floats) convert_ushort##lanes(as_uint##lanes(floats) >> 16 & 0x8000)
+
 #ifdef __NV_CL_C_VERSION
 // NVIDIA's vloada_half and vstorea_half move one half at a time.
 INLINE float2 unpack_halves(uint both) {
@@ -131,17 +134,20 @@ INLINE float4 halves_or(__global const half *from, int exists, uint otherwise) {
 INLINE uint pack_halves(float2 pair) { return as_uint(convert_half2_rte(pair)); }
 INLINE float4 halves_of(uint2 bits) { return convert_float4(as_half4(bits)); }
 #define load_halves4(from) convert_float4(*(__global const half4 *)(from))
-#define round_to_halves4(value) convert_float4(convert_half4_rte(value))
-#define round_to_halves8(value) convert_float8(convert_half8_rte(value))
+#define ROUND_TO_HALVES(lanes) INLINE float##lanes round_to_halves##lanes(float##lanes v) { \
+    return convert_float##lanes(as_half##lanes(as_ushort##lanes(convert_half##lanes##_rte(v)) | HALF_SIGNS(lanes, v))); \
+}
+ROUND_TO_HALVES(4) ROUND_TO_HALVES(8)
 #define store_halves4(value, to) (*(__global half4 *)(to) = convert_half4_rte(value))
 #define store_halves8(value, to) (*(__global half8 *)(to) = convert_half8_rte(value))
 #else
 #define load_halves4(from) vloada_half4(0, from)
 INLINE float4 halves_of(uint2 bits) { return vload_half4(0, (const half *)&bits); }
 #define ROUND_TO_HALVES(lanes) INLINE float##lanes round_to_halves##lanes(float##lanes v) { \
-    ushort bits[lanes] __attribute__((aligned(2 * lanes))); \
-    vstore_half##lanes(v, 0, (half *)bits); \
-    return vload_half##lanes(0, (const half *)bits); \
+    ushort##lanes bits = 0; \
+    vstore_half##lanes(v, 0, (half *)&bits); \
+    bits |= HALF_SIGNS(lanes, v); \
+    return vload_half##lanes(0, (const half *)&bits); \
 }
 ROUND_TO_HALVES(4) ROUND_TO_HALVES(8) ROUND_TO_HALVES(16)
 #define store_halves4(value, to) vstorea_half4(value, 0, to)
@@ -204,7 +210,7 @@ INLINE uint pack_halves(float2 pair) { return half_to_bits(pair.x) | (uint)half_
 #endif
 #endif
 INLINE uint2 bits_of_halves(float4 v) { return (uint2)(pack_halves((float2)(v.x, v.y)), pack_halves((float2)(v.z, v.w))); }
-INLINE float round_to_half(float value) { return bits_to_half(half_to_bits(value)); }
+INLINE float round_to_half(float value) { return bits_to_half(half_to_bits(value) | HALF_SIGNS(, value)); }
 
 // Lane by lane, since Oclgrind 21.10 crashes on the shuffle that joins vectors whole.
 INLINE uint4 four_words(uint2 near, uint2 far) { return (uint4)(near.x, near.y, far.x, far.y); }

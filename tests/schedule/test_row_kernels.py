@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from tests.support import kernels
 from tests.support.graphs import Const, Net
@@ -216,3 +217,16 @@ def test_halves_round_to_nearest(mem):
     (y,), _ = kernels.run(engine_for("desktop", mem=mem, precision="fp16"), net)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(y, x.astype(np.float16))
+
+
+@pytest.mark.parametrize("profile", ["cpu", "desktop"])
+def test_a_cast_to_halves_and_back_rounds(profile):
+    net, x = Net(), normal(np.random.default_rng(8), 5, 32)
+    x[0, :5] = 65520, -1e-9, -np.inf, np.nan, 1 + 2**-11
+    halves = [net.op("Cast", given, to=TensorProto.FLOAT16) for given in (x, x)]
+    in_vectors = net.op("Cast", halves[0], to=TensorProto.FLOAT)
+    rows = net.op("Cast", halves[1], to=TensorProto.FLOAT)
+    one_by_one = net.op("Where", net.op("Less", np.zeros(x.shape, np.int16), Const(1, np.int16)), rows, x)
+    results, _ = kernels.run(engine_for(profile), net, in_vectors, one_by_one)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(results, [x.astype(np.float16)] * 2)
