@@ -49,7 +49,7 @@ KERNEL(conv_grouped) {
                 }
                 weights += 16 * PART;
 #else
-                UNROLL_BY(ITEM_ROWS > 5 ? 1 : 4) for (long channel = 0; channel < group_channels; channel++, weights += 16) {
+                UNROLL_BY(TRIP) for (long channel = 0; channel < group_channels; channel++, weights += 16) {
                     const float16 weight = LOAD_FLOATS(16, __global, weights);
                     UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
                         float16 inputs = pixel[i][first_channel[0] + channel];

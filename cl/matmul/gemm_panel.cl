@@ -81,9 +81,7 @@ INLINE void stage_row(PARAMETERS, RowOfA row, Depth position, int count, float *
 #elif STAGE_B
 #define FETCH_AHEAD(level)
 #else
-#define FETCH_AHEAD(level) \
-    if (TRIP == 4 && half_step > 16) PREFETCH(ahead + 16), PREFETCH(ahead + 48); \
-    PREFETCH(ahead), PREFETCH(ahead + half_step), ahead += 2 * half_step
+#define FETCH_AHEAD(level) PREFETCH(ahead); PREFETCH(ahead + half_step); ahead += 2 * half_step
 #endif
 #define SUM_TILE(tile_height) \
     NO_UNROLL for (long level = 0; level < count; level += TRIP) { \
@@ -111,7 +109,7 @@ KERNEL(gemm_panel) {
     const int full_rows = (my_rows - tiles * (ITEM_ROWS - 1)) * ITEM_ROWS;
 
     // The first few row tiles each fetch a share of the next block of B.
-    const int shares = TRIP == 2 ? VECTORS : tiles == 3 ? 2 : LEAST(tiles, 4), share_step = TRIP * PANEL / shares;
+    const int shares = TRIP == 2 ? VECTORS : tiles < 4 ? 2 : 4, share_step = TRIP * PANEL / shares;
 
     A_SPACE const float *starts[MOST_ROWS];
     float16 carried[CARRIED_SUMS / 16];

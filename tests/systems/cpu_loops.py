@@ -85,6 +85,7 @@ def main() -> None:
                 faults += [f"{kernel} spills on NEON"] * (
                     processor == "neon" and any(spills for _, spills, _ in loops)
                 )
+                faults += [f"{kernel} has no loop of products"] * (name.startswith("gemm") and not loops)
     if faults:
         sys.exit("\n".join(faults))
 

@@ -67,7 +67,7 @@ def plan_grouped(layer: Conv, context: Context) -> None:
     builder.define(
         PART=gcd(group_cols, _PANEL), ITEM_ROWS=item_rows, BLOCK_ROWS=_BLOCK_ROWS, MOST_TAPS=_MOST_TAPS
     )
-    builder.define(IN_ONE_VECTOR=in_one_vector)
+    builder.define(IN_ONE_VECTOR=in_one_vector, TRIP=4 if context.device.vector_width == 8 else 1)
     builder.sizes(
         rows=rows, cols=cols, block_cols=block_cols, group_cols=group_cols, group_channels=group_channels
     )
