@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from tests.support import kernels
 from tests.support.graphs import Const, Net
@@ -230,3 +230,14 @@ def test_a_cast_to_halves_and_back_rounds(profile):
     results, _ = kernels.run(engine_for(profile), net, in_vectors, one_by_one)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(results, [x.astype(np.float16)] * 2)
+
+
+@pytest.mark.parametrize("profile", ["cpu", "desktop"])
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.float64])
+def test_a_cast_to_floats_and_back_rounds(profile, dtype):
+    engine, net = engine_for(profile), Net()
+    if np.dtype(dtype) in engine.lacking:
+        pytest.skip("the device lacks the type")
+    x = np.random.default_rng(8).integers(0 if dtype == np.uint32 else -(2**30), 2**30, (5, 32)).astype(dtype)
+    net.op("Cast", net.op("Cast", x, to=TensorProto.FLOAT), to=helper.np_dtype_to_tensor_dtype(x.dtype))
+    np.testing.assert_array_equal(kernels.run(engine, net)[0][0], x.astype(np.float32).astype(dtype))

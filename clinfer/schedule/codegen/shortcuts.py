@@ -94,9 +94,18 @@ def _load_last(node: Expr) -> Expr | None:
     return None
 
 
+def _keep_rounding(node: Expr) -> Expr | None:
+    """Mesa's compiler drops a conversion to float and back. A zero that it cannot know hides it."""
+    if node.op != "cast" or (rounded := node.args[0]).op != "cast" or rounded.dtype != ex.FLOAT32:
+        return None
+    if rounded.args[0].dtype.itemsize < 4:  # which is exact
+        return None
+    return ex.cast(ex.bitcast(ex.bitcast(rounded, ex.INT32) | ex.argument(0), ex.FLOAT32), node.dtype)
+
+
 def with_shortcuts(root: Expr, device: DeviceInfo, is_for_half: bool) -> Expr:
     root = ex.rewrite(
-        ex.rewrite(root, _load_last),
+        ex.rewrite(root, lambda node: (_load_last if node.op == "add" else _keep_rounding)(node)),
         lambda node: (
             _one_plus_erf(node, device, is_for_half)
             if node.op == "add"
