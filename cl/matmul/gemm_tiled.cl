@@ -6,6 +6,13 @@
 #define A_LOADS (TILE_ROWS * A_QUADS / GROUP_SIZE)
 #define PIECES (4 * WORD_LEVELS / PIECE)  // in a quad of words
 #define STAGE_QUADS (TILE_WORDS * (A_PITCH + TILE_COLS) / 4)
+#ifdef cl_intel_subgroups  // whose compiler spills the loads that it moves to the top of these loops
+#define UNROLL_TURNS UNROLL_BY(WORD_LEVELS == 2 ? 4 : TILE_WORDS / SLICES)
+#define UNROLL_TEAMS NO_UNROLL
+#else
+#define UNROLL_TURNS UNROLL_UNLESS_TIGHT
+#define UNROLL_TEAMS UNROLL_UNLESS_TIGHT
+#endif
 
 FOUR_WAVES KERNEL(gemm_tiled) {
     UNPACK_ARGUMENTS();
@@ -44,7 +51,7 @@ FOUR_WAVES KERNEL(gemm_tiled) {
         // The next tiles travel while these are multiplied.
         if (k + TILE_DEPTH < end) { FETCH_TILES() }
         START_PERIOD(k);
-        UNROLL_UNLESS_TIGHT for (int turn = 0; turn < TILE_WORDS / SLICES; turn++) {
+        UNROLL_TURNS for (int turn = 0; turn < TILE_WORDS / SLICES; turn++) {
             const int word = slice * (TILE_WORDS / SLICES) + turn;
             uint4 b[QUADS];
             EACH_QUAD b[j] = tile_b[word * B_QUADS + j * ACROSS + my_col];
@@ -66,7 +73,7 @@ FOUR_WAVES KERNEL(gemm_tiled) {
     EACH_ROW EACH_QUAD if (slice > 0) SHARE(slice) = as_uint4(sums[i][j]);
     barrier(CLK_LOCAL_MEM_FENCE);
     if (slice > 0) return;
-    UNROLL_UNLESS_TIGHT for (int team = 1; team < SLICES; team++) EACH_ROW EACH_QUAD sums[i][j] += as_float4(SHARE(team));
+    UNROLL_TEAMS for (int team = 1; team < SLICES; team++) EACH_ROW EACH_QUAD sums[i][j] += as_float4(SHARE(team));
 #endif
     FINISH_TILE();
 }

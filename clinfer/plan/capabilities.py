@@ -32,6 +32,7 @@ class Family:
     least_gflops: int = 8  # of a core, with room for a kernel that suits it badly
     has_fast_local_memory: bool = True
     registers: int = 256  # of a work-item, beyond which a kernel spills or leaves few waves
+    divides_registers: bool = False  # so that a wider sub-group has fewer for each work-item
     has_wide_addresses: bool = True  # if not, adding an index to a pointer takes many instructions
     has_slow_shifts: bool = False  # so that a product of one row gains nothing from bytes
     least_subgroup: int = 8  # a compiler may choose the width for each kernel, but none below this
@@ -92,7 +93,9 @@ _FAMILIES = (
         lanes=64,
         brand=_AMD,
     ),
-    Family("intel", "intel", units_per_core=16, registers=128, item_queries=2, lanes=8),
+    Family(
+        "intel", "intel", units_per_core=16, registers=128, divides_registers=True, item_queries=2, lanes=8
+    ),
     Family(
         "apple",
         "apple",

@@ -72,7 +72,8 @@ class _SplitShape:
 def _split_shape(layer: Attention, context: Context) -> _SplitShape | None:
     device, (batch, heads, queries, size), value_size = context.device, layer.q.shape, layer.v.shape[3]
     team = 8 if (widest := max(size, value_size)) <= 64 else 16 if widest <= 128 else 32
-    band, is_roomy = max(team, device.capabilities.subgroup_width), device.traits.registers >= 128
+    band, family = max(team, width := device.capabilities.subgroup_width), device.traits
+    is_roomy = family.registers >= 128 and not (family.divides_registers and width > family.least_subgroup)
     # More heads to a group read the keys less often, but leave fewer groups.
     most_heads = context.typical(batch) * heads * queries * _MOST_SPLITS // (2 * device.cores)
     wanted_heads = 1 if not is_roomy else 4 if context.typical(batch) >= _MANY_TEXTS else 2
