@@ -61,8 +61,8 @@ ALL_LOOSE(float) ALL_LOOSE(char) ALL_LOOSE(uchar) ALL_LOOSE(short) ALL_LOOSE(ush
 #else
 #define FOUR_WAVES
 #endif
-// On Vega those leave 64 registers, which an unrolled loop's early loads would overflow.
-#if defined(__GFX9__) && !defined(__gfx90a__)
+// On Vega and CDNA those leave 64 or 128 registers, which an unrolled loop's early loads would overflow.
+#ifdef __GFX9__
 #define UNROLL_UNLESS_TIGHT NO_UNROLL
 #else
 #define UNROLL_UNLESS_TIGHT UNROLL

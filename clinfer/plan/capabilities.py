@@ -79,7 +79,14 @@ _FAMILIES = (
         "rdna", _RDNA_NAME, 128 << 10, core_items=2048, least_gflops=20, item_queries=2, lanes=128, brand=_AMD
     ),
     Family(
-        "cdna", r"gfx9(08|0a|4\w|5\w)", core_items=2048, least_gflops=20, item_queries=1, lanes=64, brand=_AMD
+        "cdna",
+        r"gfx9(08|0a|4\w|5\w)",
+        core_items=2048,
+        least_gflops=20,
+        registers=120,  # of 128 for each of four waves; attention spills if it counts on all
+        item_queries=1,
+        lanes=64,
+        brand=_AMD,
     ),
     Family(
         "amd",
