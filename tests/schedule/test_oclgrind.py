@@ -393,5 +393,6 @@ def test_sampling_is_clean(complaints):
     """Oclgrind cannot follow a chain's addresses, which pass through integers."""
     for profile in ("cpu", "desktop"):
         engine, model, _, network = prepare_generating("sample", profile)
-        assert simulate(engine, network, model.feeds) == [*evaluate_network(network, model.feeds).values()]
+        expected = [*evaluate_network(network, model.feeds).values()]
+        np.testing.assert_equal(simulate(engine, network, model.feeds), expected)
         assert not complaints()
