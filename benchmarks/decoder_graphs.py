@@ -34,7 +34,11 @@ class Llama:
     chooses_itself: bool = False  # with nodes before the experts', as LFM2 does
 
 
-SHAPES = {"135m": Llama(30, 576, 9, 3, 64, 1536, 49152), "1b": Llama(16, 2048, 32, 8, 64, 8192, 128256)}
+SHAPES = {
+    "135m": Llama(30, 576, 9, 3, 64, 1536, 49152),
+    "1b": Llama(16, 2048, 32, 8, 64, 8192, 128256),
+    "8b": Llama(32, 4096, 32, 8, 128, 14336, 128256),
+}
 
 
 class _Writer:
