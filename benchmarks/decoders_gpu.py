@@ -1,6 +1,6 @@
 """Seeded decoders on an NVIDIA GPU beside PyTorch in fp16: rates, launches, memory and long contexts.
 
-python -m benchmarks.decoders_gpu [--no-peer] [135m-fp16] [1b-fp16] [1b-4bit]
+python -m benchmarks.decoders_gpu [--no-peer] [--long] [135m-fp16] [1b-fp16] [1b-4bit] [8b-4bit]
 """
 
 import argparse
@@ -51,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--no-peer", action="store_true", help="PyTorch takes minutes to compile")
+    parser.add_argument("--long", action="store_true", help="also time long replies and contexts")
     parser.add_argument("--precision", default="fp16", help="the files and the peer are in halves")
     options = parser.parse_args()
     sizes = [] if options.no_peer else sorted({name.split("-")[0] for name in options.names})
@@ -80,13 +81,14 @@ def main() -> None:
         prompt = min(timed.prompt_seconds(512) for _ in range(4))
         figures = [f"{1 / own:.0f}", f"{1 / theirs:.0f}", f"{theirs / own:.2f}", f"{read / own / 1e9:.0f}"]
         rates.append([name, *figures, launches, f"{512 / prompt:.0f}"])
-        rest.append([name, *long_run_cells(timed), *long_context_cells(timed)])
+        rest += [[name, *long_run_cells(timed), *long_context_cells(timed)]] if options.long else []
         device = timed.model.report()["device"]
         timed.model.close()
     print_header(["Model", "Tokens/s", "PyTorch fp16", "Ratio", "GB/s", "Launches", "Prompt tokens/s"])
     for row in rates:
         print_row(row)
-    print_header(["Model", "Host MB, tokens 200 to 2,000", "Later compiles", *Timed.LONG_CONTEXT_TITLES])
+    if rest:
+        print_header(["Model", "Host MB, tokens 200 to 2,000", "Later compiles", *Timed.LONG_CONTEXT_TITLES])
     for row in rest:
         print_row(row)
     print(f"\nclinfer ran on {device}.")

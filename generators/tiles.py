@@ -39,9 +39,13 @@ for side, width in ((112, 16), (56, 24), (28, 32), (14, 64), (14, 96), (7, 160),
     CONVS += [(side, width, 6 * width, 1, 1), (side, 6 * width, width, 1, 1)]
 for side in (56, 28, 14):
     CONVS += [(side, 128, 32, 3, 1), (side, 10752 // side, 128, 1, 1)]
+for side, width in ((128, 128), (64, 320), (32, 640), (16, 1280), (8, 1280)):
+    CONVS += [(side, width, width, 3, 1)]
+CONVS += [(64, 96, 32, 3, 1), (64, 192, 64, 3, 1), (128, 64, 4, 3, 1)]
 # (tokens, depth, columns)
 MATMULS = [(1, 512, 1000), (1, 2048, 1000)]
-for tokens, width in ((128, 384), (197, 768), (49, 768), (196, 384), (784, 192), (3136, 96)):
+ENCODERS = [(128, 384), (197, 768), (49, 768), (196, 384), (784, 192), (3136, 96)]
+for tokens, width in [*ENCODERS, (320, 1024), (600, 512), (1400, 384)]:
     MATMULS += [(tokens, width, n * width) for n in (1, 3, 4)] + [(tokens, 4 * width, width)]
 PACKED_MATMULS = [
     (tokens, depth, cols)
@@ -60,7 +64,7 @@ def _network(dtype: type, is_packed: bool) -> Network:
     results = {}
 
     def operands(shape, weight_shape):
-        weight = constant(pool[: np.prod(weight_shape)].reshape(weight_shape), label=str(len(results)))
+        weight = constant(np.resize(pool, weight_shape), label=str(weight_shape))
         return source.slice(0, 0, int(np.prod(shape))).viewed(shape), weight
 
     def finish(y, bias_shape):
@@ -80,13 +84,15 @@ def _network(dtype: type, is_packed: bool) -> Network:
         )
     for batch in () if is_packed else BATCHES:
         for side, channels, filters, size, stride in CONVS:
+            if batch * (side * stride) ** 2 * channels > source.size:
+                continue
             pad = size // 2 if size % 2 else 0
             x, weight = operands(
                 (batch, side * stride, side * stride, channels), (filters, size, size, channels)
             )
             window = Window((size, size), (stride, stride), (1, 1), (pad, pad), (side, side))
             finish(g.conv2d(x.move_axis(3, 1), weight.move_axis(3, 1), window, 1), (filters, 1, 1))
-        for tokens, depth, cols in MATMULS:
+        for tokens, depth, cols in (x for x in MATMULS if batch * x[0] * x[1] <= source.size):
             x, weight = operands((batch * tokens, depth), (cols, depth))
             finish(g.matmul(x, weight.permute((1, 0))), (cols,))
     return Network(tuple(fuse_into_producers(Network(tuple(g.layers), {}, results))), {"x": source}, {})
@@ -105,7 +111,8 @@ def _measure(kind: str, tiles: list[dict], lock) -> dict:
     engine = Engine(choose_device("gpu"), options, profiling=True)
     network = _network(dtype, is_packed=kind.endswith("byte"))
     feeds = {"x": np.tile(np.random.default_rng(1).standard_normal(1 << 20).astype(dtype), 40)}
-    problems = schedule(network, engine.info, engine.options).problems
+    whole = schedule(network, engine.info, engine.options)
+    problems, keys = whole.problems, [layer.problem for layer in whole.plan.layers]
     allowed = {key: candidates(problem, engine.info) for key, problem in problems.items()}
     ballast = [cl.Buffer(engine.device.context, cl.mem_flags.READ_WRITE, 512 << 20) for _ in range(2)]
     rows = []
@@ -115,9 +122,6 @@ def _measure(kind: str, tiles: list[dict], lock) -> dict:
             tuning = {key: asdict(choice) for key in problems if choice in allowed[key]}
             if not tuning:
                 continue
-            keys = [
-                layer.problem for layer in schedule(network, engine.info, engine.options, tuning).plan.layers
-            ]
             chosen = replace(
                 network, layers=tuple(x for x, key in zip(network.layers, keys) if key in tuning)
             )

@@ -1,6 +1,6 @@
 # The kernel tests on other OpenCL drivers. Each target installs its driver; apt needs root.
 # Pass options for pytest as ARGS='-n 0 -k attention'.
-KERNEL_TESTS := tests/engine/background/test_generic.py tests/schedule/test_fp32_standard.py tests/schedule/test_functions.py tests/schedule/test_matmul_kernels.py tests/schedule/test_separable_kernel.py tests/schedule/test_row_kernels.py tests/schedule/test_recurrent_kernels.py tests/schedule/test_schedule.py tests/schedule/test_decoding_kernels.py tests/schedule/test_watchdog.py tests/schedule/test_small_devices.py tests/runtime/test_shared_memory.py tests/schedule/test_narrow_arithmetic.py tests/schedule/test_own_instructions.py
+KERNEL_TESTS := tests/engine/background/test_generic.py tests/schedule/test_fp32_standard.py tests/schedule/test_functions.py tests/schedule/test_matmul_kernels.py tests/schedule/test_separable_kernel.py tests/schedule/test_row_kernels.py tests/schedule/test_recurrent_kernels.py tests/schedule/test_schedule.py tests/schedule/test_decoding_kernels.py tests/schedule/test_watchdog.py tests/schedule/test_small_devices.py tests/runtime/test_shared_memory.py tests/schedule/test_narrow_arithmetic.py tests/schedule/test_own_instructions.py tests/schedule/test_tensor_core_kernels.py
 KERNEL_PYTEST = $(BIN)/pytest -q -n 2 $(ARGS)
 ICDS := $(abspath build/icd)
 INTEL := $(abspath build/intel)

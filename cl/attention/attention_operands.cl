@@ -29,9 +29,7 @@
 // Of a score less the maximum, so at most zero.
 INLINE float softmax_exp(float x) {
 #ifdef __NV_CL_C_VERSION
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
-    return power;
+    return native_power1(x * 1.44269504f);
 #else
     return exp2(x * 1.44269504f);
 #endif
@@ -62,8 +60,9 @@ INLINE float sum_of_lanes(VECTOR all) {
     return (four.x + four.z) + (four.y + four.w);
 }
 
+#define OUTPUT_ROW(head, query) (((head) / heads * queries + (query)) * heads + (head) % heads)
 INLINE void store_values(PARAMETERS, int head, int query, int col, VECTOR values) {
-    epilogue(ARGUMENTS, (head / heads * queries + query) * heads + head % heads, col, values);
+    epilogue(ARGUMENTS, OUTPUT_ROW(head, query), col, values);
 }
 
 // Stores a vector of results, or else returns true: it is then left to `attend_plainly`. The kernels multiply by

@@ -116,6 +116,15 @@ INLINE float4 op##_or_nan4(float4 a, float4 b) { \
 } \
 INLINE float8 op##_or_nan8(float8 a, float8 b) { return (float8)(op##_or_nan4(a.lo, b.lo), op##_or_nan4(a.hi, b.hi)); }
 EXTREME(min) EXTREME(max)
+// The built-ins spend three more instructions on subnormal numbers.
+#define NATIVE(name, instruction) INLINE float native_##name##1(float x) { \
+    float result; \
+    asm(instruction ".approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x)); \
+    return result; \
+} \
+INLINE float4 native_##name##4(float4 x) { return (float4)(native_##name##1(x.x), native_##name##1(x.y), native_##name##1(x.z), native_##name##1(x.w)); } \
+INLINE float8 native_##name##8(float8 x) { return (float8)(native_##name##4(x.lo), native_##name##4(x.hi)); }
+NATIVE(power, "ex2") NATIVE(reciprocal, "rcp")
 // Loads that need neither a branch nor a selection.
 INLINE float4 floats_or(__global const float *from, int exists, float otherwise) {
     float x = otherwise, y = otherwise, z = otherwise, w = otherwise;

@@ -8,6 +8,8 @@
 #endif
 #if DEVICE_IS_CPU && (IS_STAGE || IS_OUTLINED)
 #define LOCAL_ID 0
+#elif IS_STAGE
+#define LOCAL_ID item_in_stage()
 #else
 #define LOCAL_ID ((ID)get_local_id(0))
 #endif
@@ -38,7 +40,7 @@
 #define GROUP_ID stage.tile
 #define GLOBAL_ID (stage.tile * GROUP_SIZE + (int)LOCAL_ID)
 #define LOCAL_MEMORY(name) __local Shared *name = (__local Shared *)room
-#define AWAIT_INPUTS() if (!DEVICE_IS_CPU) await_stages(stage)
+#define AWAIT_INPUTS() if (!DEVICE_IS_CPU) await_stages(stage, ACQUIRING_FENCE)
 #else
 #define LOCAL_MEMORY(name) __local Shared name[1]
 #define AWAIT_INPUTS()

@@ -29,9 +29,9 @@ KERNEL(chain) {
     for (int index = 0, first = 0; index < stages; index++, table += STRIDE) {
         const int end = first + RESOLVED(table[1]);
         if (table[2].x) stage.before = first;
-        if (tiles_done(stage) < end) {
+        if (*stage.done < end) {
             for (int at = 0; at < STRIDE; at++) words[at] = RESOLVED(table[at]);
-            await_stages(stage);
+            await_stages(stage, false);
             int taken = 0;
             for (int turn = 0, share = GROUP_ID; turn < shares; turn++, share = share + 1 < shares ? share + 1 : 0) {
                 const int share_start = first + (long)(end - first) * share / shares;

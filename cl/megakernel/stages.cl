@@ -19,13 +19,22 @@ typedef struct {
 } Stage;
 
 #ifdef __NV_CL_C_VERSION
-INLINE int tiles_done(Stage stage) {
+// To acquire empties the cache that another group may be working in. So it is done once, where a fence can do that alone.
+INLINE int has_turn(Stage stage, const int has_fence) {
     int count;
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(stage.done) : "memory");
-    return count;
+    if (has_fence) asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(stage.done) : "memory");
+    else asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(stage.done) : "memory");
+    if (has_fence && count >= stage.before) asm volatile("fence.acquire.gpu;" ::: "memory");
+    return count >= stage.before;
 }
 INLINE void announce_tiles(Stage stage, int count) {
     asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(stage.done), "r"(count) : "memory");
+}
+// Read anew, or the compiler would keep what every stage derives from it in registers, through all stages.
+INLINE uint item_in_stage(void) {
+    uint item;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(item));
+    return item;
 }
 INLINE uint device_clock(void) {
     uint nanoseconds;
@@ -33,7 +42,8 @@ INLINE uint device_clock(void) {
     return nanoseconds;
 }
 #else
-INLINE int tiles_done(Stage stage) { return *stage.done; }
+#define has_turn(stage, has_fence) (*(stage).done >= (stage).before)
+#define item_in_stage() ((uint)get_local_id(0))
 #if defined(__clang__) && defined(__x86_64__)
 INLINE uint device_clock(void) { return __builtin_readcyclecounter() >> 4; }
 #else
@@ -42,11 +52,11 @@ INLINE uint device_clock(void) { return 0; }
 #endif
 
 // A wait that runs out fails the run, and ends all others.
-INLINE void await_stages(Stage stage) {
+INLINE void await_stages(Stage stage, const int has_fence) {
     if (stage.is_ready) return;
     if (IS_FIRST_ITEM) {
         long polls = 0;
-        while (tiles_done(stage) < stage.before && ++polls < PATIENCE) {}
+        while (!has_turn(stage, has_fence) && ++polls < PATIENCE) {}
         if (polls == PATIENCE) require(false, stage.failure, stage.code), atomic_or(stage.done, 1 << 30);
         if (stage.stamp) *stage.stamp = device_clock();
     }

@@ -22,11 +22,16 @@ KERNEL(moments) {
         const VECTOR origin = pixel_at(ARGUMENTS, image, first, col);
         VECTOR mean = 0.0f, squares = 0.0f;
         float seen = 0.0f;
-        UNROLL_BY(AT_ONCE) for (int at = member; at < count; at += TEAM) {
-            const VECTOR next = pixel_at(ARGUMENTS, image, first + at, col) - origin, gap = next - mean;
-            seen += 1.0f;
-            mean += gap * (1.0f / seen);
-            squares += gap * (next - mean);
+        for (int at = member; at < count; at += AT_ONCE * TEAM) {
+            VECTOR held[AT_ONCE];  // so that no load waits for a division
+            UNROLL for (int i = 0; i < AT_ONCE; i++) held[i] = pixel_at(ARGUMENTS, image, first + LEAST(at + i * TEAM, count - 1), col);
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                if (at + i * TEAM >= count) break;
+                const VECTOR next = held[i] - origin, gap = next - mean;
+                seen += 1.0f;
+                mean += gap * (1.0f / seen);
+                squares += gap * (next - mean);
+            }
         }
 #if TEAM > 1
         shared->means[LOCAL_ID] = mean, shared->squares[LOCAL_ID] = squares;

@@ -65,9 +65,17 @@ INLINE int ordered(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
     target = rest; \
 }
 
+typedef struct { float shares[GROUP_SIZE + FAN_IN], bands[FAN_IN], drawn[4]; } Shared;
+
 KERNEL(sample) {
     UNPACK_ARGUMENTS();
-    GROUP_SPACE float shares[GROUP_SIZE + FAN_IN], bands[FAN_IN], drawn[4];
+#if GROUP_SIZE > 1
+    LOCAL_MEMORY(shared);
+#else
+    Shared shared[1];
+#endif
+    GROUP_SPACE float *shares = shared->shares, *bands = shared->bands, *drawn = shared->drawn;
+    AWAIT_INPUTS();
     const int row = GROUP_ID, position = position_of(ARGUMENTS, row);
     const int me = LOCAL_ID, each = (count + GROUP_SIZE * LANES - 1) / (GROUP_SIZE * LANES) * LANES;
     const int begin = LEAST(me * each, count), end = LEAST(begin + each, count);
@@ -76,7 +84,7 @@ KERNEL(sample) {
 
     FLOATN highest = -INFINITY;
     INTN places = 0, undefined = 0;
-    UNROLL_BY(4) for (int at = me * LANES; at < count; at += GROUP_SIZE * LANES) {
+    UNROLL_BY(8) for (int at = me * LANES; at < count; at += GROUP_SIZE * LANES) {
         const FLOATN logits = logits_at(ARGUMENTS, row, at);
         places = logits > highest ? at + NUMBERS : places;
         highest = logits > highest ? logits : highest;

@@ -172,7 +172,9 @@ class Capabilities:
     short_offsets: bool  # an address is best made from an offset of 32 bits, and every buffer allows that
     pair_dot: bool  # AVX2's dot product of two shorts
     fused_multiply_add: bool  # `a * b + c` is known to round only once
-    accurate_natives: bool  # `native_exp2` and `native_recip` are known to be within two ulps
+    accurate_natives: bool  # common.cl has `native_power` and `native_reciprocal`, within two ulps
+    bulk_copies: bool  # into local memory, beside the loads
+    acquiring_fence: bool  # a fence that waits for nothing, which drivers know from version 570 on
     large_local_memory: int  # bytes for a kernel on tensor cores: more than the driver reports
     core_local_memory: int  # bytes that the groups on one core share
 
@@ -246,6 +248,8 @@ def capabilities_of(device: DeviceFacts, family: Family, quirks: Quirks) -> Capa
         pair_dot=device.has_avx2,
         fused_multiply_add=ptx > 0 or device.has_avx2,
         accurate_natives=ptx > 0,
+        bulk_copies=ptx >= 90,
+        acquiring_fence=ptx >= 90 and device.driver >= "570",
         large_local_memory=_LARGE_LOCAL_BYTES if has_large_local else device.local_memory,
         core_local_memory=_CORE_LOCAL_KIB.get(ptx, 100) << 10 if ptx >= 80 else family.core_local_memory,
     )

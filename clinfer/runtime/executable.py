@@ -98,6 +98,7 @@ class ResidentPlan:
         """Enqueue a run. Its outputs can feed further plans at once; `stream.fetch` waits for them."""
         executable = self.linked.executable_on(stream)
         _, outputs, _ = executable.bind(variables, inputs)
+        stream.expect(executable.plan)
         stream.note(executable.plan, executable.start(), executable.waiter)
         return outputs
 

@@ -62,13 +62,14 @@ class Stream(KeptInChild):
         self._waiter = self._transfer_waiter = self.new_waiter()
         self._pending: list[tuple[Plan, Sequence[cl.Event]]] = []
         self._checks: list[tuple[Plan, Array]] = []
+        self._unread: tuple[Plan, Memory] | None = None  # a failure flag, and whose runs may have raised it
         self._paced = 0
         self._milestone: cl.Event | None = None
         release_finished()
 
     @property
     def has_checks(self) -> bool:
-        return bool(self._checks)
+        return bool(self._checks or self._unread)
 
     def _new_transfers(self) -> Transfers:
         return Transfers(self.queue, pinned=not self.device.info.unified_memory, lends=self._lends)
@@ -191,6 +192,20 @@ class Stream(KeptInChild):
             if earlier is not None:
                 self._transfer_waiter.watch(earlier, check)
 
+    def expect(self, plan: Plan) -> None:
+        """A bound plan is about to be enqueued after others, whose failures must not pass for its own.
+
+        Runs of one plan share a reading of the flag, since each would hold a GPU up for 20 µs.
+        """
+        if self._unread and (self._unread[0] is not plan or self._unread[1] is not self.arena.slots[FLAGS]):
+            self._read_flag()
+
+    def _read_flag(self) -> None:
+        if unread := self._unread:
+            (plan, flags), self._unread = unread, None
+            code = self.download(flags, (1,), np.dtype(np.int32))
+            self._checks.append((plan, code))
+
     def note(self, plan: Plan, events: Sequence[cl.Event], waiter: Waiter, code: Array | None = None) -> None:
         """A plan was enqueued. `events` are those of all its launches, or of the last.
 
@@ -200,15 +215,16 @@ class Stream(KeptInChild):
         self._waiter = waiter
         if events:
             self.transfers.last = events[-1]
-        if plan.can_fail:
-            if code is None:
-                code = self.download(self.arena.slots[FLAGS], (1,), np.dtype(np.int32))
+        if plan.can_fail and code is None:
+            self._unread = plan, self.arena.slots[FLAGS]
+        elif plan.can_fail and code is not None:
             self._checks.append((plan, code))
         if len(self._pending) >= _MOST_PENDING:
             self.finish()
 
     def finish(self) -> None:
         """Wait for all work so far, and report its first failure."""
+        self._read_flag()
         if self.transfers.last is None:
             return
         launched = [events[-1] for _, events in self._pending if events]
@@ -239,7 +255,7 @@ class Stream(KeptInChild):
 
     def _forget(self) -> None:
         self._pending, self._checks, self._waiter = [], [], self._transfer_waiter
-        self._milestone = None
+        self._milestone = self._unread = None
 
     def _clear_flags(self) -> None:
         if flags := self.arena.slots.get(FLAGS):

@@ -1,12 +1,14 @@
 """Moves bytes between host arrays and device buffers.
 
 On a discrete GPU they pass through pinned memory. That is several times faster, and with ordinary memory
-NVIDIA's driver spins until the run has ended. Only tiny uploads to an idle queue are quicker without it.
+NVIDIA's driver spins until the run has ended. Only some uploads to an idle queue are quicker without it.
 """
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -23,8 +25,10 @@ from clinfer.runtime.pinned import Lender, PinnedBlock
 Drain = Callable[[], None]  # waits for every transfer so far, and then calls `deliver`
 _TINY = 64 << 10  # bytes; from ordinary memory, 600 kB took up to half as long again as staged
 _SHORT = 1 << 20  # bytes that one thread copies before others have woken
+_MIDDLING = 3 << 20  # bytes that are too many for one thread's cache, and too few for many threads
 _LEAST_STAGING, _MOST_STAGING = 256 << 10, 256 << 20  # a larger tensor passes through in pieces
 _STAGING_ALIGNMENT = 256
+_CLEARED_IN_A_SECOND = 10e9  # bytes of new pages, by all threads
 _LEAST_LENT = 128 << 10
 
 
@@ -34,12 +38,13 @@ class _Arrival(NamedTuple):
     read: cl.Event
 
 
-def _receive(arrivals: Sequence[_Arrival]) -> None:
+def _receive(landings: list[float], arrivals: Sequence[_Arrival]) -> None:
     for target, _, read in arrivals:
         if is_pending(read):
             target.fill(0)  # so that its page faults fall within the wait
     for target, staged, read in arrivals:
         cl.wait_for_events([read])
+        landings.append(time.perf_counter())
         target[:] = staged
 
 
@@ -85,7 +90,7 @@ class Transfers(KeptInChild):
     def upload(self, array: Array, memory: Memory, drain: Drain, offset: int = 0) -> None:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         is_idle = self.last is None or self.last in self.uploads[:1]
-        if self._staging is None or (len(data) <= _TINY and is_idle):
+        if self._staging is None or (is_idle and (len(data) <= _TINY or _SHORT < len(data) <= _MIDDLING)):
             self._write(memory, data, offset)
             return
         for start in range(0, len(data), _MOST_STAGING):
@@ -144,11 +149,17 @@ class Transfers(KeptInChild):
                 self._read(memory, staged[part], start + part.start)
                 self._arrivals.append(_Arrival(piece[part], staged[part], self.downloads[-1]))
 
-    def receive_early(self) -> None:
-        """Copies each part as it lands, by threads that wake while the kernels still run."""
-        if (nbytes := sum(len(arrival.target) for arrival in self._arrivals)) > _SHORT:
-            copy_shared("download", nbytes, self._arrivals, _receive)
-            self._arrivals = []
+    def receive_early(self) -> float | None:
+        """Copies each part as it lands, by threads that wake while the kernels still run.
+
+        Returns the time by which they should have begun, to be ready for the first.
+        """
+        if (nbytes := sum(len(arrival.target) for arrival in self._arrivals)) <= _SHORT:
+            return None
+        landings: list[float] = []
+        copy_shared("download", nbytes, self._arrivals, partial(_receive, landings))
+        self._arrivals = []
+        return min(landings) - nbytes / _CLEARED_IN_A_SECOND
 
     def deliver(self) -> None:
         """Call it once the events are complete."""

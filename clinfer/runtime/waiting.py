@@ -73,8 +73,11 @@ class Waiter:
         self._polled = _LONGEST_POLL if may_poll and power != "low" and sys.platform != "win32" else 0.0
         self._expected = math.inf
 
-    def wait(self, events: Sequence[cl.Event], near_end: Callable[[], None] = _nothing) -> None:
-        """`events` are in the order of the queue. `near_end` may itself wait in the driver."""
+    def wait(self, events: Sequence[cl.Event], near_end: Callable[[], float | None] = _nothing) -> None:
+        """`events` are in the order of the queue.
+
+        `near_end` may itself wait in the driver. It then returns the time that counts as the end.
+        """
         start = time.perf_counter()
         in_driver = _IN_DRIVER["low" if self._power == "normal" and spares_cores.get() else self._power]
         if self._expected > in_driver and events:
@@ -84,9 +87,9 @@ class Waiter:
                 self._sleep(events[-1], start, in_driver)
         elif self._expected < self._polled and events:
             self._poll(events[-1], start + self._polled)
-        near_end()
+        end = near_end()
         cl.wait_for_events(events)  # which also reports a failure
-        self._expected = time.perf_counter() - start
+        self._expected = max((end or time.perf_counter()) - start, 0.0)
 
     def watch(self, event: cl.Event, check: Check) -> None:
         """Waits outside the driver, however long it may take. A failure is left to `wait`."""

@@ -11,6 +11,7 @@ from clinfer.errors import UnsupportedError
 from clinfer.ir.tensor import ceil_div, round_up
 from clinfer.plan.device_info import DeviceInfo
 from clinfer.resources import PACKAGE
+from clinfer.schedule.staging import Staging
 from clinfer.schedule.variants import VARIANTS, Variant
 
 TILE_TABLE = PACKAGE / "schedule" / "tiles.json"  # fitted by generators/tiles.py
@@ -19,6 +20,7 @@ GPU_DEPTH_STEP = 64  # packed depths are multiples of it, and it is one of every
 _USABLE_SHARE = 0.965  # of a core's local memory; the driver keeps some for each group
 _CORE_REGISTERS, _OTHER_REGISTERS = 65536, 48  # on Hopper; and those of a work-item, beside its sums
 _MOST_PARTIAL_SUMS = 1 << 22
+_WARPGROUP_STAGE = 0.4  # microseconds that such a stage takes beyond what its launch suggests
 _WORTH_OF_A_BODY = 0.25  # microseconds of a stage, for not compiling another
 
 PRODUCTS = "Products"
@@ -255,11 +257,15 @@ def cost_terms(problem: Problem, choice: Choice, device: DeviceInfo) -> dict[str
     }
 
 
-def stage_terms(problem: Problem, choice: Choice, device: DeviceInfo, groups: int) -> dict[str, float]:
-    """`cost_terms` for a stage of a megakernel, whose `groups` take its tiles in waves."""
+def _stage_estimate(
+    problem: Problem, choice: Choice, weights: Mapping[str, float], device: DeviceInfo, groups: int
+) -> float:
+    """Microseconds as a stage of a megakernel, whose `groups` take its tiles in waves."""
     terms = cost_terms(problem, choice, device)
     waves = ceil_div(tile_count(problem, choice) * choice.splits, groups)
-    return terms | {"wave": waves, "wave_step": waves * terms["step"]}
+    terms |= {"wave": waves, "wave_step": waves * terms["step"]}
+    extra = _WARPGROUP_STAGE * (choice.variant == "warpgroup")
+    return extra + sum(weights.get(name, 0) * term for name, term in terms.items())
 
 
 def tile_kinds(problem: Problem) -> list[str]:
@@ -383,18 +389,19 @@ def _untuned(problem: Problem, device: DeviceInfo, allowed: list[Choice], compil
     return next((choice for choice in close if choice.kernel in compiled), allowed[0])
 
 
-def choose_stage(problem: Problem, device: DeviceInfo, groups: int, compiled: Set[Choice]) -> Choice | None:
-    """The likely fastest in a megakernel of so many groups. None if its kernel failed the self-test."""
+def choose_stage(
+    problem: Problem, device: DeviceInfo, staging: Staging, compiled: Set[Choice]
+) -> Choice | None:
+    """The likely fastest in a megakernel. None if its kernel failed the self-test."""
     if _is_tiny(problem):
         choice = _STAGE_VECTOR if problem.rows <= problem.depth else _STAGE_REGISTER
     else:
         estimates = {
-            choice: sum(
-                weights.get(name, 0) * x for name, x in stage_terms(problem, choice, device, groups).items()
-            )
+            choice: _stage_estimate(problem, choice, weights, device, staging.groups)
             for kind in tile_kinds(problem)
             for tile, weights in _tiles(kind, device)
-            if tile.variant == "tensor" and tile.group_size == _STAGE_REGISTER.group_size
+            if tile.group_size == _STAGE_REGISTER.group_size
+            and tile.local_bytes <= min(_local_memory_for(problem, tile, device), staging.local_bytes)
             for choice in _with_splits(problem, tile, device)
         }
         choice = min(estimates, key=lambda x: estimates[x] - _WORTH_OF_A_BODY * (x.kernel in compiled))

@@ -19,8 +19,8 @@ MEGAKERNEL = Variant(
     takes_images=False,
     shares_memory=False,
 )
-_DECODING_GROUP = 512  # one on each compute unit, with 128 registers a work-item
-_DECODING_RESERVE = 4096  # bytes of local memory, for the megakernel itself
+DECODING_GROUP = 512  # one on each compute unit, with 128 registers a work-item
+DECODING_RESERVE = 4096  # bytes of local memory, for the megakernel itself
 _LAYER_GROUP = 128  # up to two on each compute unit, with all the registers that a work-item can have
 _LAYER_RESERVE = 1024
 # For each compute unit. A larger layer hides the cost of its launch, and runs better with tiles of its own.
@@ -77,11 +77,11 @@ def staging_for(network: Network, device: DeviceInfo, mem: str, precision: str) 
         if not is_decoding and sum(today(x.flops) for x in layers) > _MOST_CPU_FLOPS * units * len(layers):
             return None
         return Staging(is_decoding, templates, 3 if is_decoding else 6, units, units, 1, device.local_memory)
-    if device.max_work_group < _DECODING_GROUP:
+    if device.max_work_group < DECODING_GROUP:
         return None
     if is_decoding:
-        local_bytes = device.local_memory - _DECODING_RESERVE
-        return Staging(True, templates, 3, units, units, _DECODING_GROUP, local_bytes)
+        local_bytes = device.capabilities.large_local_memory - DECODING_RESERVE
+        return Staging(True, templates, 3, units, units, DECODING_GROUP, local_bytes)
     large = device.capabilities.large_local_memory
     groups = units * min(device.capabilities.core_local_memory // large, 2)
     local_bytes, itemsize = large - _LAYER_RESERVE, 2 if precision == "fp16" else 4

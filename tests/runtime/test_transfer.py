@@ -28,6 +28,7 @@ def staging_stream(lends=False):
 def test_bytes_survive_chunks_and_a_staging_area_smaller_than_the_tensor(count, monkeypatch):
     monkeypatch.setattr(transfer, "_TINY", 100)
     monkeypatch.setattr(transfer, "_SHORT", 1000)
+    monkeypatch.setattr(transfer, "_MIDDLING", 1500)
     monkeypatch.setattr(copiers, "_PAGE", 64)
     monkeypatch.setattr(copiers, "_COPIED_IN_A_WAKE", 100)
     monkeypatch.setattr(copiers, "_LARGEST_PART", 300)
@@ -79,7 +80,7 @@ def test_no_thread_writes_to_a_new_buffer_during_its_first_write(monkeypatch):
         return write(*arguments)
 
     monkeypatch.setattr(transfer, "write_buffer", slow_write)
-    x = np.random.default_rng(0).standard_normal(600_001, np.float32)
+    x = np.random.default_rng(0).standard_normal(900_001, np.float32)
     stream.fetch(
         [back := RunTensor(x.shape, x.dtype, None, stream.on_device(RunTensor(x.shape, x.dtype, x)))]
     )
@@ -95,14 +96,14 @@ def test_threads_that_await_a_download_copy_what_lands_and_hold_up_no_upload(mon
         transfer._receive,
         threading.Semaphore(0),
     )
-    x, y = np.random.default_rng(0).standard_normal((2, 600_001), np.float32)
+    x, y = np.random.default_rng(0).standard_normal((2, 900_001), np.float32)
     on_device = late.on_device(RunTensor(x.shape, x.dtype, x))
     late.fetch([RunTensor(x.shape, x.dtype, None, on_device)])  # which makes the staging area
     source = late.on_device(RunTensor(y.shape, y.dtype, y))
     cl.enqueue_barrier(late.queue, [gate := cl.UserEvent(late.queue.context)])
     late.copy(RunTensor(y.shape, y.dtype, None, source), on_device.memory)
     back = late.download(on_device.memory, y.shape, y.dtype)
-    monkeypatch.setattr(transfer, "_receive", lambda arrivals: waiting.release() or receive(arrivals))
+    monkeypatch.setattr(transfer, "_receive", lambda *given: waiting.release() or receive(*given))
     with ThreadPoolExecutor(2) as pool:
         received = pool.submit(late.transfers.receive_early)
         try:

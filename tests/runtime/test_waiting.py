@@ -67,6 +67,20 @@ def test_short_runs_lose_nothing(monkeypatch, power):
     assert driver.run(0.0003) == 0 and driver.naps == 0 and not driver.flushed
 
 
+def test_copying_a_large_output_does_not_delay_the_next_wake(monkeypatch):
+    driver, leads = SpinningDriver(monkeypatch, "normal"), []
+
+    def copy():
+        leads.append(driver.end - driver.now)
+        driver.now = max(driver.now, driver.end) + 0.01
+        return driver.end
+
+    for _ in range(3):
+        driver.end, driver.naps = driver.now + 0.02, 0
+        driver.waiter.wait([driver], copy)
+    assert leads[1:] == pytest.approx([0.002] * 2, abs=1e-6)
+
+
 @pytest.mark.parametrize(("power", "longest_spin"), [("normal", 0.0021), ("high", 0.101)])
 @pytest.mark.parametrize("seconds", [0.004, 0.05, 2])
 def test_long_runs_spin_only_at_their_end(monkeypatch, power, longest_spin, seconds):

@@ -35,8 +35,11 @@ from tests.support.simulation import device_for, keep, run_bare_kernel, simulate
 STORAGES = [("buffer", "fp32"), ("buffer", "fp16"), ("image", "fp16")]
 NVIDIA_ONLY = {
     "attention_tensor",
+    "bulk_copies",
     "gemm_tensor",
+    "matvec_nibbles",
     "matvec_tensor",
+    "staged_tiles",
     "tensor_cores",
     "tensor_probe",
     "tensor_tiles",

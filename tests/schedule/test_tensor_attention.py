@@ -3,11 +3,13 @@
 The layouts are those of `ldmatrix` and `mma.sync` in the PTX manual. Lanes meet in local memory.
 """
 
+import re
+
 import numpy as np
 import pytest
 
 from clinfer.schedule.codegen import kernel_builder
-from clinfer.schedule.layers.attention import TENSOR
+from clinfer.schedule.layers.attention_tensor import TENSOR
 from tests.schedule.test_row_kernels import add_attention
 from tests.support import kernels
 from tests.support.graphs import Net
@@ -48,6 +50,14 @@ __attribute__((noinline)) float4 product(int in_halves, __local uint *room, int 
     }
     return vload4(0, sums);
 }
+#define KEEP(value)
+__attribute__((noinline)) int any_published(__local uint *room) {
+    int any = 0;
+    for (int lane = 0; lane < 128; lane++) any |= room[6 * lane];
+    return any;
+}
+// Of the whole group, whose warps must all reach the same barriers.
+#define any_in_warp(holds) (publish(holds, 0, room), any_published(room))
 #define split_a
 #define split_b
 #define multiply_fp16(a, b, sums) (publish(a, b, room), product(1, room, LANE) + (sums))
@@ -65,7 +75,7 @@ def test_heads_that_do_not_fill_an_instruction(size, precision, monkeypatch):
     def emulating(name):
         """Every warp must reach the barriers, and a compiler is slow on many copies of them."""
         if name == TENSOR.name:
-            return read(name).replace("UNROLL", "NO_UNROLL").replace("continue;", ";")
+            return re.sub(r"\bUNROLL", "NO_UNROLL", read(name)).replace("continue;", ";")
         return EMULATION if name == "tensor_cores" else read(name)
 
     monkeypatch.setattr(kernel_builder, "kernel_file", emulating)

@@ -90,13 +90,11 @@ def c_operation(node: Expr, args: list[str], lanes: int) -> str:
         return f"({args[0]} ? {args[1]} : {args[2]})"
     if op == "uncorrected_sqrt":
         return f"sqrt({args[0]})"
+    if op.startswith("native_"):
+        return f"{op}{lanes}({args[0]})"
     if op in ("multiply_add", "bounded"):
         return f"{op}_{value_type(dtype, lanes)}({', '.join(args)})"
-    if (
-        op in FLOAT_FUNCTIONS
-        or op in ("pow", "fmin", "fmax", "native_exp2", "native_recip")
-        or (op == "rem" and dtype.kind == "f")
-    ):
+    if op in FLOAT_FUNCTIONS or op in ("pow", "fmin", "fmax") or (op == "rem" and dtype.kind == "f"):
         return f"{'fmod' if op == 'rem' else op}({', '.join(args)})"
     if dtype.kind in "iu" and (text := _integer(node, args, lanes)):
         return text

@@ -247,6 +247,7 @@ class KernelBuilder:
             f"const {s} = stage.words[{at}]" for at, s in enumerate(scalars, STAGE_HEAD + len(memories))
         ]
         entry = {"IS_STAGE": "1", "UNPACKING": "; ".join(lines)}
+        entry["ACQUIRING_FENCE"] = str(int(self.device.capabilities.acquiring_fence))
         text = self._text(self._parameters("restrict")[0] + scalars, entry)
         if "Shared;" not in text:
             text = "typedef int Shared;\n" + text

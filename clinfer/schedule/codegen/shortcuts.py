@@ -53,8 +53,8 @@ def _erfc(size: Expr, device: DeviceInfo, is_for_half: bool) -> Expr:
     if not device.capabilities.accurate_natives:
         return ex.where(size > 4, 0, ex.call("exp", _series(_LOG_ERFC, size)))
     if is_for_half:
-        return _native("exp2", _series(_SHORT_LOG2_ERFC, size))
-    return ex.where(size > 4, 0, _native("exp2", _series([_LOG2_E * c for c in _LOG_ERFC], size)))
+        return _native("power", _series(_SHORT_LOG2_ERFC, size))
+    return ex.where(size > 4, 0, _native("power", _series([_LOG2_E * c for c in _LOG_ERFC], size)))
 
 
 def _one_plus_erf(node: Expr, device: DeviceInfo, is_for_half: bool) -> Expr | None:
@@ -71,6 +71,16 @@ def _one_plus_erf(node: Expr, device: DeviceInfo, is_for_half: bool) -> Expr | N
     return None
 
 
+def _one_plus_tanh(node: Expr, device: DeviceInfo, is_for_half: bool) -> Expr | None:
+    """As in GELU's other form. It is twice a sigmoid."""
+    if is_for_half and device.capabilities.accurate_natives and ex.compute_type(node.dtype) == ex.FLOAT32:
+        for tanh, one in (node.args, node.args[::-1]):
+            if tanh.op == "tanh" and one.number == 1:
+                power = _native("power", tanh.args[0] * (-2 * _LOG2_E))
+                return _native("reciprocal", ex.multiply_add(power, ex.literal(0.5, power.dtype), 0.5))
+    return None
+
+
 def _sigmoid(node: Expr, device: DeviceInfo, is_for_half: bool) -> Expr | None:
     if node.op != "div" or ex.compute_type(node.dtype) != ex.FLOAT32 or node.args[0].number != 1:
         return None
@@ -84,7 +94,7 @@ def _sigmoid(node: Expr, device: DeviceInfo, is_for_half: bool) -> Expr | None:
         not device.capabilities.accurate_natives
     ):  # the sum is inexact, so correcting the quotient gains nothing
         return Expr("uncorrected_div", x.dtype, (node.args[0], total))
-    return _native("recip", 1 + _native("exp2", x * _LOG2_E) if is_for_half else total)
+    return _native("reciprocal", 1 + _native("power", x * _LOG2_E) if is_for_half else total)
 
 
 def _load_last(node: Expr) -> Expr | None:
@@ -104,12 +114,12 @@ def _keep_rounding(node: Expr) -> Expr | None:
 
 
 def with_shortcuts(root: Expr, device: DeviceInfo, is_for_half: bool) -> Expr:
-    root = ex.rewrite(
-        ex.rewrite(root, lambda node: (_load_last if node.op == "add" else _keep_rounding)(node)),
-        lambda node: (
-            _one_plus_erf(node, device, is_for_half)
-            if node.op == "add"
-            else _sigmoid(node, device, is_for_half)
-        ),
-    )
-    return with_exact_rounding(with_cheap_requantising(root, device), device)
+    root = ex.rewrite(root, lambda node: (_load_last if node.op == "add" else _keep_rounding)(node))
+
+    def shortcut(node: Expr) -> Expr | None:
+        if node.op != "add":
+            return _sigmoid(node, device, is_for_half)
+        has_tanh = any(arg.op == "tanh" for arg in node.args)
+        return (_one_plus_tanh if has_tanh else _one_plus_erf)(node, device, is_for_half)
+
+    return with_exact_rounding(with_cheap_requantising(ex.rewrite(root, shortcut), device), device)

@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import partial
 
 from clinfer.ir import expr as ex
-from clinfer.ir.extent import divides, same, today
+from clinfer.ir.extent import same, today
 from clinfer.ir.layers import Attention, Map
-from clinfer.ir.tensor import Tensor, allocate, ceil_div, round_up, split_dims
+from clinfer.ir.tensor import Tensor, allocate, ceil_div, split_dims
 from clinfer.plan.capabilities import MATRIX_UNITS
 from clinfer.schedule.codegen.context import Context, plan_layer
 from clinfer.schedule.codegen.expression import use_vector_math
@@ -22,31 +22,12 @@ from clinfer.schedule.variants import Variant
 
 _many = partial(Variant, work="Attention", sample="attention", serves="Any number")
 PANEL = _many("attention_panel", rank=3, on="cpu", stage_in=("layers",))
-TENSOR = _many("attention_tensor", rank=4, needs=("tensor_cores",), takes_images=False, stage_in=("layers",))
 MATRIX = _many(
     "attention_matrix", rank=4, needs=("matrix_units",), serves="Any number, in halves", takes_floats=False
 )
 TILED = _many("attention_tiled", rank=5, needs=("local",), serves="Any number, where local memory is fast")
 REGISTER = _many("attention_register", rank=TILED.rank)  # either may stand in for the other
 _MATRIX_BANDS = 4  # sub-groups in a group of `attention_matrix`
-
-
-def _tensor_local_bytes(size: int) -> int:
-    return 512 * round_up(size, 16) + 4096
-
-
-def fits_tensor_cores(layer: Attention, context: Context) -> bool:
-    operands, size = (layer.q, layer.k, layer.v), layer.q.shape[3]
-    if (
-        size != layer.v.shape[3]
-        or size > (160 if context.storage(layer.q.value).is_half else 128)  # which fill the registers
-        or _tensor_local_bytes(size) > context.device.capabilities.large_local_memory
-        or context.device.max_work_group < 128
-    ):
-        return False
-    types = {context.storage(tensor.value).dtype for tensor in operands}
-    steps = [step for tensor in operands for step in (size, tensor.offset, *tensor.strides[:3])]
-    return len(types) == 1 and all(divides(16, step * dtype.itemsize) for step in steps for dtype in types)
 
 
 def _fits_local_memory(layer: Attention, context: Context) -> bool:
@@ -91,19 +72,6 @@ def _plan_panel(layer: Attention, context: Context) -> None:
     at_once, room = vectors if context.device.vector_width >= 16 else 1, context.device.tile_vectors
     builder.define(VECTORS=vectors, AT_ONCE=at_once, TILE=min(room // 2 * 2, 6) if at_once == 1 else 4)
     builder.grid(batch * heads * ceil_div(queries, 16 * vectors), 1)
-
-
-@TENSOR.plans(Attention, when=fits_tensor_cores)
-def _plan_tensor(layer: Attention, context: Context) -> None:
-    batch, heads, queries, size = layer.q.shape
-    builder = start_attention(layer, context, "attention_tensor", 1, 4)
-    builder.use_header("tensor_cores")
-    half = context.storage(layer.q.value).is_half
-    builder.define(HALF=half, BLOCK=64 if half else 32)
-    builder.local_bytes = _tensor_local_bytes(size)
-    for name, tensor in (("Q", layer.q), ("K", layer.k), ("V", layer.v)):
-        builder.pointer(name, context.storage(tensor.value))
-    builder.grid(batch * heads * ceil_div(queries, 64), 128)
 
 
 def _is_in_halves(layer: Attention, context: Context) -> bool:

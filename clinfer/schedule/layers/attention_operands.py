@@ -30,8 +30,15 @@ def largest_divisor(number: int, most: int) -> int:
 
 
 def start_attention(
-    layer: Attention, context: Context, template: str, score_lanes: int, lanes: int, along: str = "query"
+    layer: Attention,
+    context: Context,
+    template: str,
+    score_lanes: int,
+    lanes: int,
+    along: str = "query",
+    in_runs: bool = False,
 ) -> KernelBuilder:
+    """A vector of scores `along` the keys may start at any, unless they come `in_runs` of its length."""
     batch, heads, queries, size = layer.q.shape
     keys = layer.k.shape[2]
     builder = context.start_kernel(template, "attention_operands")
@@ -65,7 +72,7 @@ def start_attention(
             context, builder, name, end, Space({"head": batch * heads, "query": queries}, "query", 1)
         )
     coordinates = {"head": batch * heads, "query": queries, "key": keys}
-    space = Space(coordinates, along, score_lanes, starts_anywhere=along == "key")
+    space = Space(coordinates, along, score_lanes, starts_anywhere=along == "key" and not in_runs)
     write_expression(context, builder, "score", layer.score, space, FLOAT32)
     if score_lanes > 1:
         write_expression(context, builder, "one_score", layer.score, Space(coordinates, along, 1), FLOAT32)

@@ -8,7 +8,7 @@ from clinfer.ir.expr import FLOAT16, FLOAT32, INT32, Expr
 from clinfer.ir.layers import Attention, Layer, Map, MatMul, Normalize
 from clinfer.ir.tensor import DType, Tensor, allocate, coalesce
 from clinfer.schedule.codegen.context import Context, plan_layer
-from clinfer.schedule.layers.attention import TENSOR, fits_tensor_cores
+from clinfer.schedule.layers.attention_tensor import TENSOR, fits_tensor_cores
 from clinfer.schedule.oversized import plan_within_limit
 from clinfer.schedule.query_slices import query_slices, seen_values, softmax_of
 

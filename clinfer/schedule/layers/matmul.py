@@ -81,7 +81,7 @@ def default_choice(context: Context, problem: Problem, conv: str, compiled: set[
     device, staging = context.device, context.staging
     wins = problem.tensor_cores and device.tensor_cores_win(problem.half)
     is_stage = context.stage_group_size and wins and conv != "im2col"
-    staged = choose_stage(problem, device, staging.groups, compiled) if is_stage and staging else None
+    staged = choose_stage(problem, device, staging, compiled) if is_stage and staging else None
     return staged or choose(problem, device, None, conv, compiled)
 
 

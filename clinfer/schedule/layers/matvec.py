@@ -19,6 +19,7 @@ from clinfer.schedule.codegen.expression import write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
 from clinfer.schedule.layers.elementwise import write_stages
+from clinfer.schedule.layers.nibble_shape import nibble_shape
 from clinfer.schedule.layers.packed import (
     GPU_PACKED_PANEL,
     ROUND_PANELS,
@@ -38,6 +39,15 @@ PANEL = _one_row(
     "matvec_panel", serves="One row times 4,096 weights or more; up to 16 in a decode step", on="cpu"
 )
 TILED = _one_row("matvec_tiled", serves="One row times 4,096 weights or more", rank=1)
+NIBBLES = Variant(
+    "matvec_nibbles",
+    TILED.work,
+    "One row times 4-bit weights",
+    "one row of nibbles",
+    needs=("tensor_cores", "bulk_copies"),
+    takes_images=False,
+    stage_in=ANY_STRETCH,
+)
 _LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
 _HELD_BYTES, _MOST_ROWS = 256 << 10, 80  # of a CPU work-item
 _PREFETCHED_BYTES = 2048  # over all the panels that it reads at once
@@ -173,6 +183,19 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
     context.report.kernel += f" {4 * group_size // slices} slices {slices}"
 
 
+def _plan_nibbles(context: Context, builder: KernelBuilder, layer: MatVec, parts: list[_Part]) -> None:
+    shape = nibble_shape(layer, context)
+    assert shape
+    builder.use_header("tensor_cores")
+    builder.use_header("bulk_copies")
+    builder.define(SLICES=shape.slices, BATCH=shape.batch, AHEAD=shape.ahead)
+    builder.define(IN_HALVES=context.wants_half(layer))
+    builder.local_bytes = shape.local_bytes
+    _prefetch_constants(context, builder, layer)
+    builder.grid(_describe_parts(builder, layer, parts, 8 * shape.panels), shape.group_size)
+    context.report.kernel += f" {8 * shape.panels} slices {shape.slices}"
+
+
 def _plan_apart(layer: MatVec, context: Context) -> None:
     """As the layers that it stands for, on a device where its own kernel is wrong."""
     row = allocate((1, layer.depth), FLOAT32, padded=True)
@@ -199,11 +222,12 @@ def plan_matvec(layer: MatVec, context: Context) -> None:
     (context.planner_for(layer) or _plan_apart)(layer, context)
 
 
-def _plan(layer: MatVec, context: Context, on_panels: bool, rows: int = 1) -> None:
+def _plan(layer: MatVec, context: Context, variant: Variant, rows: int = 1) -> None:
+    on_panels = variant is PANEL
     dense = [filters_of(part) for part in layer.parts if isinstance(part, Tensor)]
     half = all((x.tensor.dtype == FLOAT16 or context.wants_half(layer)) and x.fits_half() for x in dense)
     parts = [_part(context, weights, on_panels, half) for weights in layer.parts]
-    builder = context.start_kernel("matvec_panel" if on_panels else "matvec_tiled", "matvec_operands")
+    builder = context.start_kernel(variant.name, "matvec_operands")
     lanes = 16 if on_panels else 4
     if isinstance(layer.parts[0], PackedWeights):
         describe_format(builder, layer.parts[0], lanes)
@@ -212,12 +236,15 @@ def _plan(layer: MatVec, context: Context, on_panels: bool, rows: int = 1) -> No
     if layer.ops:
         write_stages(context, builder, layer.ops, layer.terms, space)
     row = layer.row if context.device.exact_division else with_inexact_scale(layer.row, layer.terms)
-    write_expression(context, builder, "element_of_row", ex.cast(row, FLOAT32), space, statistics=FLOAT32)
+    row, is_for_half = ex.cast(row, FLOAT32), context.wants_half(layer)
+    write_expression(
+        context, builder, "element_of_row", row, space, statistics=FLOAT32, is_for_half=is_for_half
+    )
     write_epilogue(context, builder, layer, part_starts(layer.parts)[-1], lanes)
     if on_panels:
         _plan_panels(context, builder, layer, parts, rows)
     else:
-        _plan_tiles(context, builder, layer, parts)
+        (_plan_tiles if variant is TILED else _plan_nibbles)(context, builder, layer, parts)
 
 
 def _as_matvec(layer: MatMul | PackedMatMul) -> MatVec | None:
@@ -244,8 +271,9 @@ def _takes_rows(layer: MatMul | PackedMatMul, context: Context) -> bool:
 def _plan_rows(layer: MatMul | PackedMatMul, context: Context) -> None:
     matvec = _as_matvec(layer)
     assert matvec
-    _plan(matvec, context, True, layer.a.shape[0])
+    _plan(matvec, context, PANEL, layer.a.shape[0])
 
 
-PANEL.plans(MatVec)(partial(_plan, on_panels=True))
-TILED.plans(MatVec)(partial(_plan, on_panels=False))
+PANEL.plans(MatVec)(partial(_plan, variant=PANEL))
+NIBBLES.plans(MatVec, when=nibble_shape)(partial(_plan, variant=NIBBLES))
+TILED.plans(MatVec)(partial(_plan, variant=TILED))

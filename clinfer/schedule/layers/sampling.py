@@ -10,11 +10,12 @@ from clinfer.schedule.codegen.context import Context
 from clinfer.schedule.codegen.expression import use_vector_math, write_expression
 from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.lanes import Space
+from clinfer.schedule.staging import DECODING_GROUP
 from clinfer.schedule.variants import Variant
 
 _plain = partial(Variant, sample="sampling", shares_memory=False)
 FILTER_LOGITS = _plain("filter_logits", "Filtering logits", "Penalties and forbidden tokens")
-SAMPLE = _plain("sample", "Sampling", "The next token")
+SAMPLE = _plain("sample", "Sampling", "The next token", stage_in=("decoding",))
 _MOST_TOKENS = 1 << 24  # the kernel holds their indices as floats
 _FILTERED_SPAN = 2048  # tokens of one group, which keeps six bytes of local memory for each
 
@@ -50,7 +51,7 @@ def plan_sample(layer: Sample, context: Context) -> None:
     if device.is_cpu:
         use_vector_math(builder, lanes)
     rows = layer.output.size
-    space = Space({"row": rows, "col": layer.count}, "col", lanes, starts_anywhere=True)
+    space = Space({"row": rows, "col": layer.count}, "col", lanes)
     write_expression(context, builder, "logit", layer.logit, space)
     write_expression(context, builder, "position_of", layer.position, Space({"row": rows}, "row", 1))
     _read_rows(context, builder, SETTING=layer.settings, SEED=layer.seed)
@@ -58,4 +59,4 @@ def plan_sample(layer: Sample, context: Context) -> None:
     builder.pointer("RESULT", context.place_output(layer.output), writes=True)
     builder.sizes(count=layer.count)
     builder.define(LANES=lanes, UNDEFINED=context.check_code(UNDEFINED_LOGITS))
-    builder.grid(rows, context.group_size(min(1024, device.local_memory // 16)))
+    builder.grid(rows, context.group_size(min(DECODING_GROUP, device.local_memory // 16)))

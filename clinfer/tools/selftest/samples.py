@@ -131,6 +131,10 @@ def _one_row(m: Sample) -> None:
     m.output(_packed(m, gated, 70, 45))
 
 
+def _one_row_of_nibbles(m: Sample) -> None:
+    m.output(_packed(m, m.op("LayerNormalization", m.normal(1, 1216), m.weight(1216)), 1216, 77))
+
+
 def _megakernel(m: Sample) -> None:
     x = m.normal(1, 96)
     for _ in range(3):
@@ -296,6 +300,7 @@ SAMPLES: dict[str, Callable[[Sample], None]] = {
     "products and integers": _products_and_integers,
     "integers": _integers,
     "one row": _one_row,
+    "one row of nibbles": _one_row_of_nibbles,
     "few rows": _few_rows,
     "rounded": _rounded,
     "convolution": _convolution,
