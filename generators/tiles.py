@@ -1,6 +1,6 @@
 """Times every GPU tile on a spread of products, and fits the costs that choose among them.
 
-python -m generators.tiles measure times.json     on the GPU; about a minute with 16 cores
+python -m generators.tiles measure times.json     on the GPU; a minute for each kind, with 16 cores
 python -m generators.tiles fit times.json         rewrites clinfer/schedule/tiles.json
 """
 
@@ -53,7 +53,7 @@ PACKED_MATMULS = [
     for width in (576, 1024, 2048, 4096)
     for depth, cols in ((width, width), (width, width // 4), (width, 3 * width), (3 * width, width))
 ]
-KINDS = ["tensor fp16", "tensor fp32"]
+KINDS = ["tensor fp16", "tensor fp32", "tensor packed"]
 KINDS += [f"{form}{arithmetic}" for form in ("tiled", "register") for arithmetic in ("", " half", " byte")]
 
 
@@ -102,14 +102,14 @@ def _measure(kind: str, tiles: list[dict], lock) -> dict:
     from clinfer.engine.device.executor import Engine
     from clinfer.runtime.devices import choose_device
 
-    dtype = np.float16 if kind.endswith(("fp16", "half", "byte")) else np.float32
+    dtype = np.float16 if kind.endswith(("fp16", "half", "byte", "packed")) else np.float32
     options = Options(
         precision="fp16" if dtype == np.float16 else "fp32",
         round_activations=True,
         disable=("megakernel",) if kind.startswith("tensor") else ("matrix", "megakernel"),
     )
     engine = Engine(choose_device("gpu"), options, profiling=True)
-    network = _network(dtype, is_packed=kind.endswith("byte"))
+    network = _network(dtype, is_packed=kind.endswith(("byte", "packed")))
     feeds = {"x": np.tile(np.random.default_rng(1).standard_normal(1 << 20).astype(dtype), 40)}
     whole = schedule(network, engine.info, engine.options)
     problems, keys = whole.problems, [layer.problem for layer in whole.plan.layers]
@@ -167,24 +167,26 @@ def fit(path: Path) -> None:
     measured, table = json.loads(path.read_text()), json.loads(TILE_TABLE.read_text())
     device = DeviceInfo(**measured["device"])
     samples = defaultdict(list)
-    best: dict[tuple[str, Problem], float] = defaultdict(lambda: np.inf)
+    best: dict[tuple[str, str, Problem], float] = defaultdict(lambda: np.inf)
     for kind, tile, splits, fields, time in measured["rows"]:
         problem, choice = Problem(**fields), replace(Choice(**tile), splits=splits)
         time += 3 * (not choice.is_on_tensor_cores and splits > 1)  # a second launch costs the host too
         samples[kind, json.dumps(tile)].append((problem, cost_terms(problem, choice, device), time))
-        best[kind, problem] = min(best[kind, problem], time)
+        for rivals in {"all", tile["variant"] if tile["variant"] == "tensor" else "all"}:
+            best[kind, rivals, problem] = min(best[kind, rivals, problem], time)
     for kind in {kind for kind, _ in samples}:
         picks: dict[Problem, tuple[float, float]] = {}
         for entry in table[kind]:
             problems, terms, times = zip(*samples[kind, json.dumps(entry["choice"])])
             matrix = np.array([list(row.values()) for row in terms], float)
-            # A cost must be right where its tile is a contender.
-            weights = np.array([best[kind, problem] / time for problem, time in zip(problems, times)])
+            # A cost must be right where its tile is a contender. Most GPUs have no warpgroups to lose to.
+            rivals = "tensor" if entry["choice"]["variant"] == "tensor" else "all"
+            weights = np.array([best[kind, rivals, problem] / time for problem, time in zip(problems, times)])
             cost = _non_negative_fit(matrix, np.array(times), weights)
             entry["cost"] = {name: float(f"{weight:.4g}") for name, weight in zip(terms[0], cost)}
             for problem, estimate, time in zip(problems, matrix @ cost, times):
                 picks[problem] = min(picks.get(problem, (np.inf, 0)), (estimate, time))
-        losses = np.array([time / best[kind, problem] for problem, (_, time) in picks.items()])
+        losses = np.array([time / best[kind, "all", problem] for problem, (_, time) in picks.items()])
         print(f"{kind}: the chosen tile takes {losses.mean():.3f} of the best, at worst {losses.max():.2f}")
     sections = (
         f' "{k}": [\n' + ",\n".join(f"  {json.dumps(e)}" for e in v) + "\n ]" for k, v in table.items()

@@ -271,7 +271,7 @@ def _stage_estimate(
 def tile_kinds(problem: Problem) -> list[str]:
     """The sections of the table that serve it."""
     if problem.tensor_cores:
-        return ["tensor fp16" if problem.half else "tensor fp32"]
+        return ["tensor fp32" if not problem.half else "tensor packed" if problem.bits else "tensor fp16"]
     arithmetics = dict.fromkeys((problem.arithmetic, ""))
     return [f"{form} {arithmetic}".strip() for arithmetic in arithmetics for form in ("tiled", "register")]
 
