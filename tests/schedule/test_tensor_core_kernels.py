@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from clinfer.schedule import matmul_choice
 from tests.schedule import test_fp32_standard as standard
 from tests.schedule.test_matmul_kernels import add_conv
 from tests.schedule.test_row_kernels import add_attention
@@ -85,3 +86,29 @@ def test_gelu_is_as_accurate_as_a_half(approximate):
     y = net.op("MatMul", net.op("Gelu", x.astype(np.float32).reshape(-1, 8), approximate=approximate), ones)
     (actual,), _ = kernels.run(engine_for("nvidia", precision="fp16"), net, y)
     np.testing.assert_allclose(actual, net.run_onnxruntime(y)[0], 6e-4, 1e-5)
+
+
+def stack_of_products(form):
+    net, rng = Net(), np.random.default_rng(0)
+    x = normal(rng, 150, 200)
+    for _ in range(7):
+        if form == "bytes":
+            codes = net.op("QuantizeLinear", x, Const(1 / 16, np.float32), Const(120, np.uint8))
+            weights = Const(rng.integers(-8, 8, (200, 200)), np.int8)
+            sums = net.op("MatMulInteger", codes, weights, Const(120, np.uint8))
+            x = net.op("Mul", net.op("Cast", sums, to=1), Const(1 / 1024, np.float32))
+        else:
+            x = net.op("Tanh", net.op("MatMul", x, Const(normal(rng, 200, 200) / 14)))
+    return net, x
+
+
+@pytest.mark.parametrize(("form", "tolerance"), [("fp16", 1e-2), ("bytes", 0)])
+def test_warpgroups_in_a_megakernel(form, tolerance, monkeypatch):
+    monkeypatch.setattr(matmul_choice, "_WARPGROUP_STAGE", -100)
+    engine, (net, y) = engine_for("hopper", precision=form.replace("bytes", "fp32")), stack_of_products(form)
+    if "megakernel" in kernels.DISABLED:
+        pytest.skip("its capability is disabled")
+    replay = engine.replay(engine.compile(kernels.network_of(net, [y])), joined=True)
+    (actual,) = replay.run(net.feeds).values()
+    assert_each_close(actual, net.run_numpy(y)[0], tolerance)
+    assert len(replay.plan.launches) == 1 and sum("warpgroup" in x.kernel for x in replay.plan.layers) >= 6
