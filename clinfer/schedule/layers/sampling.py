@@ -50,6 +50,7 @@ def plan_sample(layer: Sample, context: Context) -> None:
     lanes = 16 if device.is_cpu else 4
     if device.is_cpu:
         use_vector_math(builder, lanes)
+        builder.can_be_stage = False  # that would cost a compile, and save nothing
     rows = layer.output.size
     space = Space({"row": rows, "col": layer.count}, "col", lanes)
     write_expression(context, builder, "logit", layer.logit, space)
