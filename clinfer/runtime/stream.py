@@ -195,7 +195,7 @@ class Stream(KeptInChild):
     def expect(self, plan: Plan) -> None:
         """A bound plan is about to be enqueued after others, whose failures must not pass for its own.
 
-        Runs of one plan share a reading of the flag, since each would hold a GPU up for 20 µs.
+        Runs of one plan share a reading of the flag, since each reading holds a GPU up.
         """
         if self._unread and (self._unread[0] is not plan or self._unread[1] is not self.arena.slots[FLAGS]):
             self._read_flag()
