@@ -172,7 +172,7 @@ def fit(path: Path) -> None:
         problem, choice = Problem(**fields), replace(Choice(**tile), splits=splits)
         time += 3 * (not choice.is_on_tensor_cores and splits > 1)  # a second launch costs the host too
         samples[kind, json.dumps(tile)].append((problem, cost_terms(problem, choice, device), time))
-        for rivals in {"all", tile["variant"] if tile["variant"] == "tensor" else "all"}:
+        for rivals in ("all", tile["variant"]):
             best[kind, rivals, problem] = min(best[kind, rivals, problem], time)
     for kind in {kind for kind, _ in samples}:
         picks: dict[Problem, tuple[float, float]] = {}

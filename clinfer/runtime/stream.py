@@ -215,10 +215,11 @@ class Stream(KeptInChild):
         self._waiter = waiter
         if events:
             self.transfers.last = events[-1]
-        if plan.can_fail and code is None:
-            self._unread = plan, self.arena.slots[FLAGS]
-        elif plan.can_fail and code is not None:
-            self._checks.append((plan, code))
+        if plan.can_fail:
+            if code is None:
+                self._unread = plan, self.arena.slots[FLAGS]
+            else:
+                self._checks.append((plan, code))
         if len(self._pending) >= _MOST_PENDING:
             self.finish()
 

@@ -18,7 +18,7 @@ TILE_TABLE = PACKAGE / "schedule" / "tiles.json"  # fitted by generators/tiles.p
 GPU_PANEL = 32
 GPU_DEPTH_STEP = 64  # packed depths are multiples of it, and it is one of every tile's depth
 _USABLE_SHARE = 0.965  # of a core's local memory; the driver keeps some for each group
-_CORE_REGISTERS, _OTHER_REGISTERS = 65536, 48  # on Hopper; and those of a work-item, beside its sums
+CORE_REGISTERS, OTHER_REGISTERS = 65536, 48  # on Hopper; and those of a work-item, beside its sums
 _MOST_PARTIAL_SUMS = 1 << 22
 _WARPGROUP_STAGE = 0.4  # microseconds that such a stage takes beyond what its launch suggests
 _WORTH_OF_A_BODY = 0.25  # microseconds of a stage, for not compiling another
@@ -230,7 +230,7 @@ def resident_groups(choice: Choice, device: DeviceInfo) -> int:
     room, items = int(_USABLE_SHARE * device.capabilities.core_local_memory), device.traits.core_items
     if choice.variant == "warpgroup":
         sums = choice.item_rows * choice.item_cols // 128
-        items = _CORE_REGISTERS // (sums * (2 if choice.split_buffers else 1) + _OTHER_REGISTERS)
+        items = CORE_REGISTERS // (sums * (2 if choice.split_buffers else 1) + OTHER_REGISTERS)
     return max(min(room // max(choice.local_bytes, 1), items // choice.group_size), 1)
 
 

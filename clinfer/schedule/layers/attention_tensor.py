@@ -8,6 +8,7 @@ from clinfer.schedule.codegen.kernel_builder import KernelBuilder
 from clinfer.schedule.codegen.warpgroups import attention_functions
 from clinfer.schedule.layers.attention_operands import start_attention
 from clinfer.schedule.layers.tensor_tiles import stage_tiles
+from clinfer.schedule.matmul_choice import CORE_REGISTERS, OTHER_REGISTERS
 from clinfer.schedule.variants import Variant
 
 TENSOR = Variant(
@@ -21,7 +22,6 @@ TENSOR = Variant(
     stage_in=("layers",),
 )
 _QUERIES = 64  # of a group
-_CORE_REGISTERS, _OTHER_REGISTERS = 65536, 48  # on Hopper; and a work-item's, beside its scores and sums
 
 
 def _padded_bytes(size: int, half: bool) -> int:
@@ -52,7 +52,7 @@ def _stage_for_warpgroups(layer: Attention, context: Context, builder: KernelBui
     stages = 3 if size <= 64 and block == 64 and not is_crowded else 2
     width = round_up(size, 16)
     nbytes = (2 * stages * block + _QUERIES) * 2 * round_up(size, 64)
-    by_registers = _CORE_REGISTERS // (2 * _QUERIES * (width // 2 + 3 * block // 4 + _OTHER_REGISTERS))
+    by_registers = CORE_REGISTERS // (2 * _QUERIES * (width // 2 + 3 * block // 4 + OTHER_REGISTERS))
     resident = min(by_registers, device.capabilities.core_local_memory // (nbytes + 1024))
     stage_tiles(builder, stages, nbytes, resident, warpgroups=True)
     builder.functions.append(attention_functions(block, width))

@@ -39,14 +39,12 @@ PANEL = _one_row(
     "matvec_panel", serves="One row times 4,096 weights or more; up to 16 in a decode step", on="cpu"
 )
 TILED = _one_row("matvec_tiled", serves="One row times 4,096 weights or more", rank=1)
-NIBBLES = Variant(
+NIBBLES = _one_row(
     "matvec_nibbles",
-    TILED.work,
-    "One row times 4-bit weights",
-    "one row of nibbles",
+    serves="One row times 4-bit weights",
+    sample="one row of nibbles",
     needs=("tensor_cores", "bulk_copies"),
     takes_images=False,
-    stage_in=ANY_STRETCH,
 )
 _LEAST_CPU_BYTES = 96 << 10  # of weights, that are worth a work-item of their own
 _HELD_BYTES, _MOST_ROWS = 256 << 10, 80  # of a CPU work-item
@@ -188,6 +186,7 @@ def _plan_nibbles(context: Context, builder: KernelBuilder, layer: MatVec, parts
     assert shape
     builder.use_header("tensor_cores")
     builder.use_header("bulk_copies")
+    builder.includes.append("subgroups")
     builder.define(SLICES=shape.slices, BATCH=shape.batch, AHEAD=shape.ahead)
     builder.define(IN_HALVES=context.wants_half(layer))
     builder.local_bytes = shape.local_bytes
@@ -243,8 +242,10 @@ def _plan(layer: MatVec, context: Context, variant: Variant, rows: int = 1) -> N
     write_epilogue(context, builder, layer, part_starts(layer.parts)[-1], lanes)
     if on_panels:
         _plan_panels(context, builder, layer, parts, rows)
+    elif variant is NIBBLES:
+        _plan_nibbles(context, builder, layer, parts)
     else:
-        (_plan_tiles if variant is TILED else _plan_nibbles)(context, builder, layer, parts)
+        _plan_tiles(context, builder, layer, parts)
 
 
 def _as_matvec(layer: MatMul | PackedMatMul) -> MatVec | None:
