@@ -136,9 +136,10 @@ def test_another_layout_of_the_record_is_refused_unedited(embedded, offset, monk
 
 def test_hidden_instructions_are_uncovered_in_their_own_kernels_alone():
     plain = b".entry plain(\n)\n.reqntid 128, 1, 1\n{\n\ttrap;\n}\n"
-    hidden = b".entry wide(\n)\n.reqntid 256, 1, 1\n{\n\ttrap; //-sm_90a 2\n//+sm_90a { wgmma.fence; }\n}\n"
+    body = b" mov.b32 held_sums8_0, held_scores64_0; mov.b32 held_sums8_10, 0;\n}\n"
+    hidden = b".entry wide(\n)\n.reqntid 256, 1, 1\n{\n\ttrap; //-sm_90a 2\n//+sm_90a" + body
     shown = b".entry wide(\n)\n.reqntid 256, 1, 1\n.minnctapersm 2\n"
-    shown += b"{\n.reg .b32 sum<256>;\n\t\n { wgmma.fence; }\n}\n"
+    shown += b"{\n.reg .b32 held_scores64_<256>;.reg .b32 held_sums8_<256>;\n\t\n" + body
     head = b".version 9.0\n.target sm_90%s, texmode_independent\n"
     assert hopper.uncovered(head % b"" + plain + hidden + plain) == head % b"a" + plain + shown + plain
 

@@ -3,7 +3,7 @@
 import re
 
 MARK = "//+sm_90a"
-_SUMS = b".reg .b32 sum<256>;"  # see `schedule/codegen/warpgroups.py`
+_REGISTERS = re.compile(rb"\b(held_[a-z\d]+_)0\b")  # see `schedule/codegen/warpgroups.py`
 _TRAP = re.compile(rb"trap; //-sm_90a (\d+)")
 
 
@@ -11,7 +11,8 @@ def _untrapped(kernel: bytes) -> bytes:
     """The trap's comment says how many groups should be resident, which belongs before the body."""
     if not (trap := _TRAP.search(kernel)):
         return kernel
-    return _TRAP.sub(b"", kernel).replace(b"\n{", b"\n.minnctapersm %s\n{\n%s" % (trap[1], _SUMS), 1)
+    declared = b"".join(b".reg .b32 %s<256>;" % name for name in sorted(set(_REGISTERS.findall(kernel))))
+    return _TRAP.sub(b"", kernel).replace(b"\n{", b"\n.minnctapersm %s\n{\n%s" % (trap[1], declared), 1)
 
 
 def uncovered(ptx: bytes) -> bytes:

@@ -23,8 +23,9 @@ def _function(head: str, statements: list[str]) -> str:
     return f"INLINE void {head} {{\n" + "".join(f"    {line}\n" for line in statements) + "}\n"
 
 
-def _registers(count: int, first: int = 0) -> list[str]:
-    return [f"sum{first + at}" for at in range(count)]
+def _registers(use: str, count: int, first: int = 0) -> list[str]:
+    """If two stages grouped the same registers differently, ptxas would serialise all their products."""
+    return [f"held_{use}_{first + at}" for at in range(count)]
 
 
 def _multiplier(name: str, parts: Sequence[Sequence[str]], type_of_a: str, in_registers: bool) -> str:
@@ -62,7 +63,7 @@ def _clear_and_take(sums: Sequence[str], vector: str) -> str:
 
 def product_functions(rows: int, cols: int, type_of_a: str) -> str:
     """`clear_sums`, `take_sums`, and `multiply_tiles`; or for f32, `multiply_highs` and `multiply_lows`."""
-    bands = [_registers(cols // 2, band * cols // 2) for band in range(rows // _BAND)]
+    bands = [_registers(f"sums{cols}", cols // 2, band * cols // 2) for band in range(rows // _BAND)]
     text = _clear_and_take([x for band in bands for x in band], "float4" if type_of_a[0] == "f" else "int4")
     if type_of_a != "f32":
         return text + _multiplier("multiply_tiles", bands, type_of_a, in_registers=False)
@@ -72,7 +73,7 @@ def product_functions(rows: int, cols: int, type_of_a: str) -> str:
 
 def attention_functions(keys: int, width: int) -> str:
     """`multiply_keys` and `take_scores`; `multiply_values`, for a panel; and those of the sums."""
-    scores, sums = _registers(keys // 2), _registers(width // 2, keys // 2)
+    scores, sums = _registers(f"scores{keys}", keys // 2), _registers(f"values{width}", width // 2)
     scaling = " ".join(f"mul.f32 {x}, {x}, %{at // 2 % 2};" for at, x in enumerate(sums))
     panels = [sums[at : at + _PANEL // 2] for at in range(0, len(sums), _PANEL // 2)]
     return (
