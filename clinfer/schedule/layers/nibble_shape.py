@@ -11,7 +11,7 @@ from clinfer.schedule.staging import DECODING_GROUP, DECODING_RESERVE
 
 _STEP, _PANEL = 128, 8  # levels, and columns
 _MOST_TURNS, _MOST_PANELS = 8, 64  # which registers and local memory hold
-_STEPS_OF_A_BATCH = 2  # for a warp. More make the code longer, and fetching that is what takes the time.
+_STEPS_OF_A_BATCH = 4  # for a warp. More make the code longer, and fetching that is what takes the time.
 
 
 class NibbleShape(NamedTuple):
