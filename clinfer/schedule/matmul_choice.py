@@ -401,7 +401,6 @@ def choose_stage(
             for kind in tile_kinds(problem)
             for tile, weights in _tiles(kind, device)
             if tile.group_size == _STAGE_REGISTER.group_size
-            and (problem.half or tile.variant == "tensor")
             and tile.local_bytes <= min(_local_memory_for(problem, tile, device), staging.local_bytes)
             for choice in _with_splits(problem, tile, device)
         }

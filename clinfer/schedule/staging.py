@@ -24,7 +24,7 @@ DECODING_RESERVE = 4096  # bytes of local memory, for the megakernel itself
 _LAYER_GROUP = 128  # up to two on each compute unit, with all the registers that a work-item can have
 _LAYER_RESERVE = 1024
 # For each compute unit. A larger layer hides the cost of its launch, and runs better with tiles of its own.
-_MOST_ROW_WEIGHTS, _MOST_FLOPS, _MOST_BYTES = 32_000, 10_000_000, 70_000
+_MOST_ROW_WEIGHTS, _MOST_FLOPS, _MOST_BYTES = 400_000, 30_000_000, 75_000
 _MOST_CPU_FLOPS = 100_000_000  # of the mean layer; above it, a megakernel saves too little to be compiled
 
 

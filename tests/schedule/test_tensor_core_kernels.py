@@ -102,7 +102,7 @@ def stack_of_products(form):
     return net, x
 
 
-@pytest.mark.parametrize(("form", "tolerance"), [("fp16", 1e-2), ("bytes", 0)])
+@pytest.mark.parametrize(("form", "tolerance"), [("fp32", 1e-5), ("fp16", 1e-2), ("bytes", 0)])
 def test_warpgroups_in_a_megakernel(form, tolerance, monkeypatch):
     monkeypatch.setattr(matmul_choice, "_WARPGROUP_STAGE", -100)
     engine, (net, y) = engine_for("hopper", precision=form.replace("bytes", "fp32")), stack_of_products(form)

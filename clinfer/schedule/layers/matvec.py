@@ -164,6 +164,7 @@ def _plan_tiles(context: Context, builder: KernelBuilder, layer: MatVec, parts: 
         local_memory = min(local_memory, staging.local_bytes)
         if 4 * tiles <= (resident := staging.group_size * staging.groups):
             group_size, busy = staging.group_size, resident
+            in_flight *= max(_BUSY_ITEMS * device.cores // resident, 1)
     slices, steps = group_size // quads, ceil_div(layer.depth, step)
     narrowest = 8 if 4 * tiles <= busy else 32
     while slices > 1 and (
