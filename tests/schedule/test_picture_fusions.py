@@ -102,21 +102,23 @@ def test_instance_norms_between_other_reshapes(shape, rng):
 
 
 @everywhere
-def test_group_norms_keep_their_digits(profile, mem, precision, rng):
+@pytest.mark.parametrize(("channels", "width"), [(40, 29), (48, 13)], ids=["in parts", "whole on a GPU"])
+def test_group_norms_keep_their_digits(profile, mem, precision, channels, width, rng):
     """Far from zero, and with outliers where a part of the picture starts."""
-    x, gain, shift = normal(rng, 2, 40, 37, 29), normal(rng, 40), normal(rng, 40)
-    x[0, :10] += 300
-    x[0, 10:20, 0, 0] = 1e4
-    x[1, :10] = 7
-    x[1, 10:20] += 50 * normal(rng, 10, 1, 1)
-    x[1, 39, -1, -1] = np.inf
+    x, gain, shift = normal(rng, 2, channels, 37, width), normal(rng, channels), normal(rng, channels)
+    groups = x.reshape(2, 4, -1, 37, width)
+    groups[0, 0] += 300
+    groups[0, 1, :, 0, 0] = 1e4
+    groups[1, 0] = 7
+    groups[1, 1] += 50 * normal(rng, channels // 4, 1, 1)
+    x[1, -1, -1, -1] = np.inf
     net, x = Net(), x.astype(np.float16).astype(np.float32)
     group_norm(net, picture(net, x), 4, gain, shift)
     (y,), plan = kernels.run(engine_for(profile, mem=mem, precision=precision), net)
     with np.errstate(invalid="ignore"):
         expected = exact_group_norm(x, 4, gain, shift)
     np.testing.assert_allclose(y, expected, 2**-10 if precision == "fp16" else 1e-5, 1e-4)
-    assert "moments" in [layer.kernel for layer in plan.layers]
+    assert ("moments" in [layer.kernel for layer in plan.layers]) == (width == 29 or "cpu" in profile)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from clinfer.ir import expr as ex
-from clinfer.ir.expr import FLOAT32
+from clinfer.ir.expr import FLOAT32, Expr
 from clinfer.ir.extent import greatest, least
 from clinfer.ir.moments import Moments
 from clinfer.ir.tensor import allocate, ceil_div
@@ -24,11 +24,33 @@ MOMENTS = Variant(
 )
 _GROUP_ITEMS = 16  # that lie side by side, and so read whole cache lines
 _GROUPS_OF_A_CORE = 4
+_MOST_READ_WHOLE = 6000  # elements of a group, for which the second launch alone is quicker
 _FEWEST_STEPS, _MOST_STEPS = 4, 128  # of a work-item; the second bounds its rounding error
 
 
 @MOMENTS.plans(Moments)
 def plan_moments(layer: Moments, context: Context) -> None:
+    (batch, pixels, _), depth = layer.x.shape, layer.depth
+    sums = [ex.statistic(stage, FLOAT32) for stage in range(2)]
+    if context.device.is_cpu or depth % 4 or context.typical(pixels) * depth > _MOST_READ_WHOLE:
+        (counts, means, squares), parts = _plan_parts(layer, context)
+        terms = [counts * means, squares + counts * ex.power(means - sums[0] / layer.count, 2)]
+    else:
+        grouped = layer.x.viewed((batch, pixels, layer.groups, depth)).move_axis(2, 1)
+        x, parts = ex.cast(ex.load(grouped), FLOAT32), pixels
+        terms = [x, ex.power(x - sums[0] / layer.count, 2)]
+    length = depth * parts
+    builder, _ = plan_rows(
+        context, ("sum", "sum"), terms, batch * layer.groups, length, context.lanes(length)
+    )
+    builder.define(ONE_RESULT=False, RESULT_PLANES=2)
+    builder.sizes(repeats=depth, plane_rows=layer.groups)
+    finish = replace(layer, expr=layer.finished(*sums))
+    write_epilogue(context, builder, finish, depth, 1, None, FLOAT32)
+
+
+def _plan_parts(layer: Moments, context: Context) -> tuple[list[Expr], int]:
+    """The counts, means and squared distances of each channel's parts, and how many parts it has."""
     (batch, pixels, channels), device = layer.x.shape, context.device
     lanes = context.wide_lanes(channels, layer.x.value)
     group_size = context.group_size(min(256, device.local_memory // (8 * lanes)))
@@ -50,15 +72,4 @@ def plan_moments(layer: Moments, context: Context) -> None:
     write_expression(context, builder, "pixel_at", ex.load(layer.x), space)
     builder.writer("PARTS", storage, lanes=1)
     builder.grid(ceil_div(ceil_div(items, span) * team, group_size), group_size)
-
-    counts, means, squares = (ex.load(partial.slice(0, plane, 1)) for plane in range(3))
-    sums = [ex.statistic(stage, FLOAT32) for stage in range(2)]
-    terms = [counts * means, squares + counts * ex.power(means - sums[0] / layer.count, 2)]
-    length = layer.depth * parts
-    builder, _ = plan_rows(
-        context, ("sum", "sum"), terms, batch * layer.groups, length, context.lanes(length)
-    )
-    builder.define(ONE_RESULT=False, RESULT_PLANES=2)
-    builder.sizes(repeats=layer.depth, plane_rows=layer.groups)
-    finish = replace(layer, expr=layer.finished(*sums))
-    write_epilogue(context, builder, finish, layer.depth, 1, None, FLOAT32)
+    return [ex.load(partial.slice(0, plane, 1)) for plane in range(3)], parts
