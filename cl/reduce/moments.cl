@@ -3,19 +3,22 @@
 // the part's first pixel, so that a large mean costs no digits.
 #define GROUP_ITEMS (GROUP_SIZE / TEAM)
 #define VECTOR WITH_LANES(float, LANES)
-#define SHARE_OF(member) (float)((count - (member) + TEAM - 1) / TEAM)
+#define EACH_MEMBER UNROLL for (int other = 0; other < TEAM; other++)
+#define LANE_OF_MEMBER(name, member) ((GROUP_SPACE const float *)(shared->name + (member) * GROUP_ITEMS + place))[lane]
 
-typedef struct { VECTOR means[GROUP_SIZE], squares[GROUP_SIZE]; } Shared;
+typedef struct { VECTOR means[GROUP_SIZE], squares[GROUP_SIZE], origins[GROUP_ITEMS]; float counts[GROUP_SIZE]; } Shared;
 
 KERNEL(moments) {
     UNPACK_ARGUMENTS();
-#if TEAM > 1
+#if GROUP_SIZE > 1
     LOCAL_MEMORY(shared);
+#else
+    Shared shared[1];
 #endif
     AWAIT_INPUTS();
-    const int member = LOCAL_ID / GROUP_ITEMS;
+    const int member = LOCAL_ID / GROUP_ITEMS, place = LOCAL_ID % GROUP_ITEMS;
     for (int turn = 0; turn < (DEVICE_IS_CPU ? span : 1); turn++) {
-        const int item = (GROUP_ID * GROUP_ITEMS + LOCAL_ID % GROUP_ITEMS) * span + turn;
+        const int item = (GROUP_ID * GROUP_ITEMS + place) * span + turn;
         const int own = LEAST(item, items - 1), row = (uint)own / (uint)row_items, col = (own - row * row_items) * LANES;
         const int image = (uint)row / (uint)parts, part = row - image * parts, first = part * part_pixels;
         const int count = item < items ? LEAST(part_pixels, pixels - first) : 0;
@@ -33,27 +36,22 @@ KERNEL(moments) {
                 squares += gap * (next - mean);
             }
         }
-#if TEAM > 1
-        shared->means[LOCAL_ID] = mean, shared->squares[LOCAL_ID] = squares;
-        barrier(CLK_LOCAL_MEM_FENCE);
-        for (int other = 1; member == 0 && other < LEAST(TEAM, count); other++) {
-            const VECTOR gap = shared->means[LOCAL_ID + other * GROUP_ITEMS] - mean;
-            const float weight = SHARE_OF(other) / (seen + SHARE_OF(other));
-            squares += shared->squares[LOCAL_ID + other * GROUP_ITEMS] + gap * gap * (seen * weight);
-            mean += gap * weight;
-            seen += SHARE_OF(other);
-        }
-#endif
-        if (member == 0 && item < items) {
-            const int start = (image * channels + col) * parts + part;
-            mean += origin;
-#define STORE_LANE(lane, name) \
-    if (col + lane < channels) { \
-        STORE_PARTS(start + lane * parts, seen); \
-        STORE_PARTS(start + lane * parts + plane, mean.name); \
-        STORE_PARTS(start + lane * parts + 2 * plane, squares.name); \
-    }
-            STORE_LANES
+        shared->means[LOCAL_ID] = mean, shared->squares[LOCAL_ID] = squares, shared->counts[LOCAL_ID] = seen;
+        if (member == 0) shared->origins[place] = origin;
+        MEET();
+        // The members take turns at the lanes, and join the whole team's results for those.
+        NO_UNROLL for (int lane = member; lane < LEAST(LANES, channels - col) && count; lane += TEAM) {
+            float total = 0.0f, spread = 0.0f;
+            EACH_MEMBER total += shared->counts[other * GROUP_ITEMS + place] * LANE_OF_MEMBER(means, other);
+            const float centre = total / count;
+            EACH_MEMBER {
+                const float gap = LANE_OF_MEMBER(means, other) - centre;
+                spread += LANE_OF_MEMBER(squares, other) + shared->counts[other * GROUP_ITEMS + place] * gap * gap;
+            }
+            const int at = (image * channels + col + lane) * parts + part;
+            STORE_PARTS(at, (float)count);
+            STORE_PARTS(at + plane, LANE_OF_MEMBER(origins, 0) + centre);
+            STORE_PARTS(at + 2 * plane, spread);
         }
     }
 }

@@ -25,7 +25,7 @@ MOMENTS = Variant(
 _GROUP_ITEMS = 16  # that lie side by side, and so read whole cache lines
 _GROUPS_OF_A_CORE = 4
 _MOST_READ_WHOLE = 6000  # elements of a group, for which the second launch alone is quicker
-_FEWEST_STEPS, _MOST_STEPS = 4, 128  # of a work-item; the second bounds its rounding error
+_FEWEST_STEPS, _MOST_STEPS = 8, 128  # of a work-item; the second bounds its rounding error
 
 
 @MOMENTS.plans(Moments)
@@ -53,7 +53,7 @@ def _plan_parts(layer: Moments, context: Context) -> tuple[list[Expr], int]:
     """The counts, means and squared distances of each channel's parts, and how many parts it has."""
     (batch, pixels, channels), device = layer.x.shape, context.device
     lanes = context.wide_lanes(channels, layer.x.value)
-    group_size = context.group_size(min(256, device.local_memory // (8 * lanes)))
+    group_size = context.group_size(min(256, device.local_memory // (16 * lanes)))
     group_size = min(context.stage_group_size or group_size, group_size)
     team, row_items = max(group_size // _GROUP_ITEMS, 1), ceil_div(channels, lanes)
     steps = ceil_div(batch * pixels * row_items, _GROUPS_OF_A_CORE * device.cores * group_size)
@@ -66,8 +66,8 @@ def _plan_parts(layer: Moments, context: Context) -> tuple[list[Expr], int]:
     span = context.span(items, LEAST_CPU_WORK // (lanes * _MOST_STEPS))
     builder.sizes(items=items, row_items=row_items, span=span, channels=channels, pixels=pixels)
     builder.sizes(parts=parts, part_pixels=steps * team, plane=partial.shape[1])
-    stores = " ".join(f"STORE_LANE({lane}, s{lane:x})" for lane in range(lanes))
-    builder.define(TEAM=team, LANES=lanes, AT_ONCE=1 if device.is_cpu else 4, STORE_LANES=stores)
+    at_once = 1 if device.is_cpu else 8 if device.traits.registers > 128 else 4
+    builder.define(TEAM=team, LANES=lanes, AT_ONCE=at_once)
     space = Space({"image": batch, "pixel": pixels, "col": channels}, "col", lanes)
     write_expression(context, builder, "pixel_at", ex.load(layer.x), space)
     builder.writer("PARTS", storage, lanes=1)
