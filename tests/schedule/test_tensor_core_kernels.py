@@ -55,6 +55,7 @@ def test_attention_in_halves(size, changes):
     cases = [
         add_attention(net, rng, 2, 3, 267, 517, size, late + rising),
         add_attention(net, rng, 1, 2, 70, 77, size, normal(rng, 70, 77)),
+        add_attention(net, rng, 1, 2, 150, 2100, size, normal(rng, 150, 2100)),
     ]
     engine = engine_for("nvidia", changes, precision="fp16")
     for actual, (_, expected) in zip(kernels.run(engine, net, *(name for name, _ in cases))[0], cases):

@@ -21,7 +21,8 @@ TENSOR = Variant(
     takes_images=False,
     stage_in=("layers",),
 )
-_QUERIES = 64  # of a group
+_QUERIES = 64  # of four warps
+_MANY_KEYS = 2048  # beyond which two warpgroups gain by sharing them
 
 
 def _padded_bytes(size: int, half: bool) -> int:
@@ -44,31 +45,33 @@ def fits_tensor_cores(layer: Attention, context: Context) -> bool:
     return len(types) == 1 and all(divides(16, step * dtype.itemsize) for step in steps for dtype in types)
 
 
-def _stage_for_warpgroups(layer: Attention, context: Context, builder: KernelBuilder, groups: int) -> int:
-    """Returns the keys of a block. Crowded groups hide each other's waits, and others look further ahead."""
+def _stage_for_warpgroups(layer: Attention, context: Context, builder: KernelBuilder) -> tuple[int, int]:
+    """A group's queries and a block's keys. Crowded groups hide each other's waits; others look ahead."""
     device, size, keys = context.device, layer.q.shape[3], context.typical(layer.k.shape[2])
-    is_crowded = context.typical(groups) > 2 * device.cores
+    batch, heads, length, _ = layer.q.shape
+    is_crowded = context.typical(batch * heads * ceil_div(length, _QUERIES)) > 2 * device.cores
     block = 128 if size <= 64 and keys > 512 and not is_crowded else 64
     stages = 3 if size <= 64 and block == 64 and not is_crowded else 2
     width = round_up(size, 16)
-    nbytes = (2 * stages * block + _QUERIES) * 2 * round_up(size, 64)
-    by_registers = CORE_REGISTERS // (2 * _QUERIES * (width // 2 + 3 * block // 4 + OTHER_REGISTERS))
+    queries = _QUERIES * (2 if is_crowded and keys > _MANY_KEYS and size <= 64 else 1)
+    nbytes = (2 * stages * block + queries) * 2 * round_up(size, 64)
+    by_registers = CORE_REGISTERS // (2 * queries * (width // 2 + 3 * block // 4 + OTHER_REGISTERS))
     resident = min(by_registers, device.capabilities.core_local_memory // (nbytes + 1024))
     stage_tiles(builder, stages, nbytes, resident, warpgroups=True)
     builder.functions.append(attention_functions(block, width))
-    return block
+    return queries, block
 
 
 @TENSOR.plans(Attention, when=fits_tensor_cores)
 def _plan(layer: Attention, context: Context) -> None:
     (batch, heads, queries, size), half = layer.q.shape, context.storage(layer.q.value).is_half
     builder = start_attention(layer, context, TENSOR.name, 4, 4, "key", in_runs=True)
-    groups, block = batch * heads * ceil_div(queries, _QUERIES), 64 if half else 32
+    together, block = _QUERIES, 64 if half else 32
     if half and context.device.capabilities.warpgroups:
-        block = _stage_for_warpgroups(layer, context, builder, groups)
+        together, block = _stage_for_warpgroups(layer, context, builder)
     else:
         stage_tiles(builder, 2, _padded_bytes(size, half), 1, warpgroups=False)
     builder.define(HALF=half, BLOCK=block)
     for name, tensor in (("Q", layer.q), ("K", layer.k), ("V", layer.v)):
         builder.pointer(name, context.storage(tensor.value))
-    builder.grid(groups, 2 * _QUERIES)
+    builder.grid(batch * heads * ceil_div(queries, together), 2 * together)
