@@ -1,6 +1,7 @@
 """Device memory that outlives a plan: scratch arenas, and pooled buffers for tensors."""
 
 import itertools
+from bisect import bisect_left
 from collections.abc import Iterable
 from functools import lru_cache
 from math import inf, prod
@@ -19,6 +20,7 @@ Span = tuple[cl.Buffer | cl.Image, int, slice]  # a buffer, an offset in it, and
 LEAST_SHARED = 16 << 20  # bytes of an output that is lent and not copied, on a device with `zero_copy`
 _MOST_IDLE_BYTES = 32 << 20
 _MOST_IDLE_BUFFERS = 8192  # of one size
+_ROOMY_SIZES = (16 << 10, 64 << 10, 256 << 10)
 _serials = itertools.count()
 
 
@@ -124,15 +126,22 @@ class Pool:
 
     def __init__(self, device: Device, zero_copy: bool = False) -> None:
         self._device = device
+        self._is_hosted = zero_copy and device.info.quirks.runs_on_host_threads
         self.least_shared = LEAST_SHARED if zero_copy else inf
         self._idle: dict[int, list[Memory]] = {}
         self._used: set[int] = set()
         self._has_grown = False
 
+    def _size_for(self, nbytes: int) -> int:
+        """A cache that is fed back outgrows many buffers at once, and the host's unused pages are free."""
+        if self._is_hosted and _ROOMY_SIZES[0] // 4 < nbytes <= _ROOMY_SIZES[-1]:
+            return _ROOMY_SIZES[bisect_left(_ROOMY_SIZES, nbytes)]
+        return size_class(nbytes)
+
     def take(self, nbytes: int) -> Lease:
         if nbytes > self._device.info.max_allocation:
             return Lease(SplitMemory(self._device, nbytes), [])
-        size = size_class(nbytes)
+        size = self._size_for(nbytes)
         idle = self._idle.setdefault(size, [])
         self._used.add(size)
         if idle and idle[-1].capacity >= nbytes:

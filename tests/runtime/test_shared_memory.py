@@ -226,3 +226,13 @@ def test_an_input_is_not_written_under_a_command_that_still_uses_its_buffer(is_a
     stream.drain()
     stream.fetch([result := RunTensor(numbers.shape, numbers.dtype, lease=lease)])
     assert lease.memory is memory and result.host.tolist() == numbers.tolist()
+
+
+def test_a_growing_tensor_seldom_needs_a_new_buffer_on_the_hosts_threads():
+    device = choose_device()
+    if not device.info.quirks.runs_on_host_threads:
+        pytest.skip("its memory is not the host's")
+    pool, sizes = memory.Pool(device, zero_copy=True), range(5000, 260_000, 768)
+    taken = [pool.take(nbytes).memory for nbytes in sizes]
+    assert all(nbytes <= x.capacity <= 4 * nbytes for nbytes, x in zip(sizes, taken))
+    assert len(set(taken)) == 3
