@@ -17,9 +17,11 @@
 // A group of one does without barriers, over which PoCL's compiler takes seconds.
 #if GROUP_SIZE > 1
 #define GROUP_SPACE __local
+#define GROUP_MEMORY LOCAL_MEMORY
 #define MEET() barrier(CLK_LOCAL_MEM_FENCE)
 #else
 #define GROUP_SPACE __private
+#define GROUP_MEMORY(name) Shared name[1]
 #define MEET()
 #endif
 

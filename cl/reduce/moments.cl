@@ -10,11 +10,7 @@ typedef struct { VECTOR means[GROUP_SIZE], squares[GROUP_SIZE], origins[GROUP_IT
 
 KERNEL(moments) {
     UNPACK_ARGUMENTS();
-#if GROUP_SIZE > 1
-    LOCAL_MEMORY(shared);
-#else
-    Shared shared[1];
-#endif
+    GROUP_MEMORY(shared);
     AWAIT_INPUTS();
     const int member = LOCAL_ID / GROUP_ITEMS, place = LOCAL_ID % GROUP_ITEMS;
     for (int turn = 0; turn < (DEVICE_IS_CPU ? span : 1); turn++) {

@@ -69,11 +69,7 @@ typedef struct { float shares[GROUP_SIZE + FAN_IN], bands[FAN_IN], drawn[4]; } S
 
 KERNEL(sample) {
     UNPACK_ARGUMENTS();
-#if GROUP_SIZE > 1
-    LOCAL_MEMORY(shared);
-#else
-    Shared shared[1];
-#endif
+    GROUP_MEMORY(shared);
     GROUP_SPACE float *shares = shared->shares, *bands = shared->bands, *drawn = shared->drawn;
     AWAIT_INPUTS();
     const int row = GROUP_ID, position = position_of(ARGUMENTS, row);
