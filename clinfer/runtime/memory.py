@@ -126,7 +126,7 @@ class Pool:
 
     def __init__(self, device: Device, zero_copy: bool = False) -> None:
         self._device = device
-        self._is_hosted = zero_copy and device.info.quirks.runs_on_host_threads
+        self.is_hosted = zero_copy and device.info.quirks.runs_on_host_threads
         self.least_shared = LEAST_SHARED if zero_copy else inf
         self._idle: dict[int, list[Memory]] = {}
         self._used: set[int] = set()
@@ -134,7 +134,7 @@ class Pool:
 
     def _size_for(self, nbytes: int) -> int:
         """A cache that is fed back outgrows many buffers at once, and the host's unused pages are free."""
-        if self._is_hosted and _ROOMY_SIZES[0] // 4 < nbytes <= _ROOMY_SIZES[-1]:
+        if self.is_hosted and _ROOMY_SIZES[0] // 4 < nbytes <= _ROOMY_SIZES[-1]:
             return _ROOMY_SIZES[bisect_left(_ROOMY_SIZES, nbytes)]
         return size_class(nbytes)
 

@@ -51,7 +51,6 @@ class Stream(KeptInChild):
     ) -> None:
         self.device, self.queue, self.power = device, queue, power
         self._lends = pinned_outputs and device.info.quirks.cached_pinned_memory
-        self._is_hosted = zero_copy and device.info.quirks.runs_on_host_threads
         self._may_linger = False  # whether an abandoned run may still be in the queue
         self.arena, self.pool = Arena(device), Pool(device, zero_copy)
         self.transfers = self._new_transfers()
@@ -86,7 +85,7 @@ class Stream(KeptInChild):
 
     def can_view(self, memory: Memory) -> bool:
         """A GPU's caches need a command for each mapping, so there a plain transfer is quicker."""
-        return self._is_hosted and type(memory) is Memory
+        return self.pool.is_hosted and type(memory) is Memory
 
     def view(self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
         """Only while the queue is idle, and `memory` lives. A transfer would wake a thread, at 20 µs."""
@@ -94,7 +93,7 @@ class Stream(KeptInChild):
 
     def holder_of(self, array: Array) -> Lease | None:
         """Of an earlier output. The run must be waited for, since its caller may then drop the array."""
-        return shared.holding(self.device, array) if self._is_hosted else None
+        return shared.holding(self.device, array) if self.pool.is_hosted else None
 
     def on_device(self, tensor: RunTensor) -> Lease:
         """Uploads it, if this run has not yet."""
@@ -166,7 +165,7 @@ class Stream(KeptInChild):
         `in_use` names the leases that outlive the run. A repeated run does better to keep its buffers.
         """
         least, lent = self.pool.least_shared, set[RunTensor]()
-        if self._is_hosted and not is_repeated and not self._may_linger:
+        if self.pool.is_hosted and not is_repeated and not self._may_linger:
             is_cache = sum([x.nbytes >= _LEAST_OF_A_CACHE for x in outputs]) >= _FEWEST_OF_A_CACHE
             least = min(least, _LEAST_OF_A_CACHE) if is_cache else least
         large = {x.lease: x for x in reversed(outputs) if x.host is None and x.nbytes >= least}

@@ -64,7 +64,7 @@ from clinfer.runtime import transfer
 transfer._LEAST_LENT = 1
 session = start()
 stream = session._sess.model.engine.streams[0]
-stream.transfers, stream._is_hosted = transfer.Transfers(stream.queue, pinned=True, lends=True), False
+stream.transfers, stream.pool.is_hosted = transfer.Transfers(stream.queue, pinned=True, lends=True), False
 (kept,) = session.run(None, feeds)
 assert not kept.flags.owndata
 expected, (listening, telling) = kept.copy(), os.pipe()

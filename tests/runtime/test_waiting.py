@@ -142,7 +142,7 @@ def test_ctrl_c_ends_a_wait_and_the_session_goes_on(monkeypatch, power):
     net.op("Gather", Const(table), np.array([2, 0]))
     session = Model(net.model(), power=power)
     session.engine.streams[0].transfers = Transfers(session.engine.queue, pinned=True)  # as on a discrete GPU
-    session.engine.streams[0]._is_hosted = False
+    session.engine.streams[0].pool.is_hosted = False
     gate, enqueue = cl.UserEvent(session.engine.queue.context), Executable.enqueue
 
     def enqueue_behind_the_gate(executable):
